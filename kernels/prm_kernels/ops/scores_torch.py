@@ -1,0 +1,57 @@
+"""The PyTorch twin of `step_scores`. It holds only steps-by-hidden values, so autograd does the backward."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from prm_kernels.ops.layout import segment_ids, segment_sums
+
+
+def score_steps(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    norm_weight: Tensor | None,
+    shift: Tensor | None,
+    positions: Tensor,
+    offsets: Tensor,
+    targets: Tensor | None,
+    loss_weights: Tensor | None,
+    eps: float,
+    temperature: float,
+    aggregate: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Logits, scores, rewards and each step's weighted loss."""
+    # Reading each row once makes the gradients of repeated positions add up in fp32.
+    distinct, inverse = positions.unique(return_inverse=True)
+    rows = hidden.index_select(0, distinct).float()
+    if norm_weight is not None:
+        rows = rows * torch.rsqrt(rows.square().mean(1, keepdim=True) + eps) * norm_weight.float()
+    logits = (rows * weight.float()).sum(1).index_select(0, inverse) + bias.float()
+    if shift is not None:
+        logits = logits + shift.float()
+    logits = logits / temperature
+
+    losses = None
+    if targets is not None and loss_weights is not None:
+        unmasked = logits.masked_fill(loss_weights == 0, 0.0)
+        losses = loss_weights * F.binary_cross_entropy_with_logits(unmasked, targets, reduction="none")
+    return logits, logits.sigmoid(), _rewards(logits, offsets, aggregate), losses
+
+
+def _rewards(logits: Tensor, offsets: Tensor, aggregate: str) -> Tensor:
+    counts = offsets.diff()
+    if aggregate == "min":
+        # Logits are compared, since scores that round to 1 would tie.
+        start = logits.new_full(counts.shape, math.inf)
+        rewards = start.scatter_reduce(0, segment_ids(offsets, len(logits)), logits, "amin").sigmoid()
+    elif aggregate == "product":
+        rewards = segment_sums(F.logsigmoid(logits), offsets).exp()
+    elif aggregate == "mean":
+        rewards = segment_sums(logits.sigmoid(), offsets) / counts.clamp(min=1)
+    else:
+        # The pad gives a leading empty trace something to read.
+        rewards = F.pad(logits, (1, 0)).index_select(0, offsets[1:]).sigmoid()
+    return rewards.masked_fill(counts == 0, math.nan)

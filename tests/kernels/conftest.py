@@ -1,0 +1,113 @@
+"""Runs an op on either backend and collects its outputs and gradients.
+
+Triton decides between compiling and interpreting when it is first imported, which another test may already
+have done. So Triton calls go to a child process, which is this file run as a script.
+"""
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import pickle
+import subprocess
+import sys
+import traceback
+from unittest import mock
+
+import pytest
+import torch
+
+from prm_kernels import ops
+
+
+def differentiate(function, arguments, through=None):
+    """Outputs by name, and as `d_<name>` the gradients of a fixed random mix of the outputs in `through`."""
+    leaves = {name: value for name, value in arguments.items() if getattr(value, "requires_grad", False)}
+    outputs = {name: value for name, value in function(**arguments)._asdict().items() if value is not None}
+    generator = torch.Generator().manual_seed(0)
+    mixed = [outputs[name] for name in through or outputs]
+    # Every other element, because upstream gradients are often strided.
+    upstream = [torch.randn(*value.shape, 2, generator=generator).to(value)[..., 0] for value in mixed]
+    grads = torch.autograd.grad(mixed, list(leaves.values()), upstream, materialize_grads=True)
+    outputs |= {f"d_{name}": grad for name, grad in zip(leaves, grads, strict=True)}
+    return {name: value.detach().cpu() for name, value in outputs.items()}
+
+
+def run_op(backend, op, arguments, through=None, constants=None):
+    """`constants` replaces tile sizes in the backend's module, so that a small input spans several tiles."""
+    if backend == "triton" and torch.cuda.is_available():
+        arguments = {
+            name: value.cuda() if torch.is_tensor(value) else value for name, value in arguments.items()
+        }
+    module = importlib.import_module(f"prm_kernels.ops.{op.removeprefix('step_')}_{backend}")
+    with mock.patch.multiple(module, **constants) if constants else contextlib.nullcontext():
+        return differentiate(getattr(ops, op), {**arguments, "backend": backend}, through)
+
+
+@pytest.fixture(scope="session")
+def run_plain():
+    return differentiate
+
+
+@pytest.fixture(scope="session")
+def run_twin():
+    return lambda *args, **kwargs: run_op("torch", *args, **kwargs)
+
+
+@pytest.fixture(scope="session")
+def run_triton():
+    if importlib.util.find_spec("triton") is None:
+        pytest.skip("Triton is not installed (it has no macOS build)")
+    environment = os.environ | {"TRITON_INTERPRET": "0" if torch.cuda.is_available() else "1"}
+    command = [sys.executable, __file__]
+    with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+
+        def run(*args, **kwargs):
+            pickle.dump((args, kwargs), child.stdin)
+            child.stdin.flush()
+            reply = pickle.load(child.stdout)
+            if isinstance(reply, str):
+                pytest.fail(reply, pytrace=False)
+            return reply
+
+        yield run
+        # A forked process may hold the pipe open, so do not rely on end of input.
+        child.kill()
+
+
+@pytest.fixture(scope="session")
+def assert_same():
+    def check(actual, expected, tolerance=1e-5):
+        """Within `tolerance` of each tensor's largest value, plus one rounding in its own dtype."""
+        assert actual.keys() == expected.keys()
+        for name, value in actual.items():
+            wanted = expected[name].double()
+            assert name.startswith("d_") or value.dtype == torch.float32
+            size = wanted.nan_to_num(0, 0, 0).abs().max().item() if wanted.numel() else 0
+            torch.testing.assert_close(
+                value.double(),
+                wanted,
+                atol=tolerance * size + 1e-7,
+                rtol=torch.finfo(value.dtype).eps,
+                equal_nan=True,
+                msg=lambda message, name=name: f"{name}: {message}",
+            )
+
+    return check
+
+
+def serve():
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # a stray print must not land among the replies
+    while sys.stdin.buffer.peek(1):
+        args, kwargs = pickle.load(sys.stdin.buffer)
+        try:
+            reply = run_op("triton", *args, **kwargs)
+        except Exception:
+            reply = traceback.format_exc()
+        pickle.dump(reply, replies)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,0 +1,142 @@
+"""Every kernel compiles for real GPUs and fits them. No GPU is needed.
+
+Run as a script, this file calls both ops on CPU tensors with each launch turned into `triton.compile` for a
+`GPUTarget`, so what is compiled has exactly the types, constants and options that a real call gives it.
+"""
+
+import importlib.util
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.skipif(
+    importlib.util.find_spec("triton") is None, reason="Triton is not installed (it has no macOS build)"
+)
+
+SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # the most that one block may use on an A100 and an H100
+SPILLED_BYTES = 128  # a thread; blocks that are too large for the registers spill far more
+KERNELS = {
+    "_forward_kernel",
+    "_backward_kernel",
+    "partial_lse_kernel",
+    "step_sum_kernel",
+    "logit_grad_kernel",
+    "add_product_kernel",
+}
+# name: dtype, hidden size, vocabulary, aggregate, whether the optional arguments are given
+MODELS = {
+    "bf16": (torch.bfloat16, 8192, 4099, "min", True),
+    "fp32": (torch.float32, 577, 30, "product", False),
+}
+
+
+@pytest.fixture(scope="module", params=SHARED_BYTES, ids="sm_{}".format)
+def report(request):
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    command = [sys.executable, __file__, str(request.param)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return request.param, json.loads(result.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_every_kernel_compiles_and_fits(report, model):
+    capability, models = report
+    assert {kernel["name"] for kernel in models[model]["kernels"]} == KERNELS
+    for kernel in models[model]["kernels"]:
+        assert kernel["shared"] <= SHARED_BYTES[capability], kernel
+        assert kernel["spilled"] <= SPILLED_BYTES, kernel
+
+
+def test_only_half_precision_uses_tensor_cores(report):
+    _, models = report
+    assert not any(kernel["tensor_cores"] for kernel in models["fp32"]["kernels"])
+    fast = {kernel["name"] for kernel in models["bf16"]["kernels"] if kernel["tensor_cores"]}
+    assert fast == {"partial_lse_kernel", "logit_grad_kernel", "add_product_kernel"}
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_new_batch_compiles_nothing(report, model):
+    assert report[1][model]["recompiled"] == []
+
+
+def call_both_ops(count, dtype, width, vocab, aggregate, options):
+    from prm_kernels.ops import step_logprobs, step_scores
+
+    def leaf(*shape):
+        return torch.empty(shape, dtype=dtype, requires_grad=True)
+
+    hidden = leaf(count, width)
+    index = torch.zeros(2 * count, dtype=torch.int64)[count:]  # aligned only for an even count
+    offsets = torch.arange(count + 1)
+    extra = (
+        {"norm_weight": leaf(width), "shift": leaf(count), "targets": torch.ones(count)} if options else {}
+    )
+    scores = step_scores(hidden, index, offsets, leaf(width), leaf(1), aggregate=aggregate, **extra)
+    scores.rewards.sum().backward()
+    extra = {"bias": leaf(vocab), "softcap": 30.0} if options else {}
+    step_logprobs(hidden, leaf(vocab, width), index, index, offsets, **extra).steps.sum().backward()
+
+
+def describe(kernel):
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
+        binary.write(kernel.asm["cubin"])
+        binary.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", binary.name]
+        usage = subprocess.check_output(command, text=True)
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "tensor_cores": "mma." in kernel.asm["ptx"],
+    }
+
+
+def compile_models(capability, models):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+    )
+    run, compiled, report = triton.JITFunction.run, {}, {}
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernel = run(self, *args, warmup=True, **kwargs)
+        compiled[kernel.hash] = kernel
+
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch("prm_kernels.ops.scores.choose_backend", return_value="triton"),
+        mock.patch("prm_kernels.ops.logprobs.choose_backend", return_value="triton"),
+    ):
+        for name, model in models.items():
+            compiled.clear()
+            call_both_ops(16, *model)
+            first = dict(compiled)
+            for count in (1, 131):
+                call_both_ops(count, *model)
+            report[name] = {
+                "kernels": [describe(kernel) for kernel in first.values()],
+                "recompiled": [kernel.name for key, kernel in compiled.items() if key not in first],
+            }
+    return report
+
+
+if __name__ == "__main__":
+    print(json.dumps(compile_models(int(sys.argv[1]), MODELS)))
