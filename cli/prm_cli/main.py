@@ -1,0 +1,75 @@
+"""The entry point: arguments in; a summary or one error message out."""
+
+import json
+import logging
+import os
+import signal
+import sys
+from argparse import Namespace
+
+from rich.console import Console
+from rich.logging import RichHandler
+
+from prm.errors import InputError, PRMError
+from prm.progress import console
+from prm_cli import commands
+from prm_cli.parser import build_parser, shortcut_overrides
+from prm_cli.recipe import load_recipe, parse_overrides
+from prm_cli.report import plain_report, run_report
+
+_EXTRAS = {
+    "model": {"torch", "transformers", "peft", "safetensors", "numpy", "huggingface_hub", "tokenizers"},
+    "train": {"deepspeed", "datasets"},
+    "serve": {"ray", "psutil", "fastapi"},
+    "wandb": {"wandb"},
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    args, rest = build_parser().parse_known_args(argv)
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    handler = RichHandler(console=console, show_time=False, show_path=False)
+    for package in ("prm", "prm_train"):
+        logging.getLogger(package).handlers = [handler]
+    # Unwinding the stack is what stops child processes and removes half-written files.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        _run(args, rest)
+    except InputError as error:
+        return _fail(f"error: {error}", 2)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush fails again
+        return 128 + signal.SIGPIPE
+    except (PRMError, OSError) as error:
+        return _fail(f"error: {error}", 1)
+    except ModuleNotFoundError as error:
+        for extra, modules in _EXTRAS.items():
+            if error.name in modules:
+                return _fail(f"error: {error.name} is missing: pip install 'stepwise-prm[{extra}]'", 2)
+        raise
+    except KeyboardInterrupt:
+        return _fail("interrupted", 130)
+    return 0
+
+
+def _run(args: Namespace, rest: list[str]) -> None:
+    recipe = load_recipe(args.config, [*parse_overrides(rest), *shortcut_overrides(args)])
+    if recipe.threads:
+        os.environ["OMP_NUM_THREADS"] = str(recipe.threads)  # torch reads it at import, which is yet to come
+    summary = getattr(commands, args.handler)(args, recipe)
+    if summary is None:
+        return
+    if args.json:
+        print(json.dumps(summary))
+    elif args.handler == "run":
+        Console().print(run_report(summary))
+        print(f"\nEverything is in {args.out}; the figures are in {args.out / 'summary.json'}.")
+    else:
+        Console().print(plain_report(summary))
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"prm: {message}", file=sys.stderr)
+    return status

@@ -1,0 +1,89 @@
+"""The commands and their flags."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any, get_args
+
+from prm.scoring import Aggregate
+
+# A flag stored under this prefix is short for the recipe key that follows it.
+_KEY = "key:"
+_EPILOG = "Any recipe key can follow as an override, such as train.lr=1e-4."
+
+
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="prm", description="Label, train, serve and use process reward models.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str, handler: str = "", config: str | None = None) -> ArgumentParser:
+        sub = commands.add_parser(name, help=purpose, description=purpose, epilog=_EPILOG, allow_abbrev=False)
+        sub.set_defaults(handler=handler or name)
+        sub.add_argument("--config", default=config, help="a YAML file, or a shipped recipe's name")
+        sub.add_argument("--json", action="store_true", help="print the summary as one JSON object")
+        _shortcut(sub, "--seed", "seed", int)
+        return sub
+
+    sub = command(
+        "quickstart", "The whole pipeline on generated arithmetic, in minutes.", "run", "quickstart"
+    )
+    sub.add_argument("--out", type=Path, default=Path("runs/quickstart"), metavar="DIR")
+
+    sub = command("run", "Every stage of a recipe. A rerun continues where it stopped.")
+    sub.add_argument("--out", type=Path, required=True, metavar="DIR")
+    _shortcut(sub, "--problems", "problems.source", str)
+    _shortcut(sub, "--policy", "policy", str)
+
+    sub = command("label", "Label steps with Math-Shepherd rollouts.")
+    source = sub.add_mutually_exclusive_group(required=True)
+    source.add_argument("--problems", metavar="FILE", help="problems to sample traces for")
+    source.add_argument("--traces", metavar="FILE", help="given solutions, each with its problem's answer")
+    sub.add_argument("--policy", required=True, help="a folder or a Hub name")
+    sub.add_argument("--out", type=Path, required=True, metavar="FILE")
+
+    sub = command("train", "Train a PRM with DeepSpeed.")
+    sub.add_argument("--data", required=True, metavar="FILE", help="labelled traces")
+    sub.add_argument("--model", required=True, help="a language model or a PRM: a folder or a Hub name")
+    sub.add_argument("--out", type=Path, required=True, metavar="DIR")
+    sub.add_argument(
+        "--objective",
+        choices=("prm", "sft"),
+        default="prm",
+        help="sft fine-tunes a policy on worked solutions, with the recipe's warm_start settings",
+    )
+    for flag in ("nproc", "zero", "max-steps"):
+        _shortcut(sub, f"--{flag}", f"train.{flag.replace('-', '_')}", int)
+
+    for name, purpose, handler in (
+        ("score", "Score traces: one JSON line each, in input order.", "score"),
+        ("eval", "First-error F1 on labelled traces.", "evaluate"),
+    ):
+        sub = command(name, purpose, handler)
+        sub.add_argument("--model", required=True, help="a folder, a Hub name or a service's URL")
+        sub.add_argument("--data", required=True, metavar="FILE")
+        if name == "score":
+            sub.add_argument("--aggregate", choices=get_args(Aggregate), default="min")
+
+    sub = command("serve", "Serve a PRM with Ray Serve, until interrupted.")
+    sub.add_argument("--model", required=True, help="a folder or a Hub name")
+    _shortcut(sub, "--host", "serve.host", str)
+    _shortcut(sub, "--port", "serve.port", int)
+
+    sub = command("selfplay", "Train a policy on a served PRM's rewards, retraining the PRM each round.")
+    sub.add_argument("--problems", required=True, metavar="FILE")
+    sub.add_argument("--policy", required=True, help="a folder or a Hub name")
+    sub.add_argument("--model", required=True, help="the PRM: a folder or a Hub name")
+    sub.add_argument("--replay", metavar="FILE", help="earlier labelled traces, to mix into retraining")
+    sub.add_argument("--out", type=Path, required=True, metavar="DIR")
+    return parser
+
+
+def shortcut_overrides(args: Namespace) -> list[tuple[str, Any]]:
+    given = [(k.removeprefix(_KEY), v) for k, v in vars(args).items() if k.startswith(_KEY) and v is not None]
+    if getattr(args, "objective", None) == "sft":
+        return [(key.replace("train.", "warm_start."), value) for key, value in given]
+    return given
+
+
+def _shortcut(parser: ArgumentParser, flag: str, key: str, kind: type) -> None:
+    metavar = "N" if kind is int else flag[2:].upper()
+    parser.add_argument(flag, dest=_KEY + key, type=kind, metavar=metavar, help=f"sets {key}")

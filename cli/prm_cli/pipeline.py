@@ -1,0 +1,124 @@
+"""`prm run`: every stage that a recipe names, in order."""
+
+import hashlib
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from prm.data import arithmetic
+from prm.data.files import atomic, write_json
+from prm.data.readers import read_traces
+from prm.evaluation.best_of_n import best_of_n
+from prm.evaluation.first_error import compare
+from prm.model.loading import load_language_model
+from prm.model.scorer import Scorer
+from prm.model.tiny import tiny_policy
+from prm.policies.samples import Sample, Solver, accuracy, count_outcomes
+from prm.progress import progress
+from prm.settings import derive_seed
+from prm_cli import stages
+from prm_cli.problems import Splits
+from prm_cli.recipe import GENERATED, TINY, Recipe
+from prm_cli.report import write_report
+from prm_cli.run_folder import RUN_FORMAT_VERSION, open_run
+from prm_train.reward_model import train_prm
+from prm_train.warm_start import warm_start
+
+
+class Pipeline:
+    def __init__(self, recipe: Recipe, problems: Splits, out: Path) -> None:
+        self.recipe, self.problems, self.out = recipe, problems, out
+        self.policy, self.labels, self.prm = out / "policy", out / "labels.jsonl", out / "prm"
+
+    def run(self) -> dict[str, Any]:
+        plan = [
+            # name, the recipe's keys that it is first to use, its output, its work
+            ("warm_start", {"seed", "policy", "sampling", "warm_start"}, "policy", self._warm_start),
+            ("label", {"label"}, "labels.jsonl", self._label),
+            ("train", {"train"}, "prm", self._train),
+            ("evaluate", {"evaluate"}, None, self._evaluate),
+        ]
+        if self.recipe.selfplay:
+            plan.append(("selfplay", {"selfplay"}, "selfplay", self._self_play))
+        summary: dict[str, Any] = {
+            "format_version": RUN_FORMAT_VERSION,
+            "recipe": self.recipe.model_dump(mode="json"),
+            "problems": {name: len(part) for name, part in vars(self.problems).items()},
+        }
+        # The problems count by content: their file may move, or change where it is.
+        content = hashlib.sha256(repr(self.problems).encode()).hexdigest()[:16]
+        with open_run(self.out) as folder:
+            for name, keys, output, work in plan:
+                settings = self.recipe.model_dump(mode="json", include=keys) | {"problems": content}
+                summary[name] = folder.stage(name, settings, output, work)
+            summary["seconds"] = round(sum(summary[name]["seconds"] for name, *_ in plan), 1)
+            write_json(self.out / "summary.json", summary)
+            write_report(self.out / "report.html", summary)
+        return summary
+
+    def _warm_start(self) -> dict[str, Any]:
+        recipe, name = self.recipe, str(self.recipe.policy)
+        with tempfile.TemporaryDirectory() as scratch:
+            if name == TINY:
+                for part in tiny_policy(recipe.seed):
+                    part.save_pretrained(name := scratch)
+            if recipe.warm_start is None:
+                with atomic(self.policy) as draft:
+                    for part in load_language_model(name):
+                        part.save_pretrained(draft)
+                return {"updates": 0}
+            job = stages.job(recipe, "Warm start", self.policy)
+            train, validation = self.problems.train, self.problems.validation
+            return warm_start(name, train, validation, recipe.warm_start, recipe.sampling, job).model_dump()
+
+    def _label(self) -> dict[str, Any]:
+        with stages.solving(self.policy, self.recipe) as solver:
+            labeller = stages.labeller(solver, self.recipe)
+            return stages.write_labels(labeller, labeller.label_problems(self.problems.train), self.labels)
+
+    def _train(self) -> dict[str, Any]:
+        job = stages.job(self.recipe, "Train PRM", self.prm)
+        return train_prm(self.policy, read_traces(self.labels), self.recipe.train, job).model_dump()
+
+    def _evaluate(self) -> dict[str, Any]:
+        with stages.solving(self.policy, self.recipe) as solver:
+            groups, greedy = self._held_out(solver)
+        scorer = Scorer.load(self.prm)
+        results = []
+        with progress("Score", len(groups)) as bar:
+            for group in groups:
+                results.append(scorer.score([sample.item for sample in group]).results)
+                bar.advance()
+        first_error = None
+        if self.recipe.problems.source == GENERATED:
+            finished = [
+                (result, arithmetic.first_error(sample.problem.prompt, sample.steps))
+                for group, scored in zip(groups, results, strict=True)
+                for sample, result in zip(group, scored, strict=True)
+            ]
+            first_error = compare([r for r, _ in finished], [truth for _, truth in finished]).model_dump()
+        return {
+            "samples": count_outcomes(sample.outcome for group in groups for sample in group),
+            "best_of_n": best_of_n(groups, results, greedy).model_dump(),
+            "first_error": first_error,
+        }
+
+    def _self_play(self) -> dict[str, Any]:
+        out = self.out / "selfplay"
+        replay = read_traces(self.labels)
+        summary = stages.self_play(self.policy, self.prm, self.problems.train, replay, self.recipe, out)
+        with stages.solving(out / "policy", self.recipe) as solver:
+            groups, greedy = self._held_out(solver)
+        return summary | {
+            "samples": count_outcomes(sample.outcome for group in groups for sample in group),
+            "one_sample": accuracy(groups),
+            "greedy": accuracy(greedy),
+        }
+
+    def _held_out(self, solver: Solver) -> tuple[list[list[Sample]], list[list[Sample]]]:
+        """N samples, and the greedy one, for each test problem."""
+        test, n, seed = self.problems.test, self.recipe.evaluate.n, derive_seed(self.recipe.seed, "evaluate")
+        with progress("Held-out samples", len(test) * (n + 1)) as bar:
+            solve = partial(solver.solve, test, seed=seed, done=bar.advance)
+            return solve(n), solve(1, greedy=True)

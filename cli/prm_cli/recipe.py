@@ -1,0 +1,102 @@
+"""A recipe: every stage's settings, from a YAML file and dotted overrides."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import Field, ValidationError
+
+from prm.data.files import read_text
+from prm.errors import InputError, describe
+from prm.labelling.shepherd import LabelConfig
+from prm.policies.base import SamplingConfig
+from prm.settings import Settings
+from prm_serve.config import ServeConfig
+from prm_train.config import SelfPlayConfig, TrainConfig, WarmStartConfig
+
+GENERATED = "arithmetic"
+TINY = "tiny"
+
+
+class ProblemsConfig(Settings):
+    source: str | None = Field(None, description=f"a file, a Hub data set, or `{GENERATED}`")
+    max_chars: int | None = Field(None, ge=1, description="keep problems this short, solution included")
+    train: int | None = Field(None, ge=1, description="by default all that are left")
+    validation: int = Field(0, ge=0, description="held out to stop the warm start")
+    test: int = Field(100, ge=1, description="held out for the summary")
+
+
+class EvaluateConfig(Settings):
+    n: int = Field(8, ge=1)
+
+
+class Recipe(Settings):
+    """`prm run` skips `warm_start` and `selfplay` if the recipe does not name them."""
+
+    seed: int = Field(0, ge=0, lt=2**63)
+    threads: int | None = Field(None, ge=1)
+    wandb_project: str | None = None
+    problems: ProblemsConfig = ProblemsConfig()
+    policy: str | None = Field(None, description=f"a folder, a Hub name, or `{TINY}`")
+    sampling: SamplingConfig = SamplingConfig()
+    warm_start: WarmStartConfig | None = None
+    label: LabelConfig = LabelConfig()
+    train: TrainConfig = TrainConfig()
+    evaluate: EvaluateConfig = EvaluateConfig()
+    serve: ServeConfig = ServeConfig()
+    selfplay: SelfPlayConfig | None = None
+
+
+def shipped_recipes() -> dict[str, Path]:
+    package = Path(__file__).parent
+    folder = package / "configs" if (package / "configs").is_dir() else package.parents[1] / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def load_recipe(name: str | None, overrides: Iterable[tuple[str, Any]] = ()) -> Recipe:
+    values = _read(name) if name else {}
+    for key, value in overrides:
+        *parents, last = key.split(".")
+        section = values
+        for parent in parents:
+            if section.get(parent) is None:
+                section[parent] = {}
+            if not isinstance(section := section[parent], dict):
+                raise InputError(f"Cannot set {key}: {parent} is not a section.")
+        section[last] = value
+    try:
+        return Recipe.model_validate(values)
+    except ValidationError as error:
+        raise InputError(f"Bad settings: {describe(error)}") from None
+
+
+def parse_overrides(words: list[str]) -> list[tuple[str, Any]]:
+    """`train.lr=1e-4`, `--train.lr=1e-4` and `--train.lr 1e-4` all mean the same. Values are YAML."""
+    overrides = []
+    remaining = iter(words)
+    for word in remaining:
+        key, equals, text = word.removeprefix("--").partition("=")
+        value = text if equals else next(remaining, None) if word.startswith("--") else None
+        if value is None:
+            raise InputError(f"Unknown argument {word!r}. A setting is written as train.lr=1e-4.")
+        overrides.append((key.replace("-", "_"), _parse_yaml(value, f"The value of {key}")))
+    return overrides
+
+
+def _read(name: str) -> dict[str, Any]:
+    shipped = shipped_recipes()
+    path = Path(name) if Path(name).is_file() else shipped.get(name)
+    if path is None:
+        raise InputError(f"{name} is neither a file nor a shipped recipe ({', '.join(shipped)}).")
+    values = _parse_yaml(read_text(path), name) or {}
+    if not isinstance(values, dict):
+        raise InputError(f"{name} must hold `key: value` settings.")
+    return values
+
+
+def _parse_yaml(text: str, what: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise InputError(f"{what} is not valid YAML: {error}") from None

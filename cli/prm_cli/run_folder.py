@@ -1,0 +1,85 @@
+"""A run's folder, and its memory of which stages have finished."""
+
+import fcntl
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from prm.data.files import read_text, remove, require_new, write_json
+from prm.errors import InputError
+from prm.progress import console
+
+RUN_FORMAT_VERSION = 1
+RECORD_FILE = "run.json"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._stages: dict[str, Any] = self._read() if (path / RECORD_FILE).exists() else {}
+        self._write()
+
+    def stage(
+        self, name: str, settings: dict[str, Any], output: str | None, work: Callable[[], dict[str, Any]]
+    ) -> dict[str, Any]:
+        """The stage's summary: remembered if it has finished with these settings, or else by doing it."""
+        if record := self._stages.get(name):
+            if changed := _differences(record["settings"], settings):
+                raise InputError(
+                    f"{self.path} holds a {name} stage made with other settings: {'; '.join(changed)}. "
+                    "Use another --out."
+                )
+            if output and not (self.path / output).exists():
+                raise InputError(f"{self.path / output} has been removed. Restore it, or use another --out.")
+            console.print(f"Already done: {name}")
+            return dict(record["summary"])
+        if output:
+            # An unfinished stage starts again; a killed one may also have left a draft.
+            for path in (self.path / output, *self.path.glob(f".{output}.*.partial")):
+                remove(path)
+        start = time.monotonic()
+        summary = work() | {"seconds": round(time.monotonic() - start, 1)}
+        self._stages[name] = {"settings": settings, "summary": summary}
+        self._write()
+        return summary
+
+    def _read(self) -> dict[str, Any]:
+        path = self.path / RECORD_FILE
+        try:
+            record = json.loads(read_text(path))
+            if record["format_version"] > RUN_FORMAT_VERSION:
+                raise InputError(f"{path} was written by a newer release: upgrade stepwise-prm.")
+            return dict(record["stages"])
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{path} is not the record of a run. Use another --out.") from None
+
+    def _write(self) -> None:
+        write_json(self.path / RECORD_FILE, {"format_version": RUN_FORMAT_VERSION, "stages": self._stages})
+
+
+@contextmanager
+def open_run(path: Path) -> Iterator[RunFolder]:
+    """A new or unfinished run, locked against a second command."""
+    if not (path / RECORD_FILE).exists():
+        require_new(path, folder=True)
+    path.mkdir(exist_ok=True)
+    lock = os.open(path, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another command is running in {path}.") from None
+        yield RunFolder(path)
+    finally:
+        os.close(lock)
+
+
+def _differences(old: Any, new: Any, key: str = "") -> list[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        # A key that only one side has comes from another release, not from the user.
+        return [line for k in old if k in new for line in _differences(old[k], new[k], f"{key}.{k}")]
+    return [] if old == new else [f"{key[1:]} was {old!r} and is now {new!r}"]

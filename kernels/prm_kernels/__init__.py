@@ -1,0 +1,16 @@
+"""Prefix trees, their attention, and the fused scoring kernels. Needs only torch."""
+
+from prm_kernels.attention import tree_attention
+from prm_kernels.ops import StepLogprobs, StepScores, step_logprobs, step_scores
+from prm_kernels.tree import Segments, TreePlan, pack
+
+__all__ = [
+    "Segments",
+    "StepLogprobs",
+    "StepScores",
+    "TreePlan",
+    "pack",
+    "step_logprobs",
+    "step_scores",
+    "tree_attention",
+]

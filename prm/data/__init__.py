@@ -1,0 +1,1 @@
+"""Records, the files that hold them, and the splitting of text into steps."""

@@ -1,0 +1,77 @@
+"""Problems and labelled traces."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, Field, field_validator, model_validator
+
+from prm.data.steps import SplitRule
+
+LABELS_FORMAT_VERSION = 1
+
+
+class Message(BaseModel):
+    role: str
+    content: str
+
+
+Prompt = str | Annotated[list[Message], Field(min_length=1)]
+
+
+def prompt_text(prompt: Prompt) -> str:
+    """A prompt as plain text. A lone user message reads the same as its content."""
+    if isinstance(prompt, str):
+        return prompt
+    if [message.role for message in prompt] == ["user"]:
+        return prompt[0].content
+    return "\n".join(f"{message.role}: {message.content}" for message in prompt)
+
+
+class Problem(BaseModel):
+    prompt: Prompt
+    answer: str
+    solution: str | None = None  # a worked solution, for warm starts
+
+    @field_validator("prompt", "answer")
+    @classmethod
+    def _not_blank(cls, value: Prompt) -> Prompt:
+        if not prompt_text(value).strip():
+            raise ValueError("is blank")
+        return value
+
+
+class Trace(BaseModel):
+    """TRL's stepwise form, and what else is known of the trace. An unlabelled step has `None`."""
+
+    format_version: int = LABELS_FORMAT_VERSION
+    prompt: Prompt
+    completions: list[str] = Field(min_length=1)
+    labels: list[bool | None]
+    values: list[Annotated[float, Field(ge=0, le=1)] | None] | None = None
+    rollouts: list[int] | None = None  # how many decided rollouts each value rests on
+    answer: str | None = None
+    correct: bool | None = None  # whether the final answer is right
+    split: SplitRule = "lines"
+    labelled_by: str | None = None
+
+    @field_validator("format_version")
+    @classmethod
+    def _known_version(cls, version: int) -> int:
+        if version > LABELS_FORMAT_VERSION:
+            raise ValueError(f"{version} is newer than this release reads; upgrade stepwise-prm")
+        return version
+
+    @model_validator(mode="after")
+    def _one_entry_a_step(self) -> Self:
+        for name in ("labels", "values", "rollouts"):
+            entries = getattr(self, name)
+            if entries is not None and len(entries) != len(self.completions):
+                raise ValueError(f"{len(self.completions)} steps but {len(entries)} {name}")
+        return self
+
+    @property
+    def first_error(self) -> int | Literal["unknown"] | None:
+        """The first wrong step; None if all are right; "unknown" if an unlabelled step comes first."""
+        for step, label in enumerate(self.labels):
+            if not label:
+                return "unknown" if label is None else step
+        return None

@@ -1,0 +1,34 @@
+"""LoRA adapters, through peft."""
+
+from pathlib import Path
+
+import peft
+from transformers import PreTrainedModel
+
+from prm.errors import InputError
+from prm.model.config import LoraConfig
+
+
+def add_lora(model: PreTrainedModel, config: LoraConfig) -> peft.PeftModel:
+    """Put a fresh adapter into `model` and freeze the rest. The result is a handle to save or merge it."""
+    settings = peft.LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=config.targets)
+    try:
+        return peft.get_peft_model(model, settings)
+    except ValueError as error:
+        raise InputError(f"Cannot add the LoRA adapter: {error}") from None
+
+
+def load_lora(model: PreTrainedModel, folder: Path) -> peft.PeftModel:
+    # peft would take a missing file for a Hub name, or unpickle a .bin in its place.
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        if not (folder / name).is_file():
+            raise InputError(f"The adapter's {folder / name} is missing.")
+    return peft.PeftModel.from_pretrained(model, str(folder), is_trainable=True)
+
+
+def save_with_base(adapter: peft.PeftModel, folder: Path, adapter_folder: Path) -> None:
+    """Save the untouched base beside the adapter, so that the folder depends on nothing else."""
+    base = peft.get_base_model_state_dict(adapter)
+    adapter.get_base_model().save_pretrained(folder, state_dict=base)
+    adapter.save_pretrained(adapter_folder, save_embedding_layers=False)
+    (adapter_folder / "README.md").unlink(missing_ok=True)

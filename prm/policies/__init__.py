@@ -1,0 +1,1 @@
+"""Policies write the reasoning that a PRM scores."""

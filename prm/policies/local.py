@@ -1,0 +1,143 @@
+"""A policy that samples from a transformers model in this process."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from prm.errors import InputError, PRMError
+from prm.model.encoder import text_ids
+from prm.model.loading import context_length, default_device, load_language_model
+from prm.policies.base import Completion, Request, SamplingConfig
+from prm.policies.tokens import PolicyCodec, end_ids
+
+
+@dataclass(frozen=True)
+class _Row:
+    request: int
+    sample: int
+    prefix: tuple[int, ...]
+
+
+class LocalPolicy:
+    """Each row draws from its own random stream, so a sample does not depend on its batch."""
+
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, config: SamplingConfig
+    ) -> None:
+        self.model = model
+        self.codec = PolicyCodec(tokenizer)
+        self.config = config
+        self._context = context_length(model)
+        self._end = end_ids(model, tokenizer)
+
+    @classmethod
+    def load(cls, name: str | Path, config: SamplingConfig) -> Self:
+        model, tokenizer = load_language_model(name)
+        return cls(model.to(default_device()), tokenizer, config)
+
+    def generate(
+        self, requests: Sequence[Request], done: Callable[[int], None] | None = None
+    ) -> list[list[Completion]]:
+        self.model.eval()
+        rows = []
+        for number, request in enumerate(requests):
+            prefix = (*self.codec.prompt_ids(request.prompt), *text_ids(self.codec.tokenizer, request.prefix))
+            if len(prefix) >= self._context:
+                raise InputError(
+                    f"A prompt of {len(prefix)} tokens does not fit the policy's context of {self._context}: "
+                    f"{str(request.prompt)[:60]!r}"
+                )
+            rows += [_Row(number, sample, prefix) for sample in range(request.n)]
+        rows.sort(key=lambda row: len(row.prefix))  # less padding; a request's rows stay in order
+        completions: list[list[Completion]] = [[] for _ in requests]
+        for start in range(0, len(rows), self.config.batch_size):
+            batch = rows[start : start + self.config.batch_size]
+            for row, completion in zip(batch, self._sample(batch, requests), strict=True):
+                completions[row.request].append(completion)
+            if done:
+                done(len(batch))
+        return completions
+
+    @torch.inference_mode()
+    def _sample(self, rows: list[_Row], requests: Sequence[Request]) -> list[Completion]:
+        device, limit = self.model.device, self.config.max_new_tokens
+        draws = torch.from_numpy(_uniforms(rows, requests, limit)).to(device)
+        greedy = torch.tensor([requests[row.request].greedy for row in rows], device=device)
+        room = torch.tensor([min(limit, self._context - len(row.prefix)) for row in rows], device=device)
+        end = torch.tensor(self._end, dtype=torch.long, device=device)
+        tokens = torch.full((len(rows), limit), -1, device=device)
+        logprobs = torch.zeros(len(rows), limit, device=device)
+
+        # Each distinct prefix is read once; `source` then maps every running row to its row in the cache.
+        distinct = {prefix: i for i, prefix in enumerate(dict.fromkeys(row.prefix for row in rows))}
+        width = max(map(len, distinct))
+        inputs = torch.tensor([(-1,) * (width - len(p)) + p for p in distinct], device=device)
+        mask = (inputs >= 0).long()
+        inputs, cache = inputs.clamp(min=0), None
+        source = torch.tensor([distinct[row.prefix] for row in rows], device=device)
+        running = torch.arange(len(rows), device=device)
+        for step in range(limit):
+            positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -inputs.shape[1] :]
+            output = self.model(
+                inputs,
+                attention_mask=mask,
+                position_ids=positions,
+                cache=cache,
+                use_cache=True,
+                logits_to_keep=1,
+            )
+            distribution = (output.logits[source, -1].float() / self.config.temperature).log_softmax(-1)
+            chosen = _choose(distribution, draws[running, step], greedy[running])
+            tokens[running, step] = chosen
+            logprobs[running, step] = distribution.gather(1, chosen[:, None])[:, 0]
+
+            goes_on = ~torch.isin(chosen, end) & (room[running] > step + 1)
+            if not goes_on.any():
+                break
+            cache, running, source = output.cache, running[goes_on], source[goes_on]
+            if step == 0 or not goes_on.all():
+                cache.reorder_cache(source)
+            inputs = chosen[goes_on, None]
+            mask = torch.cat([mask[source], torch.ones_like(inputs)], dim=1)
+            source = torch.arange(len(running), device=device)
+
+        lengths = (tokens >= 0).sum(1).tolist()
+        return [
+            self._completion(row, ids[:length], values[:length])
+            for row, ids, values, length in zip(
+                rows, tokens.tolist(), logprobs.tolist(), lengths, strict=True
+            )
+        ]
+
+    def _completion(self, row: _Row, ids: list[int], logprobs: list[float]) -> Completion:
+        return Completion(
+            text=self.codec.decode(ids),
+            finish_reason="stop" if ids[-1] in self._end else "length",
+            prompt_ids=row.prefix,
+            token_ids=ids,
+            logprobs=logprobs,
+        )
+
+
+def _uniforms(rows: list[_Row], requests: Sequence[Request], count: int) -> np.ndarray:
+    streams = {
+        number: np.random.default_rng(requests[number].seed).random((requests[number].n, count), np.float32)
+        for number in {row.request for row in rows}
+    }
+    return np.stack([streams[row.request][row.sample] for row in rows])
+
+
+def _choose(logprobs: Tensor, draws: Tensor, greedy: Tensor) -> Tensor:
+    """Invert each row's cumulative distribution at its uniform draw."""
+    cumulative = logprobs.exp().cumsum(-1)
+    total = cumulative[:, -1:]
+    if not total.isfinite().all():
+        raise PRMError("The policy's probabilities are not finite: its weights are broken.")
+    sampled = torch.searchsorted(cumulative, (1 - draws[:, None]) * total)[:, 0]
+    return torch.where(greedy, logprobs.argmax(-1), sampled) if greedy.any() else sampled

@@ -1,0 +1,61 @@
+"""Progress bars, on stderr."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+console = Console(stderr=True)
+_open: list[Progress] = []
+
+# A log file cannot be redrawn, so it gets a fresh copy of the bar this often.
+LOG_EVERY_SECONDS = 30.0
+
+
+class Bar:
+    def __init__(self, display: Progress, title: str, total: int) -> None:
+        self._display = display
+        self._printed = time.monotonic()
+        self.task = display.add_task(title, total=total, note="")
+
+    def advance(self, count: int = 1, note: str | None = None) -> None:
+        self._display.advance(self.task, count)
+        if note is not None:
+            self._display.update(self.task, note=note)
+        if not (console.is_terminal or self._display.finished) and time.monotonic() - self._printed > LOG_EVERY_SECONDS:
+            self._printed = time.monotonic()
+            console.print(self._display.get_renderable())
+
+    def stop_early(self) -> None:
+        done = next(task.completed for task in self._display.tasks if task.id == self.task)
+        self._display.update(self.task, total=done)
+
+
+@contextmanager
+def progress(title: str, total: int) -> Iterator[Bar]:
+    """A bar that stays on screen. One opened inside another is drawn below it, and then goes."""
+    if _open:
+        bar = Bar(_open[0], f"  {title}", total)
+        try:
+            yield bar
+        finally:
+            _open[0].remove_task(bar.task)
+        return
+    display = Progress(
+        TextColumn("{task.description:<18}", markup=False),
+        BarColumn(bar_width=20),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.fields[note]}", markup=False),
+        console=console,
+        refresh_per_second=4,
+        redirect_stdout=False,
+    )
+    _open.append(display)
+    try:
+        with display:
+            yield Bar(display, title, total)
+    finally:
+        _open.clear()

@@ -1,0 +1,121 @@
+"""What a scorer takes and returns, in process and over HTTP alike."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Protocol, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from prm.data.records import Prompt
+from prm.errors import InputError, PRMError, describe
+
+Aggregate = Literal["min", "product", "last", "mean"]
+MAX_ITEMS = 4096
+
+
+class Item(BaseModel):
+    """A trace to score: its steps, or a free-text response that the scorer splits."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    prompt: Prompt
+    steps: list[str] | None = None
+    response: str | None = None
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if (self.steps is None) == (self.response is None):
+            raise ValueError("give either `steps` or `response`")
+        return self
+
+
+class ScoreRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    items: list[Item] = Field(max_length=MAX_ITEMS)
+    aggregate: Aggregate = "min"
+    model_version: str | None = None
+
+
+class Scored(BaseModel):
+    scores: list[float]
+    reward: float
+    first_error: int | None
+    spans: list[tuple[int, int]] | None = Field(default=None, exclude_if=lambda spans: spans is None)
+
+
+class Failure(BaseModel):
+    code: Literal["no_steps", "too_long", "invalid_text", "not_finite"]
+    message: str
+
+
+class Failed(BaseModel):
+    """An item that could not be scored. It has no `reward`, so it cannot pass for a low one."""
+
+    error: Failure
+
+
+class Usage(BaseModel):
+    tokens: int = 0
+    computed_tokens: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            tokens=self.tokens + other.tokens, computed_tokens=self.computed_tokens + other.computed_tokens
+        )
+
+
+class Scores(BaseModel):
+    """One result for each item, in order, all from one model. Indexes and iterates like `results`."""
+
+    model_version: str
+    results: list[Scored | Failed]
+    usage: Usage
+
+    @classmethod
+    def collect(cls, version: str, outcomes: Sequence[tuple[Scored | Failed, Usage]]) -> Self:
+        usage = sum((usage for _, usage in outcomes), Usage())
+        return cls(model_version=version, results=[result for result, _ in outcomes], usage=usage)
+
+    def __len__(self) -> int:
+        return len(self.results)
+
+    def __getitem__(self, index: int) -> Scored | Failed:
+        return self.results[index]
+
+    def __iter__(self) -> Iterator[Scored | Failed]:  # type: ignore[override]
+        return iter(self.results)
+
+    def require(self) -> list[Scored]:
+        """Every result, or an error if any item failed."""
+        for number, result in enumerate(self.results):
+            if isinstance(result, Failed):
+                raise PRMError(f"Item {number} could not be scored: {result.error.message}")
+        return [result for result in self.results if isinstance(result, Scored)]
+
+
+Items = Iterable[Item | Mapping[str, Any]]
+
+
+class StepScorer(Protocol):
+    """`Scorer` in process, `Client` over HTTP."""
+
+    def score(self, items: Items, aggregate: Aggregate = "min") -> Scores: ...
+
+
+def as_items(items: Items, aggregate: Aggregate) -> list[Item]:
+    """Check the arguments of a `score` call."""
+    try:
+        ScoreRequest(items=[], aggregate=aggregate)
+    except ValidationError as error:
+        raise InputError(describe(error)) from None
+    checked = []
+    for number, item in enumerate(items):
+        try:
+            checked.append(Item.model_validate(item))
+        except ValidationError as error:
+            raise InputError(f"Item {number}: {describe(error)}") from None
+    return checked
+
+
+def first_below(scores: Iterable[float], threshold: float) -> int | None:
+    return next((step for step, score in enumerate(scores) if score < threshold), None)

@@ -1,0 +1,1 @@
+"""Verifiers judge a finished response."""

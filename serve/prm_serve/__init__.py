@@ -1,0 +1,1 @@
+"""The scoring service, on Ray Serve. Only `app` imports Ray at the top; see `prm.cluster`."""

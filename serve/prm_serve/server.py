@@ -1,0 +1,65 @@
+"""Running the service in this process, on a Ray of its own."""
+
+import ipaddress
+import logging
+import re
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from prm.cluster import local_ray
+from prm.errors import InputError, PRMError
+from prm.model.folders import find_checkpoint, read_spec
+from prm_serve.config import ServeConfig
+from prm_serve.swapping import Pointer
+
+
+@contextmanager
+def serving(model: str | Path, config: ServeConfig, admin_key: str | None = None) -> Iterator[str]:
+    """Serve for the length of the block, which gets the URL once the model can score."""
+    folder = find_checkpoint(model)
+    read_spec(folder)
+    models_dir = config.models_dir and config.models_dir.absolute()
+    if models_dir and not models_dir.is_dir():
+        raise InputError(f"serve.models_dir: there is no folder {models_dir}.")
+    host, port = _address(config)
+    config = config.model_copy(update={"models_dir": models_dir})
+
+    with tempfile.TemporaryDirectory() as state, local_ray():
+        from ray import serve
+
+        from prm_serve.app import APP_NAME, build
+
+        pointer = Pointer(Path(state) / "model")
+        pointer.write(folder)
+        quiet = {"log_level": "ERROR", "enable_access_log": False}
+        logging.getLogger("ray.serve").setLevel(logging.ERROR)
+        serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
+        try:
+            serve.run(build(pointer, config, admin_key), name=APP_NAME, logging_config=quiet)
+        except RuntimeError as error:
+            # Ray hands back the replica's failure only as the text of a traceback.
+            if mistake := re.search(r"InputError: (.*)", str(error)):
+                raise InputError(mistake[1]) from None
+            raise PRMError(f"The service did not start: {error}") from None
+        yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _address(config: ServeConfig) -> tuple[str, int]:
+    host = "127.0.0.1" if config.host == "localhost" else config.host
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        raise InputError(f"serve.host must be an IP address or localhost, not {host!r}.") from None
+    if not address.is_loopback and not config.public:
+        raise InputError(
+            f"On {host}, anyone who can reach this machine could score. To allow it: serve.public=true"
+        )
+    family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
+    try:
+        with socket.create_server((host, config.port), family=family) as probe:
+            return host, probe.getsockname()[1]
+    except OSError as error:
+        raise InputError(f"Cannot listen on {host}, port {config.port}: {error.strerror}.") from None

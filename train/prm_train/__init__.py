@@ -1,0 +1,1 @@
+"""One DeepSpeed loop, its objectives, and self-play."""

@@ -1,0 +1,1 @@
+"""An objective turns a batch into a loss."""

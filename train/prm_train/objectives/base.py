@@ -1,0 +1,35 @@
+"""The objective seam."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from torch import Tensor, nn
+
+from prm_kernels import Segments, TreePlan
+
+
+@dataclass(frozen=True)
+class Example:
+    segments: Segments
+
+    @property
+    def step_tokens(self) -> int:
+        return sum(map(len, self.segments[1:]))
+
+
+E = TypeVar("E", bound=Example)
+Totals = dict[str, int]
+
+
+class Objective(nn.Module, ABC, Generic[E]):
+    """The module that DeepSpeed wraps. Under ZeRO-3, weights are whole only inside its `forward`."""
+
+    def totals(self, batch: Sequence[E]) -> Totals:
+        """Counts over the whole batch. Dividing by these makes an update independent of how it is split."""
+        return {"tokens": sum(example.step_tokens for example in batch)}
+
+    @abstractmethod
+    def forward(self, plan: TreePlan, examples: Sequence[E], totals: Totals) -> Tensor:
+        """These examples' share of the batch's loss. `plan` holds their segments, in order."""

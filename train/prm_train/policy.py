@@ -1,0 +1,50 @@
+"""A policy in training."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from prm.model.backbone import Backbone
+from prm.model.config import LoraConfig
+from prm.model.loading import default_device, load_language_model
+from prm.policies.base import SamplingConfig
+from prm.policies.local import LocalPolicy
+from prm_train.engine import Engine
+
+
+class TrainedPolicy:
+    """The model that is updated and, given `sampling`, a plain unsharded copy of it to sample from."""
+
+    def __init__(
+        self, name: str | Path, lora: LoraConfig | None, seed: int, sampling: SamplingConfig | None
+    ) -> None:
+        self.model, self.tokenizer = load_language_model(name)
+        torch.manual_seed(seed)
+        self._adapter = None
+        if lora:
+            from prm.model.lora import add_lora  # peft takes seconds to import
+
+            self._adapter = add_lora(self.model, lora)
+        self._sampler = None
+        if sampling:
+            self._sampler = LocalPolicy(
+                copy.deepcopy(self.model).to(default_device()), self.tokenizer, sampling
+            )
+        self.backbone = Backbone(self.model)
+
+    @property
+    def sampler(self) -> LocalPolicy:
+        assert self._sampler, "built without sampling settings"
+        return self._sampler
+
+    def refresh_sampler(self, engine: Engine[Any]) -> None:
+        engine.copy_weights(self.model, self.sampler.model)
+
+    def save(self, folder: Path) -> None:
+        """Write an ordinary transformers folder. This merges the adapter, and so ends training."""
+        if self._adapter is not None:
+            self._adapter.merge_and_unload()
+        self.model.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)

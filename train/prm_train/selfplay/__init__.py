@@ -1,0 +1,1 @@
+"""Online RL against a served PRM, which is retrained as the policy changes."""
