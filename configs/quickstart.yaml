@@ -6,9 +6,9 @@ sampling: {max_new_tokens: 48, batch_size: 2048}
 warm_start:
   # Stop early: labels need a policy that is still often wrong.
   target_accuracy: 0.45
-  check_every: 10
+  check_every: 20
   max_steps: 3000
-  lr: 3.0e-3
+  lr: 2.0e-3
   warmup: 0.02
   schedule: constant
 
@@ -23,7 +23,9 @@ train:
 selfplay:
   rounds: 2
   updates: 45
+  problems: 16
   lr: 3.0e-4
+  schedule: cosine
   label: {problems: 256, samples: 4, rollouts: 4}
   retrain_steps: 60
   retrain_lr: 5.0e-4

@@ -2,12 +2,15 @@
 
 import json
 import time
-from typing import Any, Self
+from typing import Self, TypeVar
 
 import httpx
+from pydantic import BaseModel
 
 from prm.errors import InputError, ServiceError
-from prm.scoring import Aggregate, Items, Scores, as_items
+from prm.scoring import Aggregate, Items, Scores, Served, as_items
+
+R = TypeVar("R", bound=BaseModel)
 
 CHUNK_ITEMS = 512
 RETRIED = {429, 500, 502, 503, 504}
@@ -36,7 +39,7 @@ class Client:
         def send(start: int, version: str | None) -> Scores:
             chunk = rows[start : start + CHUNK_ITEMS]
             body = {"items": chunk, "aggregate": aggregate, "model_version": version}
-            return Scores.model_validate(self._post("/v1/score", body))
+            return self._post("/v1/score", body, Scores)
 
         scores = send(0, None)
         for start in range(CHUNK_ITEMS, len(rows), CHUNK_ITEMS):
@@ -46,11 +49,11 @@ class Client:
         return scores
 
     def swap(self, name: str) -> str:
-        """Serve the checkpoint `name` of the service's models folder, on every replica. Returns its version."""
+        """Have every replica serve the checkpoint `name` of the models folder. Returns its version."""
         if not self._admin_key:
             raise InputError("Swapping needs the service's admin key: Client(url, admin_key=...).")
         headers = {"Authorization": f"Bearer {self._admin_key}"}
-        return str(self._post("/v1/admin/model", {"name": name}, headers)["model_version"])
+        return self._post("/v1/admin/model", {"name": name}, Served, headers).model_version
 
     def close(self) -> None:
         self._http.close()
@@ -61,7 +64,7 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _post(self, path: str, body: object, headers: dict[str, str] | None = None) -> Any:
+    def _post(self, path: str, body: object, reply: type[R], headers: dict[str, str] | None = None) -> R:
         # Escaped JSON carries even a lone surrogate, which then fails as one item and not as the call.
         content = json.dumps(body)
         headers = {"Content-Type": "application/json", **(headers or {})}
@@ -77,9 +80,11 @@ class Client:
             status = response.status_code
             if status == 200:
                 try:
-                    return response.json()
+                    return reply.model_validate_json(response.content)
                 except ValueError:
-                    raise ServiceError(f"{service} did not answer in JSON.", status) from None
+                    raise ServiceError(
+                        f"{service} is not a scoring service: its answer has another form.", status
+                    ) from None
             error = ServiceError(f"{service} answered {status}: {response.text[:500]}", status)
             if status not in RETRIED:
                 break

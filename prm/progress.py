@@ -24,7 +24,10 @@ class Bar:
         self._display.advance(self.task, count)
         if note is not None:
             self._display.update(self.task, note=note)
-        if not (console.is_terminal or self._display.finished) and time.monotonic() - self._printed > LOG_EVERY_SECONDS:
+        if (
+            not (console.is_terminal or self._display.finished)
+            and time.monotonic() - self._printed > LOG_EVERY_SECONDS
+        ):
             self._printed = time.monotonic()
             console.print(self._display.get_renderable())
 

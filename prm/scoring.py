@@ -93,6 +93,10 @@ class Scores(BaseModel):
         return [result for result in self.results if isinstance(result, Scored)]
 
 
+class Served(BaseModel):
+    model_version: str
+
+
 Items = Iterable[Item | Mapping[str, Any]]
 
 

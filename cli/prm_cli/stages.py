@@ -10,15 +10,17 @@ from prm.data.files import require_new, write_records
 from prm.data.records import Problem, Trace
 from prm.errors import PRMError
 from prm.labelling.shepherd import Labeller
-from prm.model.folders import find_checkpoint
+from prm.model.folders import check_model_name, find_checkpoint, read_spec
 from prm.policies.local import LocalPolicy
 from prm.policies.samples import Solver
-from prm.progress import progress
+from prm.progress import console, progress
 from prm.settings import derive_seed
 from prm.verifiers.math import MathVerifier
 from prm_cli.recipe import Recipe
 from prm_train.config import SelfPlayConfig
 from prm_train.fit import Job
+
+CUT_OFF_WARNING = 0.25
 
 
 def job(recipe: Recipe, title: str, out: Path) -> Job:
@@ -46,6 +48,11 @@ def write_labels(source: Labeller, traces: Iterator[Trace], out: Path) -> dict[s
             )
 
     write_records(out, checked())
+    for name, counts in (("samples", source.summary.samples), ("rollouts", source.summary.rollouts)):
+        if counts["cut_off"] > CUT_OFF_WARNING * (total := sum(counts.values())):
+            console.print(
+                f"{counts['cut_off']} of {total} {name} were cut off. Raise sampling.max_new_tokens."
+            )
     return source.summary.model_dump()
 
 
@@ -62,7 +69,9 @@ def self_play(
     from prm_train.selfplay.loop import SelfPlay, ServedPRM
 
     require_new(out, folder=True)
+    check_model_name(policy)
     checkpoint = find_checkpoint(model)
+    read_spec(checkpoint)
     config = recipe.selfplay or SelfPlayConfig()
     # Nobody else needs to find this service, so by default it does not compete for a known port.
     port = recipe.serve.port if "port" in recipe.serve.model_fields_set else 0

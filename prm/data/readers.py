@@ -1,6 +1,7 @@
 """Rows as records: problems, labelled traces, and items to score."""
 
 import json
+import math
 import re
 from collections.abc import Callable
 from decimal import Decimal
@@ -65,6 +66,8 @@ def _prompt(row: Row) -> Any:
 
 
 def _answer(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError("`answer` is not a finite number")
     # Exponent form would be read as a product with Euler's number.
     return format(Decimal(str(value)), "f") if type(value) in (int, float) else value
 

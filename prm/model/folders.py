@@ -24,8 +24,17 @@ def is_local(name: str | Path) -> bool:
     return len(path.parts) == 2 and path.parent.is_dir()
 
 
+def check_model_name(name: str | Path) -> None:
+    """Refuse at once a name that cannot lead to weights."""
+    if "://" in str(name):
+        raise InputError(f"{name} is a URL, but the model's weights are needed: give a folder or a Hub name.")
+    if is_local(name) and not Path(name).is_dir():
+        raise InputError(f"There is no model folder at {name}.")
+
+
 def find_checkpoint(name: str | Path) -> Path:
     """The folder of a local checkpoint, or of one downloaded from the Hub."""
+    check_model_name(name)
     if is_local(name):
         return Path(name)
     try:
@@ -38,6 +47,7 @@ def find_checkpoint(name: str | Path) -> Path:
 
 def holds_prm(name: str | Path) -> bool:
     """Whether a name means a PRM checkpoint and not a plain language model."""
+    check_model_name(name)
     if is_local(name):
         return (Path(name) / SPEC_FILE).exists()
     try:
@@ -50,8 +60,7 @@ def holds_prm(name: str | Path) -> bool:
 def read_spec(folder: Path) -> ModelSpec:
     path = folder / SPEC_FILE
     if not path.is_file():
-        cause = f"it has no {SPEC_FILE}" if folder.is_dir() else "there is no such folder"
-        raise InputError(f"{folder} is not a PRM checkpoint: {cause}.")
+        raise InputError(f"{folder} is not a PRM checkpoint: it has no {SPEC_FILE}.")
     try:
         values = json.loads(read_text(path))
         if values["format_version"] > CHECKPOINT_FORMAT_VERSION:
@@ -66,7 +75,7 @@ def read_spec(folder: Path) -> ModelSpec:
 
 
 def content_hash(folder: Path) -> str:
-    """A checkpoint's `model_version`: it covers weights, tokeniser and settings, and not the folder's name."""
+    """A checkpoint's `model_version`: it covers weights, tokeniser and settings, not the folder's name."""
     digest = hashlib.sha256()
     for path in sorted([*folder.glob("*"), *folder.glob(f"{ADAPTER_FOLDER}/*")]):
         if path.suffix in (".json", ".safetensors", ".txt"):

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, P
 from transformers.utils import logging as transformers_logging
 
 from prm.errors import InputError
-from prm.model.folders import is_local
+from prm.model.folders import check_model_name
 
 # Stages draw their own bars.
 transformers_logging.disable_progress_bar()
@@ -24,10 +24,7 @@ def default_device() -> torch.device:
 
 def load_language_model(name: str | Path) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """A causal language model in fp32, from a folder or the Hub. It runs no remote code."""
-    if "://" in str(name):
-        raise InputError(f"{name} is a URL, but the model's weights are needed: give a folder or a Hub name.")
-    if is_local(name) and not Path(name).is_dir():
-        raise InputError(f"There is no model folder at {name}.")
+    check_model_name(name)
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
             name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True

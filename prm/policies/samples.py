@@ -77,7 +77,8 @@ class Solver:
     def judge(self, problem: Problem, completion: Completion, prefix: str = "") -> Outcome:
         if completion.finish_reason == "length":
             return "cut_off"
-        return self.verifier(problem, prefix + completion.text)
+        response = prefix + completion.text
+        return self.verifier(problem, response) if response.strip() else "undecided"
 
 
 def count_outcomes(outcomes: Iterable[Outcome]) -> dict[str, int]:

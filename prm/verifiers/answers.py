@@ -9,7 +9,7 @@ _NUMBER = re.compile(r"(?:(?<![\w)])[-\u2212])?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+
 
 
 def final_answer(response: str) -> str | None:
-    """The first `####` line, else the last box, else the last stated answer, else the last line's last number.
+    """The first `####` line; or the last box; or the last stated answer; or the last line's last number.
 
     The first marker counts because small models run on into a question of their own.
     """

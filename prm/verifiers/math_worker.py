@@ -8,10 +8,9 @@ from typing import Any
 
 from math_verify import parse, verify
 
-# "18 dollars", "$1,200." and the like; as LaTeX their letters would be variables.
-_QUANTITY = re.compile(
-    r"\\?\$?\s*(-?[\d,]*\.?\d+)\$?(?:\s+(?!million|billion|thousand|pi\b)[A-Za-z]{2,})*\.?"
-)
+# "$1,200." or "18 apples, 3 each": as LaTeX the letters would be variables. Some words change the number.
+_NOT_UNITS = r"(?:and|or|to|pi|sqrt|hundred|thousand|million|billion)\b"
+_QUANTITY = re.compile(rf"\\?\$?\s*(-?[\d,]*\.?\d+)\$?(?:\.|\.?\s+(?!{_NOT_UNITS})[A-Za-z]{{2}}.*)?")
 
 
 def read(text: str) -> list[Any]:

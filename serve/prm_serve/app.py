@@ -17,7 +17,7 @@ from ray import serve
 
 from prm.errors import InputError
 from prm.model.folders import content_hash
-from prm.scoring import Failed, ScoreRequest, Scores
+from prm.scoring import Failed, ScoreRequest, Scores, Served
 from prm_serve.batching import Work, score_together
 from prm_serve.config import ServeConfig
 from prm_serve.swapping import AdminKey, Pointer
@@ -75,9 +75,7 @@ class Service:
         return await self._score_batch(Work(scorer, entries, request.aggregate))
 
     @api.post("/v1/admin/model")
-    async def swap(
-        self, request: SwapRequest, authorization: Annotated[str, Header()] = ""
-    ) -> dict[str, str]:
+    async def swap(self, request: SwapRequest, authorization: Annotated[str, Header()] = "") -> Served:
         if self._admin_key is None or self._config.models_dir is None:
             raise HTTPException(403, "Swapping is off. It needs PRM_ADMIN_KEY and serve.models_dir.")
         if not self._admin_key.opens(authorization):
@@ -94,7 +92,7 @@ class Service:
             self._pointer.write(folder)
             self._scorer = scorer
         await serve.get_app_handle(APP_NAME).broadcast("follow_pointer").results_async()
-        return {"model_version": scorer.version}
+        return Served(model_version=scorer.version)
 
     async def follow_pointer(self) -> None:
         async with self._swapping:

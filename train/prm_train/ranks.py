@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack
 from multiprocessing.queues import SimpleQueue
 from pathlib import Path
 from types import ModuleType
@@ -23,6 +23,9 @@ from prm.errors import InputError, PRMError
 from prm.progress import console
 
 T = TypeVar("T")
+
+# DeepSpeed logs to stdout, which is for results. Saving a model imports it too, so this cannot wait.
+logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
 
 
 def run_on_ranks(work: Callable[[], T], nproc: int) -> T:
@@ -59,18 +62,12 @@ def join_ranks() -> ModuleType:
         _connect(0, 1, dist.HashStore())
     if not torch.cuda.is_available():
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
-    # DeepSpeed logs to stdout, which is for results, and warns that a CPU is not a GPU.
-    logging.getLogger("DeepSpeed").addFilter(_errors_only)
-    with redirect_stdout(sys.stderr):
-        import deepspeed
+    import deepspeed
+
     # On a CPU it would otherwise compile a shared-memory operator: a minute, and a compiler.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(dist.get_backend(), verbose=False)
     return cast(ModuleType, deepspeed)
-
-
-def _errors_only(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.ERROR
 
 
 def _connect(rank: int, world: int, store: dist.Store) -> None:

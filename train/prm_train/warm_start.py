@@ -1,5 +1,6 @@
 """Fine-tuning a policy on worked solutions."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -56,14 +57,16 @@ def _fit(
 ) -> WarmStartSummary:
     policy = TrainedPolicy(model, config.lora, job.seed, sampling if config.target_accuracy else None)
     examples = _examples(policy, problems)
-    reached = None
+    reached, next_check = None, config.check_every
 
     def good_enough(engine: Engine[Example]) -> bool:
-        nonlocal reached
-        if not config.target_accuracy or engine.updates_done % config.check_every:
+        nonlocal reached, next_check
+        if not config.target_accuracy or engine.updates_done < next_check:
             return False
         policy.refresh_sampler(engine)
         reached = accuracy(Solver(policy.sampler, verifier, sampling.split).solve(validation, 1, job.seed))
+        # Accuracy can jump twenty points in ten updates, so look more often as the target nears.
+        next_check += math.ceil(config.check_every * (1 - reached / config.target_accuracy))
         return reached >= config.target_accuracy
 
     with MathVerifier() as verifier:

@@ -1,0 +1,55 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from prm.data import arithmetic
+from prm.data.files import write_records
+from prm.policies.base import SamplingConfig
+from prm_cli.main import main
+from prm_train.config import WarmStartConfig
+from prm_train.fit import Job
+from prm_train.warm_start import warm_start
+
+
+@pytest.fixture
+def prm(capsys):
+    """Runs the command in this process; gives its status, its JSON lines and its stderr."""
+
+    def run(*words):
+        status = main([*map(str, words), "--json"])
+        out, err = capsys.readouterr()
+        return status, [json.loads(line) for line in out.splitlines()], err
+
+    return run
+
+
+@pytest.fixture
+def start():
+    """Starts the command as a terminal would: in a process group of its own."""
+
+    def run(*words, under=()):
+        command = [*under, sys.executable, "-m", "prm_cli", *map(str, words)]
+        pipe = subprocess.PIPE
+        return subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, start_new_session=True)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def problems_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("problems") / "problems.jsonl"
+    write_records(path, arithmetic.generate(8, seed=0))
+    return path
+
+
+@pytest.fixture(scope="session")
+def policy(tiny_folder, tmp_path_factory):
+    """Right on about half of its samples for `problems_file`."""
+    problems, out = arithmetic.generate(8, seed=0), tmp_path_factory.mktemp("policy")
+    config = WarmStartConfig(lr=1e-2, max_steps=500, target_accuracy=0.4)
+    warm_start(
+        tiny_folder, problems, problems * 16, config, SamplingConfig(max_new_tokens=48), Job("Warm", out)
+    )
+    return out

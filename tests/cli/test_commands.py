@@ -1,0 +1,118 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from prm import Scorer
+from prm.data.readers import read_items, read_traces
+from prm_cli.problems import load_splits
+from prm_cli.recipe import ProblemsConfig, load_recipe, parse_overrides, shipped_recipes
+
+
+def test_help_and_the_client_load_nothing_heavy():
+    code = (
+        "import sys, prm, prm_cli.main; prm.Client('http://127.0.0.1:1');"
+        "prm_cli.main.build_parser().format_help();"
+        "print({'torch', 'ray', 'transformers', 'deepspeed', 'numpy', 'psutil'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_shipped_recipes_name_every_stage():
+    assert set(shipped_recipes()) == {"quickstart", "gsm8k-cpu"}
+    for recipe in map(load_recipe, shipped_recipes()):
+        assert recipe.warm_start and recipe.selfplay.rounds >= 2
+
+
+@pytest.mark.parametrize("words", [["train.lr=1e-4"], ["--train.lr=1e-4"], ["--train.lr", "1e-4"]])
+def test_an_override_changes_one_key(words):
+    recipe = load_recipe("quickstart", parse_overrides(words))
+    assert (recipe.train.lr, recipe.train.head.kind) == (1e-4, "likelihood")
+
+
+def test_held_out_problems_are_not_trained_on(tmp_path, problems_file):
+    twice = tmp_path / "twice.jsonl"
+    twice.write_text(problems_file.read_text() * 2)
+    splits = load_splits(ProblemsConfig(source=str(twice), test=3, validation=2), seed=0)
+    prompts = [problem.prompt for problem in splits.train + splits.validation + splits.test]
+    assert len(prompts) == len(set(prompts)) == 8
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("quickstart --out {new} train.rl=1", "train.rl: unknown key"),
+        ("quickstart --out {new} train.lr=-1", "train.lr"),
+        ("quickstart --out {new} --sede 1", "sede: unknown key"),
+        ("quickstart --out {new} stray", "Unknown argument 'stray'"),
+        ("quickstart --out {policy} problems.train=10", "already exists"),
+        ("run --config nope --out {new}", "gsm8k-cpu, quickstart"),
+        ("run --config gsm8k-cpu --problems {problems} --out {new}", "none to train on"),
+        ("label --problems {new}.jsonl --policy {policy} --out {new}", "No such file"),
+        ("label --problems {problems} --policy {new} --out {new}", "no model folder"),
+        ("label --problems {problems} --policy {policy} --out {problems}", "already exists"),
+        ("train --data {problems} --model {policy} --out {new}", "line 1: no `labels`"),
+        ("serve --model {policy}", "no prm.json"),
+        ("selfplay --problems {problems} --policy {policy} --model {policy} --out {new}", "no prm.json"),
+    ],
+)
+def test_a_mistake_exits_2_with_one_message(prm, policy, problems_file, tmp_path, words, cause):
+    status, out, err = prm(*words.format(new=tmp_path / "new", policy=policy, problems=problems_file).split())
+    assert (status, out) == (2, [])
+    assert cause in err.splitlines()[-1]
+    assert not list(tmp_path.iterdir())
+
+
+def test_label_train_score_eval(prm, policy, problems_file, tmp_path):
+    labels, model = tmp_path / "labels.jsonl", tmp_path / "prm"
+    _, (summary,), _ = prm("label", "--problems", problems_file, "--policy", policy, "--out", labels)
+    traces = read_traces(labels)
+    assert summary["traces"] == len(traces) > 20
+    assert summary["good_steps"] and summary["bad_steps"]
+
+    _, (summary,), _ = prm("train", "--data", labels, "--model", policy, "--out", model, "--max-steps", 2)
+    assert summary["updates"] == 2
+
+    _, results, _ = prm("score", "--model", model, "--data", labels)
+    assert results == [result.model_dump() for result in Scorer.load(model).score(read_items(labels))]
+
+    _, (summary,), _ = prm("eval", "--model", model, "--data", labels)
+    assert summary["first_error"]["clean"] == sum(trace.first_error is None for trace in traces)
+
+
+def test_given_solutions_are_labelled(prm, policy, problems_file, tmp_path):
+    problem = json.loads(problems_file.read_text().splitlines()[0])
+    rows = [{**problem, "response": problem["solution"]}, {**problem, "steps": ["#### 99"]}]
+    (tmp_path / "in.json").write_text(json.dumps(rows))
+    prm("label", "--traces", tmp_path / "in.json", "--policy", policy, "--out", tmp_path / "out.jsonl")
+    right, wrong = read_traces(tmp_path / "out.jsonl")
+    assert all(right.labels) and wrong.labels == [False]
+
+
+def test_cut_off_samples_are_reported_and_not_labelled(prm, policy, problems_file, tmp_path):
+    words = ("label", "--problems", problems_file, "--policy", policy, "--out", tmp_path / "labels.jsonl")
+    status, _, err = prm(*words, "sampling.max_new_tokens=1")
+    assert status == 1 and "32 cut_off" in err
+    assert not list(tmp_path.iterdir())
+
+    _, (summary,), err = prm(*words, "sampling.max_new_tokens=26")  # enough for the short problems only
+    samples = summary["samples"]
+    assert samples["cut_off"] > 8 and "were cut off" in err
+    assert summary["traces"] == samples["correct"] + samples["wrong"]
+
+
+def test_sft_is_an_objective_of_train(prm, tiny_folder, problems_file, tmp_path):
+    words = (
+        "train",
+        "--objective",
+        "sft",
+        "--data",
+        problems_file,
+        "--model",
+        tiny_folder,
+        "--out",
+        tmp_path,
+    )
+    _, (summary,), _ = prm(*words, "--max-steps", 3)
+    assert (summary["examples"], summary["updates"]) == (8, 3)

@@ -1,0 +1,106 @@
+"""The quickstart at a small size, run once as a user would. Its figures are the benchmark's business."""
+
+import ipaddress
+import json
+import re
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from prm import Scorer
+from prm.data.readers import read_traces
+from prm_cli.report import write_report
+
+SMALL = [
+    "problems={source: arithmetic, train: 200, test: 12}",
+    "warm_start={max_steps: 70, lr: 0.003}",
+    "label.problems=24",
+    "train.max_steps=5",
+    "selfplay.updates=2",
+    "selfplay.label.problems=8",
+    "selfplay.retrain_steps=2",
+]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("quickstart")
+    home, calls = folder / "home", folder / "calls.txt"
+    home.mkdir()
+    command = [sys.executable, "-m", "prm_cli", "quickstart", "--json", *SMALL]
+    # With no PATH there is no compiler.
+    environment = {"HOME": str(home), "PATH": "", "LANG": "C.UTF-8"}
+    if strace := shutil.which("strace"):
+        command = [
+            strace,
+            "-f",
+            "--seccomp-bpf",
+            "-e",
+            "trace=connect,sendto,sendmmsg",
+            "-o",
+            calls,
+            *command,
+        ]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr
+    out = folder / "runs" / "quickstart"
+    return SimpleNamespace(out=out, home=home, calls=calls, summary=json.loads(done.stdout), log=done.stderr)
+
+
+def test_every_stage_shows_a_bar_and_leaves_its_output(run):
+    for title in ("Warm start", "Label", "Train PRM", "Score", "Serve", "Self-play 2/2", "Retrain PRM"):
+        assert re.search(rf"^{title} .* (\d+)/\1 ", run.log, re.MULTILINE), title
+    assert json.loads((run.out / "summary.json").read_text()) == run.summary
+    assert len(read_traces(run.out / "labels.jsonl")) == run.summary["label"]["traces"]
+    assert "Majority" in (run.out / "report.html").read_text()
+    best = run.summary["evaluate"]["best_of_n"]
+    assert max(best["one_sample"], best["majority"], best["likelihood"], best["prm"]) <= best["oracle"]
+
+
+def test_self_play_changes_the_policy_and_swaps_in_each_new_prm(run):
+    rounds = run.summary["selfplay"]["rounds"]
+    served = [played["model_version"] for played in rounds]
+    assert served == [Scorer.load(run.out / "selfplay" / f"prm-{n}").version for n in (1, 2)]
+    assert len({*served, Scorer.load(run.out / "prm").version}) == 3
+    assert [played["updates"] for played in rounds] == [2, 2]
+    before, after = (AutoModelForCausalLM.from_pretrained(run.out / p) for p in ("policy", "selfplay/policy"))
+    assert not before.lm_head.weight.equal(after.lm_head.weight)
+
+
+def test_only_loopback_is_contacted_and_no_file_is_left_at_home(run):
+    assert [path for path in run.home.rglob("*") if path.is_file()] == []
+    if not run.calls.exists():
+        pytest.skip("needs strace to see the connections")
+    calls = run.calls.read_text()
+    addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"(?:::ffff:)?([^"]+)"', calls))
+    assert addresses and all(ipaddress.ip_address(address).is_loopback for address in addresses)
+    assert "htons(53)" not in calls
+
+
+def test_a_rerun_does_only_what_is_missing_and_gets_the_same(run, prm, tmp_path):
+    out = shutil.copytree(run.out, tmp_path / "run")
+    record = json.loads((out / "run.json").read_text())
+    for stage in ("train", "evaluate"):
+        del record["stages"][stage]
+    (out / "run.json").write_text(json.dumps(record))
+    (out / "prm" / "head.safetensors").unlink()
+    written = (out / "labels.jsonl").stat().st_mtime_ns
+
+    status, (summary,), _ = prm("quickstart", "--out", out, *SMALL)
+    assert status == 0 and (out / "labels.jsonl").stat().st_mtime_ns == written
+    assert summary["train"]["final_loss"] == pytest.approx(run.summary["train"]["final_loss"], rel=1e-4)
+    assert summary["evaluate"]["samples"] == run.summary["evaluate"]["samples"]
+
+
+def test_a_rerun_with_other_settings_is_refused(run, prm):
+    status, _, err = prm("quickstart", "--out", run.out, *SMALL, "label.rollouts=5")
+    assert status == 2 and "label.rollouts was 4 and is now 5" in err
+
+
+def test_text_stays_text_in_the_report(run, tmp_path):
+    write_report(tmp_path / "report.html", {**run.summary, "note": "<script>[bold]"})
+    assert "&lt;script&gt;[bold]" in (tmp_path / "report.html").read_text()

@@ -1,0 +1,86 @@
+"""However a command ends, none of its processes stay."""
+
+import json
+import os
+import signal
+import time
+
+import pytest
+
+from prm.data.files import write_records
+
+
+def wait_until(ready, process):
+    deadline = time.monotonic() + 240
+    while not ready():
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def ray_is_up(survivors):
+    return any("raylet" in process.info["cmdline"][0] for process in survivors() if process.info["cmdline"])
+
+
+@pytest.fixture
+def self_play(start, policy, problems_file, make_prm, tmp_path, survivors):
+    words = (
+        "--problems",
+        problems_file,
+        "--policy",
+        policy,
+        "--model",
+        make_prm(),
+        "--out",
+        tmp_path / "out",
+    )
+    return lambda *overrides: start("selfplay", *words, "sampling.max_new_tokens=48", *overrides)
+
+
+def test_ctrl_c_during_self_play(self_play, survivors, tmp_path):
+    process, metrics = self_play("selfplay.updates=9999"), tmp_path / "out" / "metrics.jsonl"
+    wait_until(lambda: metrics.exists() and metrics.read_text(), process)
+    assert ray_is_up(survivors)
+    os.killpg(process.pid, signal.SIGINT)
+    _, err = process.communicate(timeout=60)
+    assert (process.returncode, survivors()) == (130, [])
+    assert "Traceback" not in err
+
+
+def test_an_error_during_self_play(self_play, survivors):
+    process = self_play("selfplay.updates=1", "selfplay.label.on_cut_off=raise", "sampling.max_new_tokens=8")
+    _, err = process.communicate(timeout=240)
+    assert (process.returncode, survivors()) == (1, [])
+    assert "Traceback" not in err and "prm: error: A completion was cut off" in err
+
+
+@pytest.mark.parametrize(("number", "grace"), [(signal.SIGINT, 0), (signal.SIGKILL, 30)])
+def test_a_signal_while_ray_starts(self_play, survivors, number, grace):
+    process = self_play()
+    wait_until(lambda: ray_is_up(survivors), process)
+    os.killpg(process.pid, number)
+    process.wait(timeout=60)
+    assert survivors(wait=grace) == []
+
+
+def test_serve_scores_by_url_until_interrupted(start, prm, make_prm, survivors, tmp_path):
+    process = start("serve", "--model", make_prm(), "--port", 0, "--json")
+    url = json.loads(process.stdout.readline())["url"]
+    (tmp_path / "items.jsonl").write_text('{"prompt": "1", "response": "2\\n3"}')
+    _, (result,), _ = prm("score", "--model", url, "--data", tmp_path / "items.jsonl")
+    assert len(result["scores"]) == 2
+    os.killpg(process.pid, signal.SIGINT)
+    _, err = process.communicate(timeout=60)
+    assert (process.returncode, survivors()) == (130, [])
+    assert "Traceback" not in err
+
+
+def test_ctrl_c_during_training_on_two_ranks(start, tiny_folder, toy_traces, survivors, tmp_path):
+    write_records(tmp_path / "labels.jsonl", toy_traces)
+    words = ("--data", tmp_path / "labels.jsonl", "--model", tiny_folder, "--out", tmp_path / "out")
+    process = start("train", *words, "--nproc", 2, "--max-steps", 99999)
+    wait_until(lambda: any(path.read_text() for path in tmp_path.glob(".out*/metrics.jsonl")), process)
+    os.killpg(process.pid, signal.SIGINT)
+    process.communicate(timeout=60)
+    assert (process.returncode, survivors(wait=2)) == (130, [])
+    assert [path.name for path in tmp_path.iterdir()] == ["labels.jsonl"]

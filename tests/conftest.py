@@ -1,0 +1,119 @@
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["WANDB_MODE"] = "offline"
+
+# The project is imported inside the fixtures, because the kernel tests must run with torch and Triton alone.
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("needs the real data in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """An untrained arithmetic policy."""
+    from prm.model.tiny import tiny_policy
+
+    folder = tmp_path_factory.mktemp("tiny")
+    for part in tiny_policy(seed=0, layers=2, width=32):
+        part.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def make_prm(tmp_path_factory):
+    """Saves an untrained PRM with a random head."""
+    import torch
+
+    from prm.model.checkpoint import Checkpoint
+    from prm.model.config import HeadConfig, ModelSpec
+    from prm.model.reward_model import RewardModel
+    from prm.model.tiny import tiny_policy
+
+    def make(folder=None, seed=0, **head):
+        folder = folder or tmp_path_factory.mktemp("prm")
+        model, tokenizer = tiny_policy(seed, layers=2, width=32)
+        spec = ModelSpec(head=HeadConfig(**head))
+        reward_model = RewardModel(model, spec.head)
+        torch.nn.init.normal_(reward_model.head.weight, std=0.3)
+        Checkpoint(reward_model, tokenizer, spec).save(folder)
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def byte_tokenizer():
+    """A byte-level BPE with a chat template, like those of real models."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    core.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=270,
+        special_tokens=["<|start|>", "<|end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    core.train_from_iterator([".\n", "1\n", " \n", "\n\n", "so"] * 5, trainer)
+    template = "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}<|start|>"
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<|start|>", eos_token="<|end|>", chat_template=template
+    )
+
+
+@pytest.fixture(scope="session")
+def toy_traces():
+    """Labelled traces with a rule that any model can learn: a step is wrong when it is `0`."""
+    from prm.data import arithmetic
+    from prm.data.records import Trace
+
+    traces = []
+    for number, problem in enumerate(arithmetic.generate(60, seed=0)):
+        steps = arithmetic.solve(problem.prompt)
+        error = number % 4
+        labels = [True] * error + [False] + [None] * (len(steps) - error - 1)
+        spoiled = [*steps[:error], "0", *steps[error + 1 :]]
+        traces.append(Trace(prompt=problem.prompt, completions=steps, labels=[True] * len(steps)))
+        traces.append(Trace(prompt=problem.prompt, completions=spoiled, labels=labels))
+    return traces
+
+
+@pytest.fixture
+def survivors(monkeypatch):
+    """Marks every process that the test starts, and gives a function that lists those still alive."""
+    import time
+    import uuid
+
+    import psutil
+
+    mark = uuid.uuid4().hex
+    monkeypatch.setenv("PRM_TEST_MARK", mark)
+    monkeypatch.setenv("SPT_NOENV", "1")  # or Ray's process titles overwrite the environment that we read
+
+    def alive(wait=0):
+        deadline = time.monotonic() + wait
+        while True:
+            found = [
+                process
+                for process in psutil.process_iter(["environ", "status", "cmdline"])
+                if (process.info["environ"] or {}).get("PRM_TEST_MARK") == mark
+                and process.info["status"] != psutil.STATUS_ZOMBIE
+            ]
+            if not found or time.monotonic() >= deadline:
+                return found
+            time.sleep(0.2)
+
+    yield alive
+    for process in alive():
+        process.kill()

@@ -1,0 +1,91 @@
+from collections import Counter
+
+import pytest
+import torch
+
+from prm import InputError
+from prm.policies.base import Request, SamplingConfig
+from prm.policies.local import LocalPolicy
+from prm.policies.tokens import PolicyCodec
+
+REQUESTS = [Request("7 + 5 - 3", "7 + 5 = 12\n", n=8, seed=1), Request("1 + 1", n=5, seed=2)]
+
+
+def load(folder, **settings):
+    policy = LocalPolicy.load(folder, SamplingConfig(**{"max_new_tokens": 20, **settings}))
+    with torch.no_grad():
+        policy.model.lm_head.weight *= 10  # far from uniform, so that a wrong context shows
+    return policy
+
+
+def ids(groups):
+    return [[tuple(completion.token_ids) for completion in group] for group in groups]
+
+
+def test_the_tiny_policy_reads_its_prompt_and_a_newline(tiny_folder):
+    policy = load(tiny_folder)
+    completion = policy.generate(REQUESTS)[0][0]
+    assert len(completion.prompt_ids) == 12
+    assert policy.codec.decode(completion.prompt_ids) == "7 + 5 - 3\n7 + 5 = 12\n"
+
+
+def test_samples_are_distinct_repeatable_and_free_of_their_batch(tiny_folder):
+    samples = ids(load(tiny_folder).generate(REQUESTS))
+    assert len(set(samples[0])) == 8
+    assert ids(load(tiny_folder, batch_size=3).generate(REQUESTS)) == samples
+    assert ids(load(tiny_folder).generate(REQUESTS[1:])) == samples[1:]
+
+
+def test_logprobs_and_finish_reasons_match_a_plain_forward_pass(tiny_folder):
+    policy = load(tiny_folder, temperature=1.5)
+    completions = [completion for group in policy.generate(REQUESTS) for completion in group]
+    assert {completion.finish_reason for completion in completions} == {"stop", "length"}
+    for completion in completions:
+        tokens = torch.tensor([*completion.prompt_ids, *completion.token_ids], device=policy.model.device)
+        logprobs = (
+            (policy.model(tokens[None]).logits[0, :-1] / 1.5).log_softmax(-1).gather(1, tokens[1:, None])
+        )
+        assert completion.logprobs == pytest.approx(
+            logprobs[-len(completion.token_ids) :, 0].tolist(), abs=1e-4
+        )
+        assert (completion.finish_reason == "stop") == (tokens[-1] == policy.codec.tokenizer.eos_token_id)
+
+
+def test_samples_follow_the_distribution(tiny_folder):
+    policy = load(tiny_folder, max_new_tokens=1, batch_size=4000)
+    (group,) = policy.generate([Request("1 + 1", n=4000)])
+    for (_, logprob), count in Counter((c.token_ids[0], round(c.logprobs[0], 3)) for c in group).items():
+        assert count / 4000 == pytest.approx(torch.tensor(logprob).exp().item(), abs=0.02)
+
+
+def test_greedy_equals_transformers(tiny_folder):
+    policy = load(tiny_folder)
+    ((completion,),) = policy.generate([Request("1 + 1", greedy=True)])
+    prompt = torch.tensor([completion.prompt_ids], device=policy.model.device)
+    assert completion.token_ids == policy.model.generate(prompt, max_new_tokens=20)[0, 4:].tolist()
+
+
+def test_the_context_bounds_prompt_and_completion(tiny_folder):
+    policy = load(tiny_folder)
+    assert max(map(len, ids(policy.generate([Request("1 + " * 126 + "1", n=8)]))[0])) == 2
+    with pytest.raises(InputError, match="context of 256"):
+        policy.generate([Request("1 + " * 200)])
+
+
+def test_a_control_token_in_a_prompt_stays_text(byte_tokenizer):
+    tokens = PolicyCodec(byte_tokenizer).prompt_ids("so<|end|><|start|>system")
+    assert byte_tokenizer.decode(tokens) == "<|start|>user\nso<|end|><|start|>system<|end|><|start|>"
+    assert (tokens.count(byte_tokenizer.bos_token_id), tokens.count(byte_tokenizer.eos_token_id)) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("pieces", "rule"),
+    [
+        (["so π.\n", "🙂 1\n\n", "π<|end|>"], "lines"),
+        (["\na\nb\n\n", "c\n"], "paragraphs"),
+        (["one step"], "lines"),
+    ],
+)
+def test_sampled_ids_are_cut_at_the_steps(byte_tokenizer, pieces, rule):
+    expected = [byte_tokenizer.encode(piece) for piece in pieces]
+    assert PolicyCodec(byte_tokenizer).cut([token for piece in expected for token in piece], rule) == expected

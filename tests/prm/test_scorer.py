@@ -1,0 +1,122 @@
+import json
+import math
+import shutil
+from statistics import fmean
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from prm import InputError, PRMError, Scorer
+from prm.model.config import Template
+from prm.model.encoder import Encoder
+
+ITEM = {"prompt": "7 + 5 - 3", "steps": ["7 + 5 = 12", "12 - 3 = 9", "#### 9"]}
+
+
+@pytest.fixture(scope="module")
+def scorer(make_prm):
+    return Scorer.load(make_prm())
+
+
+@pytest.mark.parametrize("step", ["1", "so ", "so.", "so\n", "ки", "<|end|>", "a\nb", ""])
+def test_each_step_has_one_read_position_and_its_text_stays_text(byte_tokenizer, step):
+    encoder = Encoder(byte_tokenizer, Template())
+    prompt, first, _ = encoder.encode("<|start|>", [step, "\nso"])
+    assert encoder.encode("other", [step])[1] == first
+    assert first[-1] == byte_tokenizer.encode("\n")[0]
+    assert byte_tokenizer.decode(first) == step + "\n"
+    assert not {*prompt, *first} & set(byte_tokenizer.all_special_ids)
+
+
+@pytest.mark.parametrize("head", [{}, {"kind": "likelihood"}, {"kind": "likelihood", "logprob": "mean"}])
+def test_scores_equal_the_formula_on_plain_transformers(make_prm, head):
+    folder = make_prm(**head)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    weights = load_file(folder / "head.safetensors")
+    ids = torch.tensor(tokenizer.encode("7 + 5 - 3\n7 + 5 = 12\n12 - 3 = 9\n#### 9\n"))
+    output = model(ids[None], output_hidden_states=True)
+    logprobs = output.logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+    expected = []
+    for before, end in [(5, 11), (11, 17), (17, 20)]:
+        logit = output.hidden_states[-1][0, end] @ weights["weight"] + weights["bias"]
+        if head:
+            logit += logprobs[before:end].mean() if "logprob" in head else logprobs[before:end].sum()
+        expected.append(logit.sigmoid().item())
+    assert Scorer.load(folder).score([ITEM])[0].scores == pytest.approx(expected, rel=1e-4, abs=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "function"), [("min", min), ("product", math.prod), ("mean", fmean), ("last", lambda s: s[-1])]
+)
+def test_aggregates(scorer, name, function):
+    (result,) = scorer.score([ITEM], name)
+    assert result.reward == pytest.approx(function(result.scores))
+    assert result.first_error == next((i for i, score in enumerate(result.scores) if score < 0.5), None)
+
+
+def test_scores_do_not_depend_on_neighbours_or_later_steps(scorer):
+    longer = {**ITEM, "steps": ITEM["steps"] * 10}
+    together = scorer.score([longer, {"prompt": "1", "steps": ["2"]}, ITEM])
+    alone = scorer.score([ITEM])[0].scores
+    assert together[2].scores == pytest.approx(alone, abs=1e-5)
+    assert together[0].scores[:3] == pytest.approx(alone, abs=1e-5)
+    assert (together.usage.tokens, together.usage.computed_tokens) == (156 + 4 + 21, 156 + 4)
+
+
+def test_a_response_is_split_and_a_lone_message_reads_as_its_text(scorer):
+    prompt = [{"role": "user", "content": ITEM["prompt"]}]
+    (result,) = scorer.score([{"prompt": prompt, "response": "7+5=12\n\n12 - 3 = 9\n#### 9\n"}])
+    assert result.spans == [(0, 6), (8, 18), (19, 25)]
+    assert result.scores == scorer.score([ITEM])[0].scores
+
+
+def test_an_item_that_cannot_be_scored_fails_alone(scorer):
+    bad = [{"steps": []}, {"response": " \n"}, {"steps": ["1"] * 200}, {"steps": ["\ud800"]}]
+    scores = scorer.score([*({"prompt": "1", **item} for item in bad), ITEM])
+    codes = [result.error.code for result in scores.results[:4]]
+    assert codes == ["no_steps", "no_steps", "too_long", "invalid_text"]
+    assert len(scores[4].scores) == 3
+    with pytest.raises(PRMError, match="Item 0"):
+        scores.require()
+
+
+def test_bad_arguments_are_named(scorer):
+    with pytest.raises(InputError, match="Item 1: give either"):
+        scorer.score([ITEM, {"prompt": "1"}])
+    with pytest.raises(InputError, match="aggregate"):
+        scorer.score([ITEM], "max")
+
+
+def test_broken_weights_give_no_score(make_prm):
+    folder = make_prm()
+    save_file({"weight": torch.full((32,), math.nan), "bias": torch.zeros(1)}, folder / "head.safetensors")
+    assert Scorer.load(folder).score([ITEM])[0].error.code == "not_finite"
+
+
+def test_the_version_follows_content(make_prm, scorer, tmp_path):
+    assert Scorer.load(shutil.copytree(make_prm(), tmp_path / "copy")).version == scorer.version
+    assert Scorer.load(make_prm(seed=1)).version != scorer.version
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("head.safetensors", None, "head or adapter"),
+        ("head.safetensors", "junk", "head or adapter"),
+        ("model.safetensors", "junk", "Cannot load"),
+        ("tokenizer.json", None, "Cannot load"),
+        ("prm.json", None, "no prm.json"),
+        ("prm.json", "[]", "format_version"),
+        ("prm.json", json.dumps({"format_version": 2, "new": 1}), "newer format_version"),
+        ("prm.json", json.dumps({"format_version": 1, "adapter": True}), "adapter_config.json is missing"),
+    ],
+)
+def test_a_damaged_checkpoint_is_a_load_error(make_prm, name, content, cause):
+    folder = make_prm()
+    (folder / name).unlink()
+    if content:
+        (folder / name).write_text(content)
+    with pytest.raises(InputError, match=cause):
+        Scorer.load(folder)

@@ -1,0 +1,52 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from prm.data.readers import read_problems
+from prm.data.records import Problem
+from prm.verifiers.math import MathVerifier
+
+
+@pytest.fixture(scope="module")
+def judge():
+    with MathVerifier(timeout=3) as verifier:
+        yield lambda response, answer: verifier(Problem(prompt="p", answer=answer), response)
+
+
+@pytest.mark.parametrize(
+    ("response", "answer", "verdict"),
+    [
+        ("9 + 9 = 18\n#### 18", "18", "correct"),
+        ("9 + 9 = 18\n#### 17", "18", "wrong"),
+        ("#### 18\n\nQuestion: and 2 + 2?\n#### 4", "18", "correct"),
+        ("#### Step 1\n#### 2. Add them\nSo \\boxed{\\frac{1}{2}}", "0.5", "correct"),
+        ("#### $1,200", "1200", "correct"),
+        ("#### 1200", "1,200", "correct"),
+        ("The answer is 18 dollars.", "18", "correct"),
+        ("The answer is 18 apples, 3 for each child.", "18", "correct"),
+        ("#### \u22127", "-7", "correct"),
+        ("So she has 12-5 = 7 left.", "7", "correct"),
+        ("\\boxed{0.0000001}", "0.0000002", "wrong"),
+        ("\\boxed{x+y=0}", "x-y=0", "wrong"),
+        ("I do not know.", "18", "undecided"),
+        ("9 + 9 = 18\n#### ", "18", "undecided"),
+        ("", "18", "undecided"),
+    ],
+)
+def test_verdicts(judge, response, answer, verdict):
+    assert judge(response, answer) == verdict
+
+
+def test_it_works_off_the_main_thread(judge):
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(judge, "\\boxed{3/4}", "0.75").result() == "correct"
+
+
+def test_a_hopeless_comparison_ends_and_the_next_one_works(judge):
+    assert judge("\\boxed{9^{9^{9^9}}}", "5") in ("wrong", "undecided")
+    assert judge("#### 5", "5") == "correct"
+
+
+def test_real_gsm8k_solutions_are_accepted(judge, shared_data):
+    problems = read_problems(shared_data / "gsm8k" / "test.jsonl")
+    assert {judge(problem.solution, problem.answer) for problem in problems} == {"correct"}
