@@ -3,7 +3,7 @@ policy: HuggingFaceTB/SmolLM2-135M-Instruct
 problems:
   source: openai/gsm8k:main:train # or a local file: --problems train.jsonl
   max_chars: 260 # the shortest tenth or so
-  test: 40
+  test: 48
 sampling: {temperature: 0.7, max_new_tokens: 112, batch_size: 64}
 
 # Teaches the form: one step a line, `#### answer`, and then stop.
@@ -13,7 +13,7 @@ warm_start:
   batch_size: 8
   max_steps: 24
 
-label: {problems: 64, samples: 8, rollouts: 4, skip_unsolved: true, max_per_outcome: 2}
+label: {problems: 160, samples: 8, rollouts: 4, skip_unsolved: true, max_per_outcome: 2}
 
 train:
   head: {kind: likelihood, logprob: mean}
@@ -29,5 +29,5 @@ selfplay:
   rounds: 2
   updates: 3
   problems: 4
-  label: {problems: 12, samples: 8, rollouts: 4, skip_unsolved: true, max_per_outcome: 2}
+  label: {problems: 16, samples: 8, rollouts: 4, skip_unsolved: true, max_per_outcome: 2}
   retrain_steps: 4

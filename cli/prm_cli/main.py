@@ -13,8 +13,8 @@ from rich.logging import RichHandler
 from prm.errors import InputError, PRMError
 from prm.progress import console
 from prm_cli import commands
-from prm_cli.parser import build_parser, shortcut_overrides
-from prm_cli.recipe import load_recipe, parse_overrides
+from prm_cli.parser import build_parser, overrides
+from prm_cli.recipe import load_recipe
 from prm_cli.report import plain_report, run_report
 
 _EXTRAS = {
@@ -55,7 +55,7 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _run(args: Namespace, rest: list[str]) -> None:
-    recipe = load_recipe(args.config, [*parse_overrides(rest), *shortcut_overrides(args)])
+    recipe = load_recipe(args.config, overrides(args, rest))
     if recipe.threads:
         os.environ["OMP_NUM_THREADS"] = str(recipe.threads)  # torch reads it at import, which is yet to come
     summary = getattr(commands, args.handler)(args, recipe)

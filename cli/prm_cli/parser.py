@@ -1,10 +1,12 @@
 """The commands and their flags."""
 
+import re
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any, get_args
 
 from prm.scoring import Aggregate
+from prm_cli.recipe import parse_overrides
 
 # A flag stored under this prefix is short for the recipe key that follows it.
 _KEY = "key:"
@@ -77,10 +79,12 @@ def build_parser() -> ArgumentParser:
     return parser
 
 
-def shortcut_overrides(args: Namespace) -> list[tuple[str, Any]]:
-    given = [(k.removeprefix(_KEY), v) for k, v in vars(args).items() if k.startswith(_KEY) and v is not None]
+def overrides(args: Namespace, rest: list[str]) -> list[tuple[str, Any]]:
+    """The recipe keys that the command line sets, as dotted words or through flags."""
+    flags = [(k.removeprefix(_KEY), v) for k, v in vars(args).items() if k.startswith(_KEY) and v is not None]
+    given = parse_overrides(rest) + flags
     if getattr(args, "objective", None) == "sft":
-        return [(key.replace("train.", "warm_start."), value) for key, value in given]
+        return [(re.sub(r"^train\b", "warm_start", key), value) for key, value in given]
     return given
 
 

@@ -92,12 +92,12 @@ class Pipeline:
                 bar.advance()
         first_error = None
         if self.recipe.problems.source == GENERATED:
-            finished = [
-                (result, arithmetic.first_error(sample.problem.prompt, sample.steps))
-                for group, scored in zip(groups, results, strict=True)
-                for sample, result in zip(group, scored, strict=True)
+            true = [
+                arithmetic.first_error(sample.problem.prompt, sample.steps) if sample.decided else "unknown"
+                for group in groups
+                for sample in group
             ]
-            first_error = compare([r for r, _ in finished], [truth for _, truth in finished]).model_dump()
+            first_error = compare([result for scored in results for result in scored], true).model_dump()
         return {
             "samples": count_outcomes(sample.outcome for group in groups for sample in group),
             "best_of_n": best_of_n(groups, results, greedy).model_dump(),

@@ -27,7 +27,8 @@ class RunFolder:
         self, name: str, settings: dict[str, Any], output: str | None, work: Callable[[], dict[str, Any]]
     ) -> dict[str, Any]:
         """The stage's summary: remembered if it has finished with these settings, or else by doing it."""
-        if record := self._stages.get(name):
+        record = self._stages.get(name, {})
+        if "summary" in record:
             if changed := _differences(record["settings"], settings):
                 raise InputError(
                     f"{self.path} holds a {name} stage made with other settings: {'; '.join(changed)}. "
@@ -37,10 +38,14 @@ class RunFolder:
                 raise InputError(f"{self.path / output} has been removed. Restore it, or use another --out.")
             console.print(f"Already done: {name}")
             return dict(record["summary"])
-        if output:
+        if output and record:
             # An unfinished stage starts again; a killed one may also have left a draft.
             for path in (self.path / output, *self.path.glob(f".{output}.*.partial")):
                 remove(path)
+        elif output and (self.path / output).exists():
+            raise InputError(f"{self.path / output} was not made by this run. Move it, or use another --out.")
+        self._stages[name] = {"settings": settings}
+        self._write()
         start = time.monotonic()
         summary = work() | {"seconds": round(time.monotonic() - start, 1)}
         self._stages[name] = {"settings": settings, "summary": summary}

@@ -8,7 +8,7 @@ from typing import Any
 from prm.client import Client
 from prm.data.files import require_new, write_records
 from prm.data.records import Problem, Trace
-from prm.errors import PRMError
+from prm.errors import InputError, PRMError
 from prm.labelling.shepherd import Labeller
 from prm.model.folders import check_model_name, find_checkpoint, read_spec
 from prm.policies.local import LocalPolicy
@@ -71,7 +71,10 @@ def self_play(
     require_new(out, folder=True)
     check_model_name(policy)
     checkpoint = find_checkpoint(model)
-    read_spec(checkpoint)
+    if other := {read_spec(checkpoint).split, *(trace.split for trace in replay)} - {recipe.sampling.split}:
+        raise InputError(
+            f"sampling.split is {recipe.sampling.split}, but the PRM or its traces use {other.pop()}."
+        )
     config = recipe.selfplay or SelfPlayConfig()
     # Nobody else needs to find this service, so by default it does not compete for a known port.
     port = recipe.serve.port if "port" in recipe.serve.model_fields_set else 0

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 import re
 import shutil
 import uuid
@@ -12,7 +13,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from prm.errors import InputError
+from prm.errors import InputError, PRMError
 
 Row = dict[str, Any]
 
@@ -84,15 +85,34 @@ def _hub_rows(name: str, config: str | None, split: str) -> Iterator[tuple[str, 
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a name to write a file or folder under; it becomes `path` only if the block succeeds."""
+def atomic(path: Path, *, overwrite: bool = False) -> Iterator[Path]:
+    """Yield a name to write a file or folder under; it becomes `path` only if the block succeeds.
+
+    A folder that holds something is replaced only with `overwrite`.
+    """
+    path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    draft, old = _draft_name(path), _draft_name(path)
     try:
         yield draft
-        draft.replace(path)
-    finally:
+    except BaseException:
         remove(draft)
+        raise
+    try:
+        if overwrite and path.is_dir():
+            path.rename(old)
+        if os.path.ismount(path) and not any(path.iterdir()):  # such as a container's volume
+            shutil.copytree(draft, path, dirs_exist_ok=True)
+            remove(draft)
+        else:
+            draft.replace(path)
+    except OSError as error:
+        raise PRMError(f"Cannot write {path}: {error.strerror}. The result is kept at {draft}.") from None
+    remove(old)
+
+
+def _draft_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
 def remove(path: Path) -> None:
@@ -107,9 +127,9 @@ def require_new(path: Path, *, folder: bool) -> None:
     if path.exists() and not (folder and path.is_dir() and not any(path.iterdir())):
         raise InputError(f"{path} already exists. Name another output, or remove it.")
     try:
-        with atomic(path.with_name(f".{path.name}.probe")) as draft:
-            draft.touch()
-        path.with_name(f".{path.name}.probe").unlink()
+        probe = _draft_name(path.resolve())
+        probe.mkdir(parents=True)
+        probe.rmdir()
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot write {path}: {error}") from None
 

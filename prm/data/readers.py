@@ -95,7 +95,7 @@ def _trace(row: Row) -> Trace:
     soft = any(value not in (None, 0, 1) for value in values)
     return Trace.model_validate(
         {
-            **row,
+            **(row if "format_version" in row else {}),  # another tool's `split` is not ours
             "prompt": _prompt(row),
             "completions": _field(row, "completions", "steps"),
             "answer": _answer(row.get("answer")),

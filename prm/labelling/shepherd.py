@@ -151,8 +151,13 @@ class Labeller:
         # With most rollouts cut off or undecided, finding no right one is no evidence against the step.
         if right or 2 * decided >= self.config.rollouts:
             trace.labels[step], trace.values[step] = right > 0, right / decided
-        if vouched:
-            trace.labels[step] = True
+        if vouched and not right:
+            # Count the trace that ended right as one more rollout, or the soft label would deny the hard one.
+            trace.labels[step], trace.values[step], trace.rollouts[step] = (
+                True,
+                1 / (decided + 1),
+                decided + 1,
+            )
 
     def _count(self, counts: dict[str, int], outcome: Outcome, completion: Completion) -> None:
         if outcome == "cut_off" and self.config.on_cut_off == "raise":

@@ -3,6 +3,8 @@
 from pathlib import Path
 
 import peft
+import torch
+from peft.tuners.lora import LoraLayer
 from transformers import PreTrainedModel
 
 from prm.errors import InputError
@@ -32,3 +34,14 @@ def save_with_base(adapter: peft.PeftModel, folder: Path, adapter_folder: Path) 
     adapter.get_base_model().save_pretrained(folder, state_dict=base)
     adapter.save_pretrained(adapter_folder, save_embedding_layers=False)
     (adapter_folder / "README.md").unlink(missing_ok=True)
+
+
+@torch.no_grad()
+def save_merged(adapter: peft.PeftModel, folder: Path) -> None:
+    """Save plain weights with the adapter added in, and leave the model as it is, to train on."""
+    model, weights = adapter.get_base_model(), peft.get_base_model_state_dict(adapter)
+    for name, layer in model.named_modules():
+        if isinstance(layer, LoraLayer):
+            key = f"{name}.weight"
+            weights[key] = (weights[key] + layer.get_delta_weight(adapter.active_adapter)).cpu()
+    model.save_pretrained(folder, state_dict=weights)

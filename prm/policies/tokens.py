@@ -4,10 +4,12 @@ import re
 from bisect import bisect_left
 from collections.abc import Sequence
 
+from jinja2 import TemplateError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from prm.data.records import Message, Prompt, prompt_text
 from prm.data.steps import SplitRule, step_spans
+from prm.errors import InputError
 from prm.model.encoder import leading_ids, text_ids
 
 
@@ -53,7 +55,12 @@ class PolicyCodec:
 
     def _render(self, messages: list[Message], contents: list[str]) -> str:
         chat = [{"role": m.role, "content": text} for m, text in zip(messages, contents, strict=True)]
-        return str(self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
+        try:
+            return str(self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
+        except TemplateError as error:
+            raise InputError(
+                f"The policy's chat template refuses the prompt {contents[-1][:60]!r}: {error}"
+            ) from None
 
     def _markup_ids(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False))

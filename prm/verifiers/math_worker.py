@@ -8,19 +8,21 @@ from typing import Any
 
 from math_verify import parse, verify
 
-# "$1,200." or "18 apples, 3 each": as LaTeX the letters would be variables. Some words change the number.
-_NOT_UNITS = r"(?:and|or|to|pi|sqrt|hundred|thousand|million|billion)\b"
-_QUANTITY = re.compile(rf"\\?\$?\s*(-?[\d,]*\.?\d+)\$?(?:\.|\.?\s+(?!{_NOT_UNITS})[A-Za-z]{{2}}.*)?")
+_SCALES = {"thousand": 3, "million": 6, "billion": 9}
 
 
 def read(text: str) -> list[Any]:
-    text = text.replace("\u2212", "-").strip("* ")
-    quantity = _QUANTITY.fullmatch(text)
-    latex = quantity[1] if quantity else text.strip("$")
-    return parse(f"\\boxed{{{latex}}}", parsing_timeout=None, raise_on_error=True)
+    """Parse an answer, after respelling what LaTeX would take for a product."""
+    text = text.replace("\u2212", "-").strip("$ ")
+    text = re.sub(r"(?<=\d)\\,(?=\d{3})", "", text)
+    text = re.sub(r"^(-?)(\d+) (\d+/\d+)$", r"\1(\2+\3)", text)
+    text = re.sub(rf" ({'|'.join(_SCALES)})$", lambda word: f"\\times 10^{_SCALES[word[1]]}", text)
+    return parse(f"\\boxed{{{text}}}", parsing_timeout=None, raise_on_error=True)
 
 
 def judge(answer: str, reference: str) -> str:
+    if re.fullmatch(r"[A-Za-z ,'-]{3,}", answer) and re.search(r"\d", reference):
+        return "undecided"  # it may be the number in words
     try:
         given, expected = read(answer), read(reference)
         if not given or not expected:

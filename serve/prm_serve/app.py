@@ -53,7 +53,8 @@ class Service:
     def __init__(self, pointer: Pointer, config: ServeConfig, admin_key: AdminKey | None) -> None:
         import torch
 
-        torch.set_num_threads(config.threads or max(1, (os.cpu_count() or 1) // config.replicas))
+        if config.threads:
+            torch.set_num_threads(config.threads)
         self._pointer, self._config, self._admin_key = pointer, config, admin_key
         self._scorer = self._load(pointer.read())
         self._swapping = asyncio.Lock()

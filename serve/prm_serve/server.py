@@ -2,6 +2,7 @@
 
 import ipaddress
 import logging
+import os
 import re
 import socket
 import tempfile
@@ -25,7 +26,9 @@ def serving(model: str | Path, config: ServeConfig, admin_key: str | None = None
     if models_dir and not models_dir.is_dir():
         raise InputError(f"serve.models_dir: there is no folder {models_dir}.")
     host, port = _address(config)
-    config = config.model_copy(update={"models_dir": models_dir})
+    config = config.model_copy(
+        update={"models_dir": models_dir, "threads": config.threads or _threads(config)}
+    )
 
     with tempfile.TemporaryDirectory() as state, local_ray():
         from ray import serve
@@ -45,6 +48,13 @@ def serving(model: str | Path, config: ServeConfig, admin_key: str | None = None
                 raise InputError(mistake[1]) from None
             raise PRMError(f"The service did not start: {error}") from None
         yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _threads(config: ServeConfig) -> int:
+    """Ray would give each replica one thread, however many cores are idle."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, (int(asked) if asked.isdigit() else cores) // config.replicas)
 
 
 def _address(config: ServeConfig) -> tuple[str, int]:

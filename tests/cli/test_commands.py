@@ -31,6 +31,10 @@ def test_an_override_changes_one_key(words):
     assert (recipe.train.lr, recipe.train.head.kind) == (1e-4, "likelihood")
 
 
+def test_an_override_keeps_its_section_s_defaults():
+    assert load_recipe(None, [("selfplay.label.rollouts", 4)]).selfplay.label.problems == 64
+
+
 def test_held_out_problems_are_not_trained_on(tmp_path, problems_file):
     twice = tmp_path / "twice.jsonl"
     twice.write_text(problems_file.read_text() * 2)
@@ -114,5 +118,6 @@ def test_sft_is_an_objective_of_train(prm, tiny_folder, problems_file, tmp_path)
         "--out",
         tmp_path,
     )
-    _, (summary,), _ = prm(*words, "--max-steps", 3)
+    _, (summary,), _ = prm(*words, "--max-steps", 3, "train.lr=0.002")
     assert (summary["examples"], summary["updates"]) == (8, 3)
+    assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[0])["lr"] == 0.002

@@ -85,7 +85,7 @@ def test_a_rerun_does_only_what_is_missing_and_gets_the_same(run, prm, tmp_path)
     out = shutil.copytree(run.out, tmp_path / "run")
     record = json.loads((out / "run.json").read_text())
     for stage in ("train", "evaluate"):
-        del record["stages"][stage]
+        del record["stages"][stage]["summary"]
     (out / "run.json").write_text(json.dumps(record))
     (out / "prm" / "head.safetensors").unlink()
     written = (out / "labels.jsonl").stat().st_mtime_ns
@@ -99,6 +99,16 @@ def test_a_rerun_does_only_what_is_missing_and_gets_the_same(run, prm, tmp_path)
 def test_a_rerun_with_other_settings_is_refused(run, prm):
     status, _, err = prm("quickstart", "--out", run.out, *SMALL, "label.rollouts=5")
     assert status == 2 and "label.rollouts was 4 and is now 5" in err
+
+
+def test_a_rerun_removes_nothing_that_it_did_not_start(run, prm, tmp_path):
+    out = shutil.copytree(run.out, tmp_path / "run")
+    record = json.loads((out / "run.json").read_text())
+    del record["stages"]["selfplay"]
+    (out / "run.json").write_text(json.dumps(record))
+    status, _, err = prm("quickstart", "--out", out, *SMALL)
+    assert status == 2 and "not made by this run" in err
+    assert (out / "selfplay" / "policy" / "model.safetensors").exists()
 
 
 def test_text_stays_text_in_the_report(run, tmp_path):

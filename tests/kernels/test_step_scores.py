@@ -168,7 +168,9 @@ def test_bad_arguments_are_named(change, message):
 )
 def test_auto_backend(device, installed, chosen, monkeypatch):
     monkeypatch.setattr(dispatch, "_triton_imports", lambda: installed)
-    assert dispatch.choose_backend("auto", torch.device(device)) == chosen
+    for compiler, expected in ((True, chosen), (False, "torch")):
+        monkeypatch.setattr(dispatch, "_has_compiler", lambda found=compiler: found)
+        assert dispatch.choose_backend("auto", torch.device(device)) == expected
 
 
 def test_without_triton_the_twin_runs_and_asking_for_triton_is_an_error():

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prm import InputError
+from prm import InputError, PRMError
 from prm.data import arithmetic
 from prm.data.files import atomic, require_new, write_records
 from prm.data.readers import read_items, read_problems, read_traces
@@ -163,3 +163,24 @@ def test_outputs_are_checked_before_the_work(tmp_path):
         require_new(tmp_path, folder=True)
     with pytest.raises(InputError, match="Cannot write"):
         require_new(tmp_path / "file" / "below", folder=False)
+
+
+def test_finished_work_follows_a_link_and_outlasts_a_failed_rename(tmp_path):
+    def write(path, **options):
+        with atomic(path, **options) as draft:
+            draft.mkdir()
+            (draft / "weights").write_text(str(options))
+
+    (tmp_path / "real").mkdir()
+    (tmp_path / "link").symlink_to("real")
+    write(tmp_path / "link")
+    with pytest.raises(PRMError, match="kept at"):
+        write(tmp_path / "link")
+    assert [path.read_text() for path in tmp_path.glob("*real*/weights")] == ["{}"] * 2
+    write(tmp_path / "link", overwrite=True)
+    assert "overwrite" in (tmp_path / "link" / "weights").read_text()
+
+
+def test_another_tool_s_columns_are_not_taken_for_ours(rows):
+    (trace,) = read_traces(rows({"prompt": "p", "completions": ["a"], "labels": [1], "split": "train"}))
+    assert trace.split == "lines"

@@ -57,7 +57,7 @@ def test_every_step_can_be_labelled():
 
 def test_a_right_trace_vouches_for_its_prefixes():
     (right, wrong), _ = label(["a yes", "a no"], {"a\n": ["no"]})
-    assert (right.labels, wrong.labels, wrong.values) == ([True, True], [True, False], [0, 0])
+    assert (right.labels, wrong.labels, wrong.values) == ([True, True], [True, False], [0.2, 0])
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import json
+import weakref
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from prm.policies.base import Request, SamplingConfig
 from prm.policies.local import LocalPolicy
 from prm_train.config import TrainConfig, WarmStartConfig
 from prm_train.fit import Job
+from prm_train.objectives.steps import StepObjective
 from prm_train.reward_model import split_by_problem, step_targets, train_prm
 from prm_train.warm_start import warm_start
 
@@ -78,6 +80,25 @@ def test_retraining_continues_head_and_adapter(tiny_folder, toy_traces, tmp_path
     assert all(change > 0 for name, change in moved.items() if "lora_B" in name)
     with pytest.raises(InputError, match=r"train\.head"):
         train(tmp_path / "first", toy_traces, tmp_path / "third", head={"kind": "linear"})
+    with pytest.raises(InputError, match="has rank 4"):
+        train(tmp_path / "first", toy_traces, tmp_path / "third", lora={"rank": 8})
+
+
+@pytest.mark.parametrize("zero", [0, 2, 3])
+def test_training_releases_its_model(tiny_folder, toy_traces, tmp_path, monkeypatch, zero):
+    seen, totals = weakref.WeakSet(), StepObjective.totals
+
+    def watch(objective, batch):
+        seen.add(objective)
+        return totals(objective, batch)
+
+    monkeypatch.setattr(StepObjective, "totals", watch)
+    assert train(tiny_folder, toy_traces, tmp_path, zero=zero).updates == 3
+    assert not seen
+
+
+def test_the_first_limit_ends_training(tiny_folder, toy_traces, tmp_path):
+    assert train(tiny_folder, toy_traces[:9], tmp_path, max_steps=100, epochs=2).updates == 4
 
 
 def test_soft_labels_are_learned_as_they_are(tiny_folder, tmp_path):

@@ -24,8 +24,9 @@ class FitConfig(EngineConfig):
     """Training on a fixed data set."""
 
     batch_size: int = Field(32, ge=1, description="traces in one update, over all ranks")
-    epochs: int = Field(1, ge=1)
-    max_steps: int | None = Field(None, ge=1, description="this many updates, in place of `epochs`")
+    # Training ends at whichever limit comes first; with neither, after one epoch.
+    epochs: int | None = Field(None, ge=1)
+    max_steps: int | None = Field(None, ge=1)
     nproc: int = Field(1, ge=1)
 
 
@@ -41,6 +42,10 @@ class WarmStartConfig(FitConfig):
     check_every: int = Field(25, ge=1)
 
 
+class RelabelConfig(LabelConfig):
+    problems: int = Field(64, ge=1, description="drawn afresh in each round")
+
+
 class SelfPlayConfig(EngineConfig):
     lr: float = Field(1e-6, gt=0)
     schedule: Literal["constant", "cosine"] = "constant"
@@ -50,7 +55,7 @@ class SelfPlayConfig(EngineConfig):
     group_size: int = Field(8, ge=2)
     advantage: Literal["outcome", "blend", "to_go"] = "blend"
     clip_ratio: float = Field(0.2, gt=0)
-    label: LabelConfig = LabelConfig(problems=64)
+    label: RelabelConfig = RelabelConfig()
     replay: float = Field(1.0, ge=0, description="earlier traces retrained on, for each new one")
     retrain_steps: int = Field(50, ge=1)
     retrain_lr: float | None = Field(None, gt=0, description="by default `train.lr`")

@@ -38,13 +38,16 @@ class Engine(Generic[E]):
     def update(self, batch: Sequence[E]) -> dict[str, float]:
         """One optimiser step. Every rank passes the same whole batch, and computes its share of it."""
         totals = self.objective.totals(batch)
-        groups = self._divide(batch)
+        lengths = [sum(map(len, example.segments)) for example in batch]
+        budget = min(self.config.micro_batch_tokens, math.ceil(sum(lengths) / self.world))
+        groups = pack([example.segments for example in batch], budget)
         sums = torch.zeros(2, device=self._engine.device)
         for first in range(0, len(groups), self.world):
             # Ranks must run the same modules equally often, so one with nothing to do runs at weight zero.
             busy = first + self.rank < len(groups)
             examples = [batch[i] for i in groups[first + self.rank]] if busy else batch[:1]
             plan = TreePlan([example.segments for example in examples], self._engine.device)
+            plan.longest = max(lengths)  # it decides between tree and padding, and ranks must agree
             loss = self._engine(plan, examples, totals) * busy
             self._engine.backward(loss * self.world)  # DeepSpeed averages over ranks; we want the sum
             sums[0] += loss.detach()
@@ -57,8 +60,7 @@ class Engine(Generic[E]):
         lr = self._engine.get_lr()[0]
         self._engine.step()
         self.updates_done += 1
-        tokens = sum(len(segment) for example in batch for segment in example.segments)
-        return {"loss": total_loss, "lr": lr, "tokens": tokens, "computed_tokens": int(computed)}
+        return {"loss": total_loss, "lr": lr, "tokens": sum(lengths), "computed_tokens": int(computed)}
 
     @contextmanager
     def whole_weights(self) -> Iterator[None]:
@@ -75,10 +77,9 @@ class Engine(Generic[E]):
                 if ours.requires_grad:
                     theirs.copy_(ours)
 
-    def _divide(self, batch: Sequence[E]) -> list[list[int]]:
-        traces = [example.segments for example in batch]
-        fair_share = math.ceil(sum(len(segment) for trace in traces for segment in trace) / self.world)
-        return pack(traces, min(self.config.micro_batch_tokens, fair_share))
+    def close(self) -> None:
+        """DeepSpeed's hooks would otherwise keep the model and its optimiser alive for good."""
+        self._engine.destroy()
 
 
 def lr_factor(config: EngineConfig, done: int, updates: int) -> float:

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -45,11 +45,12 @@ def fit(
     good_enough: Callable[[Engine[E]], bool] | None = None,
 ) -> FitSummary:
     """Runs on every rank. Rank 0 calls `save` at the end, with the weights whole."""
-    updates = config.max_steps or config.epochs * math.ceil(len(examples) / config.batch_size)
+    epoch = math.ceil(len(examples) / config.batch_size)
+    updates = min(filter(None, [config.max_steps, (config.epochs or 0) * epoch]), default=epoch)
     engine = Engine(objective, config, updates)
     history = []
     logger = metrics_log(job.out, job.title, job.wandb_project) if engine.rank == 0 else nullcontext(None)
-    with logger as log, progress(job.title, updates) as bar:
+    with closing(engine), logger as log, progress(job.title, updates) as bar:
         for batch in islice(batches(examples, config.batch_size, job.seed), updates):
             history.append(engine.update(batch))
             if log:
@@ -58,9 +59,9 @@ def fit(
             if good_enough and good_enough(engine):
                 bar.stop_early()
                 break
-    with engine.whole_weights():
-        if engine.rank == 0:
-            save()
+        with engine.whole_weights():
+            if engine.rank == 0:
+                save()
     return FitSummary(
         examples=len(examples),
         updates=len(history),

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from prm.errors import InputError
+
 Log = Callable[[Mapping[str, float]], None]
 
 
@@ -20,7 +22,10 @@ def metrics_log(folder: Path, name: str, wandb_project: str | None) -> Iterator[
 
             # Its crash reports would go to an address that the user never gave.
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-            run = stack.enter_context(wandb.init(project=wandb_project, name=name, reinit="create_new"))
+            try:
+                run = stack.enter_context(wandb.init(project=wandb_project, name=name, reinit="create_new"))
+            except wandb.Error as error:
+                raise InputError(f"wandb_project is set, but wandb did not start: {error}") from None
 
         def log(values: Mapping[str, float]) -> None:
             print(json.dumps(values), file=file, flush=True)

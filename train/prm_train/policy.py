@@ -43,8 +43,11 @@ class TrainedPolicy:
         engine.copy_weights(self.model, self.sampler.model)
 
     def save(self, folder: Path) -> None:
-        """Write an ordinary transformers folder. This merges the adapter, and so ends training."""
-        if self._adapter is not None:
-            self._adapter.merge_and_unload()
-        self.model.save_pretrained(folder)
+        """Write an ordinary transformers folder. An adapter is merged into the saved weights."""
+        if self._adapter is None:
+            self.model.save_pretrained(folder)
+        else:
+            from prm.model.lora import save_merged
+
+            save_merged(self._adapter, folder)
         self.tokenizer.save_pretrained(folder)

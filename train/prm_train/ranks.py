@@ -1,6 +1,7 @@
 """Starting the ranks of a training job on this machine, and joining them."""
 
 import atexit
+import gc
 import logging
 import multiprocessing
 import os
@@ -33,7 +34,9 @@ def run_on_ranks(work: Callable[[], T], nproc: int) -> T:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise InputError("Outside launchers are not supported. Start several ranks with --nproc.")
     if nproc == 1:
-        return work()
+        result = work()
+        gc.collect()  # an engine is full of cycles, and the next stage needs its memory
+        return result
     if torch.cuda.is_available() and nproc > torch.cuda.device_count():
         raise InputError(f"{nproc} ranks were asked for, but there are {torch.cuda.device_count()} GPUs.")
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:

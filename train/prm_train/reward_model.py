@@ -92,6 +92,10 @@ def _starting_point(model: str | Path, traces: Sequence[Trace], config: TrainCon
         from prm.model.lora import add_lora  # peft takes seconds to import
 
         checkpoint.adapter = add_lora(language_model, config.lora)
+    elif config.lora and config.lora.rank != (rank := checkpoint.adapter.active_peft_config.r):
+        raise InputError(
+            f"train.lora.rank is {config.lora.rank}, but the adapter in {model} has rank {rank}."
+        )
     output = language_model.get_output_embeddings()
     if (
         checkpoint.spec.head.kind == "linear"

@@ -1,6 +1,9 @@
 """The one place that chooses between Triton and the PyTorch twins."""
 
 import functools
+import logging
+import os
+import shutil
 from typing import Literal, get_args
 
 import torch
@@ -9,11 +12,11 @@ Backend = Literal["auto", "torch", "triton"]
 
 
 def choose_backend(backend: Backend, device: torch.device) -> Literal["torch", "triton"]:
-    """Triton for CUDA tensors when it imports, the twin otherwise. An explicit choice never falls back."""
+    """Triton for CUDA tensors when it can run, the twin otherwise. An explicit choice never falls back."""
     if backend not in get_args(Backend):
         raise ValueError(f"backend must be one of {get_args(Backend)}, got {backend!r}")
     if backend == "auto":
-        return "triton" if device.type == "cuda" and _triton_imports() else "torch"
+        return "triton" if device.type == "cuda" and _triton_imports() and _has_compiler() else "torch"
     if backend == "triton":
         if not _triton_imports():
             raise ValueError("backend='triton' needs the triton package; install it or use backend='auto'")
@@ -39,3 +42,12 @@ def _triton_imports() -> bool:
     except ImportError:
         return False
     return True
+
+
+@functools.cache
+def _has_compiler() -> bool:
+    """Triton builds each kernel's launcher with a C compiler."""
+    found = bool(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))
+    if not found:
+        logging.getLogger(__name__).warning("Using the PyTorch kernels: Triton needs a C compiler.")
+    return found

@@ -3,6 +3,7 @@
 import logging
 import random
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -72,12 +73,12 @@ class SelfPlay:
         self._rng = random.Random(job.seed)
 
     def run(self) -> list[RoundSummary]:
-        """Play every round, then write the policy to `job.out / "policy"`."""
-        with metrics_log(self.job.out, self.job.title, self.job.wandb_project) as record:
-            rounds = [self._round(number, record) for number in range(1, self.config.rounds + 1)]
-        with self.engine.whole_weights(), atomic(self.job.out / "policy") as draft:
-            self.policy.save(draft)
-        return rounds
+        """Play every round. Each leaves its policy in `job.out / "policy"`."""
+        with (
+            closing(self.engine),
+            metrics_log(self.job.out, self.job.title, self.job.wandb_project) as record,
+        ):
+            return [self._round(number, record) for number in range(1, self.config.rounds + 1)]
 
     def _round(self, number: int, record: Log) -> RoundSummary:
         rows = []
@@ -86,6 +87,8 @@ class SelfPlay:
                 rows.append(self._update(update))
                 record({"round": number, "update": update + 1, **rows[-1]})
                 bar.advance(note=f"accuracy {fmean(row['accuracy'] for row in rows[-10:]):.2f}")
+        with self.engine.whole_weights(), atomic(self.job.out / "policy", overwrite=True) as draft:
+            self.policy.save(draft)
         traces, labels = self._relabel(number)
         retraining = self._retrain(number, traces) if traces else None
         version = self.prm.client.swap(self._checkpoint.name) if traces else None
@@ -127,7 +130,7 @@ class SelfPlay:
 
     def _relabel(self, number: int) -> tuple[list[Trace], LabelSummary]:
         labeller = Labeller(self.solver, self.config.label, self._seed("label", number))
-        traces = list(labeller.label_problems(self._draw(self.config.label.problems or len(self.problems))))
+        traces = list(labeller.label_problems(self._draw(self.config.label.problems)))
         write_records(self.job.out / f"labels-{number}.jsonl", traces)
         return traces, labeller.summary
 
@@ -139,6 +142,7 @@ class SelfPlay:
         changes = {
             "max_steps": self.config.retrain_steps,
             "lr": self.config.retrain_lr or training.lr,
+            "epochs": None,
             "head": None,
         }
         job = replace(
