@@ -43,10 +43,12 @@ def serving(model: str | Path, config: ServeConfig, admin_key: str | None = None
         try:
             serve.run(build(pointer, config, admin_key), name=APP_NAME, logging_config=quiet)
         except RuntimeError as error:
+            statuses = serve.status().applications.values()
+            cause = "\n".join(part.message for app in statuses for part in app.deployments.values())
             # Ray hands back the replica's failure only as the text of a traceback.
-            if mistake := re.search(r"InputError: (.*)", str(error)):
+            if mistake := re.search(r"InputError: (.*)", cause):
                 raise InputError(mistake[1]) from None
-            raise PRMError(f"The service did not start: {error}") from None
+            raise PRMError(f"The service did not start: {error} {cause}") from None
         yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
