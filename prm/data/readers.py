@@ -58,7 +58,8 @@ def _field(row: Row, *names: str) -> Any:
     for name in names:
         if row.get(name) is not None:
             return row[name]
-    raise ValueError(f"no {' or '.join(f'`{name}`' for name in names)}; the row has {sorted(row)}")
+    filled = sorted(key for key, value in row.items() if value is not None)
+    raise ValueError(f"no {' or '.join(f'`{name}`' for name in names)}; the row has values for {filled}")
 
 
 def _prompt(row: Row) -> Any:
