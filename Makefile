@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+DATA ?= ../shared/data
+TRL := .venv/peers/trl
 
-.PHONY: install quickstart test check
+.PHONY: install quickstart test check bench
 
 install: $(INSTALLED)
 
@@ -24,3 +26,8 @@ check: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# The peer is installed apart, and runs on the same torch and transformers.
+bench: install
+	test -d $(TRL) || $(BIN)/pip install --no-deps --target $(TRL) trl==1.13.0
+	$(BIN)/python benchmarks/speed.py --data $(DATA) --trl $(TRL) $(ARGS)

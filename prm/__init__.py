@@ -1,13 +1,13 @@
 """Process reward models: a score for every step of a model's reasoning."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from prm.client import Client
-from prm.errors import InputError, PRMError, ServiceError
-from prm.scoring import Failed, Item, Scored, Scores
-
 if TYPE_CHECKING:
+    from prm.client import Client
+    from prm.errors import InputError, PRMError, ServiceError
     from prm.model.scorer import Scorer
+    from prm.scoring import Failed, Item, Scored, Scores
 
 __all__ = [
     "Client",
@@ -23,9 +23,13 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # Scorer needs torch, which the bare install lacks.
-    if name == "Scorer":
-        from prm.model.scorer import Scorer
-
-        return Scorer
+    # On demand, since the bare install lacks torch, and the forward pass must import without pydantic.
+    if name in __all__:
+        for module in ("errors", "scoring", "client", "model.scorer"):
+            if found := getattr(import_module(f"prm.{module}"), name, None):
+                return found
     raise AttributeError(f"module 'prm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

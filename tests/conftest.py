@@ -1,4 +1,5 @@
 import os
+import random
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,44 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("needs the real data in ../shared/data")
     return folder
+
+
+@pytest.fixture(scope="session")
+def device():
+    import torch
+
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(scope="session")
+def random_traces():
+    """Few distinct segments, so that traces share prefixes, repeat, and end inside one another."""
+
+    def make(seed, fewest_segments=1):
+        rng = random.Random(seed)
+        pool = [tuple(rng.randrange(9) for _ in range(rng.choice([1, 2, 3, 45]))) for _ in range(3)]
+        lengths = [rng.randint(fewest_segments, 5) for _ in range(rng.randint(2, 12))]
+        return [[rng.choice(pool) for _ in range(length)] for length in lengths]
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def small_model(device):
+    """A random language model, with weights large enough for a wrong context to show."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    def make(model_type="llama", **changes):
+        size = {"vocab_size": 12, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+        if model_type not in ("gpt2", "bloom"):
+            size |= {"num_key_value_heads": 2, "intermediate_size": 48, "head_dim": 8}
+        tokens = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
+        config = AutoConfig.for_model(model_type, **size | tokens | changes, initializer_range=0.2)
+        torch.manual_seed(0)
+        return AutoModelForCausalLM.from_config(config).to(device).eval()
+
+    return make
 
 
 @pytest.fixture(scope="session")

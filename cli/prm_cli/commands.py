@@ -75,7 +75,7 @@ def _fine_tune(args: Namespace, recipe: Recipe) -> Summary:
 
 def score(args: Namespace, recipe: Recipe) -> Summary:
     items = read_items(args.data)
-    scorer = _scorer(args.model)
+    scorer = _scorer(args.model, recipe)
     versions, failed = set(), 0
     with progress("Score", len(items)) as bar:
         for start in range(0, len(items), SCORE_CHUNK):
@@ -96,7 +96,7 @@ def score(args: Namespace, recipe: Recipe) -> Summary:
 
 def evaluate(args: Namespace, recipe: Recipe) -> Summary:
     traces = read_traces(args.data)
-    return {"first_error": evaluate_traces(_scorer(args.model), traces).model_dump()}
+    return {"first_error": evaluate_traces(_scorer(args.model, recipe), traces).model_dump()}
 
 
 def serve(args: Namespace, recipe: Recipe) -> Summary:
@@ -117,9 +117,13 @@ def selfplay(args: Namespace, recipe: Recipe) -> Summary:
     return self_play(args.policy, args.model, problems, replay, recipe, args.out)
 
 
-def _scorer(model: str) -> StepScorer:
+def _scorer(model: str, recipe: Recipe) -> StepScorer:
     if "://" in model:
+        if recipe.scorer.model_fields_set:
+            raise InputError(
+                "The scorer.* settings are for a local model. A service takes serve.* at its start."
+            )
         return Client(model)
     from prm.model.scorer import Scorer
 
-    return Scorer.load(model)
+    return Scorer.load(model, **recipe.scorer.model_dump())

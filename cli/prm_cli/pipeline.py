@@ -37,7 +37,7 @@ class Pipeline:
             ("warm_start", {"seed", "policy", "sampling", "warm_start"}, "policy", self._warm_start),
             ("label", {"label"}, "labels.jsonl", self._label),
             ("train", {"train"}, "prm", self._train),
-            ("evaluate", {"evaluate"}, None, self._evaluate),
+            ("evaluate", {"evaluate", "scorer"}, None, self._evaluate),
         ]
         if self.recipe.selfplay:
             plan.append(("selfplay", {"selfplay"}, "selfplay", self._self_play))
@@ -84,7 +84,7 @@ class Pipeline:
     def _evaluate(self) -> dict[str, Any]:
         with stages.solving(self.policy, self.recipe) as solver:
             groups, greedy = self._held_out(solver)
-        scorer = Scorer.load(self.prm)
+        scorer = Scorer.load(self.prm, **self.recipe.scorer.model_dump())
         results = []
         with progress("Score", len(groups)) as bar:
             for group in groups:

@@ -10,6 +10,7 @@ from pydantic import Field, ValidationError
 from prm.data.files import read_text
 from prm.errors import InputError, describe
 from prm.labelling.shepherd import LabelConfig
+from prm.model.config import ScorerConfig
 from prm.policies.base import SamplingConfig
 from prm.settings import Settings
 from prm_serve.config import ServeConfig
@@ -43,6 +44,7 @@ class Recipe(Settings):
     warm_start: WarmStartConfig | None = None
     label: LabelConfig = LabelConfig()
     train: TrainConfig = TrainConfig()
+    scorer: ScorerConfig = ScorerConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
     serve: ServeConfig = ServeConfig()
     selfplay: SelfPlayConfig | None = None

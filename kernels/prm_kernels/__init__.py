@@ -1,6 +1,6 @@
 """Prefix trees, their attention, and the fused scoring kernels. Needs only torch."""
 
-from prm_kernels.attention import tree_attention
+from prm_kernels.attention import attention_path, tree_attention
 from prm_kernels.ops import StepLogprobs, StepScores, step_logprobs, step_scores
 from prm_kernels.tree import Segments, TreePlan, pack
 
@@ -9,6 +9,7 @@ __all__ = [
     "StepLogprobs",
     "StepScores",
     "TreePlan",
+    "attention_path",
     "pack",
     "step_logprobs",
     "step_scores",

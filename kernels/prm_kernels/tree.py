@@ -1,6 +1,6 @@
 """A batch of traces as a prefix tree, laid out as one flat sequence of tokens."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -13,76 +13,107 @@ Segments = Sequence[Sequence[int]]
 
 @dataclass(frozen=True)
 class Run:
-    """Consecutive flat tokens `start:stop`, which see the `ancestors` tokens and each other causally."""
+    """Consecutive flat tokens `own`, which see the tokens of `ancestors` and each other causally."""
 
-    ancestors: list[int]
-    start: int
-    stop: int
+    ancestors: tuple[range, ...]
+    own: range
+
+    @property
+    def queries(self) -> int:
+        return len(self.own)
+
+    @property
+    def keys(self) -> int:
+        return sum(map(len, self.ancestors)) + len(self.own)
 
 
 @dataclass(eq=False)
 class _Node:
     children: dict[tuple[int, ...], "_Node"] = field(default_factory=dict)
     number: int = -1
+    known: bool = False
 
-    def extend(self, trace: Segments) -> tuple[list["_Node"], int]:
-        """Add a trace below this node. Returns its nodes and how many of its tokens were new."""
-        node, path, new_tokens = self, [], 0
-        for segment in map(tuple, trace):
+    def extend(self, trace: Segments, known: int) -> tuple[list["_Node"], int]:
+        """Add a trace below this node. Returns its nodes, and how many tokens it adds to compute."""
+        node, path, added = self, [], 0
+        for depth, segment in enumerate(map(tuple, trace)):
             if segment not in node.children:
-                node.children[segment] = _Node()
-                new_tokens += len(segment)
+                node.children[segment] = _Node(known=depth < known)
+                added += len(segment) * (depth >= known)
             node = node.children[segment]
+            if node.known != (depth < known):
+                raise ValueError("Traces that share a segment must agree on whether it is known.")
             path.append(node)
-        return path, new_tokens
+        return path, added
 
 
 class TreePlan:
     """Equal leading segments merged, and each distinct segment (a node) laid out once, depth first.
 
+    `known` says how many leading segments of each trace were computed earlier. Their tokens are not in the
+    flat sequence. Attention finds their keys and values after the flat tokens' own, and the heads find one
+    last state for each after the flat tokens' states, both in the order of `self.known`.
+
     Attributes:
         input_ids, position_ids: [tokens]; a position counts from the start of the token's own trace.
-        predecessors: for each token, the flat token that predicts it, or -1. A branch's first token follows
+        predecessors: for each token, the state that predicts it, or -1. A branch's first token follows
             its parent's last, which need not be its neighbour.
-        spans: each node's flat tokens.
+        spans: each node's keys; for a node that is not known, these are its flat tokens.
+        ends: each node's last state.
         paths: each trace's nodes, the prompt's first.
         runs: the flat sequence cut wherever it jumps to another branch.
     """
 
-    def __init__(self, traces: Sequence[Segments], device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self,
+        traces: Sequence[Segments],
+        device: torch.device | str = "cpu",
+        known: Sequence[int] | None = None,
+    ) -> None:
         if not traces or not all(len(trace) and all(map(len, trace)) for trace in traces):
             raise ValueError("A tree needs at least one trace, and every segment at least one token.")
         root = _Node()
-        paths = [root.extend(trace)[0] for trace in traces]
+        paths, added = zip(*map(root.extend, traces, known or [0] * len(traces)), strict=True)
+        size = next_known = sum(added)
 
         self.device = torch.device(device)
         self.spans: list[range] = []
+        self.ends: list[int] = []
+        self.known: list[int] = []
         self.predecessors: list[int] = []
         self.runs: list[Run] = []
         ids: list[int] = []
         positions: list[int] = []
-        lineage: list[int] = []  # flat tokens from the root down to the node in hand
-        pending = [(segment, node, 0) for segment, node in reversed(root.children.items())]
+        pending: list[tuple[tuple[int, ...], _Node, int, tuple[range, ...], int]] = [
+            (segment, node, 0, (), -1) for segment, node in reversed(root.children.items())
+        ]
         while pending:
-            segment, node, depth = pending.pop()
-            span = range(len(ids), len(ids) + len(segment))
-            del lineage[depth:]
-            if lineage and lineage[-1] == span.start - 1:
-                self.runs[-1] = Run(self.runs[-1].ancestors, self.runs[-1].start, span.stop)
-            else:
-                self.runs.append(Run(lineage.copy(), span.start, span.stop))
+            segment, node, depth, lineage, before = pending.pop()
             node.number = len(self.spans)
+            if node.known:
+                span, end = range(next_known, next_known + len(segment)), size + len(self.known)
+                next_known = span.stop
+                self.known.append(node.number)
+            else:
+                span = range(len(ids), len(ids) + len(segment))
+                end = span[-1]
+                if ids and before == span.start - 1:
+                    self.runs[-1] = Run(self.runs[-1].ancestors, range(self.runs[-1].own.start, span.stop))
+                else:
+                    self.runs.append(Run(lineage, span))
+                self.predecessors += [before, *span[:-1]]
+                ids += segment
+                positions += range(depth, depth + len(segment))
             self.spans.append(span)
-            self.predecessors += [lineage[-1] if lineage else -1, *span[:-1]]
-            ids += segment
-            positions += range(depth, depth + len(segment))
-            lineage += span
-            pending += [(ids_, child, len(lineage)) for ids_, child in reversed(node.children.items())]
+            self.ends.append(end)
+            below = depth + len(segment), _joined(lineage, span), end
+            pending += [(child_ids, child, *below) for child_ids, child in reversed(node.children.items())]
 
         self.paths = [[node.number for node in path] for path in paths]
         self.input_ids = self.index(ids)
         self.position_ids = self.index(positions)
-        self.longest = max(positions) + 1
+        self.longest = max(sum(map(len, trace)) for trace in traces)
+        self.keys = next_known
         # Index tensors that attention derives from the runs, built once and used by every layer.
         self.derived: dict[str, object] = {}
 
@@ -104,19 +135,38 @@ class TreePlan:
         return self.index([0, *accumulate(lengths)])
 
 
-def pack(traces: Sequence[Segments], budget: int) -> list[list[int]]:
-    """Group trace numbers so that each group's tree has at most `budget` tokens, relatives together.
+def _joined(spans: tuple[range, ...], span: range) -> tuple[range, ...]:
+    if spans and spans[-1].stop == span.start:
+        return (*spans[:-1], range(spans[-1].start, span.stop))
+    return (*spans, span)
 
-    A trace longer than the budget is grouped only with traces that add no token to it.
+
+def key_index(runs: Sequence[Run]) -> Tensor:
+    """Every run's keys, one run after another, on the CPU."""
+    spans = [(span.start, len(span)) for run in runs for span in (*run.ancestors, run.own)]
+    starts, lengths = torch.tensor(spans).unbind(1)
+    shifts = (starts - lengths.cumsum(0) + lengths).repeat_interleave(lengths)
+    return shifts + torch.arange(len(shifts))
+
+
+def pack(
+    traces: Sequence[Segments], budget: int, known: Callable[[Segments], int] = lambda _: 0
+) -> Iterator[list[int]]:
+    """Group trace numbers so that each group has at most `budget` tokens to compute, relatives together.
+
+    A trace longer than the budget is grouped only with traces that add no token to it. `known` is asked
+    about a group's traces only after the previous group was handed out, so it may learn from that one.
     """
-    groups: list[list[int]] = []
+    group: list[int] = []
     root, used = _Node(), 0
     for number in sorted(range(len(traces)), key=lambda i: [tuple(segment) for segment in traces[i]]):
-        _, added = root.extend(traces[number])
-        if not groups or (added and used + added > budget):
-            groups.append([])
-            root, used = _Node(), 0
-            _, added = root.extend(traces[number])
-        groups[-1].append(number)
+        trace = traces[number]
+        _, added = root.extend(trace, known(trace))
+        if used and added and used + added > budget:
+            yield group
+            group, root, used = [], _Node(), 0
+            _, added = root.extend(trace, known(trace))
+        group.append(number)
         used += added
-    return groups
+    if group:
+        yield group

@@ -21,6 +21,15 @@ class LoraConfig(Settings):
     targets: list[str] | Literal["all-linear"] = "all-linear"
 
 
+Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
+
+
+class ScorerConfig(Settings):
+    precision: Precision = Field("auto", description="auto is bf16 on a GPU that has it, and else fp32")
+    batch_tokens: int = Field(4096, ge=1, description="new tokens in one forward pass")
+    cache_mb: int = Field(1024, ge=0, description="segments kept between calls; 0 keeps none")
+
+
 class Template(Settings):
     prompt_end: str = Field("\n", min_length=1)
     step_end: str = Field("\n", min_length=1, description="a step is read at this text's last token")

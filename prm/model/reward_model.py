@@ -1,11 +1,14 @@
 """A backbone and a head: one logit for each step."""
 
+from itertools import accumulate
+
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from prm.model.backbone import Backbone, Logprobs
+from prm.model.backbone import Backbone
 from prm.model.config import HeadConfig
+from prm.model.states import Logprobs, States
 from prm.scoring import Aggregate
 from prm_kernels import StepScores, TreePlan, step_scores
 
@@ -23,24 +26,23 @@ class Head(nn.Module):
 
     def forward(
         self,
-        plan: TreePlan,
-        hidden: Tensor,
-        logprobs: Logprobs | None,
+        states: States,
+        logprobs: Tensor | None,
         aggregate: Aggregate,
         temperature: float,
-        targets: Tensor | None,
-        loss_weights: Tensor | None,
+        targets: Tensor | None = None,
+        loss_weights: Tensor | None = None,
     ) -> StepScores:
-        spans = [plan.spans[node] for node in plan.step_nodes()]
+        """`logprobs` has one sum for each step, and is for the likelihood head."""
         shift = None
         if logprobs is not None:
-            shift = self.logprob_scale * logprobs.steps
+            shift = self.logprob_scale * logprobs
             if self.config.logprob == "mean":
-                shift = shift / plan.index([len(span) for span in spans])
+                shift = shift / states.ends.new_tensor([n for steps in states.lengths for n in steps])
         return step_scores(
-            hidden,
-            plan.index([span[-1] for span in spans]),
-            plan.offsets(len(path) - 1 for path in plan.paths),
+            states.hidden,
+            states.ends,
+            states.ends.new_tensor([0, *accumulate(map(len, states.lengths))]),
             self.weight,
             self.bias,
             shift=shift,
@@ -48,6 +50,7 @@ class Head(nn.Module):
             aggregate=aggregate,
             targets=targets,
             loss_weights=loss_weights,
+            check_values=targets is not None,
         )
 
 
@@ -66,5 +69,6 @@ class RewardModel(nn.Module):
         loss_weights: Tensor | None = None,
     ) -> tuple[StepScores, Logprobs | None]:
         """Scores for `plan.step_nodes()`, and the likelihood head's log-probabilities."""
-        hidden, logprobs = self.backbone(plan, logprobs=self.head.config.kind == "likelihood")
-        return self.head(plan, hidden, logprobs, aggregate, temperature, targets, loss_weights), logprobs
+        states, logprobs = self.backbone(plan, logprobs=self.head.config.kind == "likelihood")
+        sums = None if logprobs is None else logprobs.steps
+        return self.head(states, sums, aggregate, temperature, targets, loss_weights), logprobs

@@ -1,19 +1,26 @@
 """Scoring in this process."""
 
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
+from pydantic import ValidationError
 
 from prm.data.records import prompt_text
 from prm.data.steps import step_spans
+from prm.errors import InputError, describe
+from prm.model.cache import SegmentCache
 from prm.model.checkpoint import Checkpoint
+from prm.model.config import ScorerConfig
 from prm.model.encoder import Encoder
 from prm.model.folders import content_hash, find_checkpoint
 from prm.model.loading import context_length, default_device
+from prm.model.precision import place
+from prm.model.states import States
 from prm.scoring import (
     Aggregate,
     Failed,
@@ -26,7 +33,7 @@ from prm.scoring import (
     as_items,
     first_below,
 )
-from prm_kernels import Segments, TreePlan, pack
+from prm_kernels import Segments, StepScores, TreePlan
 
 
 @dataclass(frozen=True)
@@ -39,23 +46,38 @@ class Encoded:
         return sum(map(len, self.segments))
 
 
+# Some traces' numbers, their scores, and the tokens computed for each.
+_Batch = tuple[list[int], StepScores, list[int]]
+
+
 class Scorer:
-    def __init__(self, checkpoint: Checkpoint, version: str, batch_tokens: int = 4096) -> None:
+    def __init__(self, checkpoint: Checkpoint, version: str, config: ScorerConfig) -> None:
         self.model = checkpoint.model
         self.spec = checkpoint.spec
         self.version = version
-        self.batch_tokens = batch_tokens
+        self.config = config
         self.encoder = Encoder(checkpoint.tokenizer, checkpoint.spec.template)
         self.max_tokens = context_length(checkpoint.model.backbone.model)
+        self.cache = SegmentCache(
+            self.model.backbone, config.cache_mb * 2**20, self.spec.head.kind == "likelihood"
+        )
+        self._lock = threading.Lock()
 
     @classmethod
-    def load(cls, model: str | Path, *, device: str | None = None, batch_tokens: int = 4096) -> Self:
-        """Load a checkpoint from a folder or the Hub, onto a GPU if there is one."""
+    def load(cls, model: str | Path, *, device: str | None = None, **settings: Any) -> Self:
+        """Load a checkpoint from a folder or the Hub, onto a GPU if there is one.
+
+        The settings are `ScorerConfig`'s: `precision`, `batch_tokens` and `cache_mb`.
+        """
+        try:
+            config = ScorerConfig(**settings)
+        except ValidationError as error:
+            raise InputError(describe(error)) from None
         folder = find_checkpoint(model)
         checkpoint = Checkpoint.load(folder)
         checkpoint.merge_adapter()
-        checkpoint.model.to(device or default_device()).eval()
-        return cls(checkpoint, content_hash(folder), batch_tokens)
+        place(checkpoint.model.eval(), torch.device(device or default_device()), config.precision)
+        return cls(checkpoint, content_hash(folder), config)
 
     def score(self, items: Items, aggregate: Aggregate = "min") -> Scores:
         encoded = [self.encode(item) for item in as_items(items, aggregate)]
@@ -89,20 +111,36 @@ class Scorer:
             number: (entry, Usage()) for number, entry in enumerate(entries) if isinstance(entry, Failed)
         }
         good = [(number, entry) for number, entry in enumerate(entries) if isinstance(entry, Encoded)]
-        backbone = self.model.backbone
-        for group in pack([entry.segments for _, entry in good], self.batch_tokens):
-            batch = [good[i] for i in group]
-            plan = TreePlan([entry.segments for _, entry in batch], backbone.model.device)
-            output, _ = self.model(plan, aggregate, self.spec.temperature)
-            scores = iter(output.scores.tolist())
-            charged: set[int] = set()
-            for (number, entry), path, reward in zip(batch, plan.paths, output.rewards.tolist(), strict=True):
-                computed = sum(len(plan.spans[node]) for node in path if node not in charged)
-                if backbone.shares(plan):
-                    charged.update(path)
-                result = self._result([next(scores) for _ in path[1:]], reward, entry)
-                outcomes[number] = result, Usage(tokens=entry.tokens, computed_tokens=computed)
+        with self._lock:
+            # A trace that needs the padded path must not take the others there.
+            for shared in (True, False):
+                part = [pair for pair in good if self.model.backbone.shares(pair[1].tokens) == shared]
+                batches = self._cached if shared and self.config.cache_mb else self._afresh
+                for group, output, costs in batches([entry.segments for _, entry in part], aggregate):
+                    scores = iter(output.scores.tolist())
+                    for i, reward, cost in zip(group, output.rewards.tolist(), costs, strict=True):
+                        number, entry = part[i]
+                        result = self._result([next(scores) for _ in entry.segments[1:]], reward, entry)
+                        outcomes[number] = result, Usage(tokens=entry.tokens, computed_tokens=cost)
         return [outcomes[number] for number in range(len(entries))]
+
+    def _cached(self, traces: list[Segments], aggregate: Aggregate) -> Iterator[_Batch]:
+        for readings in self.cache.read(traces, self.config.batch_tokens):
+            steps = [entry for reading in readings for entry in reading.entries[1:]]
+            hidden = torch.stack([entry.state for entry in steps])
+            lengths = [[len(segment) for segment in traces[reading.number][1:]] for reading in readings]
+            states = States(hidden, torch.arange(len(steps), device=hidden.device), lengths)
+            logprobs = None
+            if self.spec.head.kind == "likelihood":
+                logprobs = torch.tensor([entry.logprob for entry in steps], device=hidden.device)
+            output = self.model.head(states, logprobs, aggregate, self.spec.temperature)
+            yield [reading.number for reading in readings], output, [reading.computed for reading in readings]
+
+    def _afresh(self, traces: list[Segments], aggregate: Aggregate) -> Iterator[_Batch]:
+        backbone = self.model.backbone
+        for group in backbone.batches(traces, self.config.batch_tokens):
+            plan = TreePlan([traces[number] for number in group], backbone.model.device)
+            yield group, self.model(plan, aggregate, self.spec.temperature)[0], backbone.costs(plan)
 
     def _result(self, scores: list[float], reward: float, entry: Encoded) -> Scored | Failed:
         if not all(map(math.isfinite, scores)):

@@ -16,6 +16,7 @@ class SamplingConfig(Settings):
     max_new_tokens: int = Field(512, ge=1)
     split: SplitRule = "lines"
     batch_size: int = Field(64, ge=1)
+    cache_mb: int = Field(512, ge=0, description="prefixes kept between batches and calls")
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,12 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from prm.errors import InputError, PRMError
+from prm.model.backbone import Backbone
+from prm.model.cache import SegmentCache
 from prm.model.encoder import text_ids
 from prm.model.loading import context_length, default_device, load_language_model
 from prm.policies.base import Completion, Request, SamplingConfig
+from prm.policies.decoding import Decoder, PlainDecoder, SharedDecoder
 from prm.policies.tokens import PolicyCodec, end_ids
 
 
@@ -33,6 +36,8 @@ class LocalPolicy:
         self.model = model
         self.codec = PolicyCodec(tokenizer)
         self.config = config
+        self._backbone = Backbone(model)
+        self.cache = SegmentCache(self._backbone, config.cache_mb * 2**20)
         self._context = context_length(model)
         self._end = end_ids(model, tokenizer)
 
@@ -56,12 +61,15 @@ class LocalPolicy:
             rows += [_Row(number, sample, prefix) for sample in range(request.n)]
         rows.sort(key=lambda row: len(row.prefix))  # less padding; a request's rows stay in order
         completions: list[list[Completion]] = [[] for _ in requests]
-        for start in range(0, len(rows), self.config.batch_size):
-            batch = rows[start : start + self.config.batch_size]
-            for row, completion in zip(batch, self._sample(batch, requests), strict=True):
-                completions[row.request].append(completion)
-            if done:
-                done(len(batch))
+        try:
+            for start in range(0, len(rows), self.config.batch_size):
+                batch = rows[start : start + self.config.batch_size]
+                for row, completion in zip(batch, self._sample(batch, requests), strict=True):
+                    completions[row.request].append(completion)
+                if done:
+                    done(len(batch))
+        finally:
+            self._backbone.release()
         return completions
 
     @torch.inference_mode()
@@ -74,38 +82,18 @@ class LocalPolicy:
         tokens = torch.full((len(rows), limit), -1, device=device)
         logprobs = torch.zeros(len(rows), limit, device=device)
 
-        # Each distinct prefix is read once; `source` then maps every running row to its row in the cache.
-        distinct = {prefix: i for i, prefix in enumerate(dict.fromkeys(row.prefix for row in rows))}
-        width = max(map(len, distinct))
-        inputs = torch.tensor([(-1,) * (width - len(p)) + p for p in distinct], device=device)
-        mask = (inputs >= 0).long()
-        inputs, cache = inputs.clamp(min=0), None
-        source = torch.tensor([distinct[row.prefix] for row in rows], device=device)
+        decoder = self._decoder([row.prefix for row in rows])
         running = torch.arange(len(rows), device=device)
         for step in range(limit):
-            positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -inputs.shape[1] :]
-            output = self.model(
-                inputs,
-                attention_mask=mask,
-                position_ids=positions,
-                cache=cache,
-                use_cache=True,
-                logits_to_keep=1,
-            )
-            distribution = (output.logits[source, -1].float() / self.config.temperature).log_softmax(-1)
-            chosen = _choose(distribution, draws[running, step], greedy[running])
+            distribution = (decoder.logits / self.config.temperature).log_softmax(-1)
+            chosen = choose(distribution, draws[running, step], greedy[running])
             tokens[running, step] = chosen
             logprobs[running, step] = distribution.gather(1, chosen[:, None])[:, 0]
-
-            goes_on = ~torch.isin(chosen, end) & (room[running] > step + 1)
-            if not goes_on.any():
+            kept = _close_gaps(~torch.isin(chosen, end) & (room[running] > step + 1))
+            if not len(kept):
                 break
-            cache, running, source = output.cache, running[goes_on], source[goes_on]
-            if step == 0 or not goes_on.all():
-                cache.reorder_cache(source)
-            inputs = chosen[goes_on, None]
-            mask = torch.cat([mask[source], torch.ones_like(inputs)], dim=1)
-            source = torch.arange(len(running), device=device)
+            running = running[kept]
+            decoder.advance(kept, chosen[kept])
 
         lengths = (tokens >= 0).sum(1).tolist()
         return [
@@ -114,6 +102,13 @@ class LocalPolicy:
                 rows, tokens.tolist(), logprobs.tolist(), lengths, strict=True
             )
         ]
+
+    def _decoder(self, prefixes: list[tuple[int, ...]]) -> Decoder:
+        if self._backbone.shares(max(map(len, prefixes)) + self.config.max_new_tokens):
+            lines = {prefix: self.codec.lines(prefix) for prefix in set(prefixes)}
+            return SharedDecoder(self.cache, [lines[prefix] for prefix in prefixes])
+        self._backbone.release()
+        return PlainDecoder(self.model, prefixes)
 
     def _completion(self, row: _Row, ids: list[int], logprobs: list[float]) -> Completion:
         return Completion(
@@ -133,7 +128,15 @@ def _uniforms(rows: list[_Row], requests: Sequence[Request], count: int) -> np.n
     return np.stack([streams[row.request][row.sample] for row in rows])
 
 
-def _choose(logprobs: Tensor, draws: Tensor, greedy: Tensor) -> Tensor:
+def _close_gaps(goes_on: Tensor) -> Tensor:
+    """The rows that go on, the last of them in the places of finished ones, so that few rows move."""
+    (rows,) = goes_on.nonzero(as_tuple=True)
+    kept = torch.arange(len(rows), device=rows.device)
+    kept[~goes_on[: len(rows)]] = rows[rows >= len(rows)]
+    return kept
+
+
+def choose(logprobs: Tensor, draws: Tensor, greedy: Tensor) -> Tensor:
     """Invert each row's cumulative distribution at its uniform draw."""
     cumulative = logprobs.exp().cumsum(-1)
     total = cumulative[:, -1:]

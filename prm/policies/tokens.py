@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import pairwise
 
 from jinja2 import TemplateError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -18,6 +19,7 @@ class PolicyCodec:
         self.tokenizer = tokenizer
         self._leading = leading_ids(tokenizer)
         self._special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._breaks: dict[int, bool] = {}
 
     def prompt_ids(self, prompt: Prompt) -> list[int]:
         """The prompt in the model's chat template, or followed by a newline if it has none."""
@@ -36,6 +38,13 @@ class PolicyCodec:
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def lines(self, ids: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+        """The ids cut after each line break, which is where related prompts and prefixes part."""
+        for token in set(ids).difference(self._breaks):
+            self._breaks[token] = "\n" in self.decode([token])
+        stops = [stop for stop, token in enumerate(ids[:-1], 1) if self._breaks[token]]
+        return tuple(ids[start:stop] for start, stop in pairwise([0, *stops, len(ids)]))
 
     def cut(self, ids: Sequence[int], rule: SplitRule) -> list[Sequence[int]]:
         """Sampled ids cut into one piece for each step of their text, with no tokenising again.

@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from ray import serve
 
 from prm.errors import InputError
+from prm.model.config import ScorerConfig
 from prm.model.folders import content_hash
 from prm.scoring import Failed, ScoreRequest, Scores, Served
 from prm_serve.batching import Work, score_together
@@ -108,7 +109,7 @@ class Service:
     def _load(self, folder: Path) -> "Scorer":
         from prm.model.scorer import Scorer
 
-        scorer = Scorer.load(folder, batch_tokens=self._config.batch_tokens)
+        scorer = Scorer.load(folder, **self._config.model_dump(include=set(ScorerConfig.model_fields)))
         if isinstance(trial := scorer.score([{"prompt": "1", "steps": ["1"]}])[0], Failed):
             raise InputError(f"{folder} cannot score: {trial.error.message}")
         return scorer

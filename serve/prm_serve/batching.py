@@ -22,7 +22,7 @@ class Work:
     def size(self) -> int:
         """Capped, because Ray refuses anything above a batch's budget; the scorer divides such a request."""
         tokens = sum(entry.tokens for entry in self.entries if not isinstance(entry, Failed))
-        return max(1, min(tokens, self.scorer.batch_tokens))
+        return max(1, min(tokens, self.scorer.config.batch_tokens))
 
 
 def score_together(batch: Sequence[Work]) -> list[Scores]:

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from pydantic import Field
 
-from prm.settings import Settings
+from prm.model.config import ScorerConfig
 
 
-class ServeConfig(Settings):
+class ServeConfig(ScorerConfig):
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535, description="0 takes a free one")
     public: bool = Field(False, description="allow an address other than loopback, open to all who reach it")
@@ -15,6 +15,5 @@ class ServeConfig(Settings):
     threads: int | None = Field(
         None, ge=1, description="for each replica; by default the cores are shared out"
     )
-    batch_tokens: int = Field(4096, ge=1)
     batch_wait_ms: float = Field(2.0, ge=0, description="how long a request waits for company")
     models_dir: Path | None = Field(None, description="the only folder that swaps load from")

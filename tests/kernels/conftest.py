@@ -33,15 +33,45 @@ def differentiate(function, arguments, through=None):
     return {name: value.detach().cpu() for name, value in outputs.items()}
 
 
-def run_op(backend, op, arguments, through=None, constants=None):
+def run_op(backend, op, arguments, through=None, constants=None, mode=None):
     """`constants` replaces tile sizes in the backend's module, so that a small input spans several tiles."""
     if backend == "triton" and torch.cuda.is_available():
         arguments = {
             name: value.cuda() if torch.is_tensor(value) else value for name, value in arguments.items()
         }
     module = importlib.import_module(f"prm_kernels.ops.{op.removeprefix('step_')}_{backend}")
-    with mock.patch.multiple(module, **constants) if constants else contextlib.nullcontext():
-        return differentiate(getattr(ops, op), {**arguments, "backend": backend}, through)
+    function, arguments = getattr(ops, op), {**arguments, "backend": backend}
+    if mode == "far":
+        arguments |= far_rows(arguments["hidden"], arguments["positions"])
+    if mode == "compiled":
+        function = compiled_on_another_batch(function, arguments)
+    with (
+        mock.patch.multiple(module, **constants) if constants else contextlib.nullcontext(),
+        torch.compiler.set_stance("fail_on_recompile") if mode == "compiled" else contextlib.nullcontext(),
+    ):
+        return differentiate(function, arguments, through)
+
+
+def far_rows(hidden, positions):
+    """The same rows, behind 2^31 elements that are never touched and so take no memory on a CPU."""
+    skipped = 2**31 // hidden.shape[1]
+    huge = hidden.new_empty(skipped + len(hidden), hidden.shape[1])
+    huge[skipped:] = hidden
+    return {"hidden": huge, "positions": positions + skipped}
+
+
+def compiled_on_another_batch(function, arguments):
+    torch.compiler.reset()
+    # Inductor needs a C++ compiler on a CPU, and slows the tests; the GPU benchmark runs it.
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    larger = {
+        name: torch.cat([value] * 5).detach().requires_grad_(value.requires_grad)
+        for name, value in arguments.items()
+        if name in ("hidden", "positions", "targets", "shift", "loss_weights")
+    }
+    larger["offsets"] = torch.cat([arguments["offsets"], arguments["offsets"][-1:].repeat(2) * 5])
+    differentiate(compiled, arguments | larger)
+    return compiled
 
 
 @pytest.fixture(scope="session")
@@ -59,10 +89,11 @@ def run_triton():
     if importlib.util.find_spec("triton") is None:
         pytest.skip("Triton is not installed (it has no macOS build)")
     environment = os.environ | {"TRITON_INTERPRET": "0" if torch.cuda.is_available() else "1"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     command = [sys.executable, __file__]
     with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
 
-        def run(*args, **kwargs):
+        def on_triton(*args, **kwargs):
             pickle.dump((args, kwargs), child.stdin)
             child.stdin.flush()
             reply = pickle.load(child.stdout)
@@ -70,14 +101,14 @@ def run_triton():
                 pytest.fail(reply, pytrace=False)
             return reply
 
-        yield run
+        yield on_triton
         # A forked process may hold the pipe open, so do not rely on end of input.
         child.kill()
 
 
 @pytest.fixture(scope="session")
 def assert_same():
-    def check(actual, expected, tolerance=1e-5):
+    def check(actual, expected, tolerance=1e-5, gradients=None):
         """Within `tolerance` of each tensor's largest value, plus one rounding in its own dtype."""
         assert actual.keys() == expected.keys()
         for name, value in actual.items():
@@ -87,7 +118,7 @@ def assert_same():
             torch.testing.assert_close(
                 value.double(),
                 wanted,
-                atol=tolerance * size + 1e-7,
+                atol=(gradients if gradients and name.startswith("d_") else tolerance) * size + 1e-7,
                 rtol=torch.finfo(value.dtype).eps,
                 equal_nan=True,
                 msg=lambda message, name=name: f"{name}: {message}",

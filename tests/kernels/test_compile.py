@@ -21,11 +21,16 @@ pytestmark = pytest.mark.skipif(
     importlib.util.find_spec("triton") is None, reason="Triton is not installed (it has no macOS build)"
 )
 
-SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # the most that one block may use on an A100 and an H100
+# An A100, an H100 and an MI300: Triton's target, and the shared memory that one block may use.
+GPUS = {
+    "sm_80": (("cuda", 80, 32), 163 * 1024),
+    "sm_90": (("cuda", 90, 32), 227 * 1024),
+    "gfx942": (("hip", "gfx942", 64), 64 * 1024),
+}
 SPILLED_BYTES = 128  # a thread; blocks that are too large for the registers spill far more
 KERNELS = {
-    "_forward_kernel",
-    "_backward_kernel",
+    "score_kernel",
+    "score_grad_kernel",
     "partial_lse_kernel",
     "step_sum_kernel",
     "logit_grad_kernel",
@@ -34,14 +39,15 @@ KERNELS = {
 # name: dtype, hidden size, vocabulary, aggregate, whether the optional arguments are given
 MODELS = {
     "bf16": (torch.bfloat16, 8192, 4099, "min", True),
+    "fp16": (torch.float16, 64, 151_936, "mean", False),
     "fp32": (torch.float32, 577, 30, "product", False),
 }
 
 
-@pytest.fixture(scope="module", params=SHARED_BYTES, ids="sm_{}".format)
+@pytest.fixture(scope="module", params=GPUS)
 def report(request):
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    command = [sys.executable, __file__, str(request.param)]
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, __file__, request.param]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return request.param, json.loads(result.stdout.splitlines()[-1])
@@ -49,14 +55,14 @@ def report(request):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_every_kernel_compiles_and_fits(report, model):
-    capability, models = report
+    gpu, models = report
     assert {kernel["name"] for kernel in models[model]["kernels"]} == KERNELS
     for kernel in models[model]["kernels"]:
-        assert kernel["shared"] <= SHARED_BYTES[capability], kernel
+        assert kernel["shared"] <= GPUS[gpu][1], kernel
         assert kernel["spilled"] <= SPILLED_BYTES, kernel
 
 
-def test_only_half_precision_uses_tensor_cores(report):
+def test_only_half_precision_takes_rounded_matrix_products(report):
     _, models = report
     assert not any(kernel["tensor_cores"] for kernel in models["fp32"]["kernels"])
     fast = {kernel["name"] for kernel in models["bf16"]["kernels"] if kernel["tensor_cores"]}
@@ -89,21 +95,23 @@ def call_both_ops(count, dtype, width, vocab, aggregate, options):
 def describe(kernel):
     import triton
 
+    facts = {"name": kernel.name, "shared": kernel.metadata.shared}
+    if assembly := kernel.asm.get("amdgcn"):
+        spilled = int(re.search(r"\.private_segment_fixed_size: (\d+)", assembly)[1])
+        return facts | {
+            "spilled": spilled,
+            "tensor_cores": bool(re.search(r"v_mfma\w+(16|xf32)\b", assembly)),
+        }
     with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
         binary.write(kernel.asm["cubin"])
         binary.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", binary.name]
         usage = subprocess.check_output(command, text=True)
-    return {
-        "name": kernel.name,
-        "shared": kernel.metadata.shared,
-        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "tensor_cores": "mma." in kernel.asm["ptx"],
-    }
+    spilled = int(re.search(r"STACK:(\d+)", usage)[1])
+    return facts | {"spilled": spilled, "tensor_cores": "mma." in kernel.asm["ptx"]}
 
 
-def compile_models(capability, models):
+def compile_models(target, models):
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -111,7 +119,8 @@ def compile_models(capability, models):
         SimpleNamespace(
             get_current_device=lambda: 0,
             get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+            get_current_target=lambda: GPUTarget(*target),
+            get_benchmarker=lambda: lambda launch, quantiles: launch() or [1.0] * len(quantiles),
         )
     )
     run, compiled, report = triton.JITFunction.run, {}, {}
@@ -127,9 +136,9 @@ def compile_models(capability, models):
     ):
         for name, model in models.items():
             compiled.clear()
-            call_both_ops(16, *model)
+            call_both_ops(512, *model)  # enough tokens to try every block shape
             first = dict(compiled)
-            for count in (1, 131):
+            for count in (1, 131, 777):
                 call_both_ops(count, *model)
             report[name] = {
                 "kernels": [describe(kernel) for kernel in first.values()],
@@ -139,4 +148,4 @@ def compile_models(capability, models):
 
 
 if __name__ == "__main__":
-    print(json.dumps(compile_models(int(sys.argv[1]), MODELS)))
+    print(json.dumps(compile_models(GPUS[sys.argv[1]][0], MODELS)))

@@ -40,6 +40,18 @@ def plain(hidden, weight, positions, targets, offsets, bias=None, scale=1.0, sof
     return StepLogprobs(tokens, torch.stack([step.sum() for step in tokens.split(offsets.diff().tolist())]))
 
 
+def gradient_tolerance(arguments):
+    """Triton rounds the logits' gradient to bf16, as eager PyTorch does; for fp16 a GPU rounds it to TF32."""
+    dtype = arguments["weight"].dtype
+    return (
+        1e-2
+        if dtype == torch.bfloat16
+        else 2e-3
+        if dtype == torch.float16 and torch.cuda.is_available()
+        else None
+    )
+
+
 TILED = {"counts": (70, 0, 3, 66), "vocab": 301, "width": 70}
 CASES = {
     "bare": {"biased": False},
@@ -50,7 +62,8 @@ CASES = {
     "one-token": {"counts": (1,), "width": 1},
     "one-word": {"vocab": 1},
     "no-tokens": {"counts": (0, 0)},
-    "wide": {"width": 1031},
+    "odd-wide": {"width": 1031},
+    "widest": {"width": 8192, "dtype": torch.bfloat16},
     "tiled": TILED,
     "tiled-capped": TILED | {"softcap": 5.0},
     "exact-tiles": {"counts": (64, 64), "vocab": 256, "width": 32},
@@ -73,10 +86,50 @@ def test_twin_matches_the_definition(case, run_twin, run_plain, assert_same):
 @pytest.mark.parametrize("case", CASES)
 def test_triton_matches_the_twin(case, run_triton, run_twin, assert_same):
     arguments = make(**CASES[case])
-    # On a GPU, half-precision gradients pass through TF32; the interpreter computes in fp32 regardless.
-    tolerance = 2e-3 if "dtype" in CASES[case] and torch.cuda.is_available() else 1e-5
     actual = run_triton("step_logprobs", arguments, constants=SMALL_TRITON)
-    assert_same(actual, run_twin("step_logprobs", arguments), tolerance)
+    assert_same(actual, run_twin("step_logprobs", arguments), gradients=gradient_tolerance(arguments))
+
+
+@pytest.mark.parametrize(("size", "choice"), [(2, 1), (2, 2), (4, 1)])
+def test_every_block_shape_that_tuning_may_choose(size, choice, run_triton, run_twin, assert_same):
+    from prm_kernels.ops.logprobs_triton import BLOCKS
+
+    assert [len(blocks) for blocks in BLOCKS.values()] == [3, 2]
+    arguments = make(**TILED, dtype=torch.bfloat16 if size == 2 else torch.float32)
+    actual = run_triton("step_logprobs", arguments, constants={"BLOCKS": {size: [BLOCKS[size][choice]]}})
+    assert_same(actual, run_twin("step_logprobs", arguments), gradients=gradient_tolerance(arguments))
+
+
+def test_a_vocabulary_of_152k(run, run_plain, assert_same):
+    arguments = make(counts=(3, 4), vocab=151_936, width=16, dtype=torch.float16, biased=False)
+    arguments["weight"].requires_grad_(False)
+    # Large blocks, because the interpreter takes as long for each.
+    blocks = {
+        "BLOCKS": dict.fromkeys((2, 4), ((256, 256, 128, 4, 1),)),
+        "ALIGNMENT": 256,
+        "TILE_VOCAB": 2**15,
+    }
+    interpreted = run.__name__ == "on_triton" and not torch.cuda.is_available()
+    actual = run("step_logprobs", arguments, constants=blocks if interpreted else None)
+    assert_same(actual, run_plain(plain, arguments), gradients=gradient_tolerance(arguments))
+
+
+def test_rows_past_element_2_to_the_31(run, assert_same):
+    arguments = make(width=64, dtype=torch.float16)
+    arguments["hidden"].requires_grad_(False)
+    assert_same(run("step_logprobs", arguments, mode="far"), run("step_logprobs", arguments))
+
+
+def test_torch_compile_takes_it_whole_and_once(run, assert_same):
+    arguments = make(softcap=3.0)
+    assert_same(run("step_logprobs", arguments, mode="compiled"), run("step_logprobs", arguments))
+
+
+def test_a_bad_index_is_refused_in_compiled_code_too():
+    with pytest.raises(ValueError, match="targets must lie in"):
+        torch.compile(step_logprobs, fullgraph=True, backend="aot_eager")(
+            **make() | {"targets": torch.full((11,), 30)}
+        )
 
 
 def test_a_vocabulary_beyond_the_real_tile(run, run_plain, assert_same):
@@ -163,8 +216,8 @@ def test_twin_reads_a_parameter_again_after_it_is_gathered():
         ({"hidden": torch.zeros(9, 19, dtype=torch.float64)}, "hidden must have dtype"),
         ({"bias": torch.zeros(31)}, "bias must have shape"),
         ({"targets": torch.zeros(3, dtype=torch.int64)}, "targets must have shape"),
-        ({"targets": torch.full((11,), -100)}, r"targets must lie in \[0, 30\)"),
-        ({"targets": torch.full((11,), 30)}, r"targets must lie in \[0, 30\)"),
+        ({"targets": torch.full((11,), -100)}, "targets must lie in"),
+        ({"targets": torch.full((11,), 30)}, "targets must lie in"),
         ({"positions": torch.full((11,), 9)}, "positions must lie in"),
         ({"offsets": torch.tensor([0, 12])}, "offsets must"),
         ({"softcap": 0.0}, "softcap must be positive"),

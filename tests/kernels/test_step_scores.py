@@ -103,6 +103,24 @@ def test_fp32_head_on_frozen_bf16_states(run, run_plain, assert_same):
     assert_same(run("step_scores", arguments), run_plain(plain, arguments))
 
 
+def test_rows_past_element_2_to_the_31(run, assert_same):
+    arguments = make(width=64, dtype=torch.float16)
+    arguments["hidden"].requires_grad_(False)
+    assert_same(run("step_scores", arguments, mode="far"), run("step_scores", arguments))
+
+
+@pytest.mark.parametrize("options", [OPTIONS, ()])
+def test_torch_compile_takes_it_whole_and_once(options, run, assert_same):
+    arguments = make(options=options)
+    assert_same(run("step_scores", arguments, mode="compiled"), run("step_scores", arguments))
+
+
+def test_few_repeated_rows_of_many_add_up_before_rounding(run, run_plain, assert_same):
+    arguments = make(counts=(20, 30), dtype=torch.bfloat16)
+    arguments["hidden"] = arguments["hidden"].detach().repeat(40, 1).requires_grad_()
+    assert_same(run("step_scores", arguments), run_plain(plain, arguments))
+
+
 def test_no_traces(run):
     result = run("step_scores", make(counts=()))
     assert result["rewards"].shape == (0,)

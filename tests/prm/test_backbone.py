@@ -1,79 +1,101 @@
 import copy
+from itertools import accumulate
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from prm.model import backbone as backbone_module
 from prm.model.backbone import TREE_MODEL_TYPES, Backbone
-from prm_kernels import TreePlan
+from prm.model.cache import SegmentCache
+from prm_kernels import TreePlan, step_scores
 
-TRACES = [
-    [(1, 2, 3), (4, 5), (6,)],
-    [(1, 2, 3), (4, 5), (7, 8, 9)],
-    [(1, 2, 3), (9,)],
-    [(3,), (4, 5)],
-    [(1, 2, 3), (4, 5)],
+LONG_ROPE = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "original_max_position_embeddings": 6}
+TREES = [
+    *((model_type, {}) for model_type in sorted(TREE_MODEL_TYPES)),
+    ("granite", {"logits_scaling": 4.0, "attention_multiplier": 0.1, "embedding_multiplier": 3.0}),
+    ("gemma3_text", {"final_logit_softcapping": 2.0, "layer_types": ["sliding_attention", "full_attention"]}),
+    ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+]
+PADDED = [
+    ("mistral", {"sliding_window": 4}),
+    ("gemma3_text", {"sliding_window": 4}),
+    ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
+    ("llama", {"rope_parameters": {"rope_type": "longrope", "factor": 4.0, "rope_theta": 1e4, **LONG_ROPE}}),
+    ("gemma2", {}),
+    ("bloom", {}),
 ]
 
 
-def small_model(model_type, **changes):
-    size = {"vocab_size": 12, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-    if model_type in TREE_MODEL_TYPES:
-        size |= {"num_key_value_heads": 2, "intermediate_size": 48, "head_dim": 8}
-    config = AutoConfig.for_model(
-        model_type, **size, initializer_range=0.2, bos_token_id=0, eos_token_id=0, **changes
-    )
-    torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(config).eval()
+def one_at_a_time(model, traces, temperature=1.0):
+    """Plain transformers: each step's last state, each token's log-probability and each step's."""
+    states, tokens, steps = [], [], []
+    for trace in traces:
+        ids = torch.tensor([token for segment in trace for token in segment], device=model.device)
+        output = model(ids[None], output_hidden_states=True)
+        logprobs = (output.logits[0, :-1] / temperature).log_softmax(-1)
+        tokens.append(logprobs.gather(1, ids[1:, None])[len(trace[0]) - 1 :, 0])
+        steps += [part.sum() for part in tokens[-1].split([len(segment) for segment in trace[1:]])]
+        states += [output.hidden_states[-1][0, stop - 1] for stop in accumulate(map(len, trace))][1:]
+    return torch.stack(states), torch.cat(tokens), torch.stack(steps)
 
 
-@pytest.mark.parametrize(
-    ("model_type", "changes", "tree"),
-    [
-        *((model_type, {}, True) for model_type in sorted(TREE_MODEL_TYPES)),
-        ("mistral", {"sliding_window": 4}, False),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, False),
-        ("gpt2", {}, False),
-        ("bloom", {}, False),
-    ],
-)
-def test_values_and_gradients_equal_one_trace_at_a_time(model_type, changes, tree, caplog):
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("model_type", "changes"), TREES + PADDED)
+def test_scores_and_gradients_equal_one_trace_at_a_time(
+    model_type, changes, seed, small_model, random_traces, caplog
+):
     plain = small_model(model_type, **changes)
     backbone = Backbone(copy.deepcopy(plain))
-    plan = TreePlan(TRACES)
-    hidden, logprobs = backbone(plan, logprobs=True, temperature=0.7)
-    assert backbone.shares(plan) == tree
+    traces = random_traces(seed, fewest_segments=2)
+    plan = TreePlan(traces, plain.device)
+    weight, bias = torch.randn(32, device=plain.device) / 6, torch.ones(1, device=plain.device)
+    states, logprobs = backbone(plan, logprobs=True, temperature=0.7)
+    scores = step_scores(
+        states.hidden, states.ends, plan.offsets(map(len, states.lengths)), weight, bias
+    ).scores
+    tree = (model_type, changes) in TREES
+    assert backbone.shares(plan.longest) == tree
     assert ("padded batches" in caplog.text) != tree
 
-    states, tokens, steps = [], [], []
-    for trace in TRACES:
-        ids = torch.tensor([token for segment in trace for token in segment])
-        output = plain(ids[None], output_hidden_states=True)
-        chosen = (
-            (output.logits[0, :-1] / 0.7).log_softmax(-1).gather(1, ids[1:, None])[len(trace[0]) - 1 :, 0]
-        )
-        states.append(output.hidden_states[-1][0])
-        tokens.append(chosen)
-        steps += [part.sum() for part in chosen.split([len(segment) for segment in trace[1:]])]
-    expected = torch.cat(states), torch.cat(tokens), torch.stack(steps)
-    actual = torch.cat([hidden[plan.tokens(path)] for path in plan.paths]), logprobs.tokens, logprobs.steps
+    hidden, tokens, steps = one_at_a_time(plain, traces, temperature=0.7)
+    expected = hidden, (hidden @ weight + bias).sigmoid(), tokens, steps
+    actual = states.hidden[states.ends], scores, logprobs.tokens, logprobs.steps
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
-    upstream = [torch.randn_like(output) / len(output) for output in expected]
+    upstream = [torch.randn_like(output) / len(tokens) for output in expected]
     ours = torch.autograd.grad(actual, list(backbone.parameters()), upstream)
     theirs = torch.autograd.grad(expected, list(plain.parameters()), upstream)
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 
 
-def test_the_probe_catches_a_wrong_tree(monkeypatch, caplog):
+@pytest.mark.parametrize("capacity", [0, 30_000, 2**30])
+@pytest.mark.parametrize(("model_type", "changes"), TREES)
+def test_a_cache_of_any_size_changes_nothing(model_type, changes, capacity, small_model, random_traces):
+    plain = small_model(model_type, **changes)
+    cache = SegmentCache(Backbone(copy.deepcopy(plain)), capacity, logprobs=True)
+    traces = random_traces(len(model_type), fewest_segments=2)
+    for call in ([trace[:2] for trace in traces[::2]], traces[1:], traces):
+        readings = sorted((r for batch in cache.read(call, budget=60) for r in batch), key=lambda r: r.number)
+        entries = [entry for reading in readings for entry in reading.entries[1:]]
+        hidden, _, steps = one_at_a_time(plain, call)
+        torch.testing.assert_close(torch.stack([e.state for e in entries]), hidden, atol=1e-4, rtol=1e-4)
+        assert [entry.logprob for entry in entries] == pytest.approx(steps.tolist(), abs=1e-4, rel=1e-4)
+        assert cache.size <= capacity
+
+
+def test_the_padded_path_keeps_the_budget_too(small_model):
+    traces = [[(1,) * 20, (2,) * length] for length in (1, 30, 2, 3, 29)]
+    assert list(Backbone(small_model("bloom")).batches(traces, 100)) == [[1, 4], [3, 2, 0]]
+
+
+def test_the_probe_catches_a_wrong_tree(small_model, monkeypatch, caplog):
     monkeypatch.setattr(backbone_module, "tree_attention", lambda query, *_: query)
-    assert not Backbone(small_model("llama")).uses_tree
+    assert not Backbone(small_model()).uses_tree
     assert "did not reproduce" in caplog.text
 
 
-def test_tree_attention_without_a_plan_raises():
-    backbone = Backbone(small_model("llama"))
-    backbone(TreePlan(TRACES))
+def test_tree_attention_without_a_plan_raises(small_model, device):
+    backbone = Backbone(small_model())
+    backbone(TreePlan([[(1,), (2,)]], device))
     with pytest.raises(RuntimeError, match="without a plan"):
-        backbone.model(torch.tensor([[1, 2]]))
+        backbone.model(torch.tensor([[1, 2]], device=device))

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from prm import InputError
+from prm.model.tiny import tiny_tokenizer
 from prm.policies.base import Request, SamplingConfig
 from prm.policies.local import LocalPolicy
 from prm.policies.tokens import PolicyCodec
@@ -49,6 +50,50 @@ def test_logprobs_and_finish_reasons_match_a_plain_forward_pass(tiny_folder):
             logprobs[-len(completion.token_ids) :, 0].tolist(), abs=1e-4
         )
         assert (completion.finish_reason == "stop") == (tokens[-1] == policy.codec.tokenizer.eos_token_id)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("llama", {}),
+        ("gpt2", {}),
+        ("granite", {"logits_scaling": 0.5, "attention_multiplier": 0.1}),
+        ("gemma3_text", {"final_logit_softcapping": 2.0}),
+        ("mistral", {"sliding_window": 8}),
+        ("bloom", {}),
+    ],
+)
+def test_rows_that_share_prefixes_and_leave_keep_their_own_context(model_type, changes, small_model):
+    tokenizer = tiny_tokenizer()
+    model = small_model(model_type, vocab_size=len(tokenizer), **changes)
+    policy = LocalPolicy(model, tokenizer, SamplingConfig(max_new_tokens=40))
+    requests = [*REQUESTS, Request("7 + 5 - 3", n=1), Request("7 + 5 - 3", "7 + 5 = 12\n12", n=14, seed=3)]
+    completions = [
+        completion for _ in range(2) for group in policy.generate(requests) for completion in group
+    ]
+    assert len({len(completion.token_ids) for completion in completions}) > 3
+    for completion in completions:
+        tokens = torch.tensor([*completion.prompt_ids, *completion.token_ids], device=model.device)
+        logprobs = model(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
+        assert completion.logprobs == pytest.approx(logprobs[-len(completion.token_ids) :].tolist(), abs=1e-4)
+
+
+def test_a_shared_prefix_is_read_once_and_a_finished_row_no_more(tiny_folder):
+    policy = load(tiny_folder, batch_size=5)
+    read = []
+    policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].numel()))
+    steps = ["", "7 + 5 = 12\n", "7 + 5 = 12\n12 - 3 = 9\n"]
+    groups = [group for step in steps for group in policy.generate([Request("7 + 5 - 3", step, n=8)])]
+    # The last token sampled is never read.
+    assert sum(read) == 18 + sum(len(completion.token_ids) - 1 for group in groups for completion in group)
+
+
+def test_new_weights_are_sampled_from_at_once(tiny_folder):
+    used, fresh = load(tiny_folder), load(tiny_folder)
+    before = ids(used.generate(REQUESTS))
+    for policy in (used, fresh):
+        policy.model.get_input_embeddings().weight.data.neg_()
+    assert ids(used.generate(REQUESTS)) == ids(fresh.generate(REQUESTS)) != before
 
 
 def test_samples_follow_the_distribution(tiny_folder):

@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 
 import pytest
@@ -8,16 +9,19 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from prm import InputError, PRMError, Scorer
-from prm.model.config import Template
+from prm import InputError, Item, PRMError, Scorer
+from prm.model.checkpoint import Checkpoint
+from prm.model.config import HeadConfig, ModelSpec, ScorerConfig, Template
 from prm.model.encoder import Encoder
+from prm.model.reward_model import RewardModel
+from prm.model.tiny import tiny_tokenizer
 
 ITEM = {"prompt": "7 + 5 - 3", "steps": ["7 + 5 = 12", "12 - 3 = 9", "#### 9"]}
 
 
 @pytest.fixture(scope="module")
 def scorer(make_prm):
-    return Scorer.load(make_prm())
+    return Scorer.load(make_prm(), precision="fp32")
 
 
 @pytest.mark.parametrize("step", ["1", "so ", "so.", "so\n", "ки", "<|end|>", "a\nb", ""])
@@ -31,7 +35,8 @@ def test_each_step_has_one_read_position_and_its_text_stays_text(byte_tokenizer,
 
 
 @pytest.mark.parametrize("head", [{}, {"kind": "likelihood"}, {"kind": "likelihood", "logprob": "mean"}])
-def test_scores_equal_the_formula_on_plain_transformers(make_prm, head):
+@pytest.mark.parametrize("cache_mb", [0, 1])
+def test_scores_equal_the_formula_on_plain_transformers(make_prm, head, cache_mb):
     folder = make_prm(**head)
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     weights = load_file(folder / "head.safetensors")
@@ -44,7 +49,55 @@ def test_scores_equal_the_formula_on_plain_transformers(make_prm, head):
         if head:
             logit += logprobs[before:end].mean() if "logprob" in head else logprobs[before:end].sum()
         expected.append(logit.sigmoid().item())
-    assert Scorer.load(folder).score([ITEM])[0].scores == pytest.approx(expected, rel=1e-4, abs=0)
+    scorer = Scorer.load(folder, precision="fp32", cache_mb=cache_mb)
+    scorer.score([{**ITEM, "steps": ITEM["steps"][:1]}])
+    assert scorer.score([ITEM])[0].scores == pytest.approx(expected, rel=1e-4, abs=0)
+
+
+def test_one_more_step_costs_one_step_and_leaves_the_earlier_scores(scorer):
+    scorer.cache.clear()
+    first, second, third = (scorer.score([{**ITEM, "steps": ITEM["steps"][:n]}]) for n in (2, 3, 3))
+    assert [scores.usage.computed_tokens for scores in (first, second, third)] == [18, 3, 0]
+    assert len(second[0].scores) == 3
+    assert second[0].scores[:2] == pytest.approx(first[0].scores, abs=1e-7)
+    assert third[0] == second[0]
+
+
+def test_threads_may_share_a_scorer(make_prm):
+    scorer = Scorer.load(make_prm(), precision="fp32")
+    scorer.cache.capacity = 40_000  # a few traces, so that they push one another out
+    items = [{"prompt": str(number % 7), "steps": ["1", str(number % 11)]} for number in range(200)]
+    entries = [scorer.encode(Item(**item)) for item in items]
+    with ThreadPoolExecutor(4) as pool:
+        rewards = list(pool.map(lambda entry: scorer.score_encoded([entry], "mean")[0][0].reward, entries))
+    assert rewards == pytest.approx([result.reward for result in scorer.score(items, "mean")], abs=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "int8"])
+@pytest.mark.parametrize("kind", ["linear", "likelihood"])
+def test_a_lower_precision_moves_scores_a_little(make_prm, precision, kind):
+    folder = make_prm(kind=kind, logprob="mean")
+    exact, rounded = (Scorer.load(folder, device="cpu", precision=name) for name in ("fp32", precision))
+    scores = rounded.score([ITEM])[0].scores
+    assert scores != exact.score([ITEM])[0].scores
+    assert scores == pytest.approx(exact.score([ITEM])[0].scores, abs=0.02)
+    assert {buffer.dtype for buffer in rounded.model.backbone.model.model.rotary_emb.buffers()} == {
+        torch.float32
+    }
+
+
+def test_int8_scores_do_not_depend_on_neighbours(make_prm):
+    scorer = Scorer.load(make_prm(), device="cpu", precision="int8", cache_mb=0)
+    together = scorer.score([{"prompt": "1", "steps": ["2"] * 20}, ITEM])
+    assert together[1].scores == pytest.approx(scorer.score([ITEM])[0].scores, abs=1e-4)
+
+
+def test_only_a_trace_past_the_sliding_window_is_padded(small_model):
+    tokenizer = tiny_tokenizer()
+    model = RewardModel(small_model("mistral", vocab_size=len(tokenizer), sliding_window=24), HeadConfig())
+    scorer = Scorer(Checkpoint(model, tokenizer, ModelSpec()), "test", ScorerConfig())
+    usage = scorer.score([ITEM, {**ITEM, "steps": ITEM["steps"] * 2}, ITEM]).usage
+    assert (usage.tokens, usage.computed_tokens) == (21 + 36 + 21, 21 + 36)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +111,9 @@ def test_aggregates(scorer, name, function):
 
 def test_scores_do_not_depend_on_neighbours_or_later_steps(scorer):
     longer = {**ITEM, "steps": ITEM["steps"] * 10}
+    scorer.cache.clear()
     together = scorer.score([longer, {"prompt": "1", "steps": ["2"]}, ITEM])
+    scorer.cache.clear()
     alone = scorer.score([ITEM])[0].scores
     assert together[2].scores == pytest.approx(alone, abs=1e-5)
     assert together[0].scores[:3] == pytest.approx(alone, abs=1e-5)
@@ -87,6 +142,8 @@ def test_bad_arguments_are_named(scorer):
         scorer.score([ITEM, {"prompt": "1"}])
     with pytest.raises(InputError, match="aggregate"):
         scorer.score([ITEM], "max")
+    with pytest.raises(InputError, match=r"precision: .*cache_mb: .*cache: unknown key"):
+        Scorer.load("unread", precision="int4", cache_mb=-1, cache=1)
 
 
 def test_broken_weights_give_no_score(make_prm):

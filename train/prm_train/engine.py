@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import nn
 
 from prm.errors import PRMError
-from prm_kernels import TreePlan, pack
+from prm.model.backbone import Backbone
+from prm_kernels import TreePlan
 from prm_train.config import EngineConfig
 from prm_train.objectives.base import E, Objective
 from prm_train.ranks import join_ranks
@@ -21,6 +22,7 @@ class Engine(Generic[E]):
         self._deepspeed = join_ranks()
         self.objective = objective
         self.config = config
+        self._backbone = next(module for module in objective.modules() if isinstance(module, Backbone))
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
         self.updates_done = 0
         optimizer = torch.optim.AdamW(
@@ -40,7 +42,7 @@ class Engine(Generic[E]):
         totals = self.objective.totals(batch)
         lengths = [sum(map(len, example.segments)) for example in batch]
         budget = min(self.config.micro_batch_tokens, math.ceil(sum(lengths) / self.world))
-        groups = pack([example.segments for example in batch], budget)
+        groups = list(self._backbone.batches([example.segments for example in batch], budget))
         sums = torch.zeros(2, device=self._engine.device)
         for first in range(0, len(groups), self.world):
             # Ranks must run the same modules equally often, so one with nothing to do runs at weight zero.
@@ -51,7 +53,7 @@ class Engine(Generic[E]):
             loss = self._engine(plan, examples, totals) * busy
             self._engine.backward(loss * self.world)  # DeepSpeed averages over ranks; we want the sum
             sums[0] += loss.detach()
-            sums[1] += len(plan) * busy
+            sums[1] += sum(self._backbone.costs(plan)) * busy
         if self.world > 1:
             dist.all_reduce(sums)
         total_loss, computed = sums.tolist()

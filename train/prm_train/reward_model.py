@@ -125,7 +125,7 @@ def _examples(checkpoint: Checkpoint, traces: Sequence[Trace], soft: bool) -> tu
 
 
 def _set_threshold(folder: Path, traces: Sequence[Trace]) -> tuple[float, FirstErrorMetrics | None]:
-    scorer = Scorer.load(folder)
+    scorer = Scorer.load(folder, cache_mb=0)
     results = scorer.score([Item(prompt=trace.prompt, steps=trace.completions) for trace in traces])
     scores, true = [], []
     for result, trace in zip(results.results, traces, strict=True):

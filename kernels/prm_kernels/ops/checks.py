@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from prm_kernels.ops.opaque import opaque
+
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 INDICES = (torch.int64,)
 
@@ -23,7 +25,8 @@ def check_tensor(
     if tensor is None:
         return
     if tensor.ndim != len(shape) or any(
-        isinstance(wanted, int) and wanted != size for wanted, size in zip(shape, tensor.shape, strict=True)
+        not isinstance(wanted, str) and wanted != size
+        for wanted, size in zip(shape, tensor.shape, strict=True)
     ):
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(tensor.shape)}")
     if tensor.dtype not in dtypes:
@@ -37,20 +40,30 @@ def check_positive(name: str, value: float | None) -> None:
         raise ValueError(f"{name} must be positive and finite, got {value}")
 
 
-def indexes(name: str, index: Tensor, size: int) -> Condition:
-    return f"{name} must lie in [0, {size})", ((index >= 0) & (index < size)).all()
+# No size goes into these messages, or `torch.compile` would compile again for each.
+def indexes(name: str, index: Tensor, table_name: str, table: Tensor) -> Condition:
+    return f"{name} must lie in [0, len({table_name}))", ((index >= 0) & (index < len(table))).all()
 
 
 def partitions(offsets: Tensor, total: int) -> Condition:
-    message = f"offsets must start at 0, never decrease and end at len(positions) = {total}"
+    message = "offsets must start at 0, never decrease and end at len(positions)"
     if not len(offsets):
         raise ValueError(message)
     return message, (offsets[0] == 0) & (offsets[-1] == total) & (offsets.diff() >= 0).all()
 
 
-def check_values(*conditions: Condition) -> None:
-    """Read all the conditions at once, so that a GPU is waited for only once."""
-    messages, flags = zip(*conditions, strict=True)
-    for message, holds in zip(messages, torch.stack(flags).tolist(), strict=True):
+def check_values(positions: Tensor, *conditions: Condition) -> Tensor:
+    """Read all the conditions at once, so that a GPU is waited for only once.
+
+    Go on with the returned positions: then `torch.compile` can neither drop the check nor run it late.
+    """
+    messages = "\n".join([message for message, _ in conditions])
+    return _require(positions, torch.stack([flag for _, flag in conditions]), messages)
+
+
+@opaque("require", lambda positions, *_: torch.empty_like(positions))
+def _require(positions: Tensor, flags: Tensor, messages: str) -> Tensor:
+    for message, holds in zip(messages.splitlines(), flags.tolist(), strict=True):
         if not holds:
             raise ValueError(message)
+    return positions.clone()

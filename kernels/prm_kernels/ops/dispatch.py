@@ -11,6 +11,7 @@ import torch
 Backend = Literal["auto", "torch", "triton"]
 
 
+@torch.compiler.assume_constant_result
 def choose_backend(backend: Backend, device: torch.device) -> Literal["torch", "triton"]:
     """Triton for CUDA tensors when it can run, the twin otherwise. An explicit choice never falls back."""
     if backend not in get_args(Backend):

@@ -17,7 +17,41 @@ def segment_sums(values: Tensor, offsets: Tensor) -> Tensor:
 
 def scatter_rows(rows: Tensor, positions: Tensor, hidden: Tensor) -> Tensor:
     """The gradient of `hidden[positions]`. Repeated positions add up in fp32 and are rounded once."""
-    return rows.new_zeros(hidden.shape).index_add_(0, positions, rows).to(hidden.dtype)
+    return _scatter(rows, positions, hidden.shape, hidden.dtype)
+
+
+def gather_rows(source: Tensor, positions: Tensor) -> Tensor:
+    """`source[positions]`, with the gradient of `scatter_rows`."""
+    if source.dtype == torch.float32 or not source.requires_grad:
+        return source.index_select(0, positions)
+    return _Gather.apply(source, positions, source.dtype)
+
+
+def gather_fp32(source: Tensor, positions: Tensor) -> Tensor:
+    """The same, widened."""
+    return _Gather.apply(source, positions, torch.float32)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, positions: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(positions)
+        ctx.shape, ctx.dtype = source.shape, source.dtype
+        return source.index_select(0, positions).to(dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _scatter(grad.float(), ctx.saved_tensors[0], ctx.shape, ctx.dtype), None, None
+
+
+def _scatter(rows: Tensor, positions: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.float32 or 2 * len(positions) > shape[0]:
+        return rows.new_zeros(shape).index_add_(0, positions, rows).to(dtype)
+    # Few rows are read: add up each position's in one of them, and spare an fp32 copy of all the others.
+    numbers = torch.arange(len(positions), device=positions.device)
+    owners = positions.new_zeros(shape[0]).scatter_reduce_(0, positions, numbers, "amax")[positions]
+    sums = torch.zeros_like(rows).index_add_(0, owners, rows)[owners]
+    return rows.new_zeros(shape, dtype=dtype).index_copy_(0, positions, sums.to(dtype))
 
 
 def spans(total: int, size: int) -> list[slice]:

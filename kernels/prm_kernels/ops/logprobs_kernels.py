@@ -12,13 +12,13 @@ import triton.language as tl
 @triton.jit
 def _logit_block(
     hidden, weight, bias, rows, words, gain, cap,
-    V: tl.constexpr, H: tl.constexpr, BLOCK_H: tl.constexpr, UPCAST: tl.constexpr,
+    V: tl.constexpr, H: tl.constexpr, DEPTH: tl.constexpr, UPCAST: tl.constexpr,
 ):  # fmt: skip
     """Final logits for `rows` of hidden by `words` of the vocabulary. The caller masks words beyond V."""
     words = tl.minimum(words, V - 1)
     logits = tl.zeros((rows.shape[0], words.shape[0]), tl.float32)
-    for start in range(0, H, BLOCK_H):
-        columns = start + tl.arange(0, BLOCK_H)
+    for start in range(0, H, DEPTH):
+        columns = start + tl.arange(0, DEPTH)
         left = tl.load(hidden + rows[:, None] * H + columns[None, :], mask=columns[None, :] < H, other=0.0)
         right = tl.load(weight + words[None, :] * H + columns[:, None], mask=columns[:, None] < H, other=0.0)
         if UPCAST:
@@ -39,23 +39,23 @@ def _logit_block(
 def partial_lse_kernel(
     hidden, weight, bias, positions, targets, partial_lse, picked, count, gain, cap,
     SPLITS: tl.constexpr, SPAN: tl.constexpr, V: tl.constexpr, H: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_H: tl.constexpr, UPCAST: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, UPCAST: tl.constexpr,
 ):  # fmt: skip
     """Online log-sum-exp of a block of tokens over one span of the vocabulary, and the targets within it."""
-    tokens = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+    tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     split = tl.program_id(1).to(tl.int64)
     live = tokens < count
     rows = tl.load(positions + tokens, mask=live, other=0)
     wanted = tl.load(targets + tokens, mask=live, other=0)
 
     # A finite floor, since a bias of -inf may ban a whole block and -inf minus -inf is NaN.
-    peak = tl.full((BLOCK_N,), -3e38, tl.float32)
-    total = tl.zeros((BLOCK_N,), tl.float32)
-    found = tl.zeros((BLOCK_N,), tl.float32)
+    peak = tl.full((ROWS,), -3e38, tl.float32)
+    total = tl.zeros((ROWS,), tl.float32)
+    found = tl.zeros((ROWS,), tl.float32)
     first = split * SPAN
-    for start in range(first, tl.minimum(first + SPAN, V), BLOCK_V):
-        words = start + tl.arange(0, BLOCK_V).to(tl.int64)
-        logits = _logit_block(hidden, weight, bias, rows, words, gain, cap, V, H, BLOCK_H, UPCAST)
+    for start in range(first, tl.minimum(first + SPAN, V), COLUMNS):
+        words = start + tl.arange(0, COLUMNS).to(tl.int64)
+        logits = _logit_block(hidden, weight, bias, rows, words, gain, cap, V, H, DEPTH, UPCAST)
         logits = tl.where(words[None, :] < V, logits, float("-inf"))
         found += tl.sum(tl.where(words[None, :] == wanted[:, None], logits, 0.0), 1)
         new_peak = tl.maximum(peak, tl.max(logits, 1))
@@ -68,15 +68,15 @@ def partial_lse_kernel(
 @triton.jit(do_not_specialize_on_alignment=["offsets"])
 def step_sum_kernel(
     partial_lse, picked, offsets, lse, token_logprobs, step_logprobs,
-    SPLITS: tl.constexpr, BLOCK_SPLITS: tl.constexpr, BLOCK_N: tl.constexpr,
+    SPLITS: tl.constexpr, BLOCK_SPLITS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """Merge the spans' results for each token of one step, and add the tokens up."""
     step = tl.program_id(0).to(tl.int64)
     end = tl.load(offsets + step + 1)
     splits = tl.arange(0, BLOCK_SPLITS)[None, :]
-    total = tl.zeros((BLOCK_N,), tl.float32)
-    for start in range(tl.load(offsets + step), end, BLOCK_N):
-        tokens = start + tl.arange(0, BLOCK_N).to(tl.int64)
+    total = tl.zeros((ROWS,), tl.float32)
+    for start in range(tl.load(offsets + step), end, ROWS):
+        tokens = start + tl.arange(0, ROWS).to(tl.int64)
         live = tokens < end
         parts = tl.load(
             partial_lse + tokens[:, None] * SPLITS + splits,
@@ -98,15 +98,15 @@ def step_sum_kernel(
 def logit_grad_kernel(
     hidden, weight, bias, positions, targets, lse, grad, tile, count, first_word, gain, cap,
     STRIDE: tl.constexpr, V: tl.constexpr, H: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_H: tl.constexpr, UPCAST: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, UPCAST: tl.constexpr,
 ):  # fmt: skip
     """One block of a tile of the raw logits' gradient. Blocks are written whole, padded with zeros."""
-    tokens = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
-    columns = tl.program_id(1).to(tl.int64) * BLOCK_V + tl.arange(0, BLOCK_V)
+    tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    columns = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     words = first_word + columns
     live = tokens < count
     rows = tl.load(positions + tokens, mask=live, other=0)
-    logits = _logit_block(hidden, weight, bias, rows, words, gain, cap, V, H, BLOCK_H, UPCAST)
+    logits = _logit_block(hidden, weight, bias, rows, words, gain, cap, V, H, DEPTH, UPCAST)
 
     chosen = words[None, :] == tl.load(targets + tokens, mask=live, other=0)[:, None]
     probabilities = tl.exp(logits - tl.load(lse + tokens, mask=live, other=float("inf"))[:, None])
@@ -122,17 +122,21 @@ def logit_grad_kernel(
 def add_product_kernel(
     out, tile, right, height, depth,
     STRIDE_M: tl.constexpr, STRIDE_K: tl.constexpr, H: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_H: tl.constexpr, PRECISION: tl.constexpr,
+    ROWS: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr, UPCAST: tl.constexpr,
+    PRECISION: tl.constexpr,
 ):  # fmt: skip
     """`out[height, H] += tile[height, depth] @ right[depth, H]`. The tile's padding spares it a mask."""
-    rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    columns = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[None, :]
-    product = tl.zeros((BLOCK_M, BLOCK_H), tl.float32)
-    for start in range(0, tl.cdiv(depth, BLOCK_K)):
-        inner = start * BLOCK_K + tl.arange(0, BLOCK_K).to(tl.int64)
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    product = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, tl.cdiv(depth, DEPTH)):
+        inner = start * DEPTH + tl.arange(0, DEPTH).to(tl.int64)
         left = tl.load(tile + rows * STRIDE_M + inner[None, :] * STRIDE_K)
         inside = (inner[:, None] < depth) & (columns < H)
         block = tl.load(right + inner[:, None] * H + columns, mask=inside, other=0.0)
-        product = tl.dot(left, block.to(tl.float32), product, input_precision=PRECISION)
+        if UPCAST:
+            product = tl.dot(left.to(tl.float32), block.to(tl.float32), product, input_precision=PRECISION)
+        else:
+            product = tl.dot(left, block, product)
     places, mask = out + rows * H + columns, (rows < height) & (columns < H)
     tl.store(places, tl.load(places, mask=mask, other=0.0) + product, mask=mask)

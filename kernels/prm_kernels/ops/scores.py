@@ -35,6 +35,7 @@ def step_scores(
     targets: Tensor | None = None,
     loss_weights: Tensor | None = None,
     backend: Backend = "auto",
+    check_values: bool = True,
 ) -> StepScores:
     """Score S steps of B traces: `logit = (weight . norm(hidden[position]) + bias + shift) / temperature`.
 
@@ -49,6 +50,7 @@ def step_scores(
         aggregate: How a trace's scores become its reward. A trace with no steps gets NaN.
         targets: [S] in [0, 1]. The loss is the weighted sum (not the mean) of binary cross-entropies.
         loss_weights: [S], ones by default. Weight 0 masks a step, whatever its target holds.
+        check_values: Checking indices and targets waits for the GPU. Unchecked, a bad index is undefined.
     """
     device = hidden.device
     checks.check_tensor("hidden", hidden, ("T", "H"), device)
@@ -64,19 +66,21 @@ def step_scores(
     if aggregate not in get_args(Aggregate):
         raise ValueError(f"aggregate must be one of {get_args(Aggregate)}, got {aggregate!r}")
 
-    conditions = [
-        checks.indexes("positions", positions, len(hidden)),
-        checks.partitions(offsets, len(positions)),
-    ]
     if targets is not None:
         targets = targets.detach().float()
         loss_weights = torch.ones_like(targets) if loss_weights is None else loss_weights.detach().float()
         targets = targets.masked_fill(loss_weights == 0, 0.0)
-        in_range = ((targets >= 0) & (targets <= 1)).all()
-        conditions.append(("targets must lie in [0, 1]; give an unlabelled step loss weight 0", in_range))
     elif loss_weights is not None:
         raise ValueError("loss_weights needs targets")
-    checks.check_values(*conditions)
+    if check_values:
+        conditions = [
+            checks.indexes("positions", positions, "hidden", hidden),
+            checks.partitions(offsets, len(positions)),
+        ]
+        if targets is not None:
+            in_range = ((targets >= 0) & (targets <= 1)).all()
+            conditions.append(("targets must lie in [0, 1]; give an unlabelled step loss weight 0", in_range))
+        positions = checks.check_values(positions, *conditions)
 
     if choose_backend(backend, device) == "triton":
         from prm_kernels.ops.scores_triton import score_steps
@@ -88,4 +92,4 @@ def step_scores(
             hidden, weight, bias, norm_weight, shift, positions, offsets, targets, loss_weights,
             float(eps), float(temperature), aggregate,
         )  # fmt: skip
-    return StepScores(logits, scores, rewards, None if losses is None else losses.sum())
+    return StepScores(logits, scores, rewards, None if targets is None else losses.sum())

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prm_kernels.ops.layout import segment_ids, segment_sums
+from prm_kernels.ops.layout import gather_fp32, segment_ids, segment_sums
 
 
 def score_steps(
@@ -22,19 +22,17 @@ def score_steps(
     eps: float,
     temperature: float,
     aggregate: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """Logits, scores, rewards and each step's weighted loss."""
-    # Reading each row once makes the gradients of repeated positions add up in fp32.
-    distinct, inverse = positions.unique(return_inverse=True)
-    rows = hidden.index_select(0, distinct).float()
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Logits, scores, rewards and each step's weighted loss, which is empty without targets."""
+    rows = gather_fp32(hidden, positions)
     if norm_weight is not None:
         rows = rows * torch.rsqrt(rows.square().mean(1, keepdim=True) + eps) * norm_weight.float()
-    logits = (rows * weight.float()).sum(1).index_select(0, inverse) + bias.float()
+    logits = (rows * weight.float()).sum(1) + bias.float()
     if shift is not None:
         logits = logits + shift.float()
     logits = logits / temperature
 
-    losses = None
+    losses = logits.new_empty(0)
     if targets is not None and loss_weights is not None:
         unmasked = logits.masked_fill(loss_weights == 0, 0.0)
         losses = loss_weights * F.binary_cross_entropy_with_logits(unmasked, targets, reduction="none")

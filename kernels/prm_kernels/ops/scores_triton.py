@@ -1,215 +1,107 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs
-"""`step_scores` in Triton: one program a trace, forward and backward, each row held whole in registers."""
+"""`step_scores` in Triton: the buffers and launches around `scores_kernels`."""
 
 from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from prm_kernels.ops import scores_kernels as kernels
 from prm_kernels.ops.layout import contiguous, scatter_rows
-
-# These may be slices that start anywhere; specialising on their alignment would compile once per batch.
-_UNALIGNED = ["positions", "offsets", "shift", "targets", "loss_weights"]
-_UNALIGNED_GRADS = ["d_logits", "d_scores", "d_rewards", "d_losses"]
+from prm_kernels.ops.opaque import opaque
 
 
-@triton.jit
-def _log_sigmoid(x):
-    return tl.where(x > 0, 0.0, x) - tl.log(1 + tl.exp(-tl.abs(x)))
+def _outputs(
+    hidden: Tensor, positions: Tensor, offsets: Tensor, targets: Tensor | None, *_: Any
+) -> list[Tensor]:
+    """Logits, scores, rewards, losses, and each trace's summary and count of ties."""
+    steps, traces = positions.shape[0], offsets.shape[0] - 1
+    sizes = steps, steps, traces, 0 if targets is None else steps, traces, traces
+    return [hidden.new_empty(size, dtype=torch.float32) for size in sizes]
 
 
-@triton.jit
-def _sigmoid(x):
-    small = tl.exp(-tl.abs(x))
-    return tl.where(x >= 0, 1.0, small) / (1 + small)
+@opaque("step_scores", _outputs)
+def _forward(
+    hidden: Tensor, positions: Tensor, offsets: Tensor, targets: Tensor | None, loss_weights: Tensor | None,
+    weight: Tensor, norm_weight: Tensor | None, bias: Tensor, shift: Tensor | None,
+    eps: float, temperature: float, aggregate: str,
+) -> list[Tensor]:  # fmt: skip
+    outputs = _outputs(hidden, positions, offsets, targets)
+    with torch.cuda.device_of(hidden):
+        kernels.score_kernel[(len(offsets) - 1,)](
+            *contiguous(hidden, weight, bias, norm_weight, shift, positions, offsets, targets, loss_weights),
+            *outputs, eps, temperature, **_constants(hidden, aggregate),
+        )  # fmt: skip
+    return outputs
 
 
-@triton.jit
-def _load_row(start, H: tl.constexpr, BLOCK: tl.constexpr):
-    columns = tl.arange(0, BLOCK)
-    return tl.load(start + columns, mask=columns < H, other=0.0).to(tl.float32)
+def _gradients(hidden: Tensor, positions: Tensor, offsets: Tensor, *_: Any) -> list[Tensor]:
+    """Of each step's row, each trace's head and each step's shift."""
+    steps, traces, width = positions.shape[0], offsets.shape[0] - 1, hidden.shape[1]
+    return [
+        hidden.new_empty(size, dtype=torch.float32) for size in ((steps, width), (traces, width), (steps,))
+    ]
 
 
-@triton.jit(do_not_specialize_on_alignment=_UNALIGNED)
-def _forward_kernel(
-    hidden, weight, bias, norm_weight, shift, positions, offsets, targets, loss_weights,
-    logits, scores, rewards, losses, summaries, tie_counts, eps, temperature,
-    AGGREGATE: tl.constexpr, H: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    trace = tl.program_id(0).to(tl.int64)
-    first, end = tl.load(offsets + trace), tl.load(offsets + trace + 1)
-    head = _load_row(weight, H, BLOCK)
-    if norm_weight is not None:
-        head *= _load_row(norm_weight, H, BLOCK)
-    head_bias = tl.load(bias).to(tl.float32)
-
-    # The least logit, the sum of log-scores, the sum of scores or the last logit.
-    summary = tl.full((), float("inf") if AGGREGATE == "min" else 0.0, tl.float32)
-    ties = tl.zeros((), tl.float32)
-    for step in range(first, end):
-        row = _load_row(hidden + tl.load(positions + step) * H, H, BLOCK)
-        logit = tl.sum(row * head)
-        if norm_weight is not None:
-            logit *= tl.rsqrt(tl.sum(row * row) / H + eps)
-        logit += head_bias
-        if shift is not None:
-            logit += tl.load(shift + step).to(tl.float32)
-        logit /= temperature
-        score = _sigmoid(logit)
-        tl.store(logits + step, logit)
-        tl.store(scores + step, score)
-
-        if targets is not None:
-            target, importance = tl.load(targets + step), tl.load(loss_weights + step)
-            entropy = -target * _log_sigmoid(logit) - (1 - target) * _log_sigmoid(-logit)
-            tl.store(losses + step, tl.where(importance == 0, 0.0, importance * entropy))
-
-        if AGGREGATE == "min":
-            ties = tl.where(logit < summary, 1.0, ties + (logit == summary).to(tl.float32))
-            summary = tl.minimum(summary, logit, propagate_nan=tl.PropagateNan.ALL)
-        elif AGGREGATE == "product":
-            summary += _log_sigmoid(logit)
-        elif AGGREGATE == "mean":
-            summary += score
-        else:
-            summary = logit
-
-    if AGGREGATE == "product":
-        reward = tl.exp(summary)
-    elif AGGREGATE == "mean":
-        reward = summary / tl.maximum(end - first, 1).to(tl.float32)
-    else:
-        reward = _sigmoid(summary)
-    tl.store(rewards + trace, tl.where(end > first, reward, float("nan")))
-    tl.store(summaries + trace, summary)
-    tl.store(tie_counts + trace, ties)
+@opaque("step_scores_backward", _gradients)
+def _backward(
+    hidden: Tensor, positions: Tensor, offsets: Tensor, targets: Tensor | None, loss_weights: Tensor | None,
+    weight: Tensor, norm_weight: Tensor | None, results: list[Tensor], grads: list[Tensor],
+    eps: float, temperature: float, aggregate: str,
+) -> list[Tensor]:  # fmt: skip
+    gradients = _gradients(hidden, positions, offsets)
+    with torch.cuda.device_of(hidden):
+        kernels.score_grad_kernel[(len(offsets) - 1,)](
+            *contiguous(hidden, weight, norm_weight, positions, offsets, targets, loss_weights),
+            *contiguous(*results, *grads), *gradients, eps, temperature, **_constants(hidden, aggregate),
+        )  # fmt: skip
+    return gradients
 
 
-@triton.jit(do_not_specialize_on_alignment=_UNALIGNED + _UNALIGNED_GRADS)
-def _backward_kernel(
-    hidden, weight, norm_weight, positions, offsets, targets, loss_weights, logits, summaries, tie_counts,
-    d_logits, d_scores, d_rewards, d_losses, d_rows, d_heads, d_shift, eps, temperature,
-    AGGREGATE: tl.constexpr, H: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    trace = tl.program_id(0).to(tl.int64)
-    first, end = tl.load(offsets + trace), tl.load(offsets + trace + 1)
-    summary, d_reward = tl.load(summaries + trace), tl.load(d_rewards + trace)
-    columns = tl.arange(0, BLOCK)
-    head = _load_row(weight, H, BLOCK)
-    if norm_weight is not None:
-        head *= _load_row(norm_weight, H, BLOCK)
-
-    d_head = tl.zeros((BLOCK,), tl.float32)
-    for step in range(first, end):
-        logit = tl.load(logits + step)
-        score, rest = _sigmoid(logit), _sigmoid(-logit)
-        if AGGREGATE == "min":
-            # Tied steps share the gradient, as in `torch.amin`.
-            slope = tl.where(logit == summary, score * rest / tl.load(tie_counts + trace), 0.0)
-        elif AGGREGATE == "product":
-            slope = tl.exp(summary) * rest
-        elif AGGREGATE == "mean":
-            slope = score * rest / (end - first).to(tl.float32)
-        else:
-            slope = tl.where(step == end - 1, score * rest, 0.0)
-        grad = tl.load(d_logits + step) + tl.load(d_scores + step) * score * rest + d_reward * slope
-        if targets is not None:
-            grad += (
-                tl.load(d_losses + step) * tl.load(loss_weights + step) * (score - tl.load(targets + step))
-            )
-        grad /= temperature
-        tl.store(d_shift + step, grad)
-
-        row = _load_row(hidden + tl.load(positions + step) * H, H, BLOCK)
-        d_row = grad * head
-        if norm_weight is not None:
-            inverse_rms = tl.rsqrt(tl.sum(row * row) / H + eps)
-            row *= inverse_rms
-            d_row = inverse_rms * (d_row - row * (tl.sum(d_row * row) / H))
-        d_head += grad * row
-        if d_rows is not None:
-            tl.store(d_rows + tl.cast(step, tl.int64) * H + columns, d_row, mask=columns < H)
-    tl.store(d_heads + trace * H + columns, d_head, mask=columns < H)
+def _constants(hidden: Tensor, aggregate: str) -> dict[str, Any]:
+    block = triton.next_power_of_2(max(hidden.shape[1], 32))
+    warps = min(max(block // 512, 1), 16)  # 16 values a thread, so a row stays in registers
+    return {"AGGREGATE": aggregate, "H": hidden.shape[1], "BLOCK": block, "num_warps": warps}
 
 
 class _ScoreSteps(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        norm_weight: Tensor | None,
-        shift: Tensor | None,
-        positions: Tensor,
-        offsets: Tensor,
-        targets: Tensor | None,
-        loss_weights: Tensor | None,
-        eps: float,
-        temperature: float,
-        aggregate: str,
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        steps, traces, width = len(positions), len(offsets) - 1, hidden.shape[1]
-        logits, scores, rewards, summaries, tie_counts = (
-            hidden.new_empty(size, dtype=torch.float32) for size in (steps, steps, traces, traces, traces)
-        )
-        losses = None if targets is None else torch.empty_like(logits)
-        block = triton.next_power_of_2(max(width, 32))
-        ctx.settings = {
-            "eps": eps,
-            "temperature": temperature,
-            "AGGREGATE": aggregate,
-            "H": width,
-            "BLOCK": block,
-            "num_warps": min(max(block // 512, 1), 16),  # 16 values a thread, so a row stays in registers
-        }
-        with torch.cuda.device_of(hidden):
-            _forward_kernel[(traces,)](
-                *contiguous(hidden, weight, bias, norm_weight, shift),
-                *contiguous(positions, offsets, targets, loss_weights),
-                logits, scores, rewards, losses, summaries, tie_counts, **ctx.settings,
-            )  # fmt: skip
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, norm_weight: Tensor | None,
+        shift: Tensor | None, positions: Tensor, offsets: Tensor, targets: Tensor | None,
+        loss_weights: Tensor | None, eps: float, temperature: float, aggregate: str,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+        inputs = hidden, positions, offsets, targets, loss_weights, weight, norm_weight
+        ctx.settings = eps, temperature, aggregate
+        logits, scores, rewards, losses, summaries, ties = _forward(*inputs, bias, shift, *ctx.settings)
         # ZeRO-3 empties and refills a parameter in place, so save it and not a view or a copy of it.
-        ctx.save_for_backward(
-            hidden,
-            weight,
-            norm_weight,
-            positions,
-            offsets,
-            targets,
-            loss_weights,
-            logits,
-            summaries,
-            tie_counts,
-        )
+        ctx.save_for_backward(*inputs, logits, summaries, ties)
+        ctx.shifted = shift is not None
         return logits, scores, rewards, losses
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        hidden, weight, norm_weight, positions, offsets = saved[:5]
-        steps, traces, width = len(positions), len(offsets) - 1, hidden.shape[1]
-        d_rows = hidden.new_empty((steps, width), dtype=torch.float32) if ctx.needs_input_grad[0] else None
-        d_heads = hidden.new_empty((traces, width), dtype=torch.float32)
-        d_shift = hidden.new_empty(steps, dtype=torch.float32)
-        with torch.cuda.device_of(hidden):
-            _backward_kernel[(traces,)](*contiguous(*saved, *grads), d_rows, d_heads, d_shift, **ctx.settings)
-
+    def backward(
+        ctx: Any, d_logits: Tensor, d_scores: Tensor, d_rewards: Tensor, d_losses: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        hidden, positions, offsets, targets, loss_weights, weight, norm_weight, *results = ctx.saved_tensors
+        d_rows, d_heads, d_shift = _backward(
+            hidden, positions, offsets, targets, loss_weights, weight, norm_weight,
+            results, [d_logits, d_scores, d_rewards, d_losses], *ctx.settings,
+        )  # fmt: skip
         # The kernel's head is `weight * norm_weight`.
         d_head = d_heads.sum(0)
         return (
-            None if d_rows is None else scatter_rows(d_rows, positions, hidden),
+            scatter_rows(d_rows, positions, hidden) if ctx.needs_input_grad[0] else None,
             d_head if norm_weight is None else d_head * norm_weight,
             d_shift.sum(0, keepdim=True),
             None if norm_weight is None else d_head * weight,
-            d_shift if ctx.needs_input_grad[4] else None,
+            d_shift if ctx.shifted else None,
             *[None] * 7,
         )
 
 
-# Takes and returns what `scores_torch.score_steps` does.
-score_steps = _ScoreSteps.apply
+def score_steps(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Takes and returns what `scores_torch.score_steps` does."""
+    return _ScoreSteps.apply(*args)

@@ -1,0 +1,215 @@
+"""Checks, then times, the kernels and tree attention on a GPU, with a random model of Qwen2.5-1.5B's shape.
+
+It needs only torch, triton and transformers: nothing is installed or downloaded. `--rehearse` runs the same
+code on the CPU with tiny sizes and Triton's interpreter; its figures mean nothing.
+"""
+
+# ruff: noqa: E402
+import argparse
+import copy
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+if "--rehearse" in sys.argv:
+    os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+sys.path[1:1] = [str(Path(__file__).parents[1] / folder) for folder in ("", "kernels")]
+
+import peers
+import torch
+from timing import header, medians, row, seconds
+from torch import Tensor
+from transformers import AutoModelForCausalLM, Qwen2Config
+
+from prm.model.backbone import Backbone
+from prm.model.cache import SegmentCache
+from prm_kernels import TreePlan, attention_path, step_logprobs, step_scores
+
+FULL = {
+    "vocab_size": 151_936,
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+}
+TINY = FULL | {"vocab_size": 300, "hidden_size": 96, "intermediate_size": 64, "num_hidden_layers": 2}
+
+
+class Bench:
+    def __init__(self, rehearse: bool) -> None:
+        self.device = torch.device("cpu" if rehearse else "cuda")
+        self.config = Qwen2Config(**TINY if rehearse else FULL, tie_word_embeddings=True)
+        self.step_tokens = 2 if rehearse else 32
+        self.traces = 2 if rehearse else 32
+        self.rounds = 1 if rehearse else 15
+        self.compile = partial(torch.compile, fullgraph=True, backend="aot_eager" if rehearse else "inductor")
+
+    def leaf(self, *shape: int, scale: float = 1.0) -> Tensor:
+        return (torch.randn(shape, device=self.device) * scale).bfloat16().requires_grad_()
+
+    def scores(self) -> None:
+        width, steps = self.config.hidden_size, 8 * self.traces
+        leaves = [self.leaf(steps * self.step_tokens, width), self.leaf(width, scale=width**-0.5)]
+        leaves += [self.leaf(1), self.leaf(width)]
+        positions = torch.arange(1, steps + 1, device=self.device) * self.step_tokens - 1
+        offsets = torch.arange(0, steps + 1, 8, device=self.device)
+        owners = torch.arange(steps, device=self.device) // 8
+        targets = torch.rand(steps, device=self.device)
+
+        def ours(hidden: Tensor, weight: Tensor, bias: Tensor, gain: Tensor) -> tuple[Tensor, ...]:
+            options = {"norm_weight": gain, "targets": targets, "backend": "triton", "check_values": False}
+            result = step_scores(hidden, positions, offsets, weight, bias, **options)
+            return result.loss, result.scores, result.rewards
+
+        def eager(hidden: Tensor, weight: Tensor, bias: Tensor, gain: Tensor) -> tuple[Tensor, ...]:
+            rows = hidden[positions].float()
+            rows = rows * torch.rsqrt(rows.square().mean(1, keepdim=True) + 1e-6) * gain
+            logits = (rows * weight).sum(1) + bias
+            loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, targets, reduction="sum")
+            scores = logits.sigmoid()
+            return loss, scores, scores.new_ones(self.traces).scatter_reduce(0, owners, scores, "amin")
+
+        self._kernel("`step_scores`", ours, eager, leaves)
+
+    def logprobs(self) -> None:
+        width, vocabulary, tokens = (
+            self.config.hidden_size,
+            self.config.vocab_size,
+            8 * self.traces * self.step_tokens,
+        )
+        leaves = [self.leaf(tokens, width), self.leaf(vocabulary, width, scale=width**-0.5)]
+        positions, targets = (
+            torch.arange(tokens, device=self.device),
+            torch.randint(vocabulary, (tokens,), device=self.device),
+        )
+        offsets = torch.arange(0, tokens + 1, self.step_tokens, device=self.device)
+
+        def ours(hidden: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+            result = step_logprobs(
+                hidden, weight, positions, targets, offsets, backend="triton", check_values=False
+            )
+            return result.steps.sum(), result.tokens
+
+        def eager(hidden: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+            chosen = (
+                (hidden @ weight.T).log_softmax(-1, dtype=torch.float32).gather(1, targets[:, None])[:, 0]
+            )
+            return chosen.sum(), chosen
+
+        self._kernel("`step_logprobs`", ours, eager, leaves)
+
+    def best_of_16(self) -> None:
+        with self.device:
+            plain = AutoModelForCausalLM.from_config(
+                self.config, dtype=torch.bfloat16, attn_implementation="sdpa"
+            ).eval()
+        cache = SegmentCache(Backbone(copy.deepcopy(plain)), capacity=2**30)
+        assert cache.backbone.uses_tree
+        width = self.config.hidden_size
+        weight, bias = (
+            torch.randn(width, device=self.device) * width**-0.5,
+            torch.zeros(1, device=self.device),
+        )
+        traces = [trace for _ in range(self.traces // 4 + 1) for trace in self._candidates()]
+
+        def ours() -> list[list[float]]:
+            cache.clear()
+            scores = {}
+            for readings in cache.read(traces, budget=4096):
+                hidden = torch.stack([entry.state for reading in readings for entry in reading.entries[1:]])
+                index = torch.arange(len(hidden), device=self.device)
+                flat = iter(
+                    step_scores(
+                        hidden, index, index.new_tensor([0, len(index)]), weight, bias
+                    ).scores.tolist()
+                )
+                scores |= {reading.number: [next(flat) for _ in reading.entries[1:]] for reading in readings}
+            return [scores[number] for number in range(len(traces))]
+
+        rivals = {"ours": ours, "padded SDPA": partial(peers.score, plain, weight, traces, 16)}
+        torch.testing.assert_close(*(work() for work in rivals.values()), atol=0.05, rtol=0)
+        path = attention_path(self.device, torch.bfloat16, width // self.config.num_attention_heads)
+        tree = len(TreePlan(traces))
+        padded = sum(
+            16 * max(sum(map(len, t)) for t in traces[i : i + 16]) for i in range(0, len(traces), 16)
+        )
+        self._time(
+            f"Best of 16 ({path}; {padded / tree:.2f} times the tokens when padded)", rivals, "padded SDPA"
+        )
+
+    def _candidates(self) -> list:
+        """A prompt of 256 tokens, and 16 answers of 4 to 12 steps of 16 to 64 tokens, all different."""
+
+        def segment(low: int, high: int) -> tuple[int, ...]:
+            length = int(torch.randint(low * self.step_tokens // 2, high * self.step_tokens // 2 + 1, ()))
+            return tuple(torch.randint(self.config.vocab_size, (length,)).tolist())
+
+        prompt = segment(16, 16)
+        return [[prompt, *(segment(1, 4) for _ in range(int(torch.randint(4, 13, ()))))] for _ in range(16)]
+
+    def _kernel(self, name: str, ours: Callable, eager: Callable, leaves: list[Tensor]) -> None:
+        def both_ways(function: Callable) -> tuple[Tensor, ...]:
+            outputs = function(*leaves)
+            return *(output.detach() for output in outputs), *torch.autograd.grad(outputs[0], leaves)
+
+        functions = {
+            "ours": ours,
+            "ours, compiled": self.compile(ours),
+            "eager": eager,
+            "eager, compiled": self.compile(eager),
+        }
+        expected = both_ways(eager)
+        for label, function in functions.items():
+            for actual, wanted in zip(both_ways(function), expected, strict=True):
+                error = (actual.float() - wanted.float()).norm() / wanted.float().norm()
+                assert error < 0.02, f"{name}, {label}: a relative error of {error:.3g}"
+        del expected, actual, wanted
+        self._time(f"{name} with backward", {k: partial(both_ways, f) for k, f in functions.items()}, "eager")
+        self._time(
+            f"{name}, forward",
+            {k: torch.no_grad()(partial(f, *leaves)) for k, f in functions.items()},
+            "eager",
+        )
+
+    def _time(self, name: str, rivals: dict[str, Callable[[], object]], peer: str) -> None:
+        peaks = {label: self._peak(work) for label, work in rivals.items()}
+        times = medians(
+            {label: partial(seconds, work) for label, work in rivals.items()}, self.rounds, quiet=True
+        )
+        for label, taken in times.items():
+            row(name, label, f"{1000 * taken:.3f}", f"{times[peer] / taken:.2f}", peaks[label])
+
+    def _peak(self, work: Callable[[], object]) -> str:
+        work()  # compiles and tunes
+        if self.device.type != "cuda":
+            return ""
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return f"{(torch.cuda.max_memory_allocated() - before) / 2**20:.0f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--rehearse", action="store_true")
+    args = parser.parse_args()
+    if not (args.rehearse or torch.cuda.is_available()):
+        parser.error("There is no GPU here. --rehearse tries the script on the CPU.")
+    print(
+        "A rehearsal on the CPU" if args.rehearse else torch.cuda.get_device_name(),
+        "with torch",
+        torch.__version__,
+    )
+    torch.manual_seed(0)
+    bench = Bench(args.rehearse)
+    header("Work, in bf16", "By", "Milliseconds", "Speed against the peer", "Peak MiB")
+    bench.scores()
+    bench.logprobs()
+    bench.best_of_16()
+
+
+if __name__ == "__main__":
+    main()

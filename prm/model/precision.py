@@ -1,0 +1,29 @@
+"""Putting a reward model on its device, in the precision that it will score in."""
+
+import torch
+
+from prm.errors import InputError
+from prm.model.config import Precision
+from prm.model.reward_model import RewardModel
+
+_HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def place(model: RewardModel, device: torch.device, precision: Precision) -> None:
+    """The head stays in fp32."""
+    if precision == "auto":
+        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        precision = "bf16" if has_bf16 else "fp32"
+    if precision == "int8":
+        if device.type != "cpu":
+            raise InputError(f"Precision int8 is for the CPU, but the device is {device}. Use bf16 there.")
+        from prm.model.int8 import quantize
+
+        quantize(model.backbone.model.base_model)
+    if precision in _HALF:
+        # Not `model.to`, which would also round the rotary embedding's frequencies.
+        for parameter in model.backbone.parameters():
+            parameter.data = parameter.data.to(_HALF[precision])
+    model.to(device)
+    if device.type != "cpu":
+        model.backbone.verify()  # attention and the kernels take other paths here
