@@ -1,5 +1,7 @@
 """Linear layers in 8-bit integers, for scoring on a CPU."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -19,21 +21,28 @@ def quantize(model: nn.Module) -> None:
 
 
 class Int8Linear(nn.Module):
-    """One scale for each output and one for each token, so that no score depends on its batch."""
+    """One scale for each output and one for each token, so that no score depends on its batch.
+
+    Inputs and weights are both rotated first. That leaves their product as it is, and spreads the few huge
+    features that would otherwise take up a token's whole range.
+    """
 
     @torch.no_grad()
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
         self.bias = layer.bias
+        self._rotation = _hadamard(math.gcd(layer.in_features, 16))
+        weight = self._rotate(layer.weight)
         # Seven bits: without VNNI, the CPU adds two products in 16 bits, which eight would overflow.
-        self._scales = layer.weight.abs().amax(1).clamp(min=1e-12) / 63
+        self._scales = weight.abs().amax(1).clamp(min=1e-12) / 63
         self._zeros = torch.zeros(len(self._scales), dtype=torch.long)
-        integers = (layer.weight / self._scales[:, None]).round().to(torch.int8)
+        integers = (weight / self._scales[:, None]).round().to(torch.int8)
         self._packed = torch.ops.onednn.qlinear_prepack(integers, None)
 
     def forward(self, states: Tensor) -> Tensor:
+        states = self._rotate(states)
         scales = states.abs().amax(-1, keepdim=True).clamp_(min=1e-12) / 127
-        integers = (states / scales).add_(128.5).to(torch.uint8)
+        integers = states.div_(scales).add_(128.5).to(torch.uint8)
         output = torch.ops.onednn.qlinear_pointwise(
             integers,
             1.0,
@@ -50,3 +59,13 @@ class Int8Linear(nn.Module):
             "",
         ).mul_(scales)
         return output if self.bias is None else output.add_(self.bias)
+
+    def _rotate(self, rows: Tensor) -> Tensor:
+        return (rows.reshape(-1, len(self._rotation)) @ self._rotation).view(rows.shape)
+
+
+def _hadamard(size: int) -> Tensor:
+    matrix = torch.ones(1, 1)
+    while len(matrix) < size:
+        matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
+    return matrix / math.sqrt(size)

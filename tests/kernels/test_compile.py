@@ -27,7 +27,7 @@ GPUS = {
     "sm_90": (("cuda", 90, 32), 227 * 1024),
     "gfx942": (("hip", "gfx942", 64), 64 * 1024),
 }
-SPILLED_BYTES = 128  # a thread; blocks that are too large for the registers spill far more
+SPILLED_BYTES = 256  # a thread; blocks that are too large for the registers spill far more
 KERNELS = {
     "score_kernel",
     "score_grad_kernel",

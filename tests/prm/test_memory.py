@@ -37,7 +37,7 @@ SHAPES = {
 
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_four_times_the_tokens_take_at_most_four_times_the_memory(shape, training, small_model, device, monkeypatch):
+def test_memory_is_linear_in_the_tokens(shape, training, small_model, device, monkeypatch):
     monkeypatch.setattr(chunks, "MAX_CHUNK_KEYS", 1)  # or a small tree would sit wholly below this floor
     backbone = Backbone(small_model(max_position_embeddings=2**15))
 

@@ -27,7 +27,7 @@ ALIGNMENT = 128
 # A block's rows, columns and depth, warps, and pipeline stages, for operands of two and of four bytes.
 # The first of each fits any GPU.
 BLOCKS = {
-    2: [(128, 128, 32, 8, 3), (128, 128, 64, 8, 3), (64, 128, 64, 4, 4)],
+    2: [(128, 128, 32, 8, 3), (128, 128, 64, 8, 3), (64, 128, 64, 8, 3)],
     4: [(64, 64, 16, 8, 3), (128, 64, 16, 8, 3)],
 }
 # A model's first batch of this many tokens times the candidates. A smaller one would mislead the choice.
