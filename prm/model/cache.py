@@ -106,9 +106,8 @@ class SegmentCache:
                 zip(steps, self.backbone.logprobs(plan, hidden, steps).steps.tolist(), strict=True)
             )
         # Copies, since a view would keep its whole batch alive.
-        memories = torch.split_with_sizes_copy(memory, [len(plan.spans[node]) for node in new])
-        states = torch.unbind_copy(hidden[plan.index([plan.ends[node] for node in new])])
-        assert memories is not None and states is not None
+        memories = torch.ops.aten.split_with_sizes_copy(memory, [len(plan.spans[node]) for node in new])
+        states = torch.ops.aten.unbind_copy(hidden[plan.index([plan.ends[node] for node in new])])
         tensors = dict(zip(new, zip(memories, states, strict=True), strict=True))
 
         for i, nodes in zip(pending, plan.paths, strict=True):

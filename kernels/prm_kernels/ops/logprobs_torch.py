@@ -56,7 +56,7 @@ def backward(
                 d_head.addmm_(tile.T, rows[part])
             if d_bias is not None:
                 d_bias[words] += tile.sum(0)
-        if d_weight is not None:
+        if d_weight is not None and d_head is not None:
             d_weight[words] = d_head
 
 

@@ -89,7 +89,7 @@ def backward(
                     _add_product(d_head, tile.T, rows[part], half, count)
                 if d_bias is not None:
                     d_bias[words] += tile.sum(0, dtype=torch.float32)
-            if d_weight is not None:
+            if d_weight is not None and d_head is not None:
                 d_weight[words] = d_head
 
 
