@@ -25,7 +25,7 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 
 from prm.model.backbone import Backbone
 from prm.model.cache import SegmentCache
-from prm_kernels import TreePlan, attention_path, step_logprobs, step_scores
+from prm_kernels import TreePlan, attention_path, step_logprobs, step_scores, tree_attention
 
 FULL = {
     "vocab_size": 151_936,
@@ -101,6 +101,18 @@ class Bench:
 
         self._kernel("`step_logprobs`", ours, eager, leaves)
 
+    def check_attention(self) -> None:
+        """The half-precision path, forward and backward, against SDPA in fp32."""
+        plan = TreePlan(self._candidates(), self.device)
+        leaves = [self.leaf(len(plan), heads, 128) for heads in (12, 2, 2)]
+        slope = torch.randn(len(plan), 12, 128, device=self.device)
+        results = []
+        for dtype in (torch.bfloat16, torch.float32):
+            output = tree_attention(*(leaf.to(dtype) for leaf in leaves), plan)
+            results.append([output, *torch.autograd.grad((output * slope).sum(), leaves)])
+        for actual, wanted in zip(*results, strict=True):
+            assert (actual.float() - wanted.float()).norm() < 0.02 * wanted.float().norm()
+
     def best_of_16(self) -> None:
         with self.device:
             plain = AutoModelForCausalLM.from_config(
@@ -116,7 +128,6 @@ class Bench:
         traces = [trace for _ in range(self.traces // 4 + 1) for trace in self._candidates()]
 
         def ours() -> list[list[float]]:
-            cache.clear()
             scores = {}
             for readings in cache.read(traces, budget=4096):
                 hidden = torch.stack([entry.state for reading in readings for entry in reading.entries[1:]])
@@ -127,6 +138,7 @@ class Bench:
                     ).scores.tolist()
                 )
                 scores |= {reading.number: [next(flat) for _ in reading.entries[1:]] for reading in readings}
+            cache.clear()  # now, so that the next run's peak counts what the cache holds
             return [scores[number] for number in range(len(traces))]
 
         rivals = {"ours": ours, "padded SDPA": partial(peers.score, plain, weight, traces, 16)}
@@ -208,6 +220,7 @@ def main() -> None:
     header("Work, in bf16", "By", "Milliseconds", "Speed against the peer", "Peak MiB")
     bench.scores()
     bench.logprobs()
+    bench.check_attention()
     bench.best_of_16()
 
 

@@ -4,6 +4,7 @@ import ctypes
 import multiprocessing
 import re
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -21,8 +22,8 @@ Work = Callable[[], object]
 
 def measure(prepare: Callable[..., Work], *args: object) -> tuple[float, float]:
     """Seconds, and the MiB by which the work raised the resident memory at its peak."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(_measure, (prepare, *args))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measure, prepare, *args).result()
 
 
 def _measure(prepare: Callable[..., Work], *args: object) -> tuple[float, float]:

@@ -37,6 +37,7 @@ AT_ITS_BEST = {"one at a time": (1, False), "sorted by length": (8, True)}
 class Bench:
     def __init__(self, args: argparse.Namespace, folder: Path) -> None:
         self.args, self.data, self.folder = args, args.data, folder
+        self.long_rounds = max(1, args.rounds - 1)
         model, self.tokenizer = load_language_model(workloads.MODEL)
         reward_model = RewardModel(model, HeadConfig())
         torch.manual_seed(0)
@@ -49,7 +50,7 @@ class Bench:
     def best_of_8(self) -> None:
         items = workloads.best_of_8(self.data, self.args.problems)
         # One call, so that sorting by length has every trace to choose from.
-        times = self._race([items], {"padded batches of 8": (8, False), **AT_ITS_BEST})
+        times = self._race([items], {"padded batches of 8": (8, False), **AT_ITS_BEST}, self.long_rounds)
         self._report("Best of 8", times, ["padded batches of 8"])
         self._report("Best of 8", times, list(AT_ITS_BEST))
 
@@ -71,7 +72,7 @@ class Bench:
             StepExample(self.scorer.encode(item).segments, [float(right)] * len(item.steps), right)
             for item, right in workloads.training(self.data)
         ]
-        examples = [examples[0]] * 8 + examples  # one update to warm up
+        examples = [StepExample([(1, 2), (3,)], [1.0], True)] * 8 + examples  # one update to warm up
         rows = []
         for example in examples:
             labels = [-100] * len(example.segments[0])
@@ -101,7 +102,7 @@ class Bench:
             assert result["version"] == "1.13.0"
             return result["seconds"]
 
-        self._report("Training", medians({"ours": ours, "TRL 1.13.0": trl}, self.args.rounds), ["TRL 1.13.0"])
+        self._report("Training", medians({"ours": ours, "TRL 1.13.0": trl}, self.long_rounds), ["TRL 1.13.0"])
 
     def rollouts(self) -> None:
         config = SamplingConfig(temperature=1.0, max_new_tokens=48)
@@ -135,7 +136,7 @@ class Bench:
             # A draw that falls on a boundary can go either way.
             same = sum(a == b for a, b in zip(*sampled.values(), strict=True))
             print(f"  {same} of {len(sampled['ours'])} rollouts are the same", file=sys.stderr)
-            assert same >= 0.5 * len(sampled["ours"])
+            assert same >= 0.9 * len(sampled["ours"])
 
         ways = {
             "`generate`, a call a trace": traces,
@@ -143,7 +144,7 @@ class Bench:
         }
         rivals = {"ours": ours} | {name: partial(theirs, calls) for name, calls in ways.items()}
         times = medians({name: partial(seconds, work) for name, work in rivals.items()}, self.args.rounds)
-        self._report("8 rollouts from each prefix", times, list(ways))
+        self._report("8 rollouts of up to 48 tokens from each prefix", times, list(ways))
 
     def int8(self) -> None:
         items = workloads.unrelated(self.data)
@@ -204,7 +205,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="see docs/speed.md")
     parser.add_argument("--trl", type=Path, required=True, help="a folder with TRL 1.13.0 installed in it")
     parser.add_argument("--only", nargs="+", choices=[*RACES, *OTHERS], default=[*RACES, *OTHERS])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="best of 8 and training get one fewer")
     parser.add_argument("--problems", type=int, default=6, help="for best of 8; the file has 100")
     args = parser.parse_args()
     if not (args.data / "gsm8k").is_dir():

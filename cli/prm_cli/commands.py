@@ -102,7 +102,7 @@ def evaluate(args: Namespace, recipe: Recipe) -> Summary:
 def serve(args: Namespace, recipe: Recipe) -> Summary:
     from prm_serve.server import serving
 
-    with serving(args.model, recipe.serve, os.environ.pop("PRM_ADMIN_KEY", None)) as url:
+    with serving(args.model, recipe.service, os.environ.pop("PRM_ADMIN_KEY", None)) as url:
         print(json.dumps({"url": url}) if args.json else f"Serving at {url}", flush=True)
         threading.Event().wait()
     return None

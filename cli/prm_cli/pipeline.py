@@ -25,6 +25,9 @@ from prm_cli.run_folder import RUN_FORMAT_VERSION, open_run
 from prm_train.reward_model import train_prm
 from prm_train.warm_start import warm_start
 
+# These change how fast a stage runs, and not what it makes.
+PACE = {"sampling": {"batch_size", "cache_mb"}, "scorer": {"batch_tokens", "cache_mb"}}
+
 
 class Pipeline:
     def __init__(self, recipe: Recipe, problems: Splits, out: Path) -> None:
@@ -50,7 +53,9 @@ class Pipeline:
         content = hashlib.sha256(repr(self.problems).encode()).hexdigest()[:16]
         with open_run(self.out) as folder:
             for name, keys, output, work in plan:
-                settings = self.recipe.model_dump(mode="json", include=keys) | {"problems": content}
+                settings = self.recipe.model_dump(mode="json", include=keys, exclude=PACE) | {
+                    "problems": content
+                }
                 summary[name] = folder.stage(name, settings, output, work)
             summary["seconds"] = round(sum(summary[name]["seconds"] for name, *_ in plan), 1)
             write_json(self.out / "summary.json", summary)

@@ -49,6 +49,12 @@ class Recipe(Settings):
     serve: ServeConfig = ServeConfig()
     selfplay: SelfPlayConfig | None = None
 
+    @property
+    def service(self) -> ServeConfig:
+        """`serve`, with the `scorer` settings that it does not give itself."""
+        inherited = self.scorer.model_fields_set - self.serve.model_fields_set
+        return self.serve.model_copy(update=self.scorer.model_dump(include=inherited))
+
 
 def shipped_recipes() -> dict[str, Path]:
     package = Path(__file__).parent

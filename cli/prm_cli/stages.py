@@ -78,7 +78,7 @@ def self_play(
     config = recipe.selfplay or SelfPlayConfig()
     # Nobody else needs to find this service, so by default it does not compete for a known port.
     port = recipe.serve.port if "port" in recipe.serve.model_fields_set else 0
-    serve = recipe.serve.model_copy(update={"models_dir": out, "port": port})
+    serve = recipe.service.model_copy(update={"models_dir": out, "port": port})
     out.mkdir(exist_ok=True)
     with ExitStack() as stack:
         with progress("Serve", 1) as bar:

@@ -150,19 +150,24 @@ def key_index(runs: Sequence[Run]) -> Tensor:
 
 
 def pack(
-    traces: Sequence[Segments], budget: int, known: Callable[[Segments], int] = lambda _: 0
+    traces: Sequence[Segments],
+    budget: int,
+    known: Callable[[Segments], int] = lambda _: 0,
+    order: Iterable[int] | None = None,
 ) -> Iterator[list[int]]:
     """Group trace numbers so that each group has at most `budget` tokens to compute, relatives together.
 
-    A trace longer than the budget is grouped only with traces that add no token to it. `known` is asked
-    about a group's traces only after the previous group was handed out, so it may learn from that one.
+    A group may grow to twice the prefix that its traces share, or a long prompt would be read again for each
+    of them. `known` is asked about a group's traces only after the previous group was handed out, so it may
+    learn from that one.
     """
     group: list[int] = []
     root, used = _Node(), 0
-    for number in sorted(range(len(traces)), key=lambda i: [tuple(segment) for segment in traces[i]]):
-        trace = traces[number]
-        _, added = root.extend(trace, known(trace))
-        if used and added and used + added > budget:
+    for number in by_prefix(traces) if order is None else order:
+        trace, skipped = traces[number], known(traces[number])
+        _, added = root.extend(trace, skipped)
+        shared = sum(map(len, trace[skipped:])) - added
+        if used and added and used + added > max(budget, 2 * shared):
             yield group
             group, root, used = [], _Node(), 0
             _, added = root.extend(trace, known(trace))
@@ -170,3 +175,8 @@ def pack(
         used += added
     if group:
         yield group
+
+
+def by_prefix(traces: Sequence[Segments]) -> list[int]:
+    """The trace numbers, with relatives side by side."""
+    return sorted(range(len(traces)), key=lambda i: [tuple(segment) for segment in traces[i]])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from prm.model.padded import padded_batches, padded_forward
+from prm.model.padded import Fused, padded_batches, padded_forward
 from prm.model.states import Logprobs, States
 from prm_kernels import Segments, StepLogprobs, TreePlan, pack, step_logprobs, tree_attention
 
@@ -36,7 +36,7 @@ class Backbone(nn.Module):
         self._window = getattr(config, "sliding_window", None)
         self._scale = 1 / getattr(config, "logits_scaling", 1.0)
         self._softcap = getattr(config, "final_logit_softcapping", None)
-        self._length_dependent = _depends_on_length(getattr(config, "rope_parameters", None) or {})
+        self.length_dependent = _depends_on_length(getattr(config, "rope_parameters", None) or {})
         self._warned = False
         self.uses_tree = True
         self.verify()
@@ -55,7 +55,7 @@ class Backbone(nn.Module):
         if self.uses_tree and not self._warned:
             self._warned = True
             log.warning("Using padded batches for traces longer than the sliding window of %d.", self._window)
-        return self._padded(plan, logprobs, temperature)
+        return self._padded(plan, logprobs, temperature, self._fused if self.uses_tree else None)
 
     def shares(self, longest: int) -> bool:
         """Whether a batch whose longest trace has so many tokens takes the tree path."""
@@ -65,7 +65,7 @@ class Backbone(nn.Module):
         """Groups of at most `budget` tokens to compute, on the path that the longest trace takes."""
         if self.shares(max((sum(map(len, trace)) for trace in traces), default=0)):
             return pack(traces, budget)
-        return padded_batches(traces, 1 if self._length_dependent else budget)
+        return padded_batches(traces, 1 if self.length_dependent else budget)
 
     def costs(self, plan: TreePlan) -> list[int]:
         """The tokens computed for each trace. A shared segment is charged to the first that needs it."""
@@ -93,13 +93,20 @@ class Backbone(nn.Module):
     ) -> StepLogprobs:
         """Of the tokens of these nodes, none of which may be a prompt or known."""
         tokens = plan.tokens(nodes)
+        positions = plan.index([plan.predecessors[token] for token in tokens])
+        offsets = plan.offsets(len(plan.spans[node]) for node in nodes)
+        return self._fused(hidden, positions, plan.input_ids[plan.index(tokens)], offsets, temperature)
+
+    def _fused(
+        self, hidden: Tensor, positions: Tensor, targets: Tensor, offsets: Tensor, temperature: float
+    ) -> StepLogprobs:
         head = self.model.get_output_embeddings()
         return step_logprobs(
             hidden,
             head.weight,
-            plan.index([plan.predecessors[token] for token in tokens]),
-            plan.input_ids[plan.index(tokens)],
-            plan.offsets(len(plan.spans[node]) for node in nodes),
+            positions,
+            targets,
+            offsets,
             bias=head.bias,
             scale=self._scale,
             softcap=self._softcap,
@@ -129,9 +136,11 @@ class Backbone(nn.Module):
             distinct.steps.index_select(0, plan.index([nodes[node] for node in steps])),
         )
 
-    def _padded(self, plan: TreePlan, logprobs: bool, temperature: float) -> tuple[States, Logprobs | None]:
+    def _padded(
+        self, plan: TreePlan, logprobs: bool, temperature: float, fused: Fused | None = None
+    ) -> tuple[States, Logprobs | None]:
         self.release()
-        return padded_forward(self.model, plan, logprobs, temperature, row_by_row=self._length_dependent)
+        return padded_forward(self.model, plan, logprobs, temperature, self.length_dependent, fused)
 
     def _attend_with(self, implementation: str) -> None:
         if self.model.config._attn_implementation != implementation:
@@ -140,7 +149,7 @@ class Backbone(nn.Module):
     def _obstacle(self) -> str | None:
         if self.model.config.model_type not in TREE_MODEL_TYPES:
             return f"the model type {self.model.config.model_type!r} has not been tested with them"
-        if self._length_dependent:
+        if self.length_dependent:
             return "the model's rotary embedding depends on the sequence's length"
         return None if self._passes_probe() else "they did not reproduce the model's own output"
 

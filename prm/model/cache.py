@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from prm.model.backbone import Backbone
 from prm_kernels import Segments, TreePlan, pack, tree_attention
+from prm_kernels.tree import by_prefix
 
 # Python's own share, rounded up: an entry's objects, and a token id with its place in a tuple.
 ENTRY_BYTES = 1536
@@ -65,13 +66,27 @@ class SegmentCache:
         if (weights := _fingerprint(self.backbone)) != self._weights:
             self.clear()
             self._weights = weights
-        for group in pack(traces, budget, lambda trace: len(self._find(trace))):
+        for group in pack(traces, budget, lambda trace: len(self._find(trace)), self._schedule(traces)):
             paths = [self._find(traces[number]) for number in group]
             computed, finite = self._complete([traces[number] for number in group], paths)
             # An overflow can spread to a prefix within its batch, and must not reach later calls through it.
             if finite:
                 self._keep(paths)
             yield list(map(Reading, group, paths, computed))
+
+    def _schedule(self, traces: Sequence[Segments]) -> list[int]:
+        """Traces that are mostly here go first, and are dropped last.
+
+        Otherwise a call slightly too large for the cache pushes each one out just before it is needed.
+        """
+        paths = [self._find(trace) for trace in traces]
+        cold = [
+            2 * sum(len(entry.memory) for entry in path) <= sum(map(len, trace))
+            for trace, path in zip(traces, paths, strict=True)
+        ]
+        order = sorted(by_prefix(traces), key=cold.__getitem__)
+        self._keep([paths[number] for number in reversed(order)])
+        return order
 
     def _find(self, trace: Segments) -> list[Entry]:
         path: list[Entry] = []

@@ -21,7 +21,7 @@ def quantize(model: nn.Module) -> None:
 
 
 class Int8Linear(nn.Module):
-    """One scale for each output and one for each token, so that no score depends on its batch.
+    """One scale for each output and one for each token, so that no token is rounded by its neighbours' range.
 
     Inputs and weights are both rotated first. That leaves their product as it is, and spreads the few huge
     features that would otherwise take up a token's whole range.

@@ -1,6 +1,6 @@
 """The plain path, for models that cannot take a prefix tree: every trace is a row of a padded batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 
 import torch
@@ -9,7 +9,10 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from prm.model.states import Logprobs, States
-from prm_kernels import Segments, TreePlan
+from prm_kernels import Segments, StepLogprobs, TreePlan
+
+# `step_logprobs` with the model's own head: states, positions, targets, offsets and temperature.
+Fused = Callable[[Tensor, Tensor, Tensor, Tensor, float], StepLogprobs]
 
 
 def padded_batches(traces: Sequence[Segments], budget: int) -> Iterator[list[int]]:
@@ -24,30 +27,45 @@ def padded_batches(traces: Sequence[Segments], budget: int) -> Iterator[list[int
 
 
 def padded_forward(
-    model: PreTrainedModel, plan: TreePlan, logprobs: bool, temperature: float, row_by_row: bool
+    model: PreTrainedModel,
+    plan: TreePlan,
+    logprobs: bool,
+    temperature: float,
+    row_by_row: bool,
+    fused: Fused | None,
 ) -> tuple[States, Logprobs | None]:
+    """Without `fused`, log-probabilities come from the model's own logits, all held at once."""
     rows = [plan.input_ids[plan.index(plan.tokens(path))] for path in plan.paths]
     segments = [[len(plan.spans[node]) for node in path] for path in plan.paths]
     hidden: list[Tensor] = []
     tokens: list[Tensor] = []
     for batch in [[row] for row in rows] if row_by_row else [rows]:
+        ids = pad_sequence(batch, batch_first=True)
         mask = pad_sequence([torch.ones_like(row) for row in batch], batch_first=True)
-        inputs = {"input_ids": pad_sequence(batch, batch_first=True), "attention_mask": mask}
-        output = model(**inputs, use_cache=False, output_hidden_states=True, logits_to_keep=int(not logprobs))
+        inputs = {"input_ids": ids, "attention_mask": mask, "use_cache": False}
+        if fused:
+            states = model.base_model(**inputs).last_hidden_state
+        else:
+            output = model(**inputs, output_hidden_states=True, logits_to_keep=int(not logprobs))
+            states = output.hidden_states[-1]
         if logprobs:
             prompts = plan.index([lengths[0] for lengths in segments[len(hidden) :][: len(batch)]])
-            wanted = (mask.bool() & (torch.arange(mask.shape[1], device=plan.device) >= prompts[:, None]))[
-                :, 1:
-            ]
-            distribution = (output.logits[:, :-1][wanted].float() / temperature).log_softmax(-1)
-            tokens.append(distribution.gather(1, inputs["input_ids"][:, 1:][wanted][:, None])[:, 0])
-        hidden.append(output.hidden_states[-1][mask.bool()])
+            in_steps = mask.bool() & (torch.arange(mask.shape[1], device=plan.device) >= prompts[:, None])
+            wanted, targets = in_steps[:, 1:], ids[in_steps]
+            if fused:
+                positions = torch.arange(len(targets), device=plan.device)
+                offsets = plan.offsets([len(targets)])
+                tokens.append(fused(states[:, :-1][wanted], positions, targets, offsets, temperature).tokens)
+            else:
+                distribution = (output.logits[:, :-1][wanted].float() / temperature).log_softmax(-1)
+                tokens.append(distribution.gather(1, targets[:, None])[:, 0])
+        hidden.append(states[mask.bool()])
 
     stops = iter(accumulate(length for lengths in segments for length in lengths))
     ends = [stop - 1 for lengths in segments for stop in [next(stops) for _ in lengths][1:]]
-    states = States(torch.cat(hidden), plan.index(ends), [lengths[1:] for lengths in segments])
+    result = States(torch.cat(hidden), plan.index(ends), [lengths[1:] for lengths in segments])
     if not logprobs:
-        return states, None
+        return result, None
     chosen = torch.cat(tokens)
-    owners = torch.repeat_interleave(plan.index([length for steps in states.lengths for length in steps]))
-    return states, Logprobs(chosen, chosen.new_zeros(len(ends)).index_add(0, owners, chosen))
+    owners = torch.repeat_interleave(plan.index([length for steps in result.lengths for length in steps]))
+    return result, Logprobs(chosen, chosen.new_zeros(len(ends)).index_add(0, owners, chosen))

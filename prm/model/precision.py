@@ -5,6 +5,7 @@ import torch
 from prm.errors import InputError
 from prm.model.config import Precision
 from prm.model.reward_model import RewardModel
+from prm_kernels import TreePlan
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -19,7 +20,16 @@ def place(model: RewardModel, device: torch.device, precision: Precision) -> Non
             raise InputError(f"Precision int8 is for the CPU, but the device is {device}. Use bf16 there.")
         from prm.model.int8 import quantize
 
-        quantize(model.backbone.model.base_model)
+        language_model = model.backbone.model
+        quantize(language_model.base_model)
+        try:
+            with torch.no_grad():
+                model(TreePlan([[(1,), (2,)]]))
+        except AttributeError:
+            name = type(language_model).__name__
+            raise InputError(
+                f"Precision int8 does not suit {name}, which reads its layers' weights."
+            ) from None
     if precision in _HALF:
         # Not `model.to`, which would also round the rotary embedding's frequencies.
         for parameter in model.backbone.parameters():

@@ -107,21 +107,31 @@ class Scorer:
         self, entries: Sequence[Encoded | Failed], aggregate: Aggregate
     ) -> list[tuple[Scored | Failed, Usage]]:
         """Each entry's result and cost. A shared segment is charged to the first trace that needs it."""
+        with self._lock:
+            outcomes = self._score(entries, aggregate)
+            for number, (entry, (result, _)) in enumerate(zip(entries, outcomes, strict=True)):
+                # An overflow in one trace can spread to others in its batch.
+                if len(entries) > 1 and isinstance(entry, Encoded) and isinstance(result, Failed):
+                    (outcomes[number],) = self._score([entry], aggregate)
+        return outcomes
+
+    def _score(
+        self, entries: Sequence[Encoded | Failed], aggregate: Aggregate
+    ) -> list[tuple[Scored | Failed, Usage]]:
         outcomes: dict[int, tuple[Scored | Failed, Usage]] = {
             number: (entry, Usage()) for number, entry in enumerate(entries) if isinstance(entry, Failed)
         }
         good = [(number, entry) for number, entry in enumerate(entries) if isinstance(entry, Encoded)]
-        with self._lock:
-            # A trace that needs the padded path must not take the others there.
-            for shared in (True, False):
-                part = [pair for pair in good if self.model.backbone.shares(pair[1].tokens) == shared]
-                batches = self._cached if shared and self.config.cache_mb else self._afresh
-                for group, output, costs in batches([entry.segments for _, entry in part], aggregate):
-                    scores = iter(output.scores.tolist())
-                    for i, reward, cost in zip(group, output.rewards.tolist(), costs, strict=True):
-                        number, entry = part[i]
-                        result = self._result([next(scores) for _ in entry.segments[1:]], reward, entry)
-                        outcomes[number] = result, Usage(tokens=entry.tokens, computed_tokens=cost)
+        # A trace that needs the padded path must not take the others there.
+        for shared in (True, False):
+            part = [pair for pair in good if self.model.backbone.shares(pair[1].tokens) == shared]
+            batches = self._cached if shared and self.config.cache_mb else self._afresh
+            for group, output, costs in batches([entry.segments for _, entry in part], aggregate):
+                scores = iter(output.scores.tolist())
+                for i, reward, cost in zip(group, output.rewards.tolist(), costs, strict=True):
+                    number, entry = part[i]
+                    result = self._result([next(scores) for _ in entry.segments[1:]], reward, entry)
+                    outcomes[number] = result, Usage(tokens=entry.tokens, computed_tokens=cost)
         return [outcomes[number] for number in range(len(entries))]
 
     def _cached(self, traces: list[Segments], aggregate: Aggregate) -> Iterator[_Batch]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from prm.errors import InputError
 from prm.model.cache import SegmentCache
 from prm_kernels import Segments
 
@@ -145,3 +146,20 @@ class PlainDecoder:
         )
         self._cache = output.cache
         return output.logits[:, -1].float()
+
+
+@torch.no_grad()
+def check_plain_decoding(model: PreTrainedModel) -> None:
+    """Refuse a model whose cache or padding works another way, before it samples from a wrong context."""
+    training = model.training
+    model.eval()
+    try:
+        decoder = PlainDecoder(model, [(1, 2, 3), (4,)])
+        decoder.advance(*torch.tensor([[1], [5]], device=model.device))
+        expected = model(torch.tensor([[4, 5]], device=model.device)).logits[:, -1].float()
+        works = bool((decoder.logits - expected).norm() <= 0.01 * expected.norm())
+    except (AttributeError, TypeError, RuntimeError):
+        works = False
+    model.train(training)
+    if not works:
+        raise InputError(f"{type(model).__name__} cannot be sampled in process. Serve it, and give its URL.")

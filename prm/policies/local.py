@@ -16,7 +16,7 @@ from prm.model.cache import SegmentCache
 from prm.model.encoder import text_ids
 from prm.model.loading import context_length, default_device, load_language_model
 from prm.policies.base import Completion, Request, SamplingConfig
-from prm.policies.decoding import Decoder, PlainDecoder, SharedDecoder
+from prm.policies.decoding import Decoder, PlainDecoder, SharedDecoder, check_plain_decoding
 from prm.policies.tokens import PolicyCodec, end_ids
 
 
@@ -40,6 +40,10 @@ class LocalPolicy:
         self.cache = SegmentCache(self._backbone, config.cache_mb * 2**20)
         self._context = context_length(model)
         self._end = end_ids(model, tokenizer)
+        # Where the rotary embedding depends on the length, the longest row would set it for all.
+        self._batch_size = 1 if self._backbone.length_dependent else config.batch_size
+        if not self._backbone.uses_tree:
+            check_plain_decoding(model)
 
     @classmethod
     def load(cls, name: str | Path, config: SamplingConfig) -> Self:
@@ -62,8 +66,8 @@ class LocalPolicy:
         rows.sort(key=lambda row: len(row.prefix))  # less padding; a request's rows stay in order
         completions: list[list[Completion]] = [[] for _ in requests]
         try:
-            for start in range(0, len(rows), self.config.batch_size):
-                batch = rows[start : start + self.config.batch_size]
+            for start in range(0, len(rows), self._batch_size):
+                batch = rows[start : start + self._batch_size]
                 for row, completion in zip(batch, self._sample(batch, requests), strict=True):
                     completions[row.request].append(completion)
                 if done:

@@ -19,7 +19,7 @@ from prm.errors import InputError
 from prm.model.config import ScorerConfig
 from prm.model.folders import content_hash
 from prm.scoring import Failed, ScoreRequest, Scores, Served
-from prm_serve.batching import Work, score_together
+from prm_serve.batching import ADMITTED_BATCHES, Work, score_together
 from prm_serve.config import ServeConfig
 from prm_serve.swapping import AdminKey, Pointer
 
@@ -61,7 +61,7 @@ class Service:
         self._swapping = asyncio.Lock()
         # One thread each: neither a tokeniser nor a model may be used by two at once.
         self._encoding, self._inference = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._score_batch.set_max_batch_size(config.batch_tokens)
+        self._score_batch.set_max_batch_size(ADMITTED_BATCHES * config.batch_tokens)
         self._score_batch.set_batch_wait_timeout_s(config.batch_wait_ms / 1000)
 
     @api.get("/health")

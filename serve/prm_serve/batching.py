@@ -9,6 +9,9 @@ from prm.scoring import Aggregate, Failed, Scores
 if TYPE_CHECKING:
     from prm.model.scorer import Encoded, Scorer
 
+# Only the scorer knows which tokens are new, so it is handed several batches' worth to merge and divide.
+ADMITTED_BATCHES = 8
+
 
 @dataclass(frozen=True)
 class Work:
@@ -22,7 +25,7 @@ class Work:
     def size(self) -> int:
         """Capped, because Ray refuses anything above a batch's budget; the scorer divides such a request."""
         tokens = sum(entry.tokens for entry in self.entries if not isinstance(entry, Failed))
-        return max(1, min(tokens, self.scorer.config.batch_tokens))
+        return max(1, min(tokens, ADMITTED_BATCHES * self.scorer.config.batch_tokens))
 
 
 def score_together(batch: Sequence[Work]) -> list[Scores]:

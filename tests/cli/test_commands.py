@@ -35,6 +35,13 @@ def test_an_override_keeps_its_section_s_defaults():
     assert load_recipe(None, [("selfplay.label.rollouts", 4)]).selfplay.label.problems == 64
 
 
+def test_the_service_follows_the_scorer_s_settings_unless_it_has_its_own():
+    service = load_recipe(
+        None, [("scorer", {"cache_mb": 1, "batch_tokens": 2}), ("serve.cache_mb", 3)]
+    ).service
+    assert (service.cache_mb, service.batch_tokens) == (3, 2)
+
+
 def test_held_out_problems_are_not_trained_on(tmp_path, problems_file):
     twice = tmp_path / "twice.jsonl"
     twice.write_text(problems_file.read_text() * 2)

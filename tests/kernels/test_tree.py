@@ -49,7 +49,7 @@ def test_packing_keeps_every_trace_and_the_budget(seed, random_traces):
     assert sorted(number for group in groups for number in group) == list(range(len(traces)))
     for group in groups:
         longest = max(sum(map(len, traces[number])) for number in group)
-        assert len(TreePlan([traces[number] for number in group])) <= max(50, longest)
+        assert len(TreePlan([traces[number] for number in group])) <= max(50, 2 * longest)
 
 
 def test_packing_brings_relatives_together():
@@ -58,8 +58,13 @@ def test_packing_brings_relatives_together():
 
 
 def test_packing_counts_only_new_tokens_and_learns_from_earlier_groups():
-    traces = [[(1,) * 50, (step,) * 2] for step in range(7)]
+    traces = [[(1,) * 4, (step,) * 3] for step in range(7)]
     groups = []
-    for group in pack(traces, budget=6, known=lambda _: int(bool(groups))):
+    for group in pack(traces, budget=9, known=lambda _: int(bool(groups))):
         groups.append(group)
     assert groups == [[0], [1, 2, 3], [4, 5, 6]]
+
+
+def test_a_prompt_longer_than_the_budget_is_still_shared():
+    traces = [[(1,) * 100, (step,) * 10] for step in range(20)]
+    assert [len(group) for group in pack(traces, budget=64)] == [10, 10]

@@ -50,6 +50,13 @@ def test_the_least_recently_used_goes_first_and_from_its_end(cache):
     assert [cost(cache, trace) for trace in (A, C, B)] == [0, 0, 3]
 
 
+def test_calls_slightly_too_large_for_the_cache_still_mostly_hit(cache):
+    traces = [[(first, second) * 20, (4,)] for first in range(4) for second in range(5)]
+    read(cache, *traces)
+    cache.capacity = cache.size * 9 // 10
+    assert [cost(cache, *traces, budget=41) <= 3 * 41 for _ in range(4)] == [True] * 4
+
+
 def test_a_trace_too_large_to_keep_pushes_nothing_out(cache):
     read(cache, A)
     cache.capacity = cache.size * 2

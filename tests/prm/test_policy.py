@@ -78,6 +78,21 @@ def test_rows_that_share_prefixes_and_leave_keep_their_own_context(model_type, c
         assert completion.logprobs == pytest.approx(logprobs[-len(completion.token_ids) :].tolist(), abs=1e-4)
 
 
+def test_a_long_neighbour_does_not_stretch_a_row_s_rotary_embedding(small_model):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [8.0] * 4, "original_max_position_embeddings": 12}
+    model = small_model(vocab_size=27, rope_parameters={"rope_type": "longrope", "factor": 4.0, **factors})
+    policy = LocalPolicy(model, tiny_tokenizer(), SamplingConfig(max_new_tokens=4))
+    short, long = Request("1 + 1"), Request("1 + " * 20)
+    assert policy.generate([short, long])[0] == policy.generate([short])[0]
+
+
+def test_a_model_that_would_lose_its_context_is_refused(small_model):
+    model = small_model("bloom")
+    model.register_forward_pre_hook(lambda _, ids, rest: (ids, rest | {"cache": None}), with_kwargs=True)
+    with pytest.raises(InputError, match="cannot be sampled in process"):
+        LocalPolicy(model, tiny_tokenizer(), SamplingConfig())
+
+
 def test_a_shared_prefix_is_read_once_and_a_finished_row_no_more(tiny_folder):
     policy = load(tiny_folder, batch_size=5)
     read = []

@@ -177,3 +177,15 @@ def test_a_damaged_checkpoint_is_a_load_error(make_prm, name, content, cause):
         (folder / name).write_text(content)
     with pytest.raises(InputError, match=cause):
         Scorer.load(folder)
+
+
+@pytest.mark.parametrize("cache_mb", [0, 1])
+def test_an_overflow_fails_only_its_own_trace(make_prm, cache_mb):
+    scorer = Scorer.load(make_prm(), cache_mb=cache_mb)
+    good, bad = ({"prompt": "1 + 1", "steps": [step]} for step in ("2", "9"))
+    expected = scorer.score([good])[0].scores
+    with torch.no_grad():
+        embedding = scorer.model.backbone.model.get_input_embeddings()
+        embedding.weight[scorer.encoder.tokenizer.encode("9")[0]] = torch.inf
+    results = scorer.score([good, bad])
+    assert results[0].scores == pytest.approx(expected, abs=1e-5) and results[1].error.code == "not_finite"
