@@ -1,17 +1,18 @@
-"""The one way to start a local Ray: private, authenticated, and silent towards the network."""
+"""The one way to a Ray: the user's own, or a local one that is private and silent towards the network."""
 
 import logging
 import os
 import secrets
 import signal
 import site
+import socket
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from prm.errors import PRMError
+from prm.errors import InputError, PRMError
 from prm.processes import descendants, kill
 
 
@@ -19,13 +20,16 @@ from prm.processes import descendants, kill
 def local_ray() -> Iterator[None]:
     """Run a Ray of our own for the block, and leave none of its processes behind.
 
-    Ray reads these settings at import, so import it only inside the block. This changes the environment of
-    the process for good, `HOME` included: give Ray a process of its own.
+    Ray reads these settings at import, so import it only inside the block, and use one block in a process.
+    The environment, `HOME` included, is changed until the block ends.
     """
     if "ray" in sys.modules:
         raise PRMError("Ray was imported before local_ray(), too early to keep it off the network.")
     # Socket paths are limited to about 100 bytes, which a deep TMPDIR would exceed.
-    with tempfile.TemporaryDirectory(prefix="prm-", dir="/tmp", ignore_cleanup_errors=True) as home:
+    with (
+        tempfile.TemporaryDirectory(prefix="prm-", dir="/tmp", ignore_cleanup_errors=True) as home,
+        _own_environment(),
+    ):
         _isolate(Path(home))
         import ray
 
@@ -49,6 +53,51 @@ def local_ray() -> Iterator[None]:
             finally:
                 # Ray's workers and agents outlive its shutdown by some seconds.
                 kill(started)
+
+
+@contextmanager
+def joined_ray(address: str) -> Iterator[None]:
+    """Use the user's running Ray for the block, and leave it running."""
+    if address == "local":
+        raise InputError("For a Ray on this machine, give a number of workers and no cluster.")
+    with _own_environment():
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        if address.rpartition(":")[0] in ("127.0.0.1", "localhost"):
+            os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        _knock(address)
+        import ray
+
+        on_sigterm = signal.getsignal(signal.SIGTERM)
+        try:
+            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+        except Exception as error:  # of authentication, versions or the network; they share no base class
+            raise PRMError(f"Cannot join the Ray at {address}: {error}") from None
+        if callable(on_sigterm):
+            signal.signal(signal.SIGTERM, on_sigterm)
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+def _knock(address: str) -> None:
+    """Ray would try a wrong address for minutes."""
+    if address != "auto":
+        host, _, port = address.removeprefix("ray://").rpartition(":")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        except (OSError, ValueError, OverflowError) as error:
+            raise InputError(f"No Ray answers at {address} ({error}). Give its head as HOST:PORT.") from None
+
+
+@contextmanager
+def _own_environment() -> Iterator[None]:
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
 
 
 def _isolate(home: Path) -> None:

@@ -12,7 +12,7 @@ class InputError(PRMError):
 
 
 class ServiceError(PRMError):
-    """The scoring service refused a request or could not be reached."""
+    """The scoring service, or a model's server, refused a request or could not be reached."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)

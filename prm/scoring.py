@@ -5,7 +5,7 @@ from typing import Any, Literal, Protocol, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from prm.data.records import Prompt
+from prm.data.records import Prompt, Solution, Trace
 from prm.errors import InputError, PRMError, describe
 
 Aggregate = Literal["min", "product", "last", "mean"]
@@ -26,6 +26,12 @@ class Item(BaseModel):
         if (self.steps is None) == (self.response is None):
             raise ValueError("give either `steps` or `response`")
         return self
+
+    @classmethod
+    def of(cls, record: Solution | Trace) -> Self:
+        if isinstance(record, Trace):
+            return cls(prompt=record.prompt, steps=record.completions)
+        return cls(prompt=record.prompt, steps=record.steps, response=record.response)
 
 
 class ScoreRequest(BaseModel):

@@ -1,6 +1,7 @@
 """The base of every config, and the seeds derived from one."""
 
 import hashlib
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
@@ -15,3 +16,11 @@ def derive_seed(seed: int, *purpose: object) -> int:
     """An independent 63-bit seed for each purpose, the same in every process."""
     digest = hashlib.blake2b(repr((seed, *purpose)).encode(), digest_size=8).digest()
     return int.from_bytes(digest) >> 1
+
+
+def differences(old: Any, new: Any, key: str = "") -> list[str]:
+    """Each stored setting that is now another, in words."""
+    if isinstance(old, dict) and isinstance(new, dict) and not key.endswith(".extra"):
+        # A key that only one side has comes from another release, not from the user.
+        return [line for k in old if k in new for line in differences(old[k], new[k], f"{key}.{k}")]
+    return [] if old == new else [f"{key[1:]} was {old!r} and is now {new!r}"]

@@ -1,57 +1,86 @@
 """What each command does. Inputs are checked first, and torch and Ray are imported only after that."""
 
 import json
+import logging
 import os
+import sys
 import threading
 from argparse import Namespace
-from itertools import groupby
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from prm.client import Client
-from prm.data.files import require_new
-from prm.data.readers import read_items, read_problems, read_solutions, read_traces
-from prm.errors import InputError, PRMError
-from prm.evaluation.first_error import evaluate_traces
-from prm.progress import console, progress
-from prm.scoring import Failed, StepScorer
+from prm.data.export import as_trl
+from prm.data.files import require_new, write_lines
+from prm.data.readers import Reader
+from prm.data.records import Problem, Solution, Trace
+from prm.errors import InputError
+from prm.scoring import Failed, Item, StepScorer
+from prm.verifiers import base
+from prm.verifiers.named import open_verifier
 from prm_cli.problems import load_splits
 from prm_cli.recipe import Recipe
+from prm_cli.scoring import scored
 from prm_train.config import WarmStartConfig
 
-Summary = dict[str, Any] | None
+log = logging.getLogger(__name__)
 
-SCORE_CHUNK = 256
+Summary = dict[str, Any] | None
 
 
 def run(args: Namespace, recipe: Recipe) -> Summary:
     if recipe.policy is None:
         raise InputError("No policy is named. Give --policy POLICY, or `policy` in the recipe.")
-    problems = load_splits(recipe.problems, recipe.seed)
+    problems = load_splits(recipe.problems, recipe.seed, recipe.data)
     from prm_cli.pipeline import Pipeline
 
     return Pipeline(recipe, problems, args.out).run()
 
 
 def label(args: Namespace, recipe: Recipe) -> Summary:
-    require_new(args.out, folder=False)
-    problems = read_problems(args.problems) if args.problems else []
-    solutions = read_solutions(args.traces) if args.traces else []
-    from prm_cli import stages
+    if not (args.out or args.dry_run):
+        raise InputError("Give --out FILE, or --dry-run.")
+    from prm.labelling.run import label_to_file, project
 
-    with stages.solving(args.policy, recipe) as solver:
-        labeller = stages.labeller(solver, recipe)
-        if problems:
-            return stages.write_labels(labeller, labeller.label_problems(problems), args.out)
-        samples = [solver.adopt(problem, item) for problem, item in solutions]
-        groups = [list(group) for _, group in groupby(samples, key=lambda sample: sample.problem)]
-        return stages.write_labels(labeller, labeller.label_samples(groups), args.out)
+    reader = Reader(args.problems or args.traces, recipe.data)
+    records, setup = reader.problems() if args.problems else reader.answered(), recipe.labelling(args.policy)
+    summary = project(records, setup) if args.dry_run else label_to_file(records, setup, args.out)
+    return summary.model_dump() | {"skipped_rows": reader.skipped}
+
+
+def convert(args: Namespace, recipe: Recipe) -> Summary:
+    reader, written = Reader(args.data, recipe.data), 0
+
+    def lines() -> Iterator[str]:
+        nonlocal written
+        for record in as_trl(reader.traces()) if args.to == "trl" else reader.records():
+            written += 1
+            yield record.model_dump_json(exclude_none=True)
+
+    if args.out is None:
+        sys.stdout.flush()
+        sys.stdout.buffer.writelines(f"{line}\n".encode() for line in lines())  # UTF-8 in any locale
+        sys.stdout.buffer.flush()
+        return None
+    require_new(args.out, folder=False)
+    write_lines(args.out, lines())
+    return {"rows": written, "skipped_rows": reader.skipped}
+
+
+def grade(args: Namespace, recipe: Recipe) -> Summary:
+    with open_verifier(recipe.verifier) as verifier:
+        for solution in Reader(args.data, recipe.data).answered(prompts=False):
+            problem = Problem.model_construct(prompt=solution.prompt, answer=solution.answer or "")
+            print(json.dumps({"verdict": base.grade(verifier, problem, solution.text)}))
+    return None
 
 
 def train(args: Namespace, recipe: Recipe) -> Summary:
     require_new(args.out, folder=True)
     if args.objective == "sft":
         return _fine_tune(args, recipe)
-    traces = read_traces(args.data)
+    traces = list(Reader(args.data, recipe.data).traces())
     from prm_cli.stages import job
     from prm_train.reward_model import train_prm
 
@@ -59,7 +88,7 @@ def train(args: Namespace, recipe: Recipe) -> Summary:
 
 
 def _fine_tune(args: Namespace, recipe: Recipe) -> Summary:
-    problems = read_problems(args.data)
+    problems = list(Reader(args.data, recipe.data).problems())
     config = recipe.warm_start or WarmStartConfig()
     held_out = recipe.problems.validation if config.target_accuracy else 0
     if len(problems) <= held_out:
@@ -69,34 +98,51 @@ def _fine_tune(args: Namespace, recipe: Recipe) -> Summary:
 
     work = job(recipe, "Warm start", args.out)
     return warm_start(
-        args.model, problems[held_out:], problems[:held_out], config, recipe.sampling, work
+        args.model, problems[held_out:], problems[:held_out], config, recipe.sampling, work, recipe.verifier
     ).model_dump()
 
 
 def score(args: Namespace, recipe: Recipe) -> Summary:
-    items = read_items(args.data)
-    scorer = _scorer(args.model, recipe)
-    versions, failed = set(), 0
-    with progress("Score", len(items)) as bar:
-        for start in range(0, len(items), SCORE_CHUNK):
-            scores = scorer.score(items[start : start + SCORE_CHUNK], args.aggregate)
-            versions.add(scores.model_version)
-            if len(versions) > 1:
-                raise PRMError(
-                    f"The service changed its model after {start} traces; the rest are not scored."
-                )
-            for result in scores:
-                failed += isinstance(result, Failed)
-                print(result.model_dump_json())
-            bar.advance(len(scores))
+    items = list(map(Item.of, Reader(args.data, recipe.data).solutions()))
+    failed = 0
+    for result in scored(_scorer(args.model, recipe), items, args.aggregate):
+        failed += isinstance(result, Failed)
+        print(result.model_dump_json())
     if failed:
-        console.print(f"{failed} of {len(items)} traces could not be scored; their lines hold an `error`.")
+        log.warning("%d of %d traces could not be scored; their lines hold an `error`.", failed, len(items))
     return None
 
 
 def evaluate(args: Namespace, recipe: Recipe) -> Summary:
-    traces = read_traces(args.data)
-    return {"first_error": evaluate_traces(_scorer(args.model, recipe), traces).model_dump()}
+    if args.report:
+        require_new(args.report, folder=False)
+    reader = Reader(args.data, recipe.data)
+    records = list(reader.records())
+    traces, solutions = (
+        [r for r in records if isinstance(r, Trace)],
+        [r for r in records if isinstance(r, Solution)],
+    )
+    if not (traces or solutions):
+        raise InputError(f"{args.data} holds only problems. Evaluation needs labelled traces, or candidates.")
+    from prm.model.folders import find_checkpoint
+    from prm_cli import evaluation
+
+    pools = evaluation.as_pools(solutions)
+    with open_verifier(recipe.verifier) as verifier:
+        scorer = _scorer(args.model, recipe)
+        folder = None if isinstance(scorer, Client) else find_checkpoint(args.model)
+        seen = evaluation.overlap([record.prompt for record in records], folder)
+        summary = (
+            evaluation.on_traces(scorer, traces) if traces else evaluation.on_pools(scorer, pools, verifier)
+        )
+    if args.report:
+        from prm_cli.report.page import write_report
+
+        facts = {"Problems that were in the training data": "not known" if seen is None else str(seen)}
+        trained = {"PRM": folder} if folder else {}
+        write_report(args.report, f"A PRM on {Path(args.data).name}", facts, summary, trained)
+    summary.get("first_error", {}).pop("examples", None)
+    return summary | {"problems_in_training": seen, "skipped_rows": reader.skipped}
 
 
 def serve(args: Namespace, recipe: Recipe) -> Summary:
@@ -110,8 +156,8 @@ def serve(args: Namespace, recipe: Recipe) -> Summary:
 
 def selfplay(args: Namespace, recipe: Recipe) -> Summary:
     require_new(args.out, folder=True)
-    problems = read_problems(args.problems)
-    replay = read_traces(args.replay) if args.replay else []
+    problems = list(Reader(args.problems, recipe.data).problems())
+    replay = list(Reader(args.replay).traces()) if args.replay else []
     from prm_cli.stages import self_play
 
     return self_play(args.policy, args.model, problems, replay, recipe, args.out)

@@ -15,11 +15,19 @@ from prm.progress import console
 from prm_cli import commands
 from prm_cli.parser import build_parser, overrides
 from prm_cli.recipe import load_recipe
-from prm_cli.report import plain_report, run_report
 
 _EXTRAS = {
-    "model": {"torch", "transformers", "peft", "safetensors", "numpy", "huggingface_hub", "tokenizers"},
-    "train": {"deepspeed", "datasets"},
+    "model": {
+        "torch",
+        "transformers",
+        "peft",
+        "safetensors",
+        "numpy",
+        "huggingface_hub",
+        "tokenizers",
+        "jinja2",
+    },
+    "train": {"deepspeed", "datasets", "pyarrow"},
     "serve": {"ray", "psutil", "fastapi"},
     "wandb": {"wandb"},
 }
@@ -28,8 +36,10 @@ _EXTRAS = {
 def main(argv: list[str] | None = None) -> int:
     args, rest = build_parser().parse_known_args(argv)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    handler = RichHandler(console=console, show_time=False, show_path=False)
-    for package in ("prm", "prm_train"):
+    handler: logging.Handler = RichHandler(console=console, show_time=False, show_path=False)
+    if not console.is_terminal:
+        handler = logging.StreamHandler()  # one line a message, which a log can be searched for
+    for package in ("prm", "prm_train", "prm_cli"):
         logging.getLogger(package).handlers = [handler]
     # Unwinding the stack is what stops child processes and removes half-written files.
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -63,6 +73,11 @@ def _run(args: Namespace, rest: list[str]) -> None:
         return
     if args.json:
         print(json.dumps(summary))
+        return
+    from prm_cli.report.terminal import evaluation_report, plain_report, run_report
+
+    if args.handler == "evaluate":
+        Console().print(evaluation_report(summary))
     elif args.handler == "run":
         Console().print(run_report(summary))
         print(f"\nEverything is in {args.out}; the figures are in {args.out / 'summary.json'}.")

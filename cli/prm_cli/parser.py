@@ -1,10 +1,11 @@
 """The commands and their flags."""
 
 import re
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import Any, get_args
 
+from prm.labelling.config import Strategy
 from prm.scoring import Aggregate
 from prm_cli.recipe import parse_overrides
 
@@ -23,6 +24,8 @@ def build_parser() -> ArgumentParser:
         sub.add_argument("--config", default=config, help="a YAML file, or a shipped recipe's name")
         sub.add_argument("--json", action="store_true", help="print the summary as one JSON object")
         _shortcut(sub, "--seed", "seed", int)
+        if name not in ("quickstart", "serve"):
+            _data_flags(sub)
         return sub
 
     sub = command(
@@ -35,12 +38,30 @@ def build_parser() -> ArgumentParser:
     _shortcut(sub, "--problems", "problems.source", str)
     _shortcut(sub, "--policy", "policy", str)
 
-    sub = command("label", "Label steps with Math-Shepherd rollouts.")
+    sub = command("label", "Label steps with rollouts. A rerun continues where it stopped.")
     source = sub.add_mutually_exclusive_group(required=True)
     source.add_argument("--problems", metavar="FILE", help="problems to sample traces for")
     source.add_argument("--traces", metavar="FILE", help="given solutions, each with its problem's answer")
-    sub.add_argument("--policy", required=True, help="a folder or a Hub name")
-    sub.add_argument("--out", type=Path, required=True, metavar="FILE")
+    sub.add_argument(
+        "--policy", required=True, help="a folder, a Hub name or an OpenAI-compatible server's URL"
+    )
+    sub.add_argument("--out", type=Path, metavar="FILE")
+    sub.add_argument("--dry-run", action="store_true", help="project tokens and hours from a small pilot")
+    sub.add_argument("--strategy", dest=f"{_KEY}label.strategy", choices=get_args(Strategy))
+    _shortcut(sub, "--budget", "label.budget", int)
+    _shortcut(sub, "--workers", "label.workers", int)
+    _shortcut(sub, "--cluster", "label.cluster", str)
+    _shortcut(sub, "--judge", "label.judge.model", str)
+    _shortcut(sub, "--verifier", "verifier", str)
+
+    sub = command("convert", "Any supported file as our own JSON Lines, or as TRL's.")
+    sub.add_argument("data", metavar="FILE")
+    sub.add_argument("--to", choices=("ours", "trl"), default="ours")
+    sub.add_argument("--out", type=Path, metavar="FILE", help="by default, standard output")
+
+    sub = command("grade", "Judge responses against their answers: one JSON line each, in input order.")
+    sub.add_argument("--data", required=True, metavar="FILE")
+    _shortcut(sub, "--verifier", "verifier", str)
 
     sub = command("train", "Train a PRM with DeepSpeed.")
     sub.add_argument("--data", required=True, metavar="FILE", help="labelled traces")
@@ -57,13 +78,15 @@ def build_parser() -> ArgumentParser:
 
     for name, purpose, handler in (
         ("score", "Score traces: one JSON line each, in input order.", "score"),
-        ("eval", "First-error F1 on labelled traces.", "evaluate"),
+        ("eval", "First-error metrics on labelled traces, or best of N on candidates.", "evaluate"),
     ):
         sub = command(name, purpose, handler)
         sub.add_argument("--model", required=True, help="a folder, a Hub name or a service's URL")
         sub.add_argument("--data", required=True, metavar="FILE")
         if name == "score":
             sub.add_argument("--aggregate", choices=get_args(Aggregate), default="min")
+        else:
+            sub.add_argument("--report", type=Path, metavar="FILE", help="also write an HTML page")
 
     sub = command("serve", "Serve a PRM with Ray Serve, until interrupted.")
     sub.add_argument("--model", required=True, help="a folder or a Hub name")
@@ -82,10 +105,30 @@ def build_parser() -> ArgumentParser:
 def overrides(args: Namespace, rest: list[str]) -> list[tuple[str, Any]]:
     """The recipe keys that the command line sets, as dotted words or through flags."""
     flags = [(k.removeprefix(_KEY), v) for k, v in vars(args).items() if k.startswith(_KEY) and v is not None]
-    given = parse_overrides(rest) + flags
+    columns = [(f"data.columns.{ours}", theirs) for ours, theirs in getattr(args, "column", [])]
+    given = parse_overrides(rest) + flags + columns
     if getattr(args, "objective", None) == "sft":
         return [(re.sub(r"^train\b", "warm_start", key), value) for key, value in given]
     return given
+
+
+def _data_flags(parser: ArgumentParser) -> None:
+    def column(text: str) -> tuple[str, str]:
+        ours, _, theirs = text.partition("=")
+        if not (ours and theirs):
+            raise ArgumentTypeError("write it as prompt=NAME")
+        return ours, theirs
+
+    parser.add_argument(
+        "--column", type=column, action="append", default=[], metavar="OURS=YOURS", help="such as prompt=task"
+    )
+    parser.add_argument(
+        "--skip-bad-rows",
+        dest=f"{_KEY}data.skip_bad_rows",
+        action="store_const",
+        const=True,
+        help="and count them",
+    )
 
 
 def _shortcut(parser: ArgumentParser, flag: str, key: str, kind: type) -> None:

@@ -6,27 +6,33 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from prm.data import arithmetic
 from prm.data.files import atomic, write_json
-from prm.data.readers import read_traces
-from prm.evaluation.best_of_n import best_of_n
-from prm.evaluation.first_error import compare
+from prm.data.readers import Reader
+from prm.errors import PRMError
+from prm.labelling.run import label_to_file
+from prm.labelling.workers import LABEL_PACE, SAMPLING_PACE
 from prm.model.loading import load_language_model
 from prm.model.scorer import Scorer
 from prm.model.tiny import tiny_policy
+from prm.policies.named import open_solver
 from prm.policies.samples import Sample, Solver, accuracy, count_outcomes
 from prm.progress import progress
 from prm.settings import derive_seed
-from prm_cli import stages
+from prm_cli import evaluation, stages
 from prm_cli.problems import Splits
 from prm_cli.recipe import GENERATED, TINY, Recipe
-from prm_cli.report import write_report
+from prm_cli.report.page import write_report
+from prm_cli.report.terminal import run_facts
 from prm_cli.run_folder import RUN_FORMAT_VERSION, open_run
 from prm_train.reward_model import train_prm
 from prm_train.warm_start import warm_start
 
 # These change how fast a stage runs, and not what it makes.
-PACE = {"sampling": {"batch_size", "cache_mb"}, "scorer": {"batch_tokens", "cache_mb"}}
+PACE: dict[str, Any] = {
+    "sampling": SAMPLING_PACE,
+    "label": LABEL_PACE,
+    "scorer": {"batch_tokens", "cache_mb"},
+}
 
 
 class Pipeline:
@@ -37,7 +43,12 @@ class Pipeline:
     def run(self) -> dict[str, Any]:
         plan = [
             # name, the recipe's keys that it is first to use, its output, its work
-            ("warm_start", {"seed", "policy", "sampling", "warm_start"}, "policy", self._warm_start),
+            (
+                "warm_start",
+                {"seed", "policy", "sampling", "verifier", "warm_start"},
+                "policy",
+                self._warm_start,
+            ),
             ("label", {"label"}, "labels.jsonl", self._label),
             ("train", {"train"}, "prm", self._train),
             ("evaluate", {"evaluate", "scorer"}, None, self._evaluate),
@@ -59,7 +70,9 @@ class Pipeline:
                 summary[name] = folder.stage(name, settings, output, work)
             summary["seconds"] = round(sum(summary[name]["seconds"] for name, *_ in plan), 1)
             write_json(self.out / "summary.json", summary)
-            write_report(self.out / "report.html", summary)
+            trained = {"Warm start": self.policy, "PRM": self.prm, "Self-play": self.out / "selfplay"}
+            title = f"The run {self.out.resolve().name}"
+            write_report(self.out / "report.html", title, run_facts(summary), summary["evaluate"], trained)
         return summary
 
     def _warm_start(self) -> dict[str, Any]:
@@ -75,45 +88,42 @@ class Pipeline:
                 return {"updates": 0}
             job = stages.job(recipe, "Warm start", self.policy)
             train, validation = self.problems.train, self.problems.validation
-            return warm_start(name, train, validation, recipe.warm_start, recipe.sampling, job).model_dump()
+            return warm_start(
+                name, train, validation, recipe.warm_start, recipe.sampling, job, recipe.verifier
+            ).model_dump()
 
     def _label(self) -> dict[str, Any]:
-        with stages.solving(self.policy, self.recipe) as solver:
-            labeller = stages.labeller(solver, self.recipe)
-            return stages.write_labels(labeller, labeller.label_problems(self.problems.train), self.labels)
+        summary = label_to_file(self.problems.train, self.recipe.labelling(self.policy), self.labels)
+        if summary.remaining_problems:
+            raise PRMError("The run stops here. To train on the labels so far, give them to `prm train`.")
+        return summary.model_dump()
 
     def _train(self) -> dict[str, Any]:
         job = stages.job(self.recipe, "Train PRM", self.prm)
-        return train_prm(self.policy, read_traces(self.labels), self.recipe.train, job).model_dump()
+        return train_prm(self.policy, list(Reader(self.labels).traces()), self.recipe.train, job).model_dump()
 
     def _evaluate(self) -> dict[str, Any]:
-        with stages.solving(self.policy, self.recipe) as solver:
+        with open_solver(self.policy, self.recipe.sampling, self.recipe.verifier) as solver:
             groups, greedy = self._held_out(solver)
-        scorer = Scorer.load(self.prm, **self.recipe.scorer.model_dump())
-        results = []
-        with progress("Score", len(groups)) as bar:
-            for group in groups:
-                results.append(scorer.score([sample.item for sample in group]).results)
-                bar.advance()
-        first_error = None
-        if self.recipe.problems.source == GENERATED:
-            true = [
-                arithmetic.first_error(sample.problem.prompt, sample.steps) if sample.decided else "unknown"
-                for group in groups
-                for sample in group
-            ]
-            first_error = compare([result for scored in results for result in scored], true).model_dump()
-        return {
-            "samples": count_outcomes(sample.outcome for group in groups for sample in group),
-            "best_of_n": best_of_n(groups, results, greedy).model_dump(),
-            "first_error": first_error,
+            scorer = Scorer.load(self.prm, **self.recipe.scorer.model_dump())
+            figures = evaluation.on_samples(
+                scorer, groups, solver.verifier, self.recipe.problems.source == GENERATED
+            )
+        solved = figures["pools"]["accuracy"]
+        headline = {way: solved[way] for way in ("one_sample", "majority", "oracle")} | {
+            "n": self.recipe.evaluate.n,
+            "greedy": accuracy(greedy),
+            "likelihood": solved.get("likelihood", 0.0),  # absent if no sample has an answer
+            "prm": solved["best_min"],
         }
+        samples = count_outcomes(sample.outcome for group in groups for sample in group)
+        return {"samples": samples, "best_of_n": headline} | figures
 
     def _self_play(self) -> dict[str, Any]:
         out = self.out / "selfplay"
-        replay = read_traces(self.labels)
+        replay = list(Reader(self.labels).traces())
         summary = stages.self_play(self.policy, self.prm, self.problems.train, replay, self.recipe, out)
-        with stages.solving(out / "policy", self.recipe) as solver:
+        with open_solver(out / "policy", self.recipe.sampling, self.recipe.verifier) as solver:
             groups, greedy = self._held_out(solver)
         return summary | {
             "samples": count_outcomes(sample.outcome for group in groups for sample in group),

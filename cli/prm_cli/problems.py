@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 from prm.data import arithmetic
-from prm.data.readers import read_problems
+from prm.data.readers import DataConfig, Reader
 from prm.data.records import Problem, prompt_text
 from prm.errors import InputError
 from prm_cli.recipe import GENERATED, ProblemsConfig
@@ -17,7 +17,7 @@ class Splits:
     test: list[Problem]
 
 
-def load_splits(config: ProblemsConfig, seed: int) -> Splits:
+def load_splits(config: ProblemsConfig, seed: int, data: DataConfig | None = None) -> Splits:
     held_out = config.test + config.validation
     if config.source is None:
         raise InputError("No problems are named. Give --problems FILE, or problems.source in the recipe.")
@@ -26,7 +26,7 @@ def load_splits(config: ProblemsConfig, seed: int) -> Splits:
             raise InputError(f"Set problems.train; at most {arithmetic.MAX_PROBLEMS} problems are generated.")
         problems = arithmetic.generate(held_out + config.train, seed)
     else:
-        problems = read_problems(config.source)
+        problems = list(Reader(config.source, data).problems())
     distinct = {prompt_text(problem.prompt): problem for problem in problems}
     problems = [
         problem

@@ -8,11 +8,13 @@ import yaml
 from pydantic import Field, ValidationError
 
 from prm.data.files import read_text
+from prm.data.readers import DataConfig
 from prm.errors import InputError, describe
-from prm.labelling.shepherd import LabelConfig
+from prm.labelling.config import LabelRunConfig
+from prm.labelling.workers import Setup
 from prm.model.config import ScorerConfig
 from prm.policies.base import SamplingConfig
-from prm.settings import Settings
+from prm.settings import Settings, derive_seed
 from prm_serve.config import ServeConfig
 from prm_train.config import SelfPlayConfig, TrainConfig, WarmStartConfig
 
@@ -38,16 +40,21 @@ class Recipe(Settings):
     seed: int = Field(0, ge=0, lt=2**63)
     threads: int | None = Field(None, ge=1)
     wandb_project: str | None = None
+    data: DataConfig = DataConfig()
+    verifier: str = Field("math", description="or module:function")
     problems: ProblemsConfig = ProblemsConfig()
     policy: str | None = Field(None, description=f"a folder, a Hub name, or `{TINY}`")
     sampling: SamplingConfig = SamplingConfig()
     warm_start: WarmStartConfig | None = None
-    label: LabelConfig = LabelConfig()
+    label: LabelRunConfig = LabelRunConfig()
     train: TrainConfig = TrainConfig()
     scorer: ScorerConfig = ScorerConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
     serve: ServeConfig = ServeConfig()
     selfplay: SelfPlayConfig | None = None
+
+    def labelling(self, policy: str | Path) -> Setup:
+        return Setup(str(policy), self.sampling, self.label, self.verifier, derive_seed(self.seed, "label"))
 
     @property
     def service(self) -> ServeConfig:

@@ -11,7 +11,9 @@ from typing import Any
 
 from prm.data.files import read_text, remove, require_new, write_json
 from prm.errors import InputError
+from prm.labelling.journal import journal_path
 from prm.progress import console
+from prm.settings import differences
 
 RUN_FORMAT_VERSION = 1
 RECORD_FILE = "run.json"
@@ -29,7 +31,7 @@ class RunFolder:
         """The stage's summary: remembered if it has finished with these settings, or else by doing it."""
         record = self._stages.get(name, {})
         if "summary" in record:
-            if changed := _differences(record["settings"], settings):
+            if changed := differences(record["settings"], settings):
                 raise InputError(
                     f"{self.path} holds a {name} stage made with other settings: {'; '.join(changed)}. "
                     "Use another --out."
@@ -39,9 +41,10 @@ class RunFolder:
             console.print(f"Already done: {name}")
             return dict(record["summary"])
         if output and record:
-            # An unfinished stage starts again; a killed one may also have left a draft.
-            for path in (self.path / output, *self.path.glob(f".{output}.*.partial")):
-                remove(path)
+            # Labelling goes on from its journal. Any other stage starts again, and may have left a draft.
+            if not journal_path(self.path / output).exists():
+                for path in (self.path / output, *self.path.glob(f".{output}.*.partial")):
+                    remove(path)
         elif output and (self.path / output).exists():
             raise InputError(f"{self.path / output} was not made by this run. Move it, or use another --out.")
         self._stages[name] = {"settings": settings}
@@ -81,10 +84,3 @@ def open_run(path: Path) -> Iterator[RunFolder]:
         yield RunFolder(path)
     finally:
         os.close(lock)
-
-
-def _differences(old: Any, new: Any, key: str = "") -> list[str]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        # A key that only one side has comes from another release, not from the user.
-        return [line for k in old if k in new for line in _differences(old[k], new[k], f"{key}.{k}")]
-    return [] if old == new else [f"{key[1:]} was {old!r} and is now {new!r}"]

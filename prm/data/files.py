@@ -1,43 +1,17 @@
-"""Rows in from files and the Hub; files and folders out, whole or not at all."""
+"""Small files in; files and folders out, whole or not at all."""
 
 import codecs
 import json
 import os
-import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel
 
 from prm.errors import InputError, PRMError
-
-Row = dict[str, Any]
-
-# owner/name, then an optional :config and :split
-_HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]*))?(?::([\w.-]+))?")
-_FILE_SUFFIXES = (".jsonl", ".json", ".csv", ".parquet", ".gz", ".txt")
-
-
-def read_rows(source: str | Path) -> Iterator[tuple[str, Row]]:
-    """Each row of a JSON Lines file, a JSON array or a Hub data set, with its place for error messages."""
-    path = Path(source)
-    hub = _HUB_NAME.fullmatch(str(source))
-    if hub and not path.exists() and not path.parent.is_dir() and path.suffix not in _FILE_SUFFIXES:
-        rows = _hub_rows(hub[1], hub[2] or None, hub[3] or "train")
-    else:
-        rows = _file_rows(path)
-    empty = True
-    for place, row in rows:
-        if not isinstance(row, dict):
-            raise InputError(f"{source}, {place}: expected a JSON object, found {type(row).__name__}.")
-        empty = False
-        yield f"{source}, {place}", row
-    if empty:
-        raise InputError(f"{source} holds no rows.")
 
 
 def read_text(path: Path) -> str:
@@ -52,36 +26,6 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
-
-
-def _file_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    text = read_text(path)
-    decoder, blank = json.JSONDecoder(), re.compile(r"\S")
-    position, line = 0, 1
-    # Values are read one after another, so an array or an object may span lines.
-    while found := blank.search(text, position):
-        line += text.count("\n", position, found.start())
-        try:
-            value, position = decoder.raw_decode(text, found.start())
-        except json.JSONDecodeError as error:
-            raise InputError(f"{path}, line {line}: not valid JSON ({error}).") from None
-        except (ValueError, RecursionError):
-            raise InputError(f"{path}, line {line}: too deeply nested, or a number is too long.") from None
-        if isinstance(value, list):
-            yield from ((f"row {number}", row) for number, row in enumerate(value, 1))
-        else:
-            yield f"line {line}", value
-        line += text.count("\n", found.start(), position)
-
-
-def _hub_rows(name: str, config: str | None, split: str) -> Iterator[tuple[str, Any]]:
-    import datasets
-
-    try:
-        rows = datasets.load_dataset(name, config, split=split)
-    except Exception as error:  # the library has no common base for its failures
-        raise InputError(f"{name} is not a local file, and loading it from the Hub failed: {error}") from None
-    yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
 @contextmanager
@@ -139,7 +83,10 @@ def write_json(path: Path, value: object) -> None:
         draft.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
-def write_records(path: Path, records: Iterable[BaseModel]) -> None:
+def write_lines(path: Path, lines: Iterable[str]) -> None:
     with atomic(path) as draft, draft.open("w", encoding="utf-8") as file:
-        for record in records:
-            file.write(record.model_dump_json() + "\n")
+        file.writelines(f"{line}\n" for line in lines)
+
+
+def write_records(path: Path, records: Iterable[BaseModel]) -> None:
+    write_lines(path, (record.model_dump_json() for record in records))

@@ -1,116 +1,167 @@
-"""Rows as records: problems, labelled traces, and items to score."""
+"""Records out of a source, whatever its format. Every reader streams, and none drops a row unreported."""
 
 import json
-import math
-import re
-from collections.abc import Callable
-from decimal import Decimal
+import logging
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
-from prm.data.files import Row, read_rows
-from prm.data.records import Problem, Trace
+from prm.data import fields, labelled, unlabelled
+from prm.data.fields import Row
+from prm.data.records import Problem, Solution, Trace
+from prm.data.rows import read_rows
+from prm.data.text_rows import column_name
 from prm.errors import InputError, describe
-from prm.scoring import Item
+from prm.settings import Settings
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
+Column = Literal[
+    "prompt", "answer", "solution", "response", "responses", "steps", "labels", "label", "correct"
+]
+SHOWN_BAD_ROWS = 10
+_HEADERS = {*fields.PROMPT, *fields.ANSWER, "input", "response", "conversations", "messages"}
+_ALIASES = {"steps": fields.STEPS, "label": fields.LABELS, "response": ("responses", *fields.STEPS)}
 
 
-def read_problems(source: str | Path) -> list[Problem]:
-    """Ours (`prompt`, `answer`), MATH (`problem`, `answer`) or GSM8K (`question`, a worked `answer`)."""
-    return _read(source, _problem)
+class DataConfig(Settings):
+    columns: dict[Column, str] = Field({}, description="our name for a column, and yours; dots go inside")
+    skip_bad_rows: bool = False
+    neutral: Literal["good", "bad", "unlabelled"] = Field("good", description="PRM800K's rating 0")
 
 
-def read_traces(source: str | Path) -> list[Trace]:
-    """Ours, or TRL's stepwise form."""
-    return _read(source, _trace)
+class Reader:
+    """A file or a Hub data set. After a pass, `skipped` is the number of bad rows left out."""
+
+    def __init__(self, source: str | Path, config: DataConfig | None = None) -> None:
+        self.source, self.config = source, config or DataConfig()
+        self.skipped = 0
+
+    def problems(self) -> Iterator[Problem]:
+        return self._read(_problems)
+
+    def traces(self) -> Iterator[Trace]:
+        return self._read(self._traces)
+
+    def solutions(self) -> Iterator[Solution]:
+        """Any trace or candidate, without its step labels."""
+        return self._read(self._solutions)
+
+    def answered(self, *, prompts: bool = True) -> Iterator[Solution]:
+        """Solutions that have a reference answer. Grading needs no `prompts`."""
+
+        def convert(row: Row) -> list[Solution]:
+            if not unlabelled.has_solutions(row) and isinstance(row.get("solution"), str):
+                row = row | {"response": row["solution"], "solution": None}
+            if not prompts and fields.optional(row, *fields.PROMPT) is None:
+                row = row | {"prompt": ""}
+            if not fields.answer(row)[0]:
+                fields.required(row, "answer")
+                raise ValueError("`answer` is blank")
+            if prompts:
+                unlabelled.problem(row)
+            return self._solutions(row)
+
+        return self._read(convert)
+
+    def records(self) -> Iterator[Trace | Solution | Problem]:
+        """The richest kind that the first good row holds; the other rows must hold it too."""
+        settled: Callable[[Row], Iterable[Trace | Solution | Problem]] | None = None
+
+        def convert(row: Row) -> Iterable[Trace | Solution | Problem]:
+            nonlocal settled
+            kinds: list[Callable[[Row], Iterable[Trace | Solution | Problem]]]
+            kinds = [self._traces, unlabelled.solutions, _problems]
+            own = kinds[0 if labelled.trace_format(row) else 1 if unlabelled.has_solutions(row) else 2]
+            if settled and kinds.index(own) < kinds.index(settled):
+                raise ValueError("the row has labels or solutions, but the first row had none")
+            records = (settled or own)(row)
+            settled = settled or own
+            return records
+
+        return self._read(convert)
+
+    def _traces(self, row: Row) -> list[Trace]:
+        return labelled.traces(row, {"good": 1.0, "bad": 0.0}.get(self.config.neutral))
+
+    def _solutions(self, row: Row) -> list[Solution]:
+        if unlabelled.has_solutions(row) or not labelled.trace_format(row):
+            return unlabelled.solutions(row)
+        return [Solution(prompt=t.prompt, steps=t.completions, answer=t.answer) for t in self._traces(row)]
+
+    def _read(self, convert: Callable[[Row], Iterable[T]]) -> Iterator[T]:
+        self.skipped = good = empty = 0
+        headers = _HEADERS | {column_name(name) for name in self.config.columns.values()}
+        for place, row in _unwrapped(read_rows(self.source, headers)):
+            try:
+                records = list(convert(self._clean(row)))
+            except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+                self._refuse(f"{self.source}, {place}: {_cause(error)}")
+                continue
+            good, empty = good + bool(records), empty + (not records)
+            yield from records
+        if self.skipped:
+            log.warning("Skipped %d bad rows of %s.", self.skipped, self.source)
+        if empty:
+            log.warning("%d rows of %s hold no rated step.", empty, self.source)
+        if not good:
+            raise InputError(f"{self.source} holds no {'usable ' if self.skipped + empty else ''}rows.")
+
+    def _refuse(self, message: str) -> None:
+        if not self.config.skip_bad_rows:
+            raise InputError(message) from None
+        self.skipped += 1
+        if self.skipped <= SHOWN_BAD_ROWS:
+            log.warning("Skipping %s", message)
+
+    def _clean(self, row: Any) -> Row:
+        if isinstance(row, ValueError):
+            raise row
+        if not isinstance(row, dict):
+            raise ValueError(f"expected a JSON object, found {type(row).__name__}")
+        json.dumps(row, ensure_ascii=False, default=str).encode()
+        row = {column_name(key): value for key, value in row.items()}
+        named: Row = {ours: _at(row, theirs) for ours, theirs in self.config.columns.items()}
+        return row | {alias: None for ours in named for alias in _ALIASES.get(ours, ())} | named
 
 
-def read_items(source: str | Path) -> list[Item]:
-    return _read(source, _item)
+def _problems(row: Row) -> list[Problem]:
+    return [unlabelled.problem(row)]
 
 
-def read_solutions(source: str | Path) -> list[tuple[Problem, Item]]:
-    """Solutions to label: items that also have the problem's `answer`."""
-    return _read(source, lambda row: (_problem(row), _item(row)))
+def _unwrapped(rows: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Some tools save their rows as `{"data": [...]}`."""
+    for place, row in rows:
+        inner = row.get("data") if isinstance(row, dict) and not _HEADERS & {*map(column_name, row)} else None
+        if isinstance(inner, list):
+            yield from ((f"{place}, row {number}", value) for number, value in enumerate(inner, 1))
+        else:
+            yield place, row
 
 
-def _read(source: str | Path, convert: Callable[[Row], T]) -> list[T]:
-    records = []
-    for place, row in read_rows(source):
-        try:
-            json.dumps(row, ensure_ascii=False, default=str).encode()
-            records.append(convert({key.strip().lower(): value for key, value in row.items()}))
-        except UnicodeEncodeError:
-            raise InputError(f"{place}: the text holds half of a surrogate pair.") from None
-        except ValidationError as error:
-            raise InputError(f"{place}: {describe(error)}") from None
-        except ValueError as error:
-            raise InputError(f"{place}: {error}") from None
-    return records
+def _at(row: Row, path: str) -> Any:
+    if column_name(path) in row:
+        return row[column_name(path)]
+    first, *rest = path.split(".")
+    try:
+        value = row[column_name(first)]
+        for key in rest:
+            value = fields.unpacked(value)
+            value = value[int(key) if isinstance(value, list) else key]
+    except (LookupError, TypeError, ValueError):
+        raise ValueError(f"no `{path}`; the row has {sorted(row)}") from None
+    return value
 
 
-def _field(row: Row, *names: str) -> Any:
-    for name in names:
-        if row.get(name) is not None:
-            return row[name]
-    filled = sorted(key for key, value in row.items() if value is not None)
-    raise ValueError(f"no {' or '.join(f'`{name}`' for name in names)}; the row has values for {filled}")
-
-
-def _prompt(row: Row) -> Any:
-    return _field(row, "prompt", "question", "problem")
-
-
-def _answer(value: Any) -> Any:
-    if isinstance(value, float) and not math.isfinite(value):
-        raise ValueError("`answer` is not a finite number")
-    # Exponent form would be read as a product with Euler's number.
-    return format(Decimal(str(value)), "f") if type(value) in (int, float) else value
-
-
-def _problem(row: Row) -> Problem:
-    answer, solution = _answer(_field(row, "answer")), row.get("solution")
-    if isinstance(answer, str) and "####" in answer:
-        solution = _CALCULATOR_NOTE.sub("", answer)
-        answer = answer.rpartition("####")[2].strip()
-    return Problem(prompt=_prompt(row), answer=answer, solution=solution)
-
-
-def _item(row: Row) -> Item:
-    content = _field(row, "steps", "completions", "response")
-    if row.get("response") is content:
-        return Item(prompt=_prompt(row), response=content)
-    return Item(prompt=_prompt(row), steps=content)
-
-
-def _trace(row: Row) -> Trace:
-    labels = _field(row, "labels")
-    if not isinstance(labels, list):
-        raise ValueError("`labels` must be a list with one entry for each step")
-    values = [_label_value(label) for label in labels]
-    soft = any(value not in (None, 0, 1) for value in values)
-    return Trace.model_validate(
-        {
-            **(row if "format_version" in row else {}),  # another tool's `split` is not ours
-            "prompt": _prompt(row),
-            "completions": _field(row, "completions", "steps"),
-            "answer": _answer(row.get("answer")),
-            "labels": [None if value is None else value > 0 for value in values],
-            "values": row.get("values") or (values if soft else None),
-        }
-    )
-
-
-def _label_value(label: Any) -> float | None:
-    if label is None:
-        return None
-    if label in ("+", "-"):
-        return float(label == "+")
-    if isinstance(label, int | float) and 0 <= label <= 1:
-        return float(label)
-    raise ValueError(f'the label {label!r} is not true, false, null, "+", "-" or a number from 0 to 1')
+def _cause(error: Exception) -> str:
+    if isinstance(error, UnicodeEncodeError):
+        return "not UTF-8 text, or half of a surrogate pair. Save the file as UTF-8."
+    if isinstance(error, ValidationError):
+        return describe(error)
+    if isinstance(error, KeyError):
+        return f"`{error.args[0]}` is missing"
+    return str(error) if isinstance(error, ValueError) else f"a value has the wrong shape ({error})"

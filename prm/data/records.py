@@ -1,4 +1,4 @@
-"""Problems and labelled traces."""
+"""Problems, solutions and labelled traces."""
 
 from typing import Annotated, Literal, Self
 
@@ -26,6 +26,10 @@ def prompt_text(prompt: Prompt) -> str:
     return "\n".join(f"{message.role}: {message.content}" for message in prompt)
 
 
+def as_messages(prompt: Prompt) -> list[Message]:
+    return [Message(role="user", content=prompt)] if isinstance(prompt, str) else prompt
+
+
 class Problem(BaseModel):
     prompt: Prompt
     answer: str
@@ -39,6 +43,20 @@ class Problem(BaseModel):
         return value
 
 
+class Solution(BaseModel):
+    """A trace without step labels: its steps, or free text."""
+
+    prompt: Prompt
+    steps: list[str] | None = None
+    response: str | None = None
+    answer: str | None = None  # the reference
+    correct: bool | None = None
+
+    @property
+    def text(self) -> str:
+        return self.response or "\n".join(self.steps or [])
+
+
 class Trace(BaseModel):
     """TRL's stepwise form, and what else is known of the trace. An unlabelled step has `None`."""
 
@@ -50,7 +68,7 @@ class Trace(BaseModel):
     rollouts: list[int] | None = None  # how many decided rollouts each value rests on
     answer: str | None = None
     correct: bool | None = None  # whether the final answer is right
-    split: SplitRule = "lines"
+    split: SplitRule = "auto"
     labelled_by: str | None = None
 
     @field_validator("format_version")
@@ -75,3 +93,9 @@ class Trace(BaseModel):
             if not label:
                 return "unknown" if label is None else step
         return None
+
+
+def labels_up_to(first_error: int | None, steps: int) -> list[bool | None]:
+    """Right before the first error, and unlabelled after it."""
+    error = steps if first_error is None else first_error
+    return [None if step > error else step < error for step in range(steps)]

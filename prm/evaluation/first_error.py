@@ -5,9 +5,6 @@ from itertools import accumulate
 
 from pydantic import BaseModel
 
-from prm.data.records import Trace
-from prm.scoring import Failed, Item, Scored, StepScorer
-
 
 class FirstErrorMetrics(BaseModel):
     """`f1` is the harmonic mean of the two accuracies. A figure with no traces under it is None."""
@@ -27,29 +24,12 @@ def first_error_metrics(predicted: Sequence[int | None], true: Sequence[int | No
     on_flawed = sum(flawed) / len(flawed) if flawed else None
     on_clean = sum(clean) / len(clean) if clean else None
     return FirstErrorMetrics(
-        f1=None if on_flawed is None or on_clean is None else _harmonic_mean(on_flawed, on_clean),
+        f1=None if on_flawed is None or on_clean is None else harmonic_mean(on_flawed, on_clean),
         flawed_accuracy=on_flawed,
         clean_accuracy=on_clean,
         flawed=len(flawed),
         clean=len(clean),
     )
-
-
-def compare(results: Sequence[Scored | Failed], true: Sequence[int | str | None]) -> FirstErrorMetrics:
-    """The metrics of a scorer's results against `Trace.first_error` values."""
-    pairs = [
-        (result.first_error, truth)
-        for result, truth in zip(results, true, strict=True)
-        if isinstance(result, Scored) and not isinstance(truth, str)
-    ]
-    metrics = first_error_metrics([guess for guess, _ in pairs], [truth for _, truth in pairs])
-    metrics.skipped = len(results) - len(pairs)
-    return metrics
-
-
-def evaluate_traces(scorer: StepScorer, traces: Sequence[Trace]) -> FirstErrorMetrics:
-    scores = scorer.score([Item(prompt=trace.prompt, steps=trace.completions) for trace in traces])
-    return compare(scores.results, [trace.first_error for trace in traces])
 
 
 def fit_threshold(scores: Sequence[Sequence[float]], true: Sequence[int | None]) -> float | None:
@@ -69,10 +49,10 @@ def fit_threshold(scores: Sequence[Sequence[float]], true: Sequence[int | None])
     ends = sorted(events)
     on_flawed = accumulate(events[end][0] for end in ends)
     on_clean = accumulate(events[end][1] for end in ends)
-    f1 = [_harmonic_mean(a / flawed, b / clean) for a, b in zip(on_flawed, on_clean, strict=True)]
+    f1 = [harmonic_mean(a / flawed, b / clean) for a, b in zip(on_flawed, on_clean, strict=True)]
     best = max(range(len(f1)), key=f1.__getitem__)
     return (ends[best] + ends[best + 1]) / 2 if f1[best] else None
 
 
-def _harmonic_mean(a: float, b: float) -> float:
+def harmonic_mean(a: float, b: float) -> float:
     return 2 * a * b / (a + b) if a + b else 0.0

@@ -41,7 +41,7 @@ class ModelSpec(Settings):
     format_version: int = CHECKPOINT_FORMAT_VERSION
     head: HeadConfig = HeadConfig()
     template: Template = Template()
-    split: SplitRule = "lines"
+    split: SplitRule = "auto"
     threshold: float = Field(0.5, ge=0, le=1)
     temperature: float = Field(1.0, gt=0)
     adapter: bool = False

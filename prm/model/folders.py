@@ -78,7 +78,7 @@ def content_hash(folder: Path) -> str:
     """A checkpoint's `model_version`: it covers weights, tokeniser and settings, not the folder's name."""
     digest = hashlib.sha256()
     for path in sorted([*folder.glob("*"), *folder.glob(f"{ADAPTER_FOLDER}/*")]):
-        if path.suffix in (".json", ".safetensors", ".txt"):
+        if path.suffix in (".json", ".safetensors", ".txt", ".jinja", ".bin"):
             with path.open("rb") as file:
                 digest.update(path.relative_to(folder).as_posix().encode())
                 digest.update(hashlib.file_digest(file, "sha256").digest())

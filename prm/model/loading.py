@@ -29,12 +29,19 @@ def load_language_model(name: str | Path) -> tuple[PreTrainedModel, PreTrainedTo
         model, report = AutoModelForCausalLM.from_pretrained(
             name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # transformers, safetensors and the Hub client share no base class
         raise InputError(f"Cannot load a language model from {name}: {error}") from None
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{name} lacks {len(missing)} of its model's weights, such as {missing[0]}.")
-    return model, tokenizer
+    return model, load_tokenizer(name)
+
+
+def load_tokenizer(name: str | Path) -> PreTrainedTokenizerBase:
+    check_model_name(name)
+    try:
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        raise InputError(f"Cannot load a tokeniser from {name}: {error}") from None
 
 
 def context_length(model: PreTrainedModel) -> int:

@@ -1,14 +1,29 @@
 """The policy seam."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
-from pydantic import Field
+from pydantic import Field, JsonValue
 
 from prm.data.records import Prompt
 from prm.data.steps import SplitRule
 from prm.settings import Settings
+
+
+class ServerConfig(Settings):
+    """For a model that is given as a URL."""
+
+    model: str | None = Field(None, description="by default the only one that the server lists")
+    tokenizer: str | None = Field(None, description="holds the chat template; by default the model's name")
+    concurrency: int = Field(32, ge=1, le=1024, description="requests at once")
+    timeout: float = Field(1800, gt=0, description="seconds for one request")
+    retries: int = Field(6, ge=0, le=100)
+    backoff: float = Field(
+        0.5, ge=0, description="seconds before the first retry; each next waits twice as long"
+    )
+    api_key_env: str = "OPENAI_API_KEY"
+    extra: dict[str, JsonValue] = Field({}, description="fields for every request; null removes one of ours")
 
 
 class SamplingConfig(Settings):
@@ -17,6 +32,7 @@ class SamplingConfig(Settings):
     split: SplitRule = "lines"
     batch_size: int = Field(64, ge=1)
     cache_mb: int = Field(512, ge=0, description="prefixes kept between batches and calls")
+    server: ServerConfig = ServerConfig()
 
 
 @dataclass(frozen=True)
@@ -38,6 +54,11 @@ class Completion:
     prompt_ids: Sequence[int] | None = None
     token_ids: Sequence[int] | None = None
     logprobs: Sequence[float] | None = None
+    tokens: int = 0  # generated
+    thinking: bool = False  # it never closed a think block that the chat template opened
+
+    def text_only(self) -> "Completion":
+        return replace(self, prompt_ids=None, token_ids=None, logprobs=None)
 
 
 class Policy(Protocol):
@@ -45,4 +66,8 @@ class Policy(Protocol):
         self, requests: Sequence[Request], done: Callable[[int], None] | None = None
     ) -> list[list[Completion]]:
         """Each request's completions, in order. `done` is told of each further count of completions."""
+        ...
+
+    def forget(self) -> None:
+        """Drop whatever is kept from earlier calls."""
         ...

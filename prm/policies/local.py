@@ -1,5 +1,6 @@
 """A policy that samples from a transformers model in this process."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,14 +11,17 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from prm.errors import InputError, PRMError
+from prm.data.records import prompt_text
+from prm.data.steps import THINK_CLOSE
+from prm.errors import PRMError
 from prm.model.backbone import Backbone
 from prm.model.cache import SegmentCache
-from prm.model.encoder import text_ids
 from prm.model.loading import context_length, default_device, load_language_model
 from prm.policies.base import Completion, Request, SamplingConfig
 from prm.policies.decoding import Decoder, PlainDecoder, SharedDecoder, check_plain_decoding
 from prm.policies.tokens import PolicyCodec, end_ids
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class LocalPolicy:
         self.cache = SegmentCache(self._backbone, config.cache_mb * 2**20)
         self._context = context_length(model)
         self._end = end_ids(model, tokenizer)
+        self._warned = False
         # Where the rotary embedding depends on the length, the longest row would set it for all.
         self._batch_size = 1 if self._backbone.length_dependent else config.batch_size
         if not self._backbone.uses_tree:
@@ -55,16 +60,21 @@ class LocalPolicy:
     ) -> list[list[Completion]]:
         self.model.eval()
         rows = []
-        for number, request in enumerate(requests):
-            prefix = (*self.codec.prompt_ids(request.prompt), *text_ids(self.codec.tokenizer, request.prefix))
-            if len(prefix) >= self._context:
-                raise InputError(
-                    f"A prompt of {len(prefix)} tokens does not fit the policy's context of {self._context}: "
-                    f"{str(request.prompt)[:60]!r}"
-                )
-            rows += [_Row(number, sample, prefix) for sample in range(request.n)]
-        rows.sort(key=lambda row: len(row.prefix))  # less padding; a request's rows stay in order
         completions: list[list[Completion]] = [[] for _ in requests]
+        for number, request in enumerate(requests):
+            prefix = tuple(self.codec.input_ids(request.prompt, request.prefix))
+            if len(prefix) < self._context:
+                rows += [_Row(number, sample, prefix) for sample in range(request.n)]
+                continue
+            completions[number] = [Completion("", "length")] * request.n
+            if not self._warned:
+                self._warned = True
+                log.warning(
+                    "Input that does not fit the policy's context of %d counts as cut off, such as %r.",
+                    self._context,
+                    prompt_text(request.prompt)[:60],
+                )
+        rows.sort(key=lambda row: len(row.prefix))  # less padding; a request's rows stay in order
         try:
             for start in range(0, len(rows), self._batch_size):
                 batch = rows[start : start + self._batch_size]
@@ -75,6 +85,9 @@ class LocalPolicy:
         finally:
             self._backbone.release()
         return completions
+
+    def forget(self) -> None:
+        self.cache.clear()
 
     @torch.inference_mode()
     def _sample(self, rows: list[_Row], requests: Sequence[Request]) -> list[Completion]:
@@ -101,7 +114,7 @@ class LocalPolicy:
 
         lengths = (tokens >= 0).sum(1).tolist()
         return [
-            self._completion(row, ids[:length], values[:length])
+            self._completion(row, requests[row.request], ids[:length], values[:length])
             for row, ids, values, length in zip(
                 rows, tokens.tolist(), logprobs.tolist(), lengths, strict=True
             )
@@ -114,13 +127,16 @@ class LocalPolicy:
         self._backbone.release()
         return PlainDecoder(self.model, prefixes)
 
-    def _completion(self, row: _Row, ids: list[int], logprobs: list[float]) -> Completion:
+    def _completion(self, row: _Row, request: Request, ids: list[int], logprobs: list[float]) -> Completion:
+        text = self.codec.continuation(row.prefix, ids) if request.prefix else self.codec.decode(ids)
         return Completion(
-            text=self.codec.decode(ids),
+            text=text,
             finish_reason="stop" if ids[-1] in self._end else "length",
             prompt_ids=row.prefix,
             token_ids=ids,
             logprobs=logprobs,
+            tokens=len(ids),
+            thinking=THINK_CLOSE not in request.prefix + text and self.codec.opens_thinking(request.prompt),
         )
 
 

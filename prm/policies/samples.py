@@ -2,15 +2,16 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 from prm.data.records import Problem
-from prm.data.steps import SEPARATORS, SplitRule, split_steps
+from prm.data.steps import Span, SplitRule, join_steps, step_spans
 from prm.policies.base import Completion, Policy, Request
 from prm.scoring import Item
 from prm.settings import derive_seed
-from prm.verifiers.base import Verdict, Verifier
+from prm.verifiers.base import Verdict, Verifier, grade
 
 Outcome = Verdict | Literal["cut_off"]
 OUTCOMES: tuple[Outcome, ...] = ("correct", "wrong", "undecided", "cut_off")
@@ -18,10 +19,26 @@ OUTCOMES: tuple[Outcome, ...] = ("correct", "wrong", "undecided", "cut_off")
 
 @dataclass(frozen=True)
 class Sample:
+    """A whole solution. If it is a rollout, its completion's text includes the prefix."""
+
     problem: Problem
     completion: Completion
-    steps: list[str]
     outcome: Outcome
+    split: SplitRule = "lines"
+    given: Sequence[Span] | None = None  # its steps, if they were cut elsewhere
+
+    @cached_property
+    def spans(self) -> Sequence[Span]:
+        return step_spans(self.completion.text, self.split) if self.given is None else self.given
+
+    @property
+    def steps(self) -> list[str]:
+        return [self.completion.text[start:stop] for start, stop in self.spans]
+
+    @cached_property
+    def prefixes(self) -> list[str]:
+        """The text as it was written, from its start to each step after the first."""
+        return [self.completion.text[:start].rstrip(" \t") for start, _ in self.spans[1:]]
 
     @property
     def correct(self) -> bool:
@@ -58,27 +75,37 @@ class Solver:
             Request(problem.prompt, n=n, seed=derive_seed(seed, number), greedy=greedy)
             for number, problem in enumerate(problems)
         ]
+        return self.sample(problems, requests, done)
+
+    def sample(
+        self,
+        problems: Sequence[Problem],
+        requests: Sequence[Request],
+        done: Callable[[int], None] | None = None,
+    ) -> list[list[Sample]]:
+        """The judged completions of one request for each problem."""
+        groups = self.policy.generate(requests, done)
         return [
-            [Sample(problem, c, split_steps(c.text, self.split), self.judge(problem, c)) for c in completions]
-            for problem, completions in zip(problems, self.policy.generate(requests, done), strict=True)
+            [self._judged(problem, replace(c, text=request.prefix + c.text)) for c in group]
+            for problem, request, group in zip(problems, requests, groups, strict=True)
         ]
 
     def adopt(self, problem: Problem, solution: Item) -> Sample:
         """Judge a solution that was written elsewhere."""
-        text = solution.response or SEPARATORS[self.split].join(solution.steps or [])
-        completion = Completion(text, "stop")
-        return Sample(
-            problem,
-            completion,
-            solution.steps or split_steps(text, self.split),
-            self.judge(problem, completion),
-        )
+        if solution.steps is None:
+            return self._judged(problem, Completion(solution.response or "", "stop"))
+        text, spans = "", []
+        before = join_steps(["\0"], self.split).index("\0")
+        for step in solution.steps:
+            spans.append((len(text) + before, len(text) + before + len(step)))
+            text += join_steps([step], self.split)
+        return replace(self._judged(problem, Completion(text, "stop")), given=spans)
 
-    def judge(self, problem: Problem, completion: Completion, prefix: str = "") -> Outcome:
-        if completion.finish_reason == "length":
-            return "cut_off"
-        response = prefix + completion.text
-        return self.verifier(problem, response) if response.strip() else "undecided"
+    def _judged(self, problem: Problem, completion: Completion) -> Sample:
+        outcome: Outcome = "cut_off"
+        if completion.finish_reason != "length":
+            outcome = "undecided" if completion.thinking else grade(self.verifier, problem, completion.text)
+        return Sample(problem, completion, outcome, self.split)
 
 
 def count_outcomes(outcomes: Iterable[Outcome]) -> dict[str, int]:

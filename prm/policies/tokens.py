@@ -3,13 +3,14 @@
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import pairwise
 
 from jinja2 import TemplateError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from prm.data.records import Message, Prompt, prompt_text
-from prm.data.steps import SplitRule, step_spans
+from prm.data.records import Prompt, as_messages, prompt_text
+from prm.data.steps import THINK_CLOSE, THINK_OPEN, SplitRule, step_spans
 from prm.errors import InputError
 from prm.model.encoder import leading_ids, text_ids
 
@@ -18,26 +19,59 @@ class PolicyCodec:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
         self._leading = leading_ids(tokenizer)
-        self._special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        special = {n: token.content for n, token in tokenizer.added_tokens_decoder.items() if token.special}
+        # Think tags are part of a response, even where the tokeniser calls them special.
+        self._think = {text: n for n, text in special.items() if text in (THINK_OPEN, THINK_CLOSE)}
+        self._special = {n: text for n, text in special.items() if text not in self._think}
         self._breaks: dict[int, bool] = {}
+        # A problem's rollouts all start from one rendering.
+        self._rendered = lru_cache(maxsize=4096)(self._render)
+
+    def input_ids(self, prompt: Prompt, prefix: str) -> list[int]:
+        """The prefix follows the template: inside a message, some templates would drop its thinking."""
+        ids, prefix = self.prompt_ids(prompt), self._without_second_opening(prompt, prefix)
+        for piece in re.split(f"({'|'.join(self._think)})", prefix) if self._think else [prefix]:
+            ids += [self._think[piece]] if piece in self._think else text_ids(self.tokenizer, piece)
+        return ids
+
+    def server_input(self, prompt: Prompt, prefix: str) -> str | list[int]:
+        """The same as text; but as ids if a user's text spells a control token, which a server would obey."""
+        if self._spells_control(prompt_text(prompt) + prefix):
+            return self.input_ids(prompt, prefix)
+        text = self._text(prompt).removeprefix(
+            self.tokenizer.bos_token if self._leading else ""
+        )  # it adds one
+        return text + self._without_second_opening(prompt, prefix)
+
+    def opens_thinking(self, prompt: Prompt) -> bool:
+        return bool(self.tokenizer.chat_template) and self._text(prompt).rstrip().endswith(THINK_OPEN)
 
     def prompt_ids(self, prompt: Prompt) -> list[int]:
         """The prompt in the model's chat template, or followed by a newline if it has none."""
         if not self.tokenizer.chat_template:
             return self._leading + text_ids(self.tokenizer, prompt_text(prompt) + "\n")
-        messages = [Message(role="user", content=prompt)] if isinstance(prompt, str) else prompt
-        contents = [message.content for message in messages]
-        if not any(token in content for token in self._special for content in contents):
-            return self._markup_ids(self._render(messages, contents))
+        if not self._spells_control(prompt_text(prompt)):
+            return self._markup_ids(self._text(prompt))
         # A user's text spells a control token. Tokenise it apart from the template, so it stays text.
-        pieces = re.split(r"\0(\d+)\0", self._render(messages, [f"\0{i}\0" for i in range(len(messages))]))
+        messages = as_messages(prompt)
+        slots = tuple((message.role, f"\0{number}\0") for number, message in enumerate(messages))
         ids = []
-        for number, piece in enumerate(pieces):
-            ids += text_ids(self.tokenizer, contents[int(piece)]) if number % 2 else self._markup_ids(piece)
+        for number, piece in enumerate(re.split(r"\0(\d+)\0", self._rendered(slots))):
+            ids += (
+                text_ids(self.tokenizer, messages[int(piece)].content)
+                if number % 2
+                else self._markup_ids(piece)
+            )
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        kept = [token for token in ids if token not in self._special]
+        return str(self.tokenizer.decode(kept, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def continuation(self, before: Sequence[int], ids: Sequence[int]) -> str:
+        """Decoded after its context, since SentencePiece drops the space that a text starts with."""
+        context, whole = self.decode(before[-1:]), self.decode([*before[-1:], *ids])
+        return whole.removeprefix(context) if whole.startswith(context) else self.decode(ids)
 
     def lines(self, ids: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
         """The ids cut after each line break, which is where related prompts and prefixes part."""
@@ -62,14 +96,26 @@ class PolicyCodec:
             )
         return [ids[start:stop] for start, stop in zip(starts, [*starts[1:], len(ids)], strict=True)]
 
-    def _render(self, messages: list[Message], contents: list[str]) -> str:
-        chat = [{"role": m.role, "content": text} for m, text in zip(messages, contents, strict=True)]
+    def _text(self, prompt: Prompt) -> str:
+        if not self.tokenizer.chat_template:
+            return prompt_text(prompt) + "\n"
+        return self._rendered(tuple((message.role, message.content) for message in as_messages(prompt)))
+
+    def _render(self, turns: tuple[tuple[str, str], ...]) -> str:
+        chat = [{"role": role, "content": content} for role, content in turns]
         try:
             return str(self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
         except TemplateError as error:
             raise InputError(
-                f"The policy's chat template refuses the prompt {contents[-1][:60]!r}: {error}"
+                f"The policy's chat template refuses the prompt {turns[-1][1][:60]!r}: {error}"
             ) from None
+
+    def _spells_control(self, text: str) -> bool:
+        return any(token in text for token in self._special.values())
+
+    def _without_second_opening(self, prompt: Prompt, prefix: str) -> str:
+        opening = re.match(rf"\s*{THINK_OPEN}\n?", prefix)
+        return prefix[opening.end() :] if opening and self.opens_thinking(prompt) else prefix
 
     def _markup_ids(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False))

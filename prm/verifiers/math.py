@@ -1,32 +1,46 @@
 """The math verifier: math-verify, in a process of its own so that a hopeless comparison can be ended."""
 
 import json
+import re
 import subprocess
 import sys
 import threading
 from contextlib import suppress
 from functools import lru_cache
-from pathlib import Path
 from typing import Self, cast
 
 from prm.data.records import Problem
 from prm.errors import PRMError
 from prm.verifiers.answers import final_answer
 from prm.verifiers.base import Verdict
+from prm.verifiers.numbers import quantity, same_quantity
 
 
 class MathVerifier:
-    """Undecided when there is no readable answer, or the comparison takes over `timeout` seconds."""
+    """Undecided when there is no readable answer, or a comparison passes its limit of time or memory."""
 
-    def __init__(self, timeout: float = 5.0) -> None:
-        self._timeout = timeout
+    def __init__(self, timeout: float = 5.0, memory_mb: int = 1024) -> None:
+        self._limits = str(timeout), str(memory_mb)
         self._worker: subprocess.Popen[str] | None = None
         self._lock = threading.Lock()
-        self._compare = lru_cache(maxsize=65_536)(self._ask)
+        self._compare = lru_cache(maxsize=16_384)(self._ask)
 
     def __call__(self, problem: Problem, response: str) -> Verdict:
         answer = final_answer(response)
-        return "undecided" if answer is None else self._compare(answer, problem.answer)
+        return "undecided" if answer is None else self.compare(answer, problem.answer)
+
+    def compare(self, answer: str, reference: str) -> Verdict:
+        """Plain numbers and words are settled here, and the rest by math-verify."""
+        given, expected = quantity(answer), quantity(reference)
+        if given and expected:
+            same = same_quantity(given, expected)
+            return "undecided" if same is None else "correct" if same else "wrong"
+        said, meant = _words(answer), _words(reference)
+        if answer == reference or (said and said == meant):
+            return "correct"
+        if said and len(said) > 3 and not given:  # as algebra, "seat" would equal "east"
+            return "wrong" if meant and meant not in said.split() else "undecided"
+        return self._compare(answer, reference)
 
     def close(self) -> None:
         if self._worker is not None:
@@ -55,8 +69,8 @@ class MathVerifier:
     def _start(self) -> None:
         self.close()
         self._worker = subprocess.Popen(
-            # -P keeps this folder, whose math.py would hide Python's own, off the worker's path.
-            [sys.executable, "-P", str(Path(__file__).with_name("math_worker.py")), str(self._timeout)],
+            # -P keeps the working folder, which may hold a math.py, off the worker's path.
+            [sys.executable, "-P", "-m", "prm.verifiers.math_worker", *self._limits],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -67,3 +81,11 @@ class MathVerifier:
         if self._worker.stdout.readline().strip() != "ready":
             self.close()
             raise PRMError("The answer checker did not start. It needs: pip install 'stepwise-prm[train]'")
+
+
+def _words(text: str) -> str | None:
+    """An answer that is only words or an option's letter, in one spelling."""
+    text = re.sub(r"\\(?:text\w*|mathrm|mathbf)\{([^{}]*)\}", r"\1", text).strip("$*. ")
+    if option := re.fullmatch(r"\(([A-Ea-e])\)|\(([A-E])\) .*", text):
+        text = option[1] or option[2]
+    return text.casefold() if re.fullmatch(r"[A-Za-z][A-Za-z '-]*", text) else None

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -53,3 +54,15 @@ def policy(tiny_folder, tmp_path_factory):
         tiny_folder, problems, problems * 16, config, SamplingConfig(max_new_tokens=48), Job("Warm", out)
     )
     return out
+
+
+@pytest.fixture
+def wait_until():
+    def wait(ready, process):
+        deadline = time.monotonic() + 240
+        while not ready():
+            assert process.poll() is None, process.communicate()
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+
+    return wait

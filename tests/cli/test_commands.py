@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from prm import Scorer
-from prm.data.readers import read_items, read_traces
+from prm import Item, Scorer
+from prm.data.readers import Reader
 from prm_cli.problems import load_splits
 from prm_cli.recipe import ProblemsConfig, load_recipe, parse_overrides, shipped_recipes
 
@@ -64,6 +64,12 @@ def test_held_out_problems_are_not_trained_on(tmp_path, problems_file):
         ("label --problems {problems} --policy {new} --out {new}", "no model folder"),
         ("label --problems {problems} --policy {policy} --out {problems}", "already exists"),
         ("train --data {problems} --model {policy} --out {new}", "line 1: no `labels`"),
+        ("label --problems {problems} --policy {policy}", "--out FILE"),
+        ("label --problems {problems} --policy {policy} --out {new} --verifier mine", "module:function"),
+        ("label --problems {problems} --policy {policy} --out {new} sampling.split=words", "paragraphs:16"),
+        ("eval --data {problems} --model {policy}", "only problems"),
+        ("convert {problems} --column promt=x", "data.columns.promt"),
+        ("convert {problems} --to trl --out {new}", "no `labels`"),
         ("serve --model {policy}", "no prm.json"),
         ("selfplay --problems {problems} --policy {policy} --model {policy} --out {new}", "no prm.json"),
     ],
@@ -78,7 +84,7 @@ def test_a_mistake_exits_2_with_one_message(prm, policy, problems_file, tmp_path
 def test_label_train_score_eval(prm, policy, problems_file, tmp_path):
     labels, model = tmp_path / "labels.jsonl", tmp_path / "prm"
     _, (summary,), _ = prm("label", "--problems", problems_file, "--policy", policy, "--out", labels)
-    traces = read_traces(labels)
+    traces = list(Reader(labels).traces())
     assert summary["traces"] == len(traces) > 20
     assert summary["good_steps"] and summary["bad_steps"]
 
@@ -86,10 +92,22 @@ def test_label_train_score_eval(prm, policy, problems_file, tmp_path):
     assert summary["updates"] == 2
 
     _, results, _ = prm("score", "--model", model, "--data", labels)
-    assert results == [result.model_dump() for result in Scorer.load(model).score(read_items(labels))]
+    assert results == [
+        result.model_dump()
+        for result in Scorer.load(model).score(list(map(Item.of, Reader(labels).solutions())))
+    ]
 
-    _, (summary,), _ = prm("eval", "--model", model, "--data", labels)
+    _, (summary,), err = prm("eval", "--model", model, "--data", labels)
     assert summary["first_error"]["clean"] == sum(trace.first_error is None for trace in traces)
+    assert summary["problems_in_training"] == 8 and "8 of the 8 problems were in the training data" in err
+
+    # Training on from a checkpoint keeps its record.
+    (tmp_path / "other.jsonl").write_text('{"prompt": "1", "completions": ["1"], "labels": [true]}')
+    prm("train", "--data", tmp_path / "other.jsonl", "--model", model, "--out", tmp_path / "later")
+    assert prm("eval", "--model", tmp_path / "later", "--data", labels)[1][0]["problems_in_training"] == 8
+    assert (
+        prm("eval", "--model", model, "--data", tmp_path / "other.jsonl")[1][0]["problems_in_training"] == 0
+    )
 
 
 def test_given_solutions_are_labelled(prm, policy, problems_file, tmp_path):
@@ -97,7 +115,7 @@ def test_given_solutions_are_labelled(prm, policy, problems_file, tmp_path):
     rows = [{**problem, "response": problem["solution"]}, {**problem, "steps": ["#### 99"]}]
     (tmp_path / "in.json").write_text(json.dumps(rows))
     prm("label", "--traces", tmp_path / "in.json", "--policy", policy, "--out", tmp_path / "out.jsonl")
-    right, wrong = read_traces(tmp_path / "out.jsonl")
+    right, wrong = list(Reader(tmp_path / "out.jsonl").traces())
     assert all(right.labels) and wrong.labels == [False]
 
 
@@ -128,3 +146,34 @@ def test_sft_is_an_objective_of_train(prm, tiny_folder, problems_file, tmp_path)
     _, (summary,), _ = prm(*words, "--max-steps", 3, "train.lr=0.002")
     assert (summary["examples"], summary["updates"]) == (8, 3)
     assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[0])["lr"] == 0.002
+
+
+def test_grade(prm, tmp_path):
+    path = tmp_path / "rows.csv"
+    path.write_text('Response;Answer\n#### 1,200;1200\n"So\n\\boxed{2}";3\nNo idea;4\n')
+    _, verdicts, _ = prm("grade", "--data", path)
+    assert verdicts == [{"verdict": verdict} for verdict in ("correct", "wrong", "undecided")]
+
+
+def test_convert_counts_what_it_skips_and_what_trl_cannot_hold(prm, tmp_path):
+    path = tmp_path / "rows.jsonl"
+    rows = [{"task": "p", "steps": ["a", "b", "c"], "label": label} for label in (1, 7)]
+    path.write_text("\n".join(map(json.dumps, rows)))
+    words = ("convert", path, "--column", "prompt=task", "--to", "trl")
+    status, _, err = prm(*words)
+    assert status == 2 and "rows.jsonl, line 2: `label` is 7" in err
+    _, converted, err = prm(*words, "--skip-bad-rows")
+    assert converted == [{"prompt": "p", "completions": ["a", "b"], "labels": [True, False]}]
+    assert "Skipped 1 bad rows" in err and "Cut 1 steps" in err
+
+
+def test_a_checkpoint_merges_steps_as_its_labels_did(prm, policy, problems_file, tmp_path):
+    labels, model = tmp_path / "labels.jsonl", tmp_path / "prm"
+    words = ("--problems", problems_file, "--policy", policy, "--out", labels, "--strategy", "positions")
+    prm("label", *words, "sampling.split=lines:2")
+    prm("train", "--data", labels, "--model", policy, "--out", model, "--max-steps", 1)
+    trace = max(Reader(labels).traces(), key=lambda trace: len("".join(trace.completions)))
+    text = "\n".join(trace.completions)
+    (result,) = Scorer.load(model).score([{"prompt": trace.prompt, "response": text}])
+    assert [text[start:stop] for start, stop in result.spans] == trace.completions
+    assert len(trace.completions) == 2 < text.count("\n")

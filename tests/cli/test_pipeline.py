@@ -12,8 +12,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from prm import Scorer
-from prm.data.readers import read_traces
-from prm_cli.report import write_report
+from prm.data.readers import Reader
 
 SMALL = [
     "problems={source: arithmetic, train: 200, test: 12}",
@@ -55,8 +54,9 @@ def test_every_stage_shows_a_bar_and_leaves_its_output(run):
     for title in ("Warm start", "Label", "Train PRM", "Score", "Serve", "Self-play 2/2", "Retrain PRM"):
         assert re.search(rf"^{title} .* (\d+)/\1 ", run.log, re.MULTILINE), title
     assert json.loads((run.out / "summary.json").read_text()) == run.summary
-    assert len(read_traces(run.out / "labels.jsonl")) == run.summary["label"]["traces"]
-    assert "Majority" in (run.out / "report.html").read_text()
+    assert len(list(Reader(run.out / "labels.jsonl").traces())) == run.summary["label"]["traces"]
+    charts = re.findall(r"<figcaption>([^:<]*)", (run.out / "report.html").read_text())
+    assert charts == ["Best of N", "Calibration", "Warm start", "PRM", "Self-play"]
     best = run.summary["evaluate"]["best_of_n"]
     assert max(best["one_sample"], best["majority"], best["likelihood"], best["prm"]) <= best["oracle"]
 
@@ -111,6 +111,15 @@ def test_a_rerun_removes_nothing_that_it_did_not_start(run, prm, tmp_path):
     assert (out / "selfplay" / "policy" / "model.safetensors").exists()
 
 
-def test_text_stays_text_in_the_report(run, tmp_path):
-    write_report(tmp_path / "report.html", {**run.summary, "note": "<script>[bold]"})
-    assert "&lt;script&gt;[bold]" in (tmp_path / "report.html").read_text()
+def test_a_budget_stops_a_run_and_a_higher_one_lets_it_go_on(run, prm, tmp_path):
+    out = shutil.copytree(
+        run.out, tmp_path / "run", ignore=shutil.ignore_patterns("labels*", "prm", "selfplay")
+    )
+    record = json.loads((out / "run.json").read_text())
+    (out / "run.json").write_text(
+        json.dumps(record | {"stages": {"warm_start": record["stages"]["warm_start"]}})
+    )
+    status, _, err = prm("quickstart", "--out", out, *SMALL, "selfplay=null", "label.budget=1000")
+    assert status == 1 and "The budget is spent" in err
+    _, (summary,), _ = prm("quickstart", "--out", out, *SMALL, "selfplay=null")
+    assert summary["label"]["samples"] == run.summary["label"]["samples"]

@@ -3,19 +3,10 @@
 import json
 import os
 import signal
-import time
 
 import pytest
 
 from prm.data.files import write_records
-
-
-def wait_until(ready, process):
-    deadline = time.monotonic() + 240
-    while not ready():
-        assert process.poll() is None, process.communicate()
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 def ray_is_up(survivors):
@@ -37,7 +28,7 @@ def self_play(start, policy, problems_file, make_prm, tmp_path, survivors):
     return lambda *overrides: start("selfplay", *words, "sampling.max_new_tokens=48", *overrides)
 
 
-def test_ctrl_c_during_self_play(self_play, survivors, tmp_path):
+def test_ctrl_c_during_self_play(self_play, survivors, wait_until, tmp_path):
     process, metrics = self_play("selfplay.updates=9999"), tmp_path / "out" / "metrics.jsonl"
     wait_until(lambda: metrics.exists() and metrics.read_text(), process)
     assert ray_is_up(survivors)
@@ -56,7 +47,7 @@ def test_an_error_during_self_play_keeps_the_round_s_policy(self_play, survivors
 
 
 @pytest.mark.parametrize(("number", "grace"), [(signal.SIGINT, 0), (signal.SIGKILL, 30)])
-def test_a_signal_while_ray_starts(self_play, survivors, number, grace):
+def test_a_signal_while_ray_starts(self_play, survivors, wait_until, number, grace):
     process = self_play()
     wait_until(lambda: ray_is_up(survivors), process)
     os.killpg(process.pid, number)
@@ -76,7 +67,7 @@ def test_serve_scores_by_url_until_interrupted(start, prm, make_prm, survivors, 
     assert "Traceback" not in err
 
 
-def test_ctrl_c_during_training_on_two_ranks(start, tiny_folder, toy_traces, survivors, tmp_path):
+def test_ctrl_c_during_training_on_two_ranks(start, tiny_folder, toy_traces, survivors, wait_until, tmp_path):
     write_records(tmp_path / "labels.jsonl", toy_traces)
     words = ("--data", tmp_path / "labels.jsonl", "--model", tiny_folder, "--out", tmp_path / "out")
     process = start("train", *words, "--nproc", 2, "--max-steps", 99999)

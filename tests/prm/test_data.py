@@ -5,12 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prm import InputError, PRMError
+from prm import InputError, Item, PRMError
 from prm.data import arithmetic
 from prm.data.files import atomic, require_new, write_records
-from prm.data.readers import read_items, read_problems, read_traces
+from prm.data.readers import Reader
 from prm.data.records import Trace
-from prm.data.steps import join_steps, split_steps, step_spans
 
 seeded = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 
@@ -23,21 +22,6 @@ def rows(tmp_path):
         return path
 
     return write
-
-
-@seeded
-@given(st.text("ab \n\r\t\u2028π"), st.sampled_from(["lines", "paragraphs"]))
-def test_splitting_loses_only_white_space(text, rule):
-    steps = split_steps(text, rule)
-    assert "".join("".join(steps).split()) == "".join(text.split())
-    assert all(step and step == step.strip() for step in steps)
-    assert split_steps(join_steps(steps, rule), rule) == steps
-
-
-def test_spans_by_each_rule():
-    text = " a\r\nb\n \n\nc"
-    assert step_spans(text, "lines") == [(1, 2), (4, 5), (9, 10)]
-    assert step_spans(text, "paragraphs") == [(1, 5), (9, 10)]
 
 
 def test_generated_problems_are_distinct_seeded_and_right():
@@ -65,7 +49,7 @@ def test_step_checker(steps, error):
 
 
 def test_real_gsm8k(shared_data):
-    problems = read_problems(shared_data / "gsm8k" / "train.jsonl")
+    problems = list(Reader(shared_data / "gsm8k" / "train.jsonl").problems())
     assert len(problems) == 7473
     assert problems[0].answer == "72"
     assert all(re.fullmatch(r"-?[\d,]+", p.answer) and "<<" not in p.solution for p in problems)
@@ -79,9 +63,9 @@ def test_a_hub_name_goes_to_datasets_and_a_mistyped_file_does_not(monkeypatch):
 
     monkeypatch.setattr(datasets, "load_dataset", unreachable)
     with pytest.raises(InputError, match="asked for openai/gsm8k, main, train"):
-        read_problems("openai/gsm8k:main:train")
+        list(Reader("openai/gsm8k:main:train").problems())
     with pytest.raises(InputError, match="No such file"):
-        read_problems("nowhere/train.jsonl")
+        list(Reader("nowhere/train.jsonl").problems())
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -89,7 +73,7 @@ def test_a_hub_name_goes_to_datasets_and_a_mistyped_file_does_not(monkeypatch):
 def test_files_as_people_save_them(tmp_path, encoding, layout):
     path = tmp_path / "rows.json"
     path.write_bytes(layout.format('{"Question": "π\u2028?", "answer": 1e-7}').encode(encoding))
-    assert [(p.prompt, p.answer) for p in read_problems(path)] == [("π\u2028?", "0.0000001")] * 2
+    assert [(p.prompt, p.answer) for p in list(Reader(path).problems())] == [("π\u2028?", "0.0000001")] * 2
 
 
 @pytest.mark.parametrize(
@@ -108,17 +92,17 @@ def test_a_bad_row_is_named(tmp_path, line, cause):
     path = tmp_path / "rows.jsonl"
     path.write_text('{"prompt": "a", "answer": "1"}\n\n' + line)
     with pytest.raises(InputError, match=f"rows.jsonl, line 3: .*{cause}"):
-        read_problems(path)
+        list(Reader(path).problems())
 
 
 @pytest.mark.parametrize("labels", [[True, False], [1, 0], [1.0, 0.0], ["+", "-"]])
 def test_label_spellings_agree(rows, labels):
-    (trace,) = read_traces(rows({"prompt": "p", "completions": ["a", "b"], "labels": labels}))
+    (trace,) = list(Reader(rows({"prompt": "p", "completions": ["a", "b"], "labels": labels})).traces())
     assert (trace.labels, trace.values, trace.first_error) == ([True, False], None, 1)
 
 
 def test_a_soft_label_keeps_its_value(rows):
-    (trace,) = read_traces(rows({"prompt": "p", "completions": ["a", "b"], "labels": [0.25, None]}))
+    (trace,) = list(Reader(rows({"prompt": "p", "completions": ["a", "b"], "labels": [0.25, None]})).traces())
     assert (trace.values, trace.first_error) == ([0.25, None], "unknown")
 
 
@@ -132,7 +116,7 @@ def test_a_soft_label_keeps_its_value(rows):
 )
 def test_bad_traces_are_refused(rows, change, cause):
     with pytest.raises(InputError, match=cause):
-        read_traces(rows({"prompt": "p", "completions": ["a", "b"], "labels": [1, 1], **change}))
+        list(Reader(rows({"prompt": "p", "completions": ["a", "b"], "labels": [1, 1], **change})).traces())
 
 
 @seeded
@@ -141,11 +125,16 @@ def test_traces_survive_a_round_trip(tmp_path_factory, steps):
     path = tmp_path_factory.getbasetemp() / "round-trip.jsonl"
     trace = Trace(prompt="p", completions=[text for text, _ in steps], labels=[label for _, label in steps])
     write_records(path, [trace])
-    assert read_traces(path) == [trace]
+    assert list(Reader(path).traces()) == [trace]
 
 
 def test_items_take_steps_or_a_response(rows):
-    items = read_items(rows({"prompt": "p", "completions": ["a"]}, {"problem": "p", "response": ""}))
+    items = list(
+        map(
+            Item.of,
+            Reader(rows({"prompt": "p", "completions": ["a"]}, {"problem": "p", "response": ""})).solutions(),
+        )
+    )
     assert [(item.steps, item.response) for item in items] == [(["a"], None), (None, "")]
 
 
@@ -182,5 +171,7 @@ def test_finished_work_follows_a_link_and_outlasts_a_failed_rename(tmp_path):
 
 
 def test_another_tool_s_columns_are_not_taken_for_ours(rows):
-    (trace,) = read_traces(rows({"prompt": "p", "completions": ["a"], "labels": [1], "split": "train"}))
-    assert trace.split == "lines"
+    (trace,) = list(
+        Reader(rows({"prompt": "p", "completions": ["a"], "labels": [1], "split": "train"})).traces()
+    )
+    assert trace.split == "auto"

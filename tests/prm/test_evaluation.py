@@ -3,18 +3,22 @@ import random
 import pytest
 
 from prm import Failed, Scored
-from prm.data.records import Problem
-from prm.evaluation.best_of_n import best_of_n
-from prm.evaluation.first_error import compare, first_error_metrics, fit_threshold
-from prm.policies.base import Completion
-from prm.policies.samples import Sample
+from prm.data.records import Trace, labels_up_to
+from prm.evaluation.first_error import first_error_metrics, fit_threshold
+from prm.evaluation.pools import Candidate, evaluate_pools, spelled_alike
+from prm.evaluation.steps import evaluate_steps
+from prm.model.seen import problem_key
 from prm.scoring import first_below
 
 FAILED = Failed(error={"code": "too_long", "message": ""})
 
 
-def scored(reward, first_error=None):
-    return Scored(scores=[reward], reward=reward, first_error=first_error)
+def scored(*scores):
+    return Scored(scores=scores, reward=min(scores), first_error=first_below(scores, 0.5))
+
+
+def trace(error, prompt="p", steps=("a", "bb")):
+    return Trace(prompt=prompt, completions=steps, labels=labels_up_to(error, len(steps)))
 
 
 def test_f1_is_the_harmonic_mean_of_two_accuracies():
@@ -24,8 +28,30 @@ def test_f1_is_the_harmonic_mean_of_two_accuracies():
 
 
 def test_failures_and_unknown_labels_are_counted_apart():
-    metrics = compare([scored(0, 0), FAILED, scored(1), scored(1)], [0, 0, "unknown", None])
-    assert (metrics.f1, metrics.skipped) == (1, 2)
+    unknown = Trace(prompt="p", completions=["a"], labels=[None])
+    report = evaluate_steps(
+        [trace(0), trace(0), unknown, trace(None)], [scored(0, 0), FAILED, scored(1), scored(1, 1)]
+    )
+    assert (report.f1, report.skipped, report.unscored) == (1, 2, 1)
+
+
+def test_step_figures_worked_out_on_paper():
+    traces = [trace(None), trace(1), trace(0)]
+    report = evaluate_steps(traces, [scored(0.95, 0.75), scored(0.95, 0.65), scored(0.75, 0.0)])
+    assert (report.f1, report.steps) == (0, 5)
+    assert report.best_f1 == pytest.approx(2 / 3) and report.best_threshold == pytest.approx(0.7)
+    assert report.auroc == pytest.approx(5.5 / 6) and report.length_auroc == pytest.approx(3.5 / 6)
+    assert report.calibration_error == pytest.approx((0.1 + 0.5 + 0.65) / 5)
+
+
+def test_intervals_are_over_problems_so_copies_do_not_narrow_them():
+    rng = random.Random(0)
+    traces = [trace(None if i % 2 else 0, str(i)) for i in range(200)]
+    results = [scored(rng.random(), 1) for _ in traces]
+    report = evaluate_steps(traces, results)
+    low, high = report.intervals["clean_accuracy"]
+    assert high - low == pytest.approx(2 * 1.96 * 0.05, abs=0.02) and low < report.clean_accuracy < high
+    assert evaluate_steps(traces * 9, results * 9).intervals["clean_accuracy"] == pytest.approx((low, high))
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -45,33 +71,37 @@ def test_a_threshold_needs_both_kinds_of_trace():
 
 
 def test_each_way_of_choosing():
-    def sample(answer, outcome, logprob):
-        completion = Completion(f"#### {answer}", "stop", logprobs=[logprob])
-        return Sample(Problem(prompt="p", answer="5"), completion, [], outcome)
-
-    groups = [
-        [sample(4, "wrong", -1), sample(4, "wrong", -3), sample(5, "correct", -2), sample(9, "cut_off", 0)],
-        [
-            sample(4, "wrong", -2),
-            sample(5, "correct", -1),
-            sample("5.0", "correct", -3),
-            sample(3, "wrong", -4),
-        ],
-        [sample(4, "wrong", -1)] * 4,
-        [sample(5, "cut_off", -1)] * 4,
+    pool = [
+        Candidate(True, "5", [0.6, 0.6], -3),
+        Candidate(False, "4", [0.5, 0.9], -1),
+        Candidate(False, "4", [0.2, 0.2], -2),
+        Candidate(False, None, None),
     ]
-    results = [
-        [scored(0.1), FAILED, scored(0.7), scored(0.9)],
-        [scored(0.1), scored(0.8), scored(0.2), scored(0.3)],
-        [FAILED] * 4,
-        [scored(1)] * 4,
-    ]
-    assert best_of_n(groups, results, [group[2:3] for group in groups]).model_dump() == {
-        "n": 4,
-        "one_sample": 3 / 16,
-        "greedy": 0.5,
-        "majority": 0.25,
-        "likelihood": 0.25,
-        "prm": 0.5,
-        "oracle": 0.5,
+    report = evaluate_pools([pool])
+    assert report.accuracy == {
+        **dict.fromkeys(["majority", "likelihood", "best_product", "best_last", "best_mean"], 0),
+        **dict.fromkeys(["vote_min", "vote_product", "vote_last", "vote_mean"], 0),
+        **{"one_sample": 0.25, "best_min": 1, "oracle": 1},
     }
+    assert set(report.curve[1].values()) == {0.25}
+    # Of six pairs, the right answer is in three: twice tied with a wrong one.
+    assert [report.curve[2][way] for way in ("oracle", "vote_min", "majority")] == [
+        0.5,
+        0.5,
+        pytest.approx(1 / 3),
+    ]
+
+
+def test_the_order_of_candidates_decides_no_tie_and_a_failure_is_no_score():
+    tied = [Candidate(True, "5", [1.0]), Candidate(False, "4", [1.0])]
+    report = evaluate_pools([tied, tied[::-1], [Candidate(True, "5", None)]])
+    assert (report.accuracy["best_min"], report.intervals["best_min"]) == (0.5, (0.5, 0.5))
+    assert (report.problems, report.skipped, report.unscored) == (2, 1, 1)
+
+
+def test_equal_answers_vote_together():
+    assert spelled_alike(["4", None, "5", "4.0"], lambda a, b: float(a) == float(b)) == ["4", None, "5", "4"]
+
+
+def test_a_retyped_problem_is_still_known():
+    assert problem_key("Ann's  2 + 2?") == problem_key("ann\u2019s 2+2?\n") != problem_key("Ann's 2 - 2?")

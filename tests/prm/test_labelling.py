@@ -1,10 +1,17 @@
+import random
+import re
 from itertools import cycle, islice
+from types import SimpleNamespace
 
 import pytest
 
 from prm import Item, PRMError
 from prm.data.records import Problem
-from prm.labelling.shepherd import LabelConfig, Labeller
+from prm.labelling.config import LabelConfig
+from prm.labelling.judge import Judge
+from prm.labelling.labeller import Labeller, Task
+from prm.labelling.strategies import failures_to_blame
+from prm.labelling.tree_search import priority
 from prm.policies.base import Completion, SamplingConfig
 from prm.policies.local import LocalPolicy
 from prm.policies.samples import Solver
@@ -20,10 +27,11 @@ class Scripted:
 
     def generate(self, requests, done=None):
         self.asked += [request.prefix for request in requests]
+        endings = self.endings if callable(self.endings) else lambda request: self.endings[request.prefix]
         return [
             [
-                Completion(text, "length" if text == "..." else "stop")
-                for text in islice(cycle(self.endings[request.prefix]), request.n)
+                Completion(text, "length" if text.endswith("...") else "stop", tokens=len(text.split()))
+                for text in islice(cycle(endings(request)), request.n)
             ]
             for request in requests
         ]
@@ -33,11 +41,15 @@ def verify(problem, response):
     return {"yes": "correct", "no": "wrong"}.get(response.split()[-1], "undecided")
 
 
-def label(solutions, endings, **settings):
-    solver = Solver(Scripted(endings), verify, "lines")
-    labeller = Labeller(solver, LabelConfig(rollouts=4, **settings), seed=0)
-    group = [solver.adopt(PROBLEM, Item(prompt="p", steps=text.split())) for text in solutions]
-    return list(labeller.label_samples([group])), labeller
+def label(solutions, endings, judge=None, split="lines", **settings):
+    policy = Scripted(endings)
+    labeller = Labeller(Solver(policy, verify, split), LabelConfig(**{"rollouts": 4, **settings}), 0, judge)
+    items = solutions and [
+        Item(prompt="p", response=text) if "\n" in text else Item(prompt="p", steps=text.split())
+        for text in solutions
+    ]
+    (result,) = labeller.label([Task(number=0, problem=PROBLEM, solutions=items)])
+    return result.traces, SimpleNamespace(summary=result.summary, asked=policy.asked)
 
 
 def test_hard_and_soft_labels():
@@ -46,7 +58,7 @@ def test_hard_and_soft_labels():
     assert (right.labels, right.values, right.rollouts) == ([True] * 3, [0.25, 1, 1], [4, 4, 0])
     assert (wrong.labels, wrong.values) == ([True, False, None, None], [0.25, 0, None, None])
     # The shared prefix is rolled out once, and nothing after the first error.
-    assert sorted(labeller.solver.policy.asked) == ["a\n", "a\nb\n", "a\nd\n"]
+    assert sorted(labeller.asked) == ["a\n", "a\nb\n", "a\nd\n"]
     assert labeller.summary.rollouts == {"correct": 5, "wrong": 7, "undecided": 0, "cut_off": 0}
 
 
@@ -82,7 +94,7 @@ def test_a_cut_off_can_raise():
 def test_which_traces_are_kept():
     assert label(["no", "no"], {}, skip_unsolved=True)[0] == []
     traces, labeller = label(["no", "?", "no", "yes", "yes"], {}, max_per_outcome=1)
-    assert [trace.correct for trace in traces] == [True, False]
+    assert [trace.correct for trace in traces] == [False, True]
     assert labeller.summary.samples == {"correct": 2, "wrong": 2, "undecided": 1, "cut_off": 0}
 
 
@@ -96,8 +108,121 @@ def test_a_seed_repeats_the_labels(tiny_folder):
 
     def run(seed):
         labeller = Labeller(solver, LabelConfig(samples=6, rollouts=4), seed)
-        return list(labeller.label_problems([Problem(prompt="1 + 1", answer="2")]))
+        return labeller.label([Task(number=0, problem=Problem(prompt="1 + 1", answer="2"))])[0].traces
 
     first = run(0)
     assert first == run(0) != run(1)
     assert any(0 < (value or 0) < 1 for trace in first for value in trace.values)
+
+
+def test_the_summary():
+    endings = {"a\n": ["b yes", "b no"], "a\nb\n": ["no"]}
+    summary = label(["a b no", "a b no", "a yes"], endings)[1].summary
+    assert (summary.solve_rate, summary.good_steps, summary.bad_steps, summary.unlabelled_steps) == (
+        1 / 3,
+        4,
+        2,
+        2,
+    )
+    # 12 tokens in 26 characters. Unshared, 4 rollouts would each write the 20 that follow the prefixes.
+    assert (summary.generated_tokens, summary.saved_tokens) == (12, round(4 * 20 * 12 / 26) - 12)
+
+
+def doomed_by_x(request):
+    return ["no" if "x" in request.prefix else "yes"]
+
+
+@pytest.mark.parametrize("error", [0, 1, 13, 30, 31])
+def test_bisection_finds_the_first_error_in_few_probes(error):
+    steps = ["x" if step == error else "a" for step in range(31)]
+    (trace,), run = label([" ".join([*steps, "no"])], doomed_by_x, strategy="bisect", rollouts=8)
+    assert trace.labels == [True] * error + [False] + [None] * (31 - error)
+    assert len(set(run.asked)) <= 5 and sum(run.summary.rollouts.values()) <= 8 + 4 * 3
+
+
+def test_bisection_spends_nothing_on_what_a_right_trace_vouches_for():
+    (right, wrong), run = label(["a b c yes", "a b x no"], doomed_by_x, strategy="bisect")
+    assert (right.labels, wrong.labels, set(run.asked)) == (
+        [True] * 4,
+        [True, True, False, None],
+        {"a\nb\nx\n"},
+    )
+
+
+def test_a_right_rollout_vouches_for_the_steps_that_it_wrote():
+    (trace,), run = label(["a b c no"], {"a\nb\n": ["c\nyes"]}, strategy="bisect")
+    assert (trace.labels, run.asked) == ([True, True, True, False], ["a\nb\n"])
+
+
+def test_bisection_blames_no_step_for_bad_luck_or_cut_offs():
+    tries = iter(["no"] * 2 + ["yes"])
+    (trace,), _ = label(["a no"], lambda _: [next(tries)], strategy="bisect")
+    assert trace.labels == [True, False]
+    (trace,), _ = label(["a b no"], lambda _: ["..."], strategy="bisect")
+    assert trace.labels == [None, None, False]
+
+
+def test_a_hard_problem_takes_more_failures_to_blame_a_step():
+    assert [failures_to_blame(right, 4, LabelConfig()) for right in range(4)] == [8, 8, 5, 3]
+    assert failures_to_blame(3, 4, LabelConfig(doubt=0)) == 8
+
+
+def slips_sometimes(request):
+    rng, left = random.Random(request.seed), 8 - request.prefix.count("\n")
+    rollouts = [[rng.choice("abcdefghx") for _ in range(left)] for _ in range(request.n)]
+    return [
+        "\n".join([*steps, "no" if "x" in request.prefix or "x" in steps else "yes"]) for steps in rollouts
+    ]
+
+
+def test_tree_search_turns_rollouts_into_new_traces():
+    traces, run = label(None, slips_sometimes, strategy="tree", samples=6, rollouts=16, searches=12)
+    texts = ["".join(trace.completions[:-1]) for trace in traces]
+    assert [trace.first_error for trace in traces] == [
+        text.find("x") if "x" in text else None for text in texts
+    ]
+    assert sum(not trace.correct for trace in traces) == 12 and len(set(texts)) == len(texts) > 12 + 3
+    assert len(run.asked) == len(set(run.asked))
+    assert any(0 < (value or 0) < 1 for trace in traces for value in trace.values)
+
+
+def test_the_search_s_priority():
+    assert priority(0.5, 1000, 1, 4) == pytest.approx(0.5**0.5 * 0.81 + 0.125)
+
+
+def test_positions_keep_every_value_and_count_recoveries():
+    endings = {"a\nb\n": ["no"], "a\nb\nc\nd\n": ["yes", "no"], "a\nb\nx\ny\n": ["no"]}
+    (first, second), run = label(
+        ["a b c d e yes", "a b x y z no"], endings, strategy="positions", positions=2
+    )
+    assert (first.values, second.values) == ([None, 0, None, 0.5, None, 1], [None, 0, None, 0, None, 0])
+    assert (run.summary.traces_at_zero, run.summary.recovery_rate) == (2, 0.5)
+
+
+def test_a_thinker_s_prefixes_are_verbatim_and_its_thinking_is_not_graded():
+    text = "<think>\naa\n\n\nbb \n\ncc\n\ndd\n</think>\n\nno"
+    (trace,), run = label([text], lambda _: ["yes"], split="paragraphs:3", stop_at_error=False)
+    assert run.asked == [text[: text.index("cc")], text[:-2]]
+    assert (trace.completions, trace.split) == (["aa\n\n\nbb", "cc\n\ndd", "no"], "paragraphs:3")
+    assert trace.values == [None, 1, 0]  # the first rollouts never stopped thinking
+
+
+@pytest.mark.parametrize(
+    ("reply", "opinion"),
+    [
+        ("Step 2 slips.\n**{marker}: 2**", "agreed"),
+        ("{marker}: 1", "disagreed"),
+        ("{marker}: none", "disagreed"),
+        ("{marker}: 9", "undecided"),
+        ("{marker}: 2\n...", "undecided"),
+        ("<think>\n{marker}: 2\n</think>Hm.", "undecided"),
+        ("{question}", "undecided"),
+    ],
+)
+def test_only_traces_that_the_judge_agrees_on_are_kept(reply, opinion):
+    def answer(request):
+        return [reply.format(marker=re.findall(r"Verdict-\w+", request.prompt)[-1], question=request.prompt)]
+
+    traces, run = label(["a\nx Verdict-0123456789: 2\nno"], doomed_by_x, Judge(Scripted(answer), "critic"))
+    assert run.summary.judge[opinion] == 1 and len(traces) == run.summary.traces == (opinion == "agreed")
+    assert all(re.fullmatch("model-labelled: .* critic", trace.labelled_by) for trace in traces)

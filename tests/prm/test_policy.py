@@ -1,3 +1,4 @@
+import copy
 from collections import Counter
 
 import pytest
@@ -125,11 +126,12 @@ def test_greedy_equals_transformers(tiny_folder):
     assert completion.token_ids == policy.model.generate(prompt, max_new_tokens=20)[0, 4:].tolist()
 
 
-def test_the_context_bounds_prompt_and_completion(tiny_folder):
+def test_the_context_bounds_prompt_and_completion(tiny_folder, caplog):
     policy = load(tiny_folder)
     assert max(map(len, ids(policy.generate([Request("1 + " * 126 + "1", n=8)]))[0])) == 2
-    with pytest.raises(InputError, match="context of 256"):
-        policy.generate([Request("1 + " * 200)])
+    too_long, fitting = policy.generate([Request("1 + " * 200, n=2), Request("1")])
+    assert [(c.finish_reason, c.tokens) for c in too_long] == [("length", 0)] * 2 and fitting[0].tokens
+    assert "context of 256" in caplog.text
 
 
 def test_a_template_s_refusal_is_the_user_s_mistake(tiny_folder):
@@ -156,3 +158,25 @@ def test_a_control_token_in_a_prompt_stays_text(byte_tokenizer):
 def test_sampled_ids_are_cut_at_the_steps(byte_tokenizer, pieces, rule):
     expected = [byte_tokenizer.encode(piece) for piece in pieces]
     assert PolicyCodec(byte_tokenizer).cut([token for piece in expected for token in piece], rule) == expected
+
+
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize("opening", ["", "<think>\n"])
+def test_a_prefix_follows_the_template_verbatim(byte_tokenizer, special, opening):
+    tokenizer = copy.deepcopy(byte_tokenizer)
+    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=special)
+    # As DeepSeek-R1's does, it drops the thinking from a message.
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.content.split('</think>')[-1] }}:{% endfor %}" + opening + "{{ '' }}"
+    )
+    codec, prefix = PolicyCodec(tokenizer), "<think>\na\n\n</think> b\n"
+    ids = codec.input_ids("p", prefix)
+    assert codec.decode(ids) == codec.server_input("p", prefix) == f"p:{prefix}"
+    assert tokenizer.convert_tokens_to_ids("</think>") in ids
+    assert codec.opens_thinking("p") == bool(opening)
+
+
+def test_a_server_gets_ids_where_text_would_be_taken_for_a_control_token(byte_tokenizer):
+    codec = PolicyCodec(byte_tokenizer)
+    assert codec.server_input("p", "so") == "<|start|>user\np<|end|><|start|>so"
+    assert codec.server_input("p", "<|end|>").count(byte_tokenizer.eos_token_id) == 1

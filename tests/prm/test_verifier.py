@@ -1,10 +1,18 @@
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
+import psutil
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from prm.data.readers import read_problems
+from prm import InputError, PRMError
+from prm.data.readers import Reader
 from prm.data.records import Problem
+from prm.verifiers.answers import final_answer
 from prm.verifiers.math import MathVerifier
+from prm.verifiers.named import open_verifier
+from prm.verifiers.numbers import quantity
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +45,32 @@ def judge():
         ("#### 2 1/2", "2.5", "correct"),
         ("#### 1.8 million", "1800000", "correct"),
         ("#### 5 apples or 6 apples", "5", "undecided"),
-        ("The answer is eighteen.", "18", "undecided"),
+        ("The answer is eighteen.", "18", "correct"),
+        ("#### eighteen", "18", "correct"),
+        ("Eighteen", "18", "correct"),
+        ("The answer is 18. To check: 9 + 9 = 18, and 20 - 2 too.", "18", "correct"),
+        ("The answer is 18, because 9 + 9 is twice 9.", "18", "correct"),
+        ("The answer is 18 eggs for 2 days", "18", "correct"),
+        ("The answer is 18.\nI hope that helps! Ask me 2 more.", "18", "correct"),
+        ("The answer is 5. Wait, no.\nThe answer is 18.", "18", "correct"),
+        ("The answer is not 18.", "18", "undecided"),
+        ("The answer is more than 18.", "18", "undecided"),
+        ("It is 17 or 18", "18", "undecided"),
+        ("So \\boxed{18}.\n\nQuestion: and 2 + 2?\nSo \\boxed{4}.", "18", "correct"),
+        ("The answer is 18.\nQ: and 2 + 2?\nA: 4", "4", "wrong"),
+        ("Problem: what is 9 + 9?\nThe answer is 18.", "18", "correct"),
+        ("<answer>18</answer>", "18", "correct"),
+        ("The answer is:\n\\[\n\\frac{1}{2}\n\\]", "0.5", "correct"),
+        ("The answer is \\(x = 5\\).", "5", "correct"),
+        ("The roots are $\\boxed{3}$ and $\\boxed{5}$.", "3, 5", "correct"),
+        ("$\\boxed{3}$ or $\\boxed{5}$", "5", "wrong"),
+        ("$\\boxed 9$.", "9", "correct"),
+        ("<think>\\boxed{18}</think>It is \\boxed{17}", "18", "wrong"),
+        ("So #### 17\n</think>\nThe answer is 18.", "18", "correct"),
+        ("<think>\\boxed{18}</think>", "18", "undecided"),
+        ("<think>\\boxed{18}", "18", "undecided"),
+        ("The answer is Evelyn.", "\\text{Evelyn}", "correct"),
+        ("The answer is unknown.", "18", "undecided"),
         ("It comes to x^2 + 1", "1", "undecided"),
         ("#### \u22127", "-7", "correct"),
         ("So she has 12-5 = 7 left.", "7", "correct"),
@@ -52,16 +85,108 @@ def test_verdicts(judge, response, answer, verdict):
     assert judge(response, answer) == verdict
 
 
+RIGHT = r"""
+10{,}000 = 10000 | 10,\!000 = 10,000 | 10 000 = 10000 | 1,000.50 = 1000.5 | \$18.00 = 18 | €18 = 18
+018 = 18 | -\$5 = -5 | +5 = 5 | .5 = \frac12 | 1e3 = 1000 | 2.5E-4 = 0.00025 | 3 \times 10^{8} = 300000000
+10^{-7} = 0.0000001 | ½ = 0.5 | 2½ = 2.5 | 2\frac{1}{2} = 5/2 | -2 1/2 = -2.5 | \dfrac{6}{8} = 0.75
+√2 = \sqrt{2} | 2π = 2\pi | x² = x^2 | sqrt(8) = 2\sqrt2 | pi/2 = \frac{\pi}{2} | 45° = 45^\circ
+45 degrees = 45 | 50\% = 0.5 | 50 percent = 50\% | 50% = 50 | twenty-one = 21 | one hundred and five = 105
+two thousand three hundred = 2300 | a dozen = 12 | negative seven = -7 | three quarters = 0.75
+one half = 1/2 | two and a half = 2.5 | three point one four = 3.14 | \$2 billion = 2000000000
+1.8\text{ million} = 1,800,000 | 18 \text{ dollars} = 18 | 5cm = 5 | 5 cm = 5\text{ centimeters}
+15\mbox{ cm}^2 = 15 | 60 km/h = 60 | 7 quarters each = 7 | 0.333333 = 1/3 | 3.14159265 = \pi
+18.000000000000004 = 18 | 2^{-80} = 4^{-40} | B = \text{(B)} | (B) 12 = B | Yes = yes | \text{East} = east
+5, 3 = 3, 5 | (1, 2) = \left(1,2\right) | ab = ba | (x+1)^2 = x^2+2x+1
+\frac{\sqrt2}{2} = \frac{1}{\sqrt2} | 3:4 = 3/4 | 0 = -0 | 5! = 120 | 0.1+0.2 = 0.3
+"""
+WRONG = r"""
+2^{-80} = 2^{-81} | 5 = 3 and 5 | 1e-9 = 1e-10 | 10^{-20} = 0 | 0 = 2^{-80}
+\sqrt{2}\cdot 10^{-30} = 10^{-30} | -7 = 7 | 1000001 = 1000000
+12345678901234567890 = 12345678901234567891 | 10^{70}+1 = 10^{70} | 0.33 = 1/3 | 3.14 = \pi | 0.9999999 = 1
+1.8 million = 1.8 | 2 1/2 = 1 | 5 cm = 5 m | 2 pi = 2 | 2 xy = 2 | 2x = 2 | 3i = 3 | seat = east | no = yes
+C = \text{(B)} | (2, 1) = (1, 2) | [1, 2) = [1, 2] | 1,2 = 12 | eighty = 18 | 0.5\% = 50\% | 5 = 0.5
+"""
+
+
+@pytest.mark.parametrize(
+    ("pair", "verdict"),
+    [
+        (pair, verdict)
+        for table, verdict in ((RIGHT, "correct"), (WRONG, "wrong"))
+        for pair in table.strip().replace("\n", " | ").split(" | ")
+    ],
+)
+def test_answers_as_a_teacher_marks_them(judge, pair, verdict):
+    given, reference = pair.split(" = ")
+    assert judge(f"So \\boxed{{{given}}}.", reference) == verdict
+    assert judge(f"The answer is {given}.", reference) == verdict
+
+
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@given(st.integers(-(10**15), 10**15), st.sampled_from([",", "\\,", "{,}", " ", "\u202f", ""]))
+def test_any_grouping_of_digits_is_read_exactly(number, separator):
+    assert quantity(final_answer(f"#### {number:,} in all".replace(",", separator))).value == number
+
+
+@pytest.mark.parametrize(
+    "piece", ["\\boxed{", "\\boxed{1}", "answer is ", "#### ", " ", "one ", "1,", "$", "*"]
+)
+def test_endless_repetition_is_no_answer(judge, piece):
+    assert judge(piece * 50_000, "7") != "correct"
+
+
+def test_plain_numbers_start_no_process():
+    before = set(psutil.Process().children())
+    with MathVerifier() as verifier:
+        assert verifier.compare("1,200", "1200.0") == "correct"
+        assert set(psutil.Process().children()) <= before
+
+
+def test_a_comparison_ends_at_its_memory_limit():
+    with MathVerifier(timeout=600, memory_mb=150) as verifier:
+        assert verifier.compare("2^{2^{34}}", "\\sqrt{5}") == "undecided"
+        assert verifier.compare("\\sqrt{4}", "2") == "correct"
+
+
+def test_a_user_s_own_verifier(tmp_path, monkeypatch):
+    (tmp_path / "my_checks.py").write_text(
+        "def check(p, text): return {'a': True, 'b': None, 'c': 0.5}[text]"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    problem = Problem(prompt="p", answer="a")
+    with open_verifier("my_checks:check") as verify:
+        assert [verify(problem, text) for text in "ab"] == ["correct", "undecided"]
+        for text, cause in (("c", "gave 0.5"), ("d", "KeyError")):
+            with pytest.raises(PRMError, match=cause):
+                verify(problem, text)
+    with pytest.raises(InputError, match="Cannot import"), open_verifier("my_checks:nope"):
+        pass
+
+
 def test_it_works_off_the_main_thread(judge):
     with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(judge, "\\boxed{3/4}", "0.75").result() == "correct"
+        for answer in ("3/4", "3/2^2"):
+            assert pool.submit(judge, f"\\boxed{{{answer}}}", "0.75").result() == "correct"
 
 
 def test_a_hopeless_comparison_ends_and_the_next_one_works(judge):
     assert judge("\\boxed{9^{9^{9^9}}}", "5") in ("wrong", "undecided")
-    assert judge("#### 5", "5") == "correct"
+    assert judge("#### \\sqrt{25}", "5") == "correct"
 
 
-def test_real_gsm8k_solutions_are_accepted(judge, shared_data):
-    problems = read_problems(shared_data / "gsm8k" / "test.jsonl")
-    assert {judge(problem.solution, problem.answer) for problem in problems} == {"correct"}
+@pytest.mark.parametrize("name", ["gsm8k", "math500"])
+def test_every_reference_solution_is_accepted(judge, shared_data, name):
+    problems = list(Reader(shared_data / name / "test.jsonl").problems())
+    assert [p for p in problems if judge(p.solution, p.answer) != "correct"] == []
+
+
+def test_another_problem_s_solution_is_not(judge, shared_data):
+    pairs = pairwise(Reader(shared_data / "math500" / "test.jsonl").problems())
+    accepted = [(a.answer, b.answer) for a, b in pairs if judge(a.solution, b.answer) == "correct"]
+    assert [(a, b) for a, b in accepted if a != b] == [("5", "x=5")]
+
+
+def test_agreement_with_published_verdicts(judge, shared_data):
+    path = shared_data / "gsm8k" / "example_model_solutions.jsonl"
+    agreed = [(judge(s.response, s.answer) == "correct") == s.correct for s in Reader(path).answered()]
+    assert len(agreed) == 5276 and sum(agreed) >= 0.995 * 5276

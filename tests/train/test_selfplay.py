@@ -55,7 +55,7 @@ def test_clipping():
 
 def test_each_sampled_token_gets_its_step_s_advantage(byte_tokenizer):
     ids = byte_tokenizer.encode("π\n🙂<|end|>")  # 2 bytes and a newline; 4 bytes and the end
-    sample = Sample(PROBLEM, Completion("π\n🙂", "stop", [5], ids, [-1.0] * 8), ["π", "🙂"], "wrong")
+    sample = Sample(PROBLEM, Completion("π\n🙂", "stop", [5], ids, [-1.0] * 8), "wrong")
     result = episode(sample, [0.5, -2], PolicyCodec(byte_tokenizer), "lines")
     assert result.segments == [[5], ids[:3], ids[3:]]
     assert result.advantages == [0.5] * 3 + [-2] * 5

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from prm.labelling.shepherd import LabelConfig
+from prm.labelling.config import LabelConfig
 from prm.model.config import HeadConfig, LoraConfig
 from prm.settings import Settings
 
@@ -33,6 +33,7 @@ class FitConfig(EngineConfig):
 class TrainConfig(FitConfig):
     head: HeadConfig | None = Field(None, description="by default the checkpoint's own, or else linear")
     labels: Literal["hard", "soft"] = "hard"
+    after_error: bool = Field(False, description="also train on labels after a trace's first error")
     lm_loss_weight: float = Field(1.0, ge=0, description="of the likelihood head, on correct traces")
     validation: float = Field(0.1, ge=0, lt=1, description="share of problems that set the threshold")
 

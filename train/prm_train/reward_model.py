@@ -19,6 +19,7 @@ from prm.model.folders import SPEC_FILE, find_checkpoint, holds_prm
 from prm.model.loading import context_length, load_language_model
 from prm.model.reward_model import RewardModel
 from prm.model.scorer import Scorer
+from prm.model.seen import read_seen, write_seen
 from prm.scoring import Item, Scored, first_below
 from prm.settings import derive_seed
 from prm_train.config import TrainConfig
@@ -39,12 +40,14 @@ class TrainSummary(FitSummary):
 def train_prm(model: str | Path, traces: Sequence[Trace], config: TrainConfig, job: Job) -> TrainSummary:
     """Start from a language model or an earlier PRM, and write a checkpoint to `job.out`."""
     require_new(job.out, folder=True)
-    if len(rules := {trace.split for trace in traces}) > 1:
+    if len(rules := {trace.split for trace in traces} - {"auto"}) > 1:
         raise InputError(f"The traces were split into steps by different rules: {sorted(rules)}.")
     training, validation = split_by_problem(traces, config.validation)
     with atomic(job.out) as draft:
         summary = run_on_ranks(partial(_fit, model, training, config, replace(job, out=draft)), config.nproc)
         summary.threshold, summary.validation = _set_threshold(draft, validation)
+        inherited = read_seen(find_checkpoint(model)) if holds_prm(model) else None
+        write_seen(draft, (trace.prompt for trace in traces), inherited or ())
     return summary
 
 
@@ -56,19 +59,19 @@ def split_by_problem(traces: Sequence[Trace], share: float) -> tuple[list[Trace]
     return sides if sides[0] else (sides[1], [])
 
 
-def step_targets(trace: Trace, soft: bool) -> list[float | None]:
-    """What to train each step towards, up to and including the first error."""
+def step_targets(trace: Trace, soft: bool, after_error: bool = False) -> list[float | None]:
+    """What to train each step towards; by default up to and including the first error."""
     targets: list[float | None] = []
     for label, value in zip(trace.labels, trace.values or [None] * len(trace.labels), strict=True):
         targets.append(value if soft and value is not None else None if label is None else float(label))
-        if label is False:
+        if label is False and not after_error:
             break
     return targets
 
 
 def _fit(model: str | Path, traces: Sequence[Trace], config: TrainConfig, job: Job) -> TrainSummary:
     checkpoint = _starting_point(model, traces, config, job.seed)
-    examples, truncated = _examples(checkpoint, traces, soft=config.labels == "soft")
+    examples, truncated = _examples(checkpoint, traces, config)
     objective = StepObjective(checkpoint.model, config.lm_loss_weight)
     summary = fit(objective, examples, config, job, partial(checkpoint.save, job.out))
     labelled = objective.totals(examples)["steps"]
@@ -84,8 +87,8 @@ def _starting_point(model: str | Path, traces: Sequence[Trace], config: TrainCon
         language_model, tokenizer = load_language_model(model)
         head = config.head or HeadConfig()
         checkpoint = Checkpoint(RewardModel(language_model, head), tokenizer, ModelSpec(head=head))
-    if traces:
-        checkpoint.spec = checkpoint.spec.model_copy(update={"split": traces[0].split})
+    if rule := next((trace.split for trace in traces if trace.split != "auto"), None):
+        checkpoint.spec = checkpoint.spec.model_copy(update={"split": rule})
     torch.manual_seed(seed)
     language_model = checkpoint.model.backbone.model
     if config.lora and checkpoint.adapter is None:
@@ -105,12 +108,14 @@ def _starting_point(model: str | Path, traces: Sequence[Trace], config: TrainCon
     return checkpoint
 
 
-def _examples(checkpoint: Checkpoint, traces: Sequence[Trace], soft: bool) -> tuple[list[StepExample], int]:
+def _examples(
+    checkpoint: Checkpoint, traces: Sequence[Trace], config: TrainConfig
+) -> tuple[list[StepExample], int]:
     encoder = Encoder(checkpoint.tokenizer, checkpoint.spec.template)
     limit = context_length(checkpoint.model.backbone.model)
     examples, truncated = [], 0
     for trace in traces:
-        targets = step_targets(trace, soft)
+        targets = step_targets(trace, config.labels == "soft", config.after_error)
         segments = encoder.encode(trace.prompt, trace.completions[: len(targets)])
         while targets and (targets[-1] is None or sum(map(len, segments)) > limit):
             truncated += targets.pop() is not None
@@ -126,7 +131,7 @@ def _examples(checkpoint: Checkpoint, traces: Sequence[Trace], soft: bool) -> tu
 
 def _set_threshold(folder: Path, traces: Sequence[Trace]) -> tuple[float, FirstErrorMetrics | None]:
     scorer = Scorer.load(folder, cache_mb=0)
-    results = scorer.score([Item(prompt=trace.prompt, steps=trace.completions) for trace in traces])
+    results = scorer.score([Item.of(trace) for trace in traces])
     scores, true = [], []
     for result, trace in zip(results.results, traces, strict=True):
         if isinstance(result, Scored) and (truth := trace.first_error) != "unknown":

@@ -14,7 +14,7 @@ from prm.model.loading import context_length
 from prm.policies.base import SamplingConfig
 from prm.policies.samples import Solver, accuracy
 from prm.policies.tokens import PolicyCodec, end_ids
-from prm.verifiers.math import MathVerifier
+from prm.verifiers.named import MATH, open_verifier
 from prm_train.config import WarmStartConfig
 from prm_train.engine import Engine
 from prm_train.fit import FitSummary, Job, fit
@@ -35,6 +35,7 @@ def warm_start(
     config: WarmStartConfig,
     sampling: SamplingConfig,
     job: Job,
+    verifier: str = MATH,
 ) -> WarmStartSummary:
     """Write the fine-tuned policy to `job.out`. `validation` decides when `target_accuracy` is reached."""
     require_new(job.out, folder=True)
@@ -43,7 +44,7 @@ def warm_start(
     if config.target_accuracy and not validation:
         raise InputError("warm_start.target_accuracy needs validation problems: set problems.validation.")
     with atomic(job.out) as draft:
-        work = partial(_fit, model, problems, validation, config, sampling, replace(job, out=draft))
+        work = partial(_fit, model, problems, validation, config, sampling, replace(job, out=draft), verifier)
         return run_on_ranks(work, config.nproc)
 
 
@@ -54,6 +55,7 @@ def _fit(
     config: WarmStartConfig,
     sampling: SamplingConfig,
     job: Job,
+    verifier_name: str,
 ) -> WarmStartSummary:
     policy = TrainedPolicy(model, config.lora, job.seed, sampling if config.target_accuracy else None)
     examples = _examples(policy, problems)
@@ -69,7 +71,7 @@ def _fit(
         next_check += math.ceil(config.check_every * (1 - reached / config.target_accuracy))
         return reached >= config.target_accuracy
 
-    with MathVerifier() as verifier:
+    with open_verifier(verifier_name) as verifier:
         save = partial(policy.save, job.out)
         summary = fit(SFTObjective(policy.backbone), examples, config, job, save, good_enough)
     return WarmStartSummary(**summary.model_dump(), validation_accuracy=reached)

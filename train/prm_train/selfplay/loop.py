@@ -13,7 +13,8 @@ from pydantic import BaseModel
 from prm.client import Client
 from prm.data.files import atomic, write_records
 from prm.data.records import Problem, Trace
-from prm.labelling.shepherd import Labeller, LabelSummary
+from prm.labelling.labeller import Labeller, Task
+from prm.labelling.summary import LabelSummary
 from prm.policies.base import SamplingConfig
 from prm.policies.samples import OUTCOMES, Solver, count_outcomes
 from prm.progress import progress
@@ -130,9 +131,15 @@ class SelfPlay:
 
     def _relabel(self, number: int) -> tuple[list[Trace], LabelSummary]:
         labeller = Labeller(self.solver, self.config.label, self._seed("label", number))
-        traces = list(labeller.label_problems(self._draw(self.config.label.problems)))
+        tasks = [Task(number=i, problem=p) for i, p in enumerate(self._draw(self.config.label.problems))]
+        size, results = max(1, self.policy.sampler.config.batch_size // self.config.label.samples), []
+        with progress("Label", len(tasks)) as bar:
+            for start in range(0, len(tasks), size):
+                results += labeller.label(chunk := tasks[start : start + size])
+                bar.advance(len(chunk))
+        traces = [trace for result in results for trace in result.traces]
         write_records(self.job.out / f"labels-{number}.jsonl", traces)
-        return traces, labeller.summary
+        return traces, sum((result.summary for result in results), LabelSummary())
 
     def _retrain(self, number: int, traces: list[Trace]) -> TrainSummary:
         count = min(len(self._earlier_traces), round(self.config.replay * len(traces)))

@@ -1,16 +1,14 @@
-"""Summaries for people: in the terminal, and as a page."""
+"""Summaries in the terminal."""
 
-import io
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from rich import box
-from rich.console import Console, Group
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from prm.data.files import atomic
+from prm_cli.report.tables import evaluation_tables
 
 _CHOICES = {
     "one_sample": "One sample",
@@ -23,10 +21,16 @@ _CHOICES = {
 
 
 def run_report(summary: dict[str, Any]) -> Group:
-    evaluation, labels = summary["evaluate"], summary["label"]
-    best = evaluation["best_of_n"]
+    best = summary["evaluate"]["best_of_n"]
     choices = Table(*_CHOICES.values(), box=box.SIMPLE_HEAD)
     choices.add_row(*(f"{best[key]:.1%}" for key in _CHOICES))
+    title = f"\nBest of {best['n']} on {summary['problems']['test']} held-out problems"
+    return Group(Text(title, style="bold"), choices, _grid(run_facts(summary)))
+
+
+def run_facts(summary: dict[str, Any]) -> dict[str, str]:
+    evaluation, labels = summary["evaluate"], summary["label"]
+    best = evaluation["best_of_n"]
     facts = {
         "Labels": f"{labels['traces']} traces: {labels['good_steps']} good steps, {labels['bad_steps']} bad",
         "Rollouts": _counts(labels["rollouts"]),
@@ -40,19 +44,21 @@ def run_report(summary: dict[str, Any]) -> Group:
         facts["  one sample"] = f"{best['one_sample']:.1%} -> {play['one_sample']:.1%} ({gain:+.1f} points)"
         facts["  greedy"] = f"{best['greedy']:.1%} -> {play['greedy']:.1%}"
     facts["Time"] = f"{summary['seconds']:.0f} s"
-    title = f"\nBest of {best['n']} on {summary['problems']['test']} held-out problems"
-    return Group(Text(title, style="bold"), choices, _grid(facts))
+    return facts
+
+
+def evaluation_report(summary: dict[str, Any]) -> Group:
+    parts: list[RenderableType] = []
+    for title, (header, *rows), note in evaluation_tables(summary):
+        table = Table(*header, box=box.SIMPLE_HEAD)
+        for row in rows:
+            table.add_row(*row)
+        parts += [Text(title, style="bold"), table, Text(note)]
+    return Group(*parts)
 
 
 def plain_report(summary: dict[str, Any]) -> Table:
     return _grid(dict(_flatten(summary)))
-
-
-def write_report(path: Path, summary: dict[str, Any]) -> None:
-    page = Console(record=True, file=io.StringIO(), width=100)
-    page.print(run_report(summary), Text("\nIn full\n", style="bold"), plain_report(summary))
-    with atomic(path) as draft:
-        page.save_html(str(draft))
 
 
 def _first_error(metrics: dict[str, Any] | None, threshold: float) -> str:
@@ -80,7 +86,9 @@ def _grid(facts: dict[str, str]) -> Table:
 
 
 def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict | list):
+    if isinstance(value, tuple):
+        yield key, " to ".join(map(str, value))
+    elif isinstance(value, dict | list):
         for name, inner in value.items() if isinstance(value, dict) else enumerate(value, 1):
             yield from _flatten(inner, f"{key}.{name}" if key else str(name))
     else:

@@ -1,0 +1,87 @@
+"""What each labelling strategy costs and finds on the quickstart's problems, and memory as a run grows.
+
+Give it finished quickstart folders: it labels with their policies.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import fmean
+
+from timing import header, row
+
+from prm.data import arithmetic
+from prm.data.files import write_records
+from prm.data.readers import Reader
+
+WAYS = {
+    "Every step": ["label.stop_at_error=false"],
+    "Every step, up to the first error": [],
+    "Bisection": ["--strategy=bisect"],
+    "Bisection, `doubt=0`": ["--strategy=bisect", "label.doubt=0"],
+    "Tree search": ["--strategy=tree"],
+}
+
+
+def label(run: Path, count: int, overrides: list[str]) -> dict:
+    """The command's summary, with its peak memory and how often it found the true first error."""
+    with tempfile.TemporaryDirectory() as folder:
+        problems, out = Path(folder, "problems.jsonl"), Path(folder, "labels.jsonl")
+        write_records(problems, arithmetic.generate(count, seed=1000))
+        command = [sys.executable, "-m", "prm_cli", "label", "--config=quickstart", "--json", f"--out={out}"]
+        command += [f"--problems={problems}", f"--policy={run / 'policy'}", "label.problems=null", *overrides]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+            summary = json.load(process.stdout)
+            peak = os.wait4(process.pid, 0)[2].ru_maxrss / 1024
+        pairs = [
+            (t.first_error, arithmetic.first_error(t.prompt, t.completions)) for t in Reader(out).traces()
+        ]
+    return summary | {
+        "peak": peak,
+        "all": fmean(found == true for found, true in pairs),
+        "flawed": fmean(found == true for found, true in pairs if true is not None),
+    }
+
+
+def strategies(runs: list[Path], count: int) -> None:
+    header("Strategy", "Traces", "Tokens", "Times fewer", "Right first error, %", "Of flawed traces, %")
+    baseline = []
+    for name, overrides in WAYS.items():
+        results = [label(run, count, ["label.rollouts=8", *overrides]) for run in runs]
+        baseline = baseline or results
+        ratios = [
+            a["generated_tokens"] / b["generated_tokens"] for a, b in zip(baseline, results, strict=True)
+        ]
+        row(
+            name,
+            *(f"{fmean(result[key] for result in results):,.0f}" for key in ("traces", "generated_tokens")),
+            ", ".join(f"{ratio:.2f}" for ratio in ratios),
+            *(", ".join(f"{100 * result[key]:.1f}" for result in results) for key in ("all", "flawed")),
+        )
+
+
+def memory(run: Path) -> None:
+    header("Problems", "Traces", "Peak MiB")
+    for count in (10_000, 100_000):
+        result = label(run, count, ["--strategy=bisect", "label.samples=1", "label.rollouts=1"])
+        row(f"{count:,}", f"{result['traces']:,}", f"{result['peak']:.0f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", type=Path, nargs="+")
+    parser.add_argument("--problems", type=int, default=500)
+    parser.add_argument("--only", choices=("strategies", "memory"))
+    args = parser.parse_args()
+    if args.only != "memory":
+        strategies(args.runs, args.problems)
+    if args.only != "strategies":
+        memory(args.runs[0])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Summaries for people: in the terminal, and as a page."""

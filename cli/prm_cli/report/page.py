@@ -1,0 +1,70 @@
+"""`report.html`: one page, with no script and no outside asset."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from prm.data.files import atomic
+from prm_cli.report import charts
+from prm_cli.report.charts import Chart, Point, chart
+from prm_cli.report.tables import evaluation_tables
+
+_CURVES = {
+    "best_min": "PRM, best by min",
+    "vote_min": "PRM, vote by min",
+    "majority": "Majority",
+    "oracle": "Oracle",
+    "one_sample": "One sample",
+}
+
+
+def write_report(
+    path: Path, title: str, facts: dict[str, str], evaluation: dict[str, Any], trained: dict[str, Path]
+) -> None:
+    """`trained` names the folders whose `metrics.jsonl` become curves."""
+    environment = Environment(
+        loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
+    )
+    page = environment.get_template("page.html").render(
+        title=title,
+        facts=facts,
+        tables=evaluation_tables(evaluation),
+        figures={
+            "Evaluation": list(_evaluation_charts(evaluation)),
+            "Training": list(_training_charts(trained)),
+        },
+        examples=(evaluation.get("first_error") or {}).get("examples", []),
+        frame=charts,
+    )
+    with atomic(path) as draft:
+        draft.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _evaluation_charts(evaluation: dict[str, Any]) -> Iterator[Chart]:
+    if pools := evaluation.get("pools"):
+        lines = {
+            name: [(int(n), row[way]) for n, row in pools["curve"].items()] for way, name in _CURVES.items()
+        }
+        yield chart("Best of N: share of problems solved", "candidates", lines, doubling=True)
+    if steps := evaluation.get("first_error"):
+        points = [(row["score"], row["right"]) for row in steps["calibration"]]
+        yield chart(
+            "Calibration: share of steps that are right", "score", {"PRM": points, "Ideal": [(0, 0), (1, 1)]}
+        )
+
+
+def _training_charts(trained: dict[str, Path]) -> Iterator[Chart]:
+    for name, folder in trained.items():
+        rows = []
+        with suppress(OSError, ValueError), (folder / "metrics.jsonl").open(encoding="utf-8") as file:
+            rows = [json.loads(line) for line in file]
+        keys = ("accuracy", "reward") if rows and "round" in rows[0] else ("loss",)
+        lines: dict[str, list[Point]] = {
+            key: [(r["update"], r[key]) for r in rows if key in r] for key in keys
+        }
+        if any(lines.values()):
+            yield chart(name, "update", lines)

@@ -1,0 +1,109 @@
+"""Rows out of JSON, JSON Lines and CSV text, without holding the whole of it."""
+
+import csv
+import json
+import logging
+import re
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
+from typing import Any, TextIO
+
+log = logging.getLogger(__name__)
+
+# A place and its row. A row that cannot be parsed is a ValueError; one that is raised ends the file.
+Rows = Iterator[tuple[str, Any]]
+
+_HEADER_WITHIN = 30
+_BETWEEN_VALUES = re.compile(r"[\s,\[\]\ufeff]*")
+
+
+def column_name(name: str) -> str:
+    """`Final Answer` and `final_answer` are one column."""
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def json_rows(first: str, rest: TextIO, number: int) -> Rows:
+    """JSON Lines, or objects that span lines. `first` is line `number`."""
+    second = rest.readline()
+    continued = second.lstrip().startswith(('"', "}")) or first.rstrip().endswith(("{", "["))
+    if continued and isinstance(_parsed(first), ValueError) and not isinstance(_parsed(second), dict):
+        return json_values(first + second, rest, number)
+    lines = enumerate(chain([first, second], rest), number)
+    return ((f"line {number}", _parsed(line)) for number, line in lines if line.strip())
+
+
+def _parsed(line: str) -> Any:
+    try:
+        return json.loads(line.lstrip("\ufeff"))  # files joined by `cat` keep their byte-order marks
+    except (ValueError, RecursionError) as error:
+        return _json_error(error)
+
+
+def _json_error(error: Exception) -> ValueError:
+    if isinstance(error, json.JSONDecodeError):
+        return ValueError(f"not valid JSON ({error.msg.removesuffix(' at')})")
+    return ValueError("too deeply nested, or a number is too long")
+
+
+def json_values(buffer: str, file: TextIO, line: int) -> Rows:
+    """Objects one after another, in an array or not. `buffer` is what has been read of the file."""
+    decoder, position, depth = json.JSONDecoder(), 0, 0
+    while True:
+        gap = _BETWEEN_VALUES.match(buffer, position)
+        assert gap
+        line, depth = line + gap[0].count("\n"), depth + gap[0].count("[") - gap[0].count("]")
+        position = gap.end()
+        try:
+            value, stop = decoder.raw_decode(buffer, position)
+        except (ValueError, RecursionError) as error:
+            if more := file.read(max(2**16, len(buffer) - position)):
+                buffer, position = buffer[position:] + more, 0
+                continue
+            if position < len(buffer):
+                line += buffer.count("\n", position, getattr(error, "pos", position))
+                raise ValueError(f"line {line}: {_json_error(error)}") from None
+            if depth:
+                raise ValueError(f"line {line}: the array is not closed, so the file is cut short.") from None
+            return
+        yield f"line {line}", value
+        line, position = line + buffer.count("\n", position, stop), stop
+
+
+def csv_rows(lines: Iterator[str], number: int, columns: Collection[str]) -> Rows:
+    """`lines` start at line `number`. Cells stay text, and empty ones are left out."""
+    csv.field_size_limit(2**31 - 1)
+    head = list(islice(lines, _HEADER_WITHIN))
+    above, delimiter, header = _header(head, number, columns)
+    if above:
+        log.warning("Line %d is the header; the lines above it are not read.", number + above)
+    if repeated := [name for name in header if name and header.count(name) > 1]:
+        raise ValueError(f"line {number + above}: two columns are called `{repeated[0]}`.")
+    reader = csv.reader(chain(head[above + 1 :], lines), delimiter=delimiter, strict=True)
+    while True:
+        place = f"line {number + above + 1 + reader.line_num}"
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            raise ValueError(f"{place}: a quotation mark is misplaced or not closed ({error}).") from None
+        if any(cell.strip() for cell in cells[len(header) :]):
+            yield place, ValueError(f"{len(cells)} cells under {len(header)} columns; quote a `{delimiter}`")
+        elif any(cell.strip() for cell in cells) and list(map(column_name, cells)) != header:
+            yield (
+                place,
+                {name: cell for name, cell in zip(header, cells, strict=False) if name and cell.strip()},
+            )
+
+
+def _header(head: list[str], number: int, columns: Collection[str]) -> tuple[int, str, list[str]]:
+    """How many lines lie above the header, its delimiter and its names."""
+    for above, line in enumerate(head):
+        splits = [(d, [column_name(cell) for cell in next(csv.reader([line], delimiter=d))]) for d in ",;\t|"]
+        delimiter, names = max(splits, key=lambda split: sum(name in columns for name in split[1]))
+        if any(name in columns for name in names) and sum(map(bool, names)) > 1:
+            return above, delimiter, names
+    raise ValueError(
+        f"line {number}: {head[0].strip()[:80]!r} is not JSON, nor a header with a column such as `prompt`. "
+        "Name your own with --column prompt=NAME."
+    )

@@ -1,0 +1,54 @@
+"""Problems, and solutions without step labels, out of a row."""
+
+from typing import Any
+
+from prm.data import fields
+from prm.data.fields import Row, label_value, listed, optional, required, unpacked
+from prm.data.records import Problem, Solution
+
+_POOL = ("responses", "candidates", "response", "code")
+_CORRECT = ("correct", "is_correct")
+
+
+def problem(row: Row) -> Problem:
+    answer, solution = fields.answer(row)
+    return Problem(prompt=fields.prompt(row), answer=answer or required(row, "answer"), solution=solution)
+
+
+def has_solutions(row: Row) -> bool:
+    return optional(row, *fields.STEPS, "response", "responses") is not None or bool(_pool(row))
+
+
+def solutions(row: Row) -> list[Solution]:
+    """One solution, or a pool of candidates."""
+    common = {"prompt": fields.prompt(row), "answer": fields.answer(row)[0]}
+    if optional(row, *fields.STEPS) is not None:
+        return [Solution(**common, steps=listed(row, *fields.STEPS), correct=_flag(optional(row, *_CORRECT)))]
+    pool = _pool(row) or [(required(row, "response", "responses"), optional(row, *_CORRECT))]
+    return [Solution(**common, response=text, correct=_flag(correct)) for text, correct in pool]
+
+
+def _pool(row: Row) -> list[tuple[Any, Any]]:
+    for name in _POOL:
+        # A response that is text may well look like a list.
+        texts = row.get(name) if name == "response" else unpacked(row.get(name))
+        if isinstance(texts, list) and texts:
+            flags = unpacked(optional(row, *_CORRECT))
+            if flags is None:  # Qwen's `score` holds verdicts; other tools' holds rewards
+                scores = unpacked(row.get("score"))
+                verdicts = isinstance(scores, list) and all(isinstance(score, bool) for score in scores)
+                flags = scores if verdicts else [None] * len(texts)
+            if not isinstance(flags, list) or len(flags) != len(texts):
+                raise ValueError(f"`correct` must have one entry for each of the {len(texts)} responses")
+            return list(zip(texts, flags, strict=True))
+    # GSM8K's example solutions: one object for each model.
+    models = [value for value in map(unpacked, row.values()) if isinstance(value, dict)]
+    return [
+        (model["solution"], model["is_correct"]) for model in models if {"solution", "is_correct"} <= {*model}
+    ]
+
+
+def _flag(value: Any) -> bool | None:
+    if (number := label_value(value)) not in (None, 0, 1):
+        raise ValueError(f"`correct` must be true or false, and not {value!r}")
+    return None if number is None else bool(number)

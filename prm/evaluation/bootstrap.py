@@ -1,0 +1,26 @@
+"""Intervals from drawing problems again, since the traces of one problem are not independent."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+RESAMPLES = 1000
+
+Interval = tuple[float, float]
+
+
+def intervals(
+    measure: Callable[[np.ndarray], Mapping[str, float | None]], problems: int
+) -> dict[str, Interval]:
+    """The middle 95% of each figure. `measure` is given how often each problem was drawn."""
+    if problems < 2:
+        return {}
+    rng = np.random.default_rng(0)
+    drawn: dict[str, list[float]] = {}
+    for _ in range(RESAMPLES):
+        for name, value in measure(
+            np.bincount(rng.integers(problems, size=problems), minlength=problems)
+        ).items():
+            if value is not None:
+                drawn.setdefault(name, []).append(value)
+    return {name: tuple(np.quantile(values, [0.025, 0.975]).tolist()) for name, values in drawn.items()}

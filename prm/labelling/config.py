@@ -1,0 +1,47 @@
+"""Settings of labelling. Importing this needs no torch."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from prm.policies.base import SamplingConfig, ServerConfig
+from prm.settings import Settings
+
+Strategy = Literal["every_step", "bisect", "tree", "positions"]
+
+
+class LabelConfig(Settings):
+    strategy: Strategy = "every_step"
+    problems: int | None = Field(None, ge=1, description="label only the first so many")
+    samples: int = Field(4, ge=1, description="traces sampled for each problem")
+    rollouts: int = Field(8, ge=1, description="continuations from a step, at most")
+    stop_at_error: bool = Field(True, description="for every_step")
+    doubt: float = Field(
+        0.05, ge=0, lt=1, description="for bisect: the accepted chance of blaming a sound step"
+    )
+    searches: int = Field(16, ge=1, description="for tree: wrong rollouts searched for each problem")
+    positions: int = Field(8, ge=1, description="for positions")
+    skip_unsolved: bool = Field(False, description="drop problems that no sample solves")
+    max_per_outcome: int | None = Field(None, ge=1, description="most right, and wrong, traces a problem")
+    on_cut_off: Literal["count", "raise"] = "count"
+
+
+class JudgeConfig(Settings):
+    model: str = Field(description="a folder, a Hub name, or the URL of a chat API")
+    max_new_tokens: int = Field(2048, ge=1)
+    server: ServerConfig = ServerConfig()
+
+    @property
+    def sampling(self) -> SamplingConfig:
+        return SamplingConfig(max_new_tokens=self.max_new_tokens, server=self.server)
+
+
+class LabelRunConfig(LabelConfig):
+    """Labelling into a file."""
+
+    judge: JudgeConfig | None = None
+    budget: int | None = Field(None, ge=1, description="generated tokens, over all runs into this file")
+    workers: int = Field(0, ge=0, description="Ray actors; 0 labels in this process")
+    cluster: str | None = Field(None, description="the address of a running Ray")
+    gpus: float | None = Field(None, ge=0, description="for each worker; by default they are shared out")
+    pilot: int = Field(16, ge=2, description="problems in a dry run")

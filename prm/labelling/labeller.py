@@ -1,0 +1,162 @@
+"""Labelling some problems together: sample, roll out where the strategy asks, and ask the judge."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from pydantic import BaseModel
+
+from prm.data.records import Problem, Trace
+from prm.errors import PRMError
+from prm.labelling import strategies
+from prm.labelling.config import LabelConfig, Strategy
+from prm.labelling.evidence import Evidence
+from prm.labelling.judge import Judge
+from prm.labelling.strategies import Marks, Plan
+from prm.labelling.summary import LabelSummary
+from prm.labelling.tree_search import tree_search
+from prm.policies.base import Request
+from prm.policies.samples import Sample, Solver
+from prm.scoring import Item
+from prm.settings import derive_seed
+
+# Each strategy, and the `labelled_by` of its traces.
+_STRATEGIES: dict[Strategy, tuple[Callable[[Sequence[Sample], Evidence, LabelConfig], Plan], str]] = {
+    "every_step": (strategies.every_step, "math-shepherd"),
+    "bisect": (strategies.bisect, "bisection"),
+    "tree": (tree_search, "omega-prm"),
+    "positions": (strategies.positions, "positions"),
+}
+# For estimates, where nothing was generated to tell.
+CHARACTERS_A_TOKEN = 4
+
+
+class Task(BaseModel):
+    """One problem. Its labels depend on nothing else but the settings."""
+
+    number: int
+    problem: Problem
+    solutions: list[Item] | None = None  # given, in place of sampled ones
+
+
+class Labelled(BaseModel):
+    number: int
+    traces: list[Trace] = []
+    summary: LabelSummary
+
+
+@dataclass(eq=False)
+class _Job:
+    task: Task
+    summary: LabelSummary
+    evidence: Evidence
+    plan: Plan
+    characters: int  # generated
+
+
+class Labeller:
+    def __init__(self, solver: Solver, config: LabelConfig, seed: int, judge: Judge | None = None) -> None:
+        self.solver, self.config, self.seed, self.judge = solver, config, seed, judge
+        self._strategy, self._name = _STRATEGIES[config.strategy]
+
+    def label(self, tasks: Sequence[Task]) -> list[Labelled]:
+        jobs = [self._start(task, samples) for task, samples in zip(tasks, self._samples(tasks), strict=True)]
+        marks: dict[_Job, list[Marks]] = {}
+        while len(marks) < len(jobs):
+            wanted = []
+            for job in (job for job in jobs if job not in marks):
+                try:
+                    wanted += [(job, prefix, count) for prefix, count in next(job.plan).items()]
+                except StopIteration as end:
+                    marks[job] = end.value
+            self._roll_out(wanted)
+
+        results = [self._finish(job, marks[job]) for job in jobs]
+        if self.judge:
+            self._keep_agreed(self.judge, results)
+        for result in results:
+            result.summary.count_traces(result.traces)
+        return results
+
+    def _samples(self, tasks: Sequence[Task]) -> list[list[Sample]]:
+        fresh = [task for task in tasks if task.solutions is None]
+        requests = [
+            Request(t.problem.prompt, n=self.config.samples, seed=derive_seed(self.seed, "traces", t.number))
+            for t in fresh
+        ]
+        sampled = iter(self.solver.sample([task.problem for task in fresh], requests))
+        return [
+            next(sampled) if t.solutions is None else [self.solver.adopt(t.problem, s) for s in t.solutions]
+            for t in tasks
+        ]
+
+    def _start(self, task: Task, samples: list[Sample]) -> _Job:
+        solved = any(sample.correct for sample in samples)
+        summary = LabelSummary(problems=1, unsolved_problems=not solved)
+        self._count(summary, summary.samples, samples)
+        room = dict.fromkeys(("correct", "wrong"), self.config.max_per_outcome or len(samples))
+        kept = []
+        for sample in samples if solved or not self.config.skip_unsolved else []:
+            if room.get(sample.outcome) and sample.steps:
+                room[sample.outcome] -= 1
+                kept.append(sample)
+        evidence = Evidence(samples)
+        characters = sum(len(sample.completion.text) for sample in samples if sample.completion.tokens)
+        return _Job(task, summary, evidence, self._strategy(kept, evidence, self.config), characters)
+
+    def _roll_out(self, wanted: list[tuple[_Job, str, int]]) -> None:
+        requests = [
+            Request(
+                job.task.problem.prompt,
+                prefix,
+                count,
+                derive_seed(self.seed, job.task.number, prefix, job.evidence[prefix].tried),
+            )
+            for job, prefix, count in wanted
+        ]
+        groups = self.solver.sample([job.task.problem for job, _, _ in wanted], requests) if wanted else []
+        for (job, prefix, _), rollouts in zip(wanted, groups, strict=True):
+            self._count(job.summary, job.summary.rollouts, rollouts)
+            job.summary.rollout_tokens += sum(rollout.completion.tokens for rollout in rollouts)
+            job.characters += sum(len(rollout.completion.text) - len(prefix) for rollout in rollouts)
+            # Ids and log-probabilities would be most of the memory, and nothing here reads them.
+            job.evidence.add(prefix, (replace(r, completion=r.completion.text_only()) for r in rollouts))
+
+    def _count(self, summary: LabelSummary, counts: dict[str, int], samples: Sequence[Sample]) -> None:
+        for sample in samples:
+            if sample.outcome == "cut_off" and self.config.on_cut_off == "raise":
+                raise PRMError("A completion was cut off before it ended. Raise sampling.max_new_tokens.")
+            counts[sample.outcome] += 1
+            summary.generated_tokens += sample.completion.tokens
+
+    def _finish(self, job: _Job, marked: list[Marks]) -> Labelled:
+        samples = [marks.sample for marks in marked]
+        remaining = sum(len(s.completion.text) - len(prefix) for s in samples for prefix in s.prefixes)
+        rate = job.summary.generated_tokens / job.characters if job.characters else 1 / CHARACTERS_A_TOKEN
+        job.summary.every_step_tokens = round(self.config.rollouts * remaining * rate)
+        traces = [
+            Trace(
+                prompt=job.task.problem.prompt,
+                completions=marks.sample.steps,
+                labels=marks.labels,
+                values=marks.values if any(value is not None for value in marks.values) else None,
+                rollouts=[*(job.evidence[prefix].decided for prefix in marks.sample.prefixes), 0],
+                answer=job.task.problem.answer,
+                correct=marks.sample.correct,
+                split=self.solver.split,
+                labelled_by=self._name,
+            )
+            for marks in marked
+        ]
+        return Labelled(number=job.task.number, traces=traces, summary=job.summary)
+
+    def _keep_agreed(self, judge: Judge, results: list[Labelled]) -> None:
+        opinions = iter(judge.review([trace for result in results for trace in result.traces]))
+        name = {"labelled_by": f"model-labelled: {self._name}, and the judge {judge.name}"}
+        for result in results:
+            traces, result.traces = result.traces, []
+            result.summary.judge = dict.fromkeys(("agreed", "disagreed", "undecided"), 0)
+            for trace, (opinion, tokens) in zip(traces, opinions, strict=False):
+                result.summary.judge[opinion] += 1
+                result.summary.generated_tokens += tokens
+                if opinion == "agreed":
+                    result.traces.append(trace.model_copy(update=name))

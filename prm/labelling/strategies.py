@@ -1,0 +1,142 @@
+"""Where to spend rollouts. A strategy is a generator, so that many problems can share the policy's batches.
+
+It yields how many more rollouts it wants from each prefix, finds them in the evidence when it is resumed, and
+returns its traces.
+"""
+
+import math
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from prm.labelling.config import LabelConfig
+from prm.labelling.evidence import Evidence
+from prm.policies.samples import Sample
+
+Wanted = dict[str, int]
+
+
+@dataclass
+class Marks:
+    """A label for each step of a sample, and perhaps a value."""
+
+    sample: Sample
+    labels: list[bool | None]
+    values: list[float | None]
+
+    @classmethod
+    def of_outcome(cls, sample: Sample) -> Self:
+        """The last step needs no rollout: the verifier has judged it."""
+        earlier = [None] * len(sample.prefixes)
+        return cls(sample, [*earlier, sample.correct], [*earlier, float(sample.correct)])
+
+    def set(self, step: int, value: float | None) -> None:
+        self.labels[step], self.values[step] = None if value is None else value > 0, value
+
+
+Plan = Generator[Wanted, None, list[Marks]]
+
+
+def every_step(samples: Sequence[Sample], evidence: Evidence, config: LabelConfig) -> Plan:
+    """Math-Shepherd. With `stop_at_error` it goes depth by depth, and spends nothing after a first error."""
+    if not config.stop_at_error:
+        yield topped_up(
+            (prefix for sample in samples for prefix in sample.prefixes), evidence, config.rollouts
+        )
+    traces = active = [Marks.of_outcome(sample) for sample in samples]
+    step = 0
+    while active := [marks for marks in active if step < len(marks.sample.prefixes)]:
+        yield topped_up((marks.sample.prefixes[step] for marks in active), evidence, config.rollouts)
+        for marks in active:
+            marks.set(step, soft_value(marks.sample.prefixes[step], evidence))
+            if config.stop_at_error and marks.labels[step] is False:
+                marks.set(-1, None)
+        active = [marks for marks in active if marks.labels[-1] is not None]
+        step += 1
+    return traces
+
+
+def positions(samples: Sequence[Sample], evidence: Evidence, config: LabelConfig) -> Plan:
+    """Values at evenly spaced steps. Nothing is cut and nothing vouches, since a model may recover."""
+
+    def chosen(sample: Sample) -> Sequence[int]:
+        steps, count = len(sample.steps), config.positions
+        return (
+            range(steps - 1)
+            if steps <= count + 1
+            else [i * steps // (count + 1) - 1 for i in range(1, count + 1)]
+        )
+
+    yield topped_up((s.prefixes[step] for s in samples for step in chosen(s)), evidence, config.rollouts)
+    traces = [Marks.of_outcome(sample) for sample in samples]
+    for marks in traces:
+        for step in chosen(marks.sample):
+            marks.set(step, evidence[marks.sample.prefixes[step]].value)
+    return traces
+
+
+def bisect(samples: Sequence[Sample], evidence: Evidence, config: LabelConfig) -> Plan:
+    """A few rollouts steer the search, and only the step that it ends on gets enough to be sure."""
+    enough = failures_to_blame(evidence[""].right, evidence[""].decided, config)
+    while True:
+        probes = [
+            _probe(sample, evidence, enough, config.rollouts) for sample in samples if not sample.correct
+        ]
+        if not (wanted := dict(filter(None, probes))):
+            break
+        yield wanted
+    traces = [up_to_first_error(sample, evidence) for sample in samples]
+    for marks in traces:
+        marks.values[:] = [None] * len(marks.values)  # stopping at the first success would bias them
+    return traces
+
+
+def failures_to_blame(right: int, decided: int, config: LabelConfig) -> int:
+    """A sound prefix is at least as easy as its problem, so this many failures in a row are no accident."""
+    if not config.doubt:
+        return config.rollouts
+    chance = (right + 1) / (decided + 2)
+    return min(config.rollouts, math.ceil(math.log(config.doubt) / math.log(1 - chance)))
+
+
+def _probe(sample: Sample, evidence: Evidence, enough: int, most: int) -> tuple[str, int] | None:
+    """The prefix to roll out next and how often; None once the first error is found."""
+
+    def short_of(step: int, failures: int) -> int:
+        tally = evidence[sample.prefixes[step]]
+        return max(0, min(failures - tally.decided, most - tally.tried))
+
+    good, last, few = evidence.last_vouched(sample), len(sample.prefixes), math.ceil(enough / 3)
+    bad = next((step for step in range(good + 1, last) if not short_of(step, few)), last)
+    if bad == last == good + 1:
+        return None
+    step, failures = ((good + bad) // 2, few) if bad - good > 1 else (bad, enough)
+    # Each round doubles the rollouts, since one success ends the probe.
+    count = min(short_of(step, failures), max(1, evidence[sample.prefixes[step]].tried))
+    return (sample.prefixes[step], count) if count else None
+
+
+def up_to_first_error(sample: Sample, evidence: Evidence) -> Marks:
+    """Sound as far as something vouches; then wrong, if the rollouts from the next step can tell."""
+    marks = Marks.of_outcome(sample)
+    good = evidence.last_vouched(sample)
+    for step, prefix in enumerate(sample.prefixes[: good + 1]):
+        marks.labels[step] = True
+        marks.values[step] = soft_value(prefix, evidence) if evidence[prefix].tried else None
+    if good + 1 < len(sample.prefixes) and evidence[sample.prefixes[good + 1]].value == 0:
+        marks.set(good + 1, 0.0)
+        marks.set(-1, None)
+    return marks
+
+
+def soft_value(prefix: str, evidence: Evidence) -> float | None:
+    tally = evidence[prefix]
+    if not tally.right and evidence.vouches(prefix):
+        return 1 / (tally.decided + 1)  # what ended right counts as a rollout, or this would deny the label
+    return tally.value
+
+
+def topped_up(prefixes: Iterable[str], evidence: Evidence, rollouts: int) -> Wanted:
+    return {
+        prefix: rollouts - evidence[prefix].tried for prefix in prefixes if evidence[prefix].tried < rollouts
+    }

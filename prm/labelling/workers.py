@@ -1,0 +1,104 @@
+"""Where labelling runs: in this process, or on Ray actors."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from prm.labelling.config import LabelRunConfig
+from prm.labelling.judge import Judge
+from prm.labelling.labeller import Labelled, Labeller, Task
+from prm.policies.base import SamplingConfig
+from prm.policies.named import is_url, open_policy, open_solver, policy_identity
+from prm.policies.server import ServerPolicy
+
+Label = Callable[[Sequence[Task]], list[Labelled]]
+
+# These change how fast labels come, or how many, and never what they are.
+_SERVER_PACE = {"concurrency", "retries", "backoff", "timeout", "api_key_env", "model", "tokenizer"}
+SAMPLING_PACE: dict[str, Any] = {"batch_size": True, "cache_mb": True, "server": _SERVER_PACE}
+LABEL_PACE: dict[str, Any] = dict.fromkeys(("budget", "workers", "cluster", "gpus", "pilot"), True) | {
+    "judge": {"model": True, "server": _SERVER_PACE}
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that a worker needs."""
+
+    policy: str
+    sampling: SamplingConfig
+    label: LabelRunConfig
+    verifier: str = "math"
+    seed: int = 0
+
+    @property
+    def threaded(self) -> bool:
+        """Servers batch for themselves, so each problem goes at its own pace. A local model takes chunks."""
+        return is_url(self.policy) and (self.label.judge is None or is_url(self.label.judge.model))
+
+    @property
+    def chunk(self) -> int:
+        return 1 if self.threaded else max(1, self.sampling.batch_size // self.label.samples)
+
+    def fingerprint(self) -> dict[str, Any]:
+        """What the labels depend on."""
+        judge = self.label.judge
+        return {
+            "policy": policy_identity(self.policy, self.sampling),
+            "judge": judge and policy_identity(judge.model, judge.sampling, chat=True),
+            "sampling": self.sampling.model_dump(mode="json", exclude=SAMPLING_PACE),
+            "label": self.label.model_dump(mode="json", exclude=LABEL_PACE | {"problems": True}),
+            "verifier": self.verifier,
+            "seed": self.seed,
+        }
+
+    @contextmanager
+    def open(self) -> Iterator[Label]:
+        with ExitStack() as stack:
+            solver = stack.enter_context(open_solver(self.policy, self.sampling, self.verifier))
+            policies, judge = [solver.policy], None
+            if config := self.label.judge:
+                policies.append(stack.enter_context(open_policy(config.model, config.sampling, chat=True)))
+                name = policies[1].model if isinstance(policies[1], ServerPolicy) else Path(config.model).name
+                judge = Judge(policies[1], name)
+            labeller = Labeller(solver, self.label, self.seed, judge)
+
+            def label(tasks: Sequence[Task]) -> list[Labelled]:
+                # What an earlier chunk left would change the rounding, and so a resumed run's samples.
+                for policy in policies:
+                    policy.forget()
+                return labeller.label(tasks)
+
+            yield label
+
+
+@dataclass(frozen=True)
+class Workers:
+    submit: Callable[[Sequence[Task]], Future[list[Labelled]]]
+    slots: int  # chunks that can be under way at once
+
+
+@contextmanager
+def open_workers(setup: Setup) -> Iterator[Workers]:
+    if setup.label.workers or setup.label.cluster:
+        from prm.labelling.actors import ray_workers
+
+        with ray_workers(setup) as workers:
+            yield workers
+    elif setup.threaded:
+        slots = setup.sampling.server.concurrency
+        # The policy closes first, which frees the threads.
+        with ThreadPoolExecutor(slots) as threads, setup.open() as label:
+            yield Workers(lambda tasks: threads.submit(label, tasks), slots)
+    else:
+        with setup.open() as label:
+            yield Workers(lambda tasks: _finished(label(tasks)), 1)
+
+
+def _finished(results: list[Labelled]) -> Future[list[Labelled]]:
+    future: Future[list[Labelled]] = Future()
+    future.set_result(results)
+    return future

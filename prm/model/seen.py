@@ -1,0 +1,27 @@
+"""A checkpoint's record of the problems that it was fitted on: hashes, and not their text."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from prm.data.files import read_text
+from prm.data.records import Prompt, as_messages
+
+SEEN_FILE = "seen_problems.txt"
+
+
+def problem_key(prompt: Prompt) -> str:
+    """The same for copies that differ in case, spacing, quotation marks or system message."""
+    text = "".join(message.content for message in as_messages(prompt) if message.role != "system")
+    plain = re.sub("[\\s'\"\u2018\u2019\u201c\u201d]", "", text).casefold()
+    return hashlib.blake2b(plain.encode(errors="replace"), digest_size=8).hexdigest()
+
+
+def read_seen(folder: Path) -> set[str] | None:
+    return set(read_text(folder / SEEN_FILE).split()) if (folder / SEEN_FILE).exists() else None
+
+
+def write_seen(folder: Path, prompts: Iterable[Prompt], inherited: Iterable[str] = ()) -> None:
+    keys = sorted({*map(problem_key, prompts), *inherited})
+    (folder / SEEN_FILE).write_text("".join(f"{key}\n" for key in keys), encoding="utf-8")

@@ -1,0 +1,90 @@
+"""HTTP calls to an OpenAI-compatible server: so many at once, and tried again after a passing failure."""
+
+import asyncio
+import os
+import random
+from typing import Any
+
+import httpx
+
+from prm.errors import InputError, ServiceError
+from prm.policies.base import ServerConfig
+
+RETRIED = {408, 409, 429, 500, 502, 503, 504}
+LONGEST_PAUSE_SECONDS = 60.0
+
+
+class Api:
+    def __init__(self, url: str, config: ServerConfig) -> None:
+        try:
+            address = httpx.URL(url)
+        except httpx.InvalidURL as error:
+            raise InputError(f"The server's URL is not valid: {error}") from None
+        if address.scheme not in ("http", "https") or not address.host:
+            raise InputError("A server's URL looks like http://127.0.0.1:8000/v1.")
+        path = address.path.rstrip("/").removesuffix("/completions").removesuffix("/chat") or "/v1"
+        self.name = f"The server at {address.netloc.decode()}"
+        self._config = config
+        self._key = os.environ.get(config.api_key_env, "").strip()
+        if not self._key and "api_key_env" in config.model_fields_set:
+            raise InputError(
+                "server.api_key_env names a variable that is not set. It takes a name, not the key."
+            )
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise InputError(f"The key in {config.api_key_env} has characters that no HTTP header can carry.")
+        self._slots = asyncio.Semaphore(config.concurrency)
+        self._http = httpx.AsyncClient(
+            base_url=address.copy_with(path=path),
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            timeout=httpx.Timeout(config.timeout, connect=10),
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=config.concurrency),
+            # A proxy named in the environment cannot reach this machine's loopback.
+            trust_env=address.host not in ("127.0.0.1", "localhost", "::1"),
+        )
+
+    async def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        async with self._slots:  # held through the pauses, so that a busy server gets no new work
+            for attempt in range(self._config.retries + 1):
+                pause = self._config.backoff * 2**attempt * random.uniform(0.5, 1)
+                try:
+                    response = await self._http.request("GET" if body is None else "POST", path, json=body)
+                    if response.is_success:
+                        return response.json()
+                    error = self._refusal(response)
+                    if response.status_code not in RETRIED:
+                        break
+                    if (wanted := response.headers.get("Retry-After", "")).isdecimal():
+                        pause = max(pause, float(wanted))
+                except httpx.RequestError as cause:
+                    error = ServiceError(f"{self.name} could not be reached: {self.quote(repr(cause))}")
+                except ValueError:
+                    error = ServiceError(f"{self.name} did not answer in JSON: {self.quote(response.text)}")
+                if attempt < self._config.retries:
+                    await asyncio.sleep(min(pause, LONGEST_PAUSE_SECONDS))
+        raise error
+
+    async def only_model(self) -> str:
+        try:
+            names = [str(model["id"]) for model in (await self.call("models"))["data"]]
+        except (LookupError, TypeError):
+            names = []
+        except ServiceError as error:
+            if error.status not in (404, 405, 501):
+                raise
+            names = []
+        if len(names) != 1:
+            listed = f"the models {', '.join(names[:8])}" if names else "no models"
+            raise InputError(f"{self.name} lists {listed}. Name one with the setting server.model.")
+        return names[0]
+
+    def quote(self, text: str) -> str:
+        """A server's words for a message. Some repeat the key."""
+        return (text.replace(self._key, "***") if self._key else text)[:500]
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    def _refusal(self, response: httpx.Response) -> ServiceError:
+        status = response.status_code
+        advice = f" The key is read from {self._config.api_key_env}." if status in (401, 403) else ""
+        return ServiceError(f"{self.name} answered {status}: {self.quote(response.text)}{advice}", status)

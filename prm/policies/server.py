@@ -1,0 +1,214 @@
+"""A policy behind an OpenAI-compatible server, such as vLLM, SGLang or llama.cpp."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable, Coroutine, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from prm.data.records import as_messages, prompt_text
+from prm.data.steps import THINK_CLOSE
+from prm.errors import InputError, ServiceError
+from prm.policies.api import Api
+from prm.policies.base import Completion, Request, SamplingConfig
+from prm.settings import derive_seed
+
+if TYPE_CHECKING:
+    from prm.policies.tokens import PolicyCodec
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_TOO_LONG = ("context length", "context size", "context window", "maximum model length", "is too long")
+# So many groups of long samples, each all alike, are no coincidence.
+_ALIKE_GROUPS = 8
+
+
+class ServerPolicy:
+    """Safe to call from many threads; together they stay within `server.concurrency` requests.
+
+    With `chat`, the server applies its own template, and so cannot continue a prefix.
+    """
+
+    def __init__(self, url: str, config: SamplingConfig, chat: bool = False) -> None:
+        self.config, self._chat = config, chat
+        self._api = Api(url, config.server)
+        self._takes_n = True
+        self._alike: int | None = 0  # None once the server has shown that it samples
+        self._warned_too_long = self._closed = False
+        self._rendering, self._starting = threading.Lock(), threading.Lock()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        try:
+            self.model = config.server.model or self._run(self._api.only_model())
+            self._codec = None if chat else _codec(config.server.tokenizer, self.model)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def identity(self) -> str:
+        """The model and its template; the address may change."""
+        return f"{self.model} prompted as {self._prompt(Request('...'))[0]!r}"
+
+    def generate(
+        self, requests: Sequence[Request], done: Callable[[int], None] | None = None
+    ) -> list[list[Completion]]:
+        prompts = [self._prompt(request) for request in requests]
+
+        async def answer(request: Request, fields: dict[str, Any], thinking: bool) -> list[Completion]:
+            group = await self._group(request, fields, thinking)
+            if done:
+                done(len(group))
+            return group
+
+        return self._run(_all([answer(r, *prompt) for r, prompt in zip(requests, prompts, strict=True)]))
+
+    def forget(self) -> None:
+        """Nothing is kept here."""
+
+    def close(self) -> None:
+        """Abandon the requests under way, so that no caller is left waiting."""
+
+        async def stop() -> None:
+            tasks = asyncio.all_tasks() - {asyncio.current_task()}
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            await self._api.close()
+
+        with self._starting:
+            if self._closed:
+                return
+            self._closed = True
+        asyncio.run_coroutine_threadsafe(stop(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        with self._starting:
+            if self._closed:
+                work.close()
+                raise ServiceError("The policy has been closed.")
+            future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        return future.result()
+
+    def _prompt(self, request: Request) -> tuple[dict[str, Any], bool]:
+        """The request's input, and whether it ends inside a think block that the template opened."""
+        if self._chat:
+            if request.prefix:
+                raise InputError("A chat API cannot continue a prefix.")
+            return {"messages": [message.model_dump() for message in as_messages(request.prompt)]}, False
+        if self._codec is None:
+            return {"prompt": f"{prompt_text(request.prompt)}\n{request.prefix}"}, False
+        with self._rendering:
+            thinking = self._codec.opens_thinking(request.prompt) and THINK_CLOSE not in request.prefix
+            return {"prompt": self._codec.server_input(request.prompt, request.prefix)}, thinking
+
+    async def _group(self, request: Request, fields: dict[str, Any], thinking: bool) -> list[Completion]:
+        """Sample i has one seed, whether or not it is known yet that the server takes no `n`."""
+
+        async def ask(first: int, n: int) -> list[Completion]:
+            body = {
+                "model": self.model,
+                "max_tokens": self.config.max_new_tokens,
+                "temperature": 0 if request.greedy else self.config.temperature,
+                "top_p": 1,
+                "seed": derive_seed(request.seed, first) % 2**30,
+                **({"n": n} if n > 1 else {}),
+                **self.config.server.extra,
+                **fields,
+            }
+            return await self._complete({k: v for k, v in body.items() if v is not None}, n, thinking)
+
+        group: list[Completion] = []
+        if request.n > 1 and self._takes_n:
+            try:
+                group = await ask(0, request.n)
+            except ServiceError as error:
+                # llama.cpp has refused `n` with a 500. If `n` was not the cause, the next request fails too.
+                if error.status not in (400, 422, 500, 501):
+                    raise
+            self._takes_n &= len(group) > 1
+        singles = await _all([ask(number, 1) for number in range(len(group), request.n)])
+        group += [single[0] for single in singles]
+        self._watch(request, group)
+        return group
+
+    async def _complete(self, body: dict[str, Any], n: int, thinking: bool) -> list[Completion]:
+        try:
+            reply = await self._api.call("chat/completions" if self._chat else "completions", body)
+        except ServiceError as error:
+            if error.status not in (400, 413, 422) or not any(words in str(error) for words in _TOO_LONG):
+                raise
+            if not self._warned_too_long:
+                self._warned_too_long = True
+                log.warning("Input that does not fit the context counts as cut off. %s", error)
+            return [Completion("", "length", tokens=0)] * n
+        try:
+            choices = sorted(reply["choices"], key=lambda choice: choice.get("index") or 0)[:n]
+            texts = [(c["message"]["content"] or "") if self._chat else c["text"] for c in choices]
+            sizes = [len(text.encode(errors="replace")) + 1 for text in texts]
+            # Servers count a reply's tokens as a whole, if at all.
+            total = int((reply.get("usage") or {}).get("completion_tokens") or sum(sizes) // 4)
+            shares = [total * size // sum(sizes) for size in sizes]
+            shares[0] += total - sum(shares)
+        except (LookupError, TypeError, ValueError, AttributeError):
+            raise ServiceError(
+                f"{self._api.name} gave no completion: {self._api.quote(str(reply))}"
+            ) from None
+        return [
+            Completion(
+                text.encode(errors="replace").decode(),
+                "stop" if choice.get("finish_reason") in ("stop", "eos", "eos_token") else "length",
+                tokens=share,
+                thinking=thinking and THINK_CLOSE not in text,
+            )
+            for text, choice, share in zip(texts, choices, shares, strict=True)
+        ]
+
+    def _watch(self, request: Request, group: list[Completion]) -> None:
+        if self._alike is None or request.greedy or len(group) < 2:
+            return
+        if len({completion.text for completion in group}) > 1:
+            self._alike = None
+        elif len(group[0].text) > 40:
+            self._alike += 1
+            if self._alike == _ALIKE_GROUPS:
+                log.warning("%s repeats one text for every sample. Is sampling on there?", self._api.name)
+
+
+async def _all(work: list[Coroutine[Any, Any, T]]) -> list[T]:
+    """Like `gather`, but the first failure ends the others."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in work]
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return [task.result() for task in tasks]
+
+
+def _codec(tokenizer: str | None, model: str) -> "PolicyCodec | None":
+    if tokenizer == "none":
+        return None
+    name = tokenizer or model.partition("@")[0]  # `transformers serve` adds a revision
+    if tokenizer or Path(name).is_dir() or (name.count("/") == 1 and not name.endswith(".gguf")):
+        from prm.model.loading import load_tokenizer
+        from prm.policies.tokens import PolicyCodec
+
+        try:
+            return PolicyCodec(load_tokenizer(name))
+        except InputError as error:
+            raise InputError(
+                f"{error} Set sampling.server.tokenizer to a folder, a Hub name or `none`."
+            ) from None
+    log.warning(
+        "The chat template of %s is unknown, so it gets the bare prompt and a newline. "
+        "Set sampling.server.tokenizer to a folder or a Hub name, or to `none` if that is right.",
+        model,
+    )
+    return None

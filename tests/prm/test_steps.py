@@ -1,0 +1,88 @@
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from prm.data.steps import join_steps, split_steps, step_spans
+
+seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
+KINDS = ["lines", "paragraphs", "numbered", "tags", "auto"]
+PIECES = [
+    "a",
+    "π",
+    " ",
+    "\n",
+    "\n\n",
+    "\r\n",
+    "\u2028",
+    "```",
+    "$$",
+    "\\[",
+    "\\]",
+    "Step 1:",
+    "<Step>",
+    "</think>",
+]
+
+
+@pytest.mark.parametrize(
+    ("text", "rule", "steps"),
+    [
+        ("a\u2028b\r\nc", "lines", ["a\u2028b", "c"]),
+        ("a\nb\n \nc", "paragraphs", ["a\nb", "c"]),
+        ("a\nb\n", "auto", ["a", "b"]),
+        ("a\nb\n\n", "auto", ["a", "b"]),
+        ("a\nb\n\nc", "auto", ["a\nb", "c"]),
+        (
+            "So:\nStep 1: a\n\nb, as in Step 1: c\n**Step 2**: d",
+            "auto",
+            ["So:", "Step 1: a\n\nb, as in Step 1: c", "**Step 2**: d"],
+        ),
+        (
+            "<Analysis>[<Step>a\n\nb</Step> <Step>c</Step>]</Analysis><Final Answer>d</Final Answer>",
+            "auto",
+            ["a\n\nb", "c", "d"],
+        ),
+        ("<think>\na\n\nb</think>c\nd", "paragraphs", ["a", "b", "c\nd"]),
+        ("a\n\nb\n</think>\n\nc", "paragraphs", ["a", "b", "c"]),
+        ("a\n```py\nx\n\nStep 2: y\n```\nb", "auto", ["a", "```py\nx\n\nStep 2: y\n```", "b"]),
+        ("````\n```\nx\n````\nb", "lines", ["````\n```\nx\n````", "b"]),
+        ("a\n```\nx\n\ny", "lines", ["a", "```\nx\n\ny"]),
+        ("```x``` a\nb", "lines", ["```x``` a", "b"]),
+        ("a $$\nx\n\n$$\n\\[\ny\n\\]\nb", "lines", ["a $$\nx\n\n$$", "\\[\ny\n\\]", "b"]),
+        (
+            "\\begin{align*}\nx \\\\[2pt]\ny\n\\end{align*}\nb",
+            "lines",
+            ["\\begin{align*}\nx \\\\[2pt]\ny\n\\end{align*}", "b"],
+        ),
+        ("It costs $$\nb", "lines", ["It costs $$", "b"]),
+        ("a\nb\nc\nd\ne\nf", "lines:3", ["a\nb", "c\nd", "e\nf"]),
+        ("aaaaaaaa\nb\nc\nd", "lines:2", ["aaaaaaaa", "b\nc\nd"]),
+        ("a\nb\nc\nd</think>e\nf", "lines:3", ["a\nb", "c\nd", "e\nf"]),
+    ],
+)
+def test_steps(text, rule, steps):
+    assert split_steps(text, rule) == steps
+
+
+def test_spans_count_characters():
+    assert step_spans(" 🙂\r\nb\n \n\nc", "lines") == [(1, 2), (4, 5), (9, 10)]
+
+
+@seeded
+@given(st.lists(st.sampled_from(PIECES), max_size=30).map("".join), st.sampled_from(KINDS), st.integers(1, 5))
+def test_only_white_space_and_tags_are_lost_and_merging_only_joins(text, kind, limit):
+    spans, merged = step_spans(text, kind), step_spans(text, f"{kind}:{limit}")
+    assert all(text[a:b] == text[a:b].strip() != "" for a, b in spans)
+    for (_, stop), (start, _) in pairwise([(0, 0), *spans, (len(text), 0)]):
+        assert stop <= start and not text[stop:start].replace("<Step>", "").replace("</think>", "").strip()
+    assert len(merged) == min(limit, len(spans))
+    assert all(sum(a <= start and stop <= b for a, b in merged) == 1 for start, stop in spans)
+
+
+@seeded
+@given(st.text("ab \n\r\t\u2028π"), st.sampled_from(["lines", "paragraphs", "tags"]))
+def test_joined_steps_split_as_before(text, rule):
+    steps = split_steps(text, rule)
+    assert split_steps(join_steps(steps, rule), rule) == steps
