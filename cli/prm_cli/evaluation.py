@@ -7,6 +7,7 @@ from typing import Any
 
 from prm.data import arithmetic
 from prm.data.records import Problem, Prompt, Solution, Trace, labels_up_to, prompt_text
+from prm.data.steps import after_thinking
 from prm.errors import InputError
 from prm.evaluation.pools import Candidate, evaluate_pools, spelled_alike
 from prm.evaluation.steps import evaluate_steps
@@ -45,7 +46,7 @@ def on_pools(scorer: StepScorer, pools: Sequence[Sequence[Solution]], verifier: 
         for solution, answer in zip(pool, votes([solution.text for solution in pool], verifier), strict=True):
             correct = solution.correct
             if correct is None:
-                problem = Problem(prompt=solution.prompt, answer=solution.answer or "")
+                problem = Problem.model_construct(prompt=solution.prompt, answer=solution.answer or "")
                 verdict = grade(verifier, problem, solution.text)
                 correct, undecided = verdict == "correct", undecided + (verdict == "undecided")
             result = next(results)
@@ -88,7 +89,8 @@ def _checked(sample: Sample) -> Trace:
 def votes(responses: Sequence[str], verifier: Verifier) -> list[str | None]:
     answers = [final_answer(response) for response in responses]
     if not isinstance(verifier, MathVerifier):
-        return answers
+        lines = [after_thinking(response).strip().rpartition("\n")[2] for response in responses]
+        return [answer or line or None for answer, line in zip(answers, lines, strict=True)]
     return spelled_alike(answers, lambda a, b: verifier.compare(a, b) == "correct")
 
 

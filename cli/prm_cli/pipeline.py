@@ -10,7 +10,7 @@ from prm.data.files import atomic, write_json
 from prm.data.readers import Reader
 from prm.errors import PRMError
 from prm.labelling.run import label_to_file
-from prm.labelling.workers import LABEL_PACE, SAMPLING_PACE
+from prm.labelling.workers import LABEL_PACE, SAMPLING_PACE, SERVER_PACE
 from prm.model.loading import load_language_model
 from prm.model.scorer import Scorer
 from prm.model.tiny import tiny_policy
@@ -30,7 +30,7 @@ from prm_train.warm_start import warm_start
 # These change how fast a stage runs, and not what it makes.
 PACE: dict[str, Any] = {
     "sampling": SAMPLING_PACE,
-    "label": LABEL_PACE,
+    "label": LABEL_PACE | {"judge": {"server": SERVER_PACE}},
     "scorer": {"batch_tokens", "cache_mb"},
 }
 

@@ -9,7 +9,7 @@ from prm.data.fields import Row, label_value, listed, optional, required, unpack
 from prm.data.records import Trace, labels_up_to
 
 STEP_TAG = "ки"
-_FIRST_STEP = re.compile(r"Step 1\b")
+_FIRST_STEP = re.compile(r"Step 1\b(?![,'])")
 
 # Steps, each with its label from 0 to 1.
 _Path = list[tuple[str, float | None]]
@@ -89,7 +89,7 @@ def _processbench(row: Row) -> Trace:
 
 def _openr(row: Row) -> Trace:
     text = required(row, "process")
-    steps = _tagged_steps(text, STEP_TAG if STEP_TAG in text else "\n" * 5)
+    steps = _steps(text.split(STEP_TAG if STEP_TAG in text else "\n" * 5))
     return _trace(row, fields.prompt(row), _paired(steps, listed(row, *fields.LABELS)), None)
 
 
@@ -99,7 +99,7 @@ def _openrlhf(row: Row) -> Trace:
 
 def _math_shepherd(row: Row) -> Trace:
     """The signs are found by position, since steps contain both. A tag left in `label` is text."""
-    marked, signs, position = required(row, "label"), [], 0
+    marked, signs, position = required(row, "label"), list[str](), 0
     for piece in row["input"].split(STEP_TAG)[:-1]:
         sign = re.compile(f"[+-]|{STEP_TAG}").match(marked, position + len(piece))
         if not sign or not marked.startswith(piece, position):
@@ -115,21 +115,26 @@ def _tagged(row: Row, labels: list[Any], source: str | None) -> Trace:
     question, solution = _question_and_rest(row["input"], row["input"].find(STEP_TAG))
     if len(labels) == row["input"].count(STEP_TAG):
         labels = labels[question.count(STEP_TAG) :]  # a stray tag in the question marks no step
-    steps = _tagged_steps(solution, STEP_TAG)
-    if len(steps) == len(labels) + 1 and not solution.rstrip().endswith(STEP_TAG):
+    pieces = solution.split(STEP_TAG)
+    for number in reversed(range(min(len(labels), len(pieces) - 1))):
+        if labels[number] == STEP_TAG:  # left in `label`, and so part of a word
+            pieces[number : number + 2] = [STEP_TAG.join(pieces[number : number + 2])]
+    steps, labels = _steps(pieces), [label for label in labels if label != STEP_TAG]
+    if len(steps) == len(labels) + 1 and pieces[-1].strip():
         labels = [*labels, None]
-    path = _paired(steps, [None if label == STEP_TAG else label for label in labels])
+    path = _paired(steps, labels)
     return _trace(row, question, path, source)
 
 
-def _tagged_steps(text: str, tag: str) -> list[str]:
-    *steps, rest = (piece.strip() for piece in text.split(tag))
+def _steps(pieces: list[str]) -> list[str]:
+    *steps, rest = (piece.strip() for piece in pieces)
     return [*steps, rest] if rest else steps
 
 
 def _question_and_rest(text: str, first_step_end: int) -> tuple[str, str]:
     """These formats run the question into the first step. A wrong guess moves text, but never a label."""
-    if found := _FIRST_STEP.search(text):
+    found = _FIRST_STEP.search(text)
+    if found and f"{STEP_TAG}\n" not in text[: found.start()]:  # or a later step mentions it
         return text[: found.start()].strip(), text[found.start() :]
     for boundary in ("?\n", "? ", "\n", ". "):
         if (cut := text[:first_step_end].rstrip().find(boundary) + 1) > 0:

@@ -3,6 +3,8 @@
 import json
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -12,7 +14,7 @@ from prm.data import fields, labelled, unlabelled
 from prm.data.fields import Row
 from prm.data.records import Problem, Solution, Trace
 from prm.data.rows import read_rows
-from prm.data.text_rows import column_name
+from prm.data.text_rows import Rows, column_name
 from prm.errors import InputError, describe
 from prm.settings import Settings
 
@@ -24,6 +26,9 @@ Column = Literal[
     "prompt", "answer", "solution", "response", "responses", "steps", "labels", "label", "correct"
 ]
 SHOWN_BAD_ROWS = 10
+# So many rows tell what a file holds, since the first may be a bad one.
+TELLING_ROWS = 16
+_BAD_ROW = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _HEADERS = {*fields.PROMPT, *fields.ANSWER, "input", "response", "conversations", "messages"}
 _ALIASES = {"steps": fields.STEPS, "label": fields.LABELS, "response": ("responses", *fields.STEPS)}
 
@@ -53,9 +58,14 @@ class Reader:
 
     def answered(self, *, prompts: bool = True) -> Iterator[Solution]:
         """Solutions that have a reference answer. Grading needs no `prompts`."""
+        first, rows = self._look_ahead()
+        # Beside responses, `solution` is the reference, and must not be graded in a missing one's place.
+        responses = any("response" in row or unlabelled.has_solutions(row) for row in first)
 
         def convert(row: Row) -> list[Solution]:
-            if not unlabelled.has_solutions(row) and isinstance(row.get("solution"), str):
+            if "response" in row and not unlabelled.has_solutions(row):
+                row = row | {"response": ""}
+            elif not (responses or unlabelled.has_solutions(row)) and isinstance(row.get("solution"), str):
                 row = row | {"response": row["solution"], "solution": None}
             if not prompts and fields.optional(row, *fields.PROMPT) is None:
                 row = row | {"prompt": ""}
@@ -66,24 +76,23 @@ class Reader:
                 unlabelled.problem(row)
             return self._solutions(row)
 
-        return self._read(convert)
+        yield from self._read(convert, rows)
 
     def records(self) -> Iterator[Trace | Solution | Problem]:
-        """The richest kind that the first good row holds; the other rows must hold it too."""
-        settled: Callable[[Row], Iterable[Trace | Solution | Problem]] | None = None
+        """The richest kind that the first rows hold; every row must hold it."""
+        first, rows = self._look_ahead()
+        kind = min(map(_kind, first), default=None)
 
         def convert(row: Row) -> Iterable[Trace | Solution | Problem]:
-            nonlocal settled
-            kinds: list[Callable[[Row], Iterable[Trace | Solution | Problem]]]
-            kinds = [self._traces, unlabelled.solutions, _problems]
-            own = kinds[0 if labelled.trace_format(row) else 1 if unlabelled.has_solutions(row) else 2]
-            if settled and kinds.index(own) < kinds.index(settled):
-                raise ValueError("the row has labels or solutions, but the first row had none")
-            records = (settled or own)(row)
-            settled = settled or own
-            return records
+            nonlocal kind
+            kind = _kind(row) if kind is None else kind
+            if _kind(row) < kind:
+                raise ValueError("the row has labels or solutions, but the first rows had none")
+            return (
+                self._traces(row) if kind == 0 else unlabelled.solutions(row) if kind == 1 else _problems(row)
+            )
 
-        return self._read(convert)
+        yield from self._read(convert, rows)
 
     def _traces(self, row: Row) -> list[Trace]:
         return labelled.traces(row, {"good": 1.0, "bad": 0.0}.get(self.config.neutral))
@@ -93,13 +102,25 @@ class Reader:
             return unlabelled.solutions(row)
         return [Solution(prompt=t.prompt, steps=t.completions, answer=t.answer) for t in self._traces(row)]
 
-    def _read(self, convert: Callable[[Row], Iterable[T]]) -> Iterator[T]:
-        self.skipped = good = empty = 0
+    def _rows(self) -> Rows:
         headers = _HEADERS | {column_name(name) for name in self.config.columns.values()}
-        for place, row in _unwrapped(read_rows(self.source, headers)):
+        return _unwrapped(read_rows(self.source, headers))
+
+    def _look_ahead(self) -> tuple[list[Row], Rows]:
+        """The first readable rows, and every row."""
+        rows, first = self._rows(), []
+        head = list(islice(rows, TELLING_ROWS))
+        for _, row in head:
+            with suppress(*_BAD_ROW):
+                first.append(self._clean(row))
+        return first, chain(head, rows)
+
+    def _read(self, convert: Callable[[Row], Iterable[T]], rows: Rows | None = None) -> Iterator[T]:
+        self.skipped = good = empty = 0
+        for place, row in rows or self._rows():
             try:
                 records = list(convert(self._clean(row)))
-            except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            except _BAD_ROW as error:
                 self._refuse(f"{self.source}, {place}: {_cause(error)}")
                 continue
             good, empty = good + bool(records), empty + (not records)
@@ -127,6 +148,10 @@ class Reader:
         row = {column_name(key): value for key, value in row.items()}
         named: Row = {ours: _at(row, theirs) for ours, theirs in self.config.columns.items()}
         return row | {alias: None for ours in named for alias in _ALIASES.get(ours, ())} | named
+
+
+def _kind(row: Row) -> int:
+    return 0 if labelled.trace_format(row) else 1 if unlabelled.has_solutions(row) else 2
 
 
 def _problems(row: Row) -> list[Problem]:

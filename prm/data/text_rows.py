@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 Rows = Iterator[tuple[str, Any]]
 
 _HEADER_WITHIN = 30
+_DECIMAL_COMMA = re.compile(r"-?\d+,(?:\d{1,2}|\d{4,})|-?0,\d+")
 _BETWEEN_VALUES = re.compile(r"[\s,\[\]\ufeff]*")
 
 
@@ -48,6 +49,7 @@ def _json_error(error: Exception) -> ValueError:
 def json_values(buffer: str, file: TextIO, line: int) -> Rows:
     """Objects one after another, in an array or not. `buffer` is what has been read of the file."""
     decoder, position, depth = json.JSONDecoder(), 0, 0
+    items = previous = 0
     while True:
         gap = _BETWEEN_VALUES.match(buffer, position)
         assert gap
@@ -65,12 +67,14 @@ def json_values(buffer: str, file: TextIO, line: int) -> Rows:
             if depth:
                 raise ValueError(f"line {line}: the array is not closed, so the file is cut short.") from None
             return
-        yield f"line {line}", value
+        items += 1
+        yield f"line {line}, item {items}" if line == previous else f"line {line}", value
+        previous = line
         line, position = line + buffer.count("\n", position, stop), stop
 
 
 def csv_rows(lines: Iterator[str], number: int, columns: Collection[str]) -> Rows:
-    """`lines` start at line `number`. Cells stay text, and empty ones are left out."""
+    """`lines` start at line `number`. Cells stay text, and empty ones are None."""
     csv.field_size_limit(2**31 - 1)
     head = list(islice(lines, _HEADER_WITHIN))
     above, delimiter, header = _header(head, number, columns)
@@ -79,6 +83,7 @@ def csv_rows(lines: Iterator[str], number: int, columns: Collection[str]) -> Row
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise ValueError(f"line {number + above}: two columns are called `{repeated[0]}`.")
     reader = csv.reader(chain(head[above + 1 :], lines), delimiter=delimiter, strict=True)
+    warn = delimiter == ";"  # spreadsheets use it where decimals have commas
     while True:
         place = f"line {number + above + 1 + reader.line_num}"
         try:
@@ -90,10 +95,13 @@ def csv_rows(lines: Iterator[str], number: int, columns: Collection[str]) -> Row
         if any(cell.strip() for cell in cells[len(header) :]):
             yield place, ValueError(f"{len(cells)} cells under {len(header)} columns; quote a `{delimiter}`")
         elif any(cell.strip() for cell in cells) and list(map(column_name, cells)) != header:
-            yield (
-                place,
-                {name: cell for name, cell in zip(header, cells, strict=False) if name and cell.strip()},
-            )
+            if warn and (odd := next(filter(_DECIMAL_COMMA.fullmatch, cells), None)):
+                warn = False
+                log.warning(
+                    "In %s, %s is read as it is. If it is a decimal, write it with a point.", place, odd
+                )
+            named = zip(header, cells, strict=False)
+            yield place, {name: cell if cell.strip() else None for name, cell in named if name}
 
 
 def _header(head: list[str], number: int, columns: Collection[str]) -> tuple[int, str, list[str]]:
@@ -101,7 +109,8 @@ def _header(head: list[str], number: int, columns: Collection[str]) -> tuple[int
     for above, line in enumerate(head):
         splits = [(d, [column_name(cell) for cell in next(csv.reader([line], delimiter=d))]) for d in ",;\t|"]
         delimiter, names = max(splits, key=lambda split: sum(name in columns for name in split[1]))
-        if any(name in columns for name in names) and sum(map(bool, names)) > 1:
+        # One cell alone is more likely a title, except in the one format that has a single column.
+        if any(name in columns for name in names) and (sum(map(bool, names)) > 1 or "conversations" in names):
             return above, delimiter, names
     raise ValueError(
         f"line {number}: {head[0].strip()[:80]!r} is not JSON, nor a header with a column such as `prompt`. "

@@ -25,7 +25,10 @@ def solutions(row: Row) -> list[Solution]:
     if optional(row, *fields.STEPS) is not None:
         return [Solution(**common, steps=listed(row, *fields.STEPS), correct=_flag(optional(row, *_CORRECT)))]
     pool = _pool(row) or [(required(row, "response", "responses"), optional(row, *_CORRECT))]
-    return [Solution(**common, response=text, correct=_flag(correct)) for text, correct in pool]
+    return [
+        Solution(**common, response="" if text is None else text, correct=_flag(correct))
+        for text, correct in pool
+    ]
 
 
 def _pool(row: Row) -> list[tuple[Any, Any]]:

@@ -20,6 +20,7 @@ from prm.policies.named import is_url
 
 # A chunk that kills its worker this often would do so for ever.
 RETRIES = 3
+PLACEMENT_SECONDS = 300
 
 
 class LabelWorker:
@@ -30,10 +31,17 @@ class LabelWorker:
         self._setup, self._stack, self._lock = setup, ExitStack(), threading.Lock()
         self._label: Label | None = None
 
-    def label(self, tasks: Sequence[Task]) -> list[Labelled]:
+    def placed(self) -> None:
+        """Returns once Ray has found this worker a place."""
+
+    def load(self) -> None:
         # Not in the constructor, whose errors reach the caller only as a dead actor.
         with self._lock:
             self._label = self._label or self._stack.enter_context(self._setup.open())
+
+    def label(self, tasks: Sequence[Task]) -> list[Labelled]:
+        self.load()  # it may have been restarted
+        assert self._label
         return self._label(tasks)
 
 
@@ -44,7 +52,9 @@ def ray_workers(setup: Setup) -> Iterator[Workers]:
         import ray
 
         resources = ray.cluster_resources()
-        gpus, cpus = resources.get("GPU", 0), resources.get("CPU", 1)
+        gpus, cpus = ray.available_resources().get("GPU", 0), resources.get("CPU", 1)
+        if resources.get("GPU") and not (gpus or setup.threaded or config.gpus == 0):
+            raise InputError("All of Ray's GPUs are in use. Free one, or set label.gpus=0 to label on CPUs.")
         count = config.workers or int(gpus) or 1
         if is_url(setup.policy):
             count = min(count, setup.sampling.server.concurrency)
@@ -52,7 +62,7 @@ def ray_workers(setup: Setup) -> Iterator[Workers]:
         share = share if config.gpus is None else config.gpus
         if share * count > gpus:
             raise InputError(
-                f"{count} workers with {share:g} GPUs each need more than the {gpus:g} that Ray has."
+                f"{count} workers with {share:g} GPUs each need more than the {gpus:g} that Ray has free."
             )
         setup = _divided(setup, count)
         slots = setup.sampling.server.concurrency if setup.threaded else 1
@@ -66,7 +76,15 @@ def ray_workers(setup: Setup) -> Iterator[Workers]:
             runtime_env={"env_vars": _keys(setup)} if config.cluster else None,
         )
         threads = max(1, int(min(cpus // count, os.cpu_count() or 1)))
-        idle = deque([worker.remote(setup, threads, str(Path.cwd())) for _ in range(count)] * slots)
+        actors = [worker.remote(setup, threads, str(Path.cwd())) for _ in range(count)]
+        calls = [actor.placed.remote() for actor in actors]
+        if waiting := ray.wait(calls, num_returns=count, timeout=PLACEMENT_SECONDS)[1]:
+            raise PRMError(f"Ray found no place for {len(waiting)} of {count} workers. Ask for fewer.")
+        try:
+            ray.get([actor.load.remote() for actor in actors])
+        except ray.exceptions.RayError as error:
+            raise _cause(error) from None
+        idle = deque(actors * slots)
 
         def submit(tasks: Sequence[Task]) -> Future[list[Labelled]]:
             actor, result = idle.popleft(), Future[list[Labelled]]()

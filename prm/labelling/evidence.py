@@ -34,7 +34,8 @@ class Tally:
 class Evidence:
     """Keyed by a prefix's text, so that equal prefixes are rolled out once."""
 
-    def __init__(self, samples: Sequence[Sample]) -> None:
+    def __init__(self, samples: Sequence[Sample], given: bool = False) -> None:
+        self.given = given  # then the samples say nothing of how well the policy does
         self._tallies: defaultdict[str, Tally] = defaultdict(Tally)
         self._right: set[str] = set()
         self.add("", samples)

@@ -52,6 +52,7 @@ class Journal:
 
     def unfinished(self, total: int) -> Iterator[int]:
         waiting = {number for (number,) in self._db.execute("SELECT number FROM waiting")}
+        total = max(total, max(waiting, default=0))  # or what waits would never reach the file
         return (number for number in range(self._state.written, total) if number not in waiting)
 
     def add(self, results: Sequence[Labelled]) -> None:

@@ -27,13 +27,9 @@ class Judge:
     name: str
 
     def review(self, traces: Sequence[Trace]) -> list[tuple[Opinion, int]]:
-        """Whether it finds each trace's first error where the labels do, and the tokens that it spent."""
-        asked = [trace for trace in traces if trace.first_error != "unknown"]
-        replies = iter(self.policy.generate([Request(_question(trace), greedy=True) for trace in asked]))
-        return [
-            ("undecided", 0) if trace.first_error == "unknown" else _opinion(trace, next(replies)[0])
-            for trace in traces
-        ]
+        """Whether it finds each trace's first error where the labels allow, and the tokens that it spent."""
+        replies = self.policy.generate([Request(_question(trace), greedy=True) for trace in traces])
+        return [_opinion(trace, reply) for trace, (reply,) in zip(traces, replies, strict=True)]
 
 
 def _solution(trace: Trace) -> str:
@@ -58,4 +54,12 @@ def _opinion(trace: Trace, reply: Completion) -> tuple[Opinion, int]:
     step = int(said[-1]) - 1 if said[-1].isdecimal() else None
     if step is not None and not 0 <= step < len(trace.completions):
         return "undecided", reply.tokens
-    return "agreed" if step == trace.first_error else "disagreed", reply.tokens
+    return "agreed" if step in _possible_errors(trace) else "disagreed", reply.tokens
+
+
+def _possible_errors(trace: Trace) -> Sequence[int | None]:
+    """The first wrong step, and the unlabelled ones that lead up to it."""
+    if False not in trace.labels:
+        return [None]
+    bad = trace.labels.index(False)
+    return range(max((step + 1 for step in range(bad) if trace.labels[step]), default=0), bad + 1)

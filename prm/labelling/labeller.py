@@ -99,7 +99,7 @@ class Labeller:
             if room.get(sample.outcome) and sample.steps:
                 room[sample.outcome] -= 1
                 kept.append(sample)
-        evidence = Evidence(samples)
+        evidence = Evidence(samples, given=task.solutions is not None)
         characters = sum(len(sample.completion.text) for sample in samples if sample.completion.tokens)
         return _Job(task, summary, evidence, self._strategy(kept, evidence, self.config), characters)
 
@@ -142,7 +142,7 @@ class Labeller:
                 rollouts=[*(job.evidence[prefix].decided for prefix in marks.sample.prefixes), 0],
                 answer=job.task.problem.answer,
                 correct=marks.sample.correct,
-                split=self.solver.split,
+                split=self.solver.split if marks.sample.given is None else "auto",
                 labelled_by=self._name,
             )
             for marks in marked

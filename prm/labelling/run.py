@@ -25,6 +25,7 @@ from prm.progress import progress
 log = logging.getLogger(__name__)
 
 CUT_OFF_WARNING = 0.25
+EARLY_PROBLEMS = 16
 
 
 class RunSummary(LabelSummary):
@@ -59,6 +60,8 @@ def label_to_file(records: Iterable[Problem | Solution], setup: Setup, out: Path
                 )
                 for results in work:
                     journal.add(results)
+                    if 0 <= journal.summary.problems - EARLY_PROBLEMS < len(results) < total - EARLY_PROBLEMS:
+                        _warn(journal.summary)  # while it is still cheap to start again
                     bar.advance(len(results), f"{journal.summary.traces} traces")
         remaining = sum(1 for _ in journal.unfinished(total))
         summary = RunSummary(**dict(journal.summary), remaining_problems=remaining)

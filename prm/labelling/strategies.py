@@ -77,7 +77,8 @@ def positions(samples: Sequence[Sample], evidence: Evidence, config: LabelConfig
 
 def bisect(samples: Sequence[Sample], evidence: Evidence, config: LabelConfig) -> Plan:
     """A few rollouts steer the search, and only the step that it ends on gets enough to be sure."""
-    enough = failures_to_blame(evidence[""].right, evidence[""].decided, config)
+    root = evidence[""]
+    enough = config.rollouts if evidence.given else failures_to_blame(root.right, root.decided, config)
     while True:
         probes = [
             _probe(sample, evidence, enough, config.rollouts) for sample in samples if not sample.correct

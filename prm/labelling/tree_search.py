@@ -18,7 +18,8 @@ def priority(value: float, tokens: int, visits: int, all_visits: int) -> float:
 def tree_search(samples: Sequence[Sample], evidence: Evidence, config: LabelConfig) -> Plan:
     """Gives the right samples, each searched trace, and beside it a right rollout from the same prefix."""
     kept = {sample.completion.text: sample for sample in samples if sample.correct}
-    pool = [("", sample) for sample in samples if not sample.correct and evidence[""].right]
+    solvable = evidence.given or evidence[""].right
+    pool = [("", sample) for sample in samples if solvable and not sample.correct]
     visits: Counter[str] = Counter()
     while visits.total() < config.searches and (
         pool := [p for p in pool if p[1].completion.text not in kept]

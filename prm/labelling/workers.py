@@ -17,7 +17,8 @@ from prm.policies.server import ServerPolicy
 Label = Callable[[Sequence[Task]], list[Labelled]]
 
 # These change how fast labels come, or how many, and never what they are.
-_SERVER_PACE = {"concurrency", "retries", "backoff", "timeout", "api_key_env", "model", "tokenizer"}
+SERVER_PACE = {"concurrency", "retries", "backoff", "timeout", "api_key_env", "skip_refused", "allow_repeats"}
+_SERVER_PACE = SERVER_PACE | {"model", "tokenizer"}  # these two are in a policy's identity
 SAMPLING_PACE: dict[str, Any] = {"batch_size": True, "cache_mb": True, "server": _SERVER_PACE}
 LABEL_PACE: dict[str, Any] = dict.fromkeys(("budget", "workers", "cluster", "gpus", "pilot"), True) | {
     "judge": {"model": True, "server": _SERVER_PACE}

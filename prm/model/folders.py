@@ -39,7 +39,9 @@ def find_checkpoint(name: str | Path) -> Path:
         return Path(name)
     try:
         return Path(
-            snapshot_download(str(name), allow_patterns=["*.json", "*.safetensors", "*.jinja", "*.txt"])
+            snapshot_download(
+                str(name), allow_patterns=["*.json", "metrics.jsonl", "*.safetensors", "*.jinja", "*.txt"]
+            )
         )
     except Exception as error:  # the Hub client's failures share no base class
         raise InputError(f"{name} is not a folder, and fetching it from the Hub failed: {error}") from None

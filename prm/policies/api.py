@@ -25,8 +25,17 @@ class Api:
         path = address.path.rstrip("/").removesuffix("/completions").removesuffix("/chat") or "/v1"
         self.name = f"The server at {address.netloc.decode()}"
         self._config = config
-        self._key = os.environ.get(config.api_key_env, "").strip()
-        if not self._key and "api_key_env" in config.model_fields_set:
+        loopback, named = (
+            address.host in ("127.0.0.1", "localhost", "::1"),
+            "api_key_env" in config.model_fields_set,
+        )
+        # A key that merely lies in the environment is not sent over a network in clear text.
+        self._key = (
+            os.environ.get(config.api_key_env, "").strip()
+            if named or loopback or address.scheme == "https"
+            else ""
+        )
+        if named and not self._key:
             raise InputError(
                 "server.api_key_env names a variable that is not set. It takes a name, not the key."
             )
@@ -39,7 +48,7 @@ class Api:
             timeout=httpx.Timeout(config.timeout, connect=10),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=config.concurrency),
             # A proxy named in the environment cannot reach this machine's loopback.
-            trust_env=address.host not in ("127.0.0.1", "localhost", "::1"),
+            trust_env=not loopback,
         )
 
     async def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
@@ -86,5 +95,8 @@ class Api:
 
     def _refusal(self, response: httpx.Response) -> ServiceError:
         status = response.status_code
-        advice = f" The key is read from {self._config.api_key_env}." if status in (401, 403) else ""
+        advice = ""
+        if status in (401, 403):
+            advice = f" The key is read from {self._config.api_key_env}."
+            advice += "" if self._key else " None was sent; for plain HTTP, name it in server.api_key_env."
         return ServiceError(f"{self.name} answered {status}: {self.quote(response.text)}{advice}", status)

@@ -23,6 +23,8 @@ class ServerConfig(Settings):
         0.5, ge=0, description="seconds before the first retry; each next waits twice as long"
     )
     api_key_env: str = "OPENAI_API_KEY"
+    skip_refused: bool = Field(False, description="count input that the server refuses as cut off")
+    allow_repeats: bool = Field(False, description="go on even if the server seems not to sample")
     extra: dict[str, JsonValue] = Field({}, description="fields for every request; null removes one of ours")
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import threading
 from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
@@ -21,7 +22,11 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_TOO_LONG = ("context length", "context size", "context window", "maximum model length", "is too long")
+_REFUSED = (400, 413, 422)
+_TOO_LONG = re.compile(
+    r"context (?:length|size|window)|maximum model length|is too l(?:ong|arge)|takes at most"
+)
+_FEWEST_TOKENS = 16
 # So many groups of long samples, each all alike, are no coincidence.
 _ALIKE_GROUPS = 8
 
@@ -37,7 +42,7 @@ class ServerPolicy:
         self._api = Api(url, config.server)
         self._takes_n = True
         self._alike: int | None = 0  # None once the server has shown that it samples
-        self._warned_too_long = self._closed = False
+        self._warned = self._closed = False
         self._rendering, self._starting = threading.Lock(), threading.Lock()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
@@ -107,7 +112,8 @@ class ServerPolicy:
             return {"prompt": f"{prompt_text(request.prompt)}\n{request.prefix}"}, False
         with self._rendering:
             thinking = self._codec.opens_thinking(request.prompt) and THINK_CLOSE not in request.prefix
-            return {"prompt": self._codec.server_input(request.prompt, request.prefix)}, thinking
+            fields: dict[str, Any] = {"prompt": self._codec.server_input(request.prompt, request.prefix)}
+        return fields | ({"skip_special_tokens": False} if self._codec.special_think_tags else {}), thinking
 
     async def _group(self, request: Request, fields: dict[str, Any], thinking: bool) -> list[Completion]:
         """Sample i has one seed, whether or not it is known yet that the server takes no `n`."""
@@ -120,10 +126,11 @@ class ServerPolicy:
                 "top_p": 1,
                 "seed": derive_seed(request.seed, first) % 2**30,
                 **({"n": n} if n > 1 else {}),
-                **self.config.server.extra,
                 **fields,
+                **self.config.server.extra,
             }
-            return await self._complete({k: v for k, v in body.items() if v is not None}, n, thinking)
+            reply = await self._fitted({k: v for k, v in body.items() if v is not None}, request)
+            return [Completion("", "length")] * n if reply is None else self._read(reply, n, thinking)
 
         group: list[Completion] = []
         if request.n > 1 and self._takes_n:
@@ -131,24 +138,43 @@ class ServerPolicy:
                 group = await ask(0, request.n)
             except ServiceError as error:
                 # llama.cpp has refused `n` with a 500. If `n` was not the cause, the next request fails too.
-                if error.status not in (400, 422, 500, 501):
+                if error.status not in (*_REFUSED, 501) and not (
+                    error.status == 500 and "choice" in str(error)
+                ):
                     raise
-            self._takes_n &= len(group) > 1
-        singles = await _all([ask(number, 1) for number in range(len(group), request.n)])
+        together = len(group)
+        singles = await _all([ask(number, 1) for number in range(together, request.n)])
         group += [single[0] for single in singles]
+        if request.n > 1 >= together and any(completion.text for completion in group):
+            self._takes_n = False
         self._watch(request, group)
         return group
 
-    async def _complete(self, body: dict[str, Any], n: int, thinking: bool) -> list[Completion]:
-        try:
-            reply = await self._api.call("chat/completions" if self._chat else "completions", body)
-        except ServiceError as error:
-            if error.status not in (400, 413, 422) or not any(words in str(error) for words in _TOO_LONG):
-                raise
-            if not self._warned_too_long:
-                self._warned_too_long = True
-                log.warning("Input that does not fit the context counts as cut off. %s", error)
-            return [Completion("", "length", tokens=0)] * n
+    async def _fitted(self, body: dict[str, Any], request: Request) -> Any:
+        """The reply; None for input that counts as cut off."""
+        while True:
+            try:
+                return await self._api.call("chat/completions" if self._chat else "completions", body)
+            except ServiceError as error:
+                too_long = _TOO_LONG.search(str(error))
+                if error.status not in _REFUSED or ("n" in body and not too_long):
+                    raise
+                if too_long and body.get("max_tokens", 0) > _FEWEST_TOKENS:
+                    # vLLM refuses a limit that passes the context, where others stop at its end.
+                    body = body | {"max_tokens": body["max_tokens"] * 3 // 4}
+                    continue
+                if not (too_long or self.config.server.skip_refused):
+                    raise ServiceError(
+                        f"{error} The prompt was {prompt_text(request.prompt)[:60]!r}. "
+                        "To go past such input, set server.skip_refused=true.",
+                        error.status,
+                    ) from None
+                if not self._warned:
+                    self._warned = True
+                    log.warning("Input that is refused counts as cut off. %s", error)
+                return None
+
+    def _read(self, reply: Any, n: int, thinking: bool) -> list[Completion]:
         try:
             choices = sorted(reply["choices"], key=lambda choice: choice.get("index") or 0)[:n]
             texts = [(c["message"]["content"] or "") if self._chat else c["text"] for c in choices]
@@ -172,14 +198,17 @@ class ServerPolicy:
         ]
 
     def _watch(self, request: Request, group: list[Completion]) -> None:
-        if self._alike is None or request.greedy or len(group) < 2:
+        if self._alike is None or self.config.server.allow_repeats or request.greedy or len(group) < 2:
             return
         if len({completion.text for completion in group}) > 1:
             self._alike = None
         elif len(group[0].text) > 40:
             self._alike += 1
-            if self._alike == _ALIKE_GROUPS:
-                log.warning("%s repeats one text for every sample. Is sampling on there?", self._api.name)
+            if self._alike >= _ALIKE_GROUPS:
+                raise ServiceError(
+                    f"{self._api.name} repeats one text for every sample. Turn sampling on there and remove "
+                    "any labels made so far, or set server.allow_repeats=true."
+                )
 
 
 async def _all(work: list[Coroutine[Any, Any, T]]) -> list[T]:

@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
+from datetime import datetime
 from functools import lru_cache
 from itertools import pairwise
 
@@ -14,6 +15,9 @@ from prm.data.steps import THINK_CLOSE, THINK_OPEN, SplitRule, step_spans
 from prm.errors import InputError
 from prm.model.encoder import leading_ids, text_ids
 
+# Some templates write today's date, which would give a resumed run other prompts.
+TEMPLATE_DATE = datetime(2025, 1, 1)
+
 
 class PolicyCodec:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -23,6 +27,7 @@ class PolicyCodec:
         # Think tags are part of a response, even where the tokeniser calls them special.
         self._think = {text: n for n, text in special.items() if text in (THINK_OPEN, THINK_CLOSE)}
         self._special = {n: text for n, text in special.items() if text not in self._think}
+        self.special_think_tags = bool(self._think)
         self._breaks: dict[int, bool] = {}
         # A problem's rollouts all start from one rendering.
         self._rendered = lru_cache(maxsize=4096)(self._render)
@@ -38,10 +43,8 @@ class PolicyCodec:
         """The same as text; but as ids if a user's text spells a control token, which a server would obey."""
         if self._spells_control(prompt_text(prompt) + prefix):
             return self.input_ids(prompt, prefix)
-        text = self._text(prompt).removeprefix(
-            self.tokenizer.bos_token if self._leading else ""
-        )  # it adds one
-        return text + self._without_second_opening(prompt, prefix)
+        start = self.tokenizer.bos_token if self._leading else ""  # a server adds its own
+        return self._text(prompt).removeprefix(start) + self._without_second_opening(prompt, prefix)
 
     def opens_thinking(self, prompt: Prompt) -> bool:
         return bool(self.tokenizer.chat_template) and self._text(prompt).rstrip().endswith(THINK_OPEN)
@@ -103,8 +106,17 @@ class PolicyCodec:
 
     def _render(self, turns: tuple[tuple[str, str], ...]) -> str:
         chat = [{"role": role, "content": content} for role, content in turns]
+        template = re.sub(
+            r"""strftime_now\((['"])(.*?)\1\)""",
+            lambda call: repr(TEMPLATE_DATE.strftime(call[2])),
+            self.tokenizer.get_chat_template(),
+        )
         try:
-            return str(self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
+            return str(
+                self.tokenizer.apply_chat_template(
+                    chat, chat_template=template, tokenize=False, add_generation_prompt=True
+                )
+            )
         except TemplateError as error:
             raise InputError(
                 f"The policy's chat template refuses the prompt {turns[-1][1][:60]!r}: {error}"

@@ -11,29 +11,40 @@ MAX_ANSWER_CHARACTERS = 2000
 _NEW_QUESTION = re.compile(r"^[ \t#*\[]*+(?:question|problem|q|user|human)(?: \d+)?[\]*]*+:", re.I | re.M)
 _MARKER = re.compile(r"(?<!#)####[ \t]*+([^#\s][^\n]*)")
 # Markdown such as "#### Step 2" or "#### 2. **Add**", and not GSM8K's marker.
-_HEADING = re.compile(r"\d+[.):]\s+\S|\**[A-Za-z]{2,}\b(?!\()")
+_HEADING = re.compile(r"[^\w\\]*+(?:(?:\d+[.):]|[a-z]\))\s+\S|[A-Za-z]{2,}\b(?!\())")
 _BOX = re.compile(r"\\(?:boxed|fbox)(?: *\{| +(?=[-\w\\]))")
+_BETWEEN_BOXES = re.compile(r"(?:[\s$,;}]|\\[()\[\]]|\\text\{|\\q?quad|\b(?:and|or)\b|\b[a-z](?:_\w)? ?=)+")
+# Not before a numbered list, which is the working and not the answer.
 _STATEMENT = re.compile(
-    r"(?:answer is\b:?+|^A:|answer\**:|<(?:final )?answer>)(?:[\s*]|\\\[|\$\$)*+([^\n]+)", re.I | re.M
+    r"(?:answer is\b:?+|^A:|answer\**:|<(?:final )?answer>)(?![ *]*+\n\s*+1[.)] )(?:[\s*]|\\\[|\$\$)*+(?=\S)",
+    re.I | re.M,
 )
 _AFTERTHOUGHT = re.compile(
     r"[.!](?:\*\*)?\s+(?=[A-Z])|,? (?:because|since|which|not|as)\b| \((?=[A-Za-z]{3,}[ )])|</|\\\]|\$\$"
 )
 # A word that is not a LaTeX command, a function, or part of a list of answers.
 _WORD = re.compile(r"(?<![\\\w])(?!and\b)(?:[A-Za-z]{3,}|(?i:is|it|of|to|in|so|at|on|we|he|no))\b(?![({])")
-_DOUBT = re.compile(r"\b(?:not|or|between|than|least|most|squared|cubed|root|factorial)\b|n't\b", re.I)
+# Between dollar signs that are not two prices.
+_FORMULA = re.compile(r"(?<!\\)\$(?=\S)([^$]*[^\s$])\$(?!\d)|\\\((.*?)\\\)")
+# Beside these, a number is part of a formula or a hedge.
+_BEFORE = re.compile(
+    r"(?:[-+/^{_]|\w ?\*|\w\(|(?:n't|\bnot)(?: be| equal(?: to)?)?|\b(?:or|than|least|most|root of)) *$", re.I
+)
+_AFTER = re.compile(r" ?\\[a-z]|[A-Za-z]\b|\^| (?:squared|cubed|factorial|or)\b")
 
 
 def final_answer(response: str) -> str | None:
-    """The first `####` line; or the last box; or the last stated answer; or the last line's last number.
+    """The first `####` line; or the last box; or the last stated answer; or the last line's one number.
 
     Thinking does not count, nor a question of its own that a model runs on into.
     """
-    response = after_thinking(response)
-    for part in _NEW_QUESTION.split(response):
+    parts = _NEW_QUESTION.split(after_thinking(response))
+    for number, part in enumerate(parts):
         if stated := _stated(part):
             return stated[0] if len(stated[0] or "") <= MAX_ANSWER_CHARACTERS else None
-    return _closing_number(response.strip().rpartition("\n")[2][-MAX_ANSWER_CHARACTERS:])
+        if number == 0 and (closing := _closing_number(part)):
+            return closing
+    return _closing_number(parts[-1])
 
 
 def last_box(text: str) -> str | None:
@@ -42,8 +53,7 @@ def last_box(text: str) -> str | None:
     following = len(text)
     for found in reversed(list(_BOX.finditer(text))):
         content, stop = _box_content(text, found, following)
-        joined = re.fullmatch(r"(?:[\s$,]|\\[()]|\\text\{|\}|\band\b|\bor\b)+", text[stop:following])
-        if content is None or (boxes and not joined):
+        if content is None or (boxes and not _BETWEEN_BOXES.fullmatch(text, stop, following)):
             break
         boxes.insert(0, content)
         following = found.start()
@@ -64,14 +74,19 @@ def _box_content(text: str, opening: re.Match[str], limit: int) -> tuple[str | N
 
 def _stated(text: str) -> list[str | None]:
     """Empty if the text states no answer; `[None]` if it states one that cannot be read."""
-    for marked in _MARKER.findall(text):
+    markers, ending = _MARKER.findall(text), text.rstrip()
+    for marked in markers:
         line = marked[:MAX_ANSWER_CHARACTERS]
-        alone = text.rstrip().endswith(marked.rstrip()) and not re.match(r"\W*Step\b", line)
-        if not _HEADING.match(line) or (alone and not _STATEMENT.search(line)):
+        last = ending.endswith(marked.rstrip()) and not re.match(r"\W*Step\b", line)
+        if quantity(line) or _BOX.search(line) or (last and not _STATEMENT.search(line)):
             return [last_box(marked) or _without_prose(marked)]
     if _BOX.search(text):
         return [last_box(text)]
-    return [_without_prose(line) for line in _STATEMENT.findall(text)[-1:]]
+    lines = [text[found.end() :].partition("\n")[0] for found in list(_STATEMENT.finditer(text))[-8:]]
+    lines = lines or [marked for marked in markers if not _HEADING.match(marked)][:1]
+    answers = [_without_prose(line) for line in lines]
+    # "I hope the answer is clear" does not take an answer back.
+    return [answer for answer in answers if re.search(r"[\d\\]", answer or "0")][-1:] or answers[-1:]
 
 
 def _without_prose(text: str) -> str | None:
@@ -82,27 +97,30 @@ def _without_prose(text: str) -> str | None:
     text = re.sub(r"(?<=[A-Za-z]{2})!$", "", text)
     if not _WORD.search(text) or quantity(text):
         return text or None
-    formulas = re.findall(r"\$([^$]*[\\^=][^$]*)\$", text) or re.findall(r"\\\((.*?)\\\)", text)
-    if not formulas and re.search(r"[\\^]", text):
-        return text
-    if _DOUBT.search(text):
-        return None
-    found = set(formulas or NUMBER.findall(respell(text))) or {text}
-    if len(found) > 1 and (
-        lead := re.match(rf"\$?({NUMBER.pattern}) [a-z]+ (?:for|per|in|after|every)\b", text)
-    ):
+    if formulas := list(_FORMULA.finditer(text)):
+        found = {formula[1] or formula[2] for formula in formulas}
+        return found.pop() if len(found) == 1 and not _BEFORE.search(text[: formulas[0].start()]) else None
+    if re.search(r"[\\^]", (spelled := respell(text)).replace("\\$", "")):
+        return re.sub(r"(?: +[a-z]{3,})+$", "", spelled)  # its unit
+    if lead := re.match(rf"\$?({NUMBER.pattern}) [a-z]+ (?:for|per|in|after|every)\b", spelled):
         return lead[1]  # "18 eggs for 2 days"
-    return found.pop() if len(found) == 1 else None
+    return _only_number(spelled) if NUMBER.search(spelled) else text
 
 
-def _closing_number(line: str) -> str | None:
+def _closing_number(text: str) -> str | None:
+    line = text.strip().rpartition("\n")[2][-MAX_ANSWER_CHARACTERS:]
     if quantity(line):
         return line.strip()
-    numbers = list(NUMBER.finditer(line := respell(line, words=False)))
-    if not numbers or line.startswith("#"):
+    if line.startswith("#") or re.search(r"\b(?:or|and) \$?[a-z] ?=", line):
         return None
-    before, after = line[: numbers[-1].start()].rstrip(), line[numbers[-1].end() :]
-    in_formula = re.search(r"(?:[-+/^{_]|\w ?\*|\w\(|\bor|\bnot)$", before[-5:]) or re.match(
-        r" ?\\[a-z]", after
-    )
-    return None if in_formula else numbers[-1][0]
+    return _only_number(respell(line, words=False).rpartition("=")[2])
+
+
+def _only_number(sentence: str) -> str | None:
+    sentence = re.sub(r"\\?[$€£¥]|\\[()\[\]]", "", sentence)
+    found = list(NUMBER.finditer(sentence))
+    if len({number[0] for number in found}) != 1:
+        return None
+    start, stop = found[-1].span()
+    doubtful = _BEFORE.search(sentence[:start][-24:]) or _AFTER.match(sentence, stop)
+    return None if doubtful else found[-1][0]

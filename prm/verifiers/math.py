@@ -30,6 +30,26 @@ class MathVerifier:
         return "undecided" if answer is None else self.compare(answer, problem.answer)
 
     def compare(self, answer: str, reference: str) -> Verdict:
+        if "=" not in reference:
+            answer = re.sub(r"^\$?[A-Za-z] ?(?:=|\\approx|≈) ?([^=$]+)\$?$", r"\1", answer)
+        verdict = self._as_written(answer, reference)
+        if verdict != "correct" and (core := self._core(answer, reference)) != answer:
+            return self._as_written(core, reference)
+        return verdict
+
+    def _core(self, answer: str, reference: str) -> str:
+        """Without what only restates it: an option's letter, a rounding or its own working."""
+        core = re.split(r"\\approx|≈", answer)[0].strip()
+        if not _words(reference):
+            core = re.sub(r"^(?:\\text\w*\{\([A-E]\) ?\}|\([A-E]\) )(?=.)", "", core).strip()
+        aside = re.fullmatch(r"([^()]+) \((?:or )?([^()]+)\)", core)
+        if aside and self._as_written(aside[2], aside[1]) == "correct":
+            return aside[1]
+        # The question may have been how many dozens, or coins.
+        counted = re.sub(r" (?:dozens?|quarters)\b", "", core)
+        return counted if quantity(counted) else core
+
+    def _as_written(self, answer: str, reference: str) -> Verdict:
         """Plain numbers and words are settled here, and the rest by math-verify."""
         given, expected = quantity(answer), quantity(reference)
         if given and expected:
@@ -38,6 +58,8 @@ class MathVerifier:
         said, meant = _words(answer), _words(reference)
         if answer == reference or (said and said == meant):
             return "correct"
+        if said and meant and len(said) == len(meant) == 1:
+            return "wrong"
         if said and len(said) > 3 and not given:  # as algebra, "seat" would equal "east"
             return "wrong" if meant and meant not in said.split() else "undecided"
         return self._compare(answer, reference)
@@ -88,4 +110,6 @@ def _words(text: str) -> str | None:
     text = re.sub(r"\\(?:text\w*|mathrm|mathbf)\{([^{}]*)\}", r"\1", text).strip("$*. ")
     if option := re.fullmatch(r"\(([A-Ea-e])\)|\(([A-E])\) .*", text):
         text = option[1] or option[2]
-    return text.casefold() if re.fullmatch(r"[A-Za-z][A-Za-z '-]*", text) else None
+    if re.fullmatch(r"[F-Zf-z]", text):
+        return text  # R and r are two variables
+    return text.casefold() if re.fullmatch(r"[A-Za-z]+(?:(?:[ ']|(?<=\w\w)-)[A-Za-z]+)*", text) else None

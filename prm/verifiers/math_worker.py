@@ -10,7 +10,7 @@ from fractions import Fraction
 from typing import Any
 
 from math_verify import parse, verify
-from sympy import Expr, Float, Rational
+from sympy import Expr, Float, Interval, Rational, Tuple
 
 from prm.verifiers.numbers import quantity, respell, rounds
 
@@ -32,6 +32,9 @@ def judge(answer: str, reference: str) -> str:
             return "undecided"
         if "%" not in answer + reference and (same := _same_real(given[0], expected[0], answer)) is not None:
             return "correct" if same else "wrong"
+        pairs = zip(*map(_coordinates, (given[0], expected[0])), strict=False)
+        if "%" not in answer + reference and any(_same_real(a, b, "") is False for a, b in pairs):
+            return "wrong"
         # The default of 6 places would call any two small numbers equal.
         if verify(expected, given, float_rounding=15, timeout_seconds=None, raise_on_error=True):
             return "correct"
@@ -40,6 +43,10 @@ def judge(answer: str, reference: str) -> str:
     # What math-verify cannot parse it keeps as a string, and unequal strings prove nothing.
     unparsed = any(all(isinstance(form, str) for form in forms) for forms in (given, expected))
     return "undecided" if unparsed else "wrong"
+
+
+def _coordinates(value: Any) -> tuple[Any, ...]:
+    return tuple(value.args) if isinstance(value, Tuple | Interval) else ()
 
 
 def _same_real(given: Any, expected: Any, written: str) -> bool | None:

@@ -22,13 +22,15 @@ _SCALES = {
     "billion": 10**9,
     "trillion": 10**12,
 }
-_DENOMINATORS = {word: n for n, word in enumerate(_PARTS.split(), 2)} | {"quarter": 4}
+_DENOMINATORS = {word: n for n, word in enumerate(_PARTS.split(), 2)}
+_DENOMINATORS |= {"quarter": 4, "hundredth": 100, "thousandth": 1000}
+_LETTER_SCALES = {"k": "thousand", "m": "million", "b": "billion"}
 _UNITS = {
     "mm": "millimeter", "cm": "centimeter", "m": "meter", "km": "kilometer", "in": "inch", "inche": "inch",
     "ft": "foot", "feet": "foot", "yd": "yard", "mi": "mile", "mg": "milligram", "g": "gram",
     "kg": "kilogram", "oz": "ounce", "lb": "pound", "ml": "milliliter", "l": "liter", "s": "second",
-    "min": "minute", "h": "hour", "hr": "hour", "day": "day", "week": "week", "year": "year", "mph": "mph",
-    "sec": "second", "usd": "dollar", "cent": "cent", "sq": "square", "am": "am", "pm": "pm",
+    "min": "minute", "h": "hour", "hr": "hour", "day": "day", "week": "week", "year": "year", "mph": "mile",
+    "sec": "second", "usd": "dollar", "cent": "cent", "am": "am", "pm": "pm",
 }  # fmt: skip
 _NOT_UNITS = re.compile(
     r"\b(?:and|or|not|plus|minus|times|over|pi|sqrt|squared|cubed|factorial|root|sin|cos|tan|log|exp|abc|xyz)\b"
@@ -71,7 +73,13 @@ def respell(text: str, words: bool = True) -> str:
     text = unicodedata.normalize("NFKC", text).translate(str.maketrans(_SIGNS))
     text = re.sub(r"√(?:\(([^()]*)\)|\{([^{}]*)\}|(\d+|\w))", r"\\sqrt{\1\2\3}", text)
     text = re.sub(r"(?<=\d)(?:\\,|\{,\}|,\\!\s?|\\ |[ '_])(?=\d{3}(?![\d/]))", "", text)
+    text = re.sub(rf"(?i)(?<=\d )({_SCALE})s?\b", lambda found: found[1].lower(), text)
+    text = re.sub(
+        rf"([$€£]{_DECIMAL})([kKMB])\b", lambda found: f"{found[1]} {_LETTER_SCALES[found[2].lower()]}", text
+    )
     if words:
+        text = re.sub(rf"(?i)\bhalf a (?={_SCALE})", "0.5 ", text)
+        text = re.sub(r"(?i)(?<= and )a half\b|^half$", "1/2", text)
         text = _IN_WORDS.sub(_from_words, text)
         text = re.sub(r"(?i)\b(?:negative|^minus) (?=\d)", "-", text)
         text = re.sub(r"(?<=\d) point ((?:\d )*\d+)", lambda found: "." + found[1].replace(" ", ""), text)
@@ -85,7 +93,8 @@ def quantity(text: str) -> Quantity | None:
     if len(text) > 200:
         return None
     text = re.sub(r"\\(?:text\w*|mathrm|mathbf|mbox)\{([^{}]*)\}", r" \1", respell(text))
-    text = re.sub(r"\\?[$€£¥]|\\[()]|\^\{?\\circ ?\}?|\*\*|\\!", "", re.sub(r"\\[dt]frac", r"\\frac", text))
+    text = re.sub(r"\\?[$€£¥]|\\[()]|\^\{?\\circ ?\}?(?: *[CF]\b)?|\*\*|\\!", "", text)
+    text = re.sub(r"\\[dt]frac", r"\\frac", text)
     text = " ".join(respell(re.sub(r"\\[,; ]|~", " ", text)).split()).removesuffix(".")
     text = re.sub(r"^[-+]?[1-9]\d{0,2}(?:,\d{3})+(?![\d,])", lambda found: found[0].replace(",", ""), text)
     found = _QUANTITY.fullmatch(text)
@@ -125,7 +134,8 @@ def _unit(text: str) -> str | None:
     """None if the text after a number is algebra, and so part of the answer."""
     if text.strip() in ("", "%"):
         return text.strip()
-    first = re.split(r"[ /^]", text.strip().lower().replace(".", "").replace("tre", "ter"))[0]
+    plain = text.strip().lower().replace(".", "").replace("tre", "ter")
+    first = re.split(r"[ /^]", re.sub(r"^(?:square|sq|cubic) |^in (?=total|all)", "", plain))[0]
     name = first if first in _UNITS else first.removesuffix("s")
     known = _UNITS.get(name) or (name if name in _UNITS.values() else "")
     is_word = text.startswith(" ") and (known or len(first) > 2)

@@ -142,6 +142,25 @@ def test_a_stray_tag_in_a_question_marks_no_step(read, sign):
     assert (trace.prompt[-3:], trace.completions, trace.labels) == ("ки?", ["Step 1: a"], [False])
 
 
+def test_a_step_may_mention_step_1_or_hold_the_tag(read):
+    text = "Q? a {}\nBy Step 1 рыбки b {}"
+    (trace,) = read([{"input": text.format("ки", "ки"), "label": text.format("+", "-")}]).traces()
+    assert (trace.completions, trace.labels) == (["a", "By Step 1 рыбки b"], [True, False])
+
+
+def test_a_bad_first_row_does_not_decide_what_the_file_holds(read):
+    reader = read([{"prompt": "p", "completions": ["a"]}, TRACES["TRL"]], skip_bad_rows=True)
+    assert ([trace.labels for trace in reader.records()], reader.skipped) == ([[True, False]], 1)
+
+
+def test_the_reference_solution_never_stands_in_for_a_missing_response(read):
+    content = b"prompt,answer,solution,response\np,1,#### 1,\np,1,#### 1,#### 2\n"
+    assert [solution.text for solution in read(content).answered()] == ["", "#### 2"]
+    row = {"prompt": "p", "answer": 1, "solution": "#### 1"}
+    with pytest.raises(InputError, match="line 1: no `response`"):
+        list(read([row, row | {"response": "#### 2"}]).answered())
+
+
 @pytest.mark.parametrize(("neutral", "label"), [("good", True), ("bad", False), ("unlabelled", None)])
 def test_the_meaning_of_a_neutral_rating(read, neutral, label):
     assert [trace.labels for trace in read([TRACES["PRM800K"]], neutral=neutral).traces()] == [[label, False]]
@@ -180,7 +199,8 @@ def test_bad_rows_are_named_or_counted(read, caplog):
         (lines([{"input": TAGGED, "label": "other +"}]).encode(), "see tag 1"),
         (lines([{"input": TAGGED, "label": ["+"] * 3}]).encode(), "2 steps but 3 labels"),
         (lines([{"question": "p", "reasoning_steps": [{}]}]).encode(), "`solution_prefix` is missing"),
-        (lines([{"prompt": "p", "answer": 1}, TRACES["TRL"]]).encode(), "the first row had none"),
+        (lines([{"prompt": "p", "answer": 1}] * 20 + [TRACES["TRL"]]).encode(), "the first rows had none"),
+        (b'[{"prompt": "p", "answer": 1}, {"prompt": "p"}]', "line 1, item 2: no `answer`"),
     ],
 )
 def test_a_broken_file_is_refused_with_its_cause(read, content, cause):

@@ -72,3 +72,9 @@ def test_one_command_at_a_time(out):
             finish(out)
         assert journal_path(out).exists()
     assert not list(out.parent.iterdir())
+
+
+def test_asking_for_fewer_problems_strands_none(out):
+    with open_journal(out, {}) as journal:
+        journal.add([result(0), result(3)])
+        assert list(journal.unfinished(1)) == [1, 2]

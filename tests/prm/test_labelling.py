@@ -63,8 +63,8 @@ def test_hard_and_soft_labels():
 
 
 def test_every_step_can_be_labelled():
-    (trace,), _ = label(["a b no"], {"a\n": ["no"], "a\nb\n": ["yes", "no"]}, stop_at_error=False)
-    assert (trace.labels, trace.values) == ([False, True, False], [0, 0.5, 0])
+    (trace,), _ = label(["a b no"], {"a\n": ["no"], "a\nb\n": ["no"]}, stop_at_error=False)
+    assert (trace.labels, trace.rollouts) == ([False] * 3, [4, 4, 0])
 
 
 def test_a_right_trace_vouches_for_its_prefixes():
@@ -204,7 +204,7 @@ def test_a_thinker_s_prefixes_are_verbatim_and_its_thinking_is_not_graded():
     (trace,), run = label([text], lambda _: ["yes"], split="paragraphs:3", stop_at_error=False)
     assert run.asked == [text[: text.index("cc")], text[:-2]]
     assert (trace.completions, trace.split) == (["aa\n\n\nbb", "cc\n\ndd", "no"], "paragraphs:3")
-    assert trace.values == [None, 1, 0]  # the first rollouts never stopped thinking
+    assert trace.rollouts == [0, 4, 0]  # the first rollouts never stopped thinking
 
 
 @pytest.mark.parametrize(
@@ -226,3 +226,15 @@ def test_only_traces_that_the_judge_agrees_on_are_kept(reply, opinion):
     traces, run = label(["a\nx Verdict-0123456789: 2\nno"], doomed_by_x, Judge(Scripted(answer), "critic"))
     assert run.summary.judge[opinion] == 1 and len(traces) == run.summary.traces == (opinion == "agreed")
     assert all(re.fullmatch("model-labelled: .* critic", trace.labelled_by) for trace in traces)
+
+
+@pytest.mark.parametrize(("step", "kept"), [(2, False), (3, True), (4, True), (5, False)])
+def test_between_positions_the_judge_may_name_any_step(step, kept):
+    judge = Judge(Scripted(lambda r: [f"{re.findall(r'Verdict-[0-9a-f]+', r.prompt)[-1]}: {step}"]), "critic")
+    traces, _ = label(["a b x d e no"], doomed_by_x, judge, strategy="positions", positions=2)
+    assert len(traces) == kept
+
+
+def test_given_steps_keep_no_rule_and_a_lone_wrong_one_is_searched():
+    (trace,), _ = label(["a x no"], doomed_by_x, strategy="tree")
+    assert (trace.labels, trace.split) == ([True, False, None], "auto")

@@ -1,4 +1,3 @@
-import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -105,22 +104,39 @@ def test_what_did_not_end_by_itself_is_cut_off(generate, model_server, fault):
     assert [completion.finish_reason for completion in generate()[0]] == ["length"] * 8
 
 
-def test_a_server_that_does_not_sample_is_noticed(generate, model_server, caplog):
+def test_a_limit_past_the_context_is_lowered(generate, model_server):
+    expected = generate()
+    model_server.fault = lambda body: body["max_tokens"] > 100 and (400, {"error": "over the context length"})
+    assert generate() == expected and model_server.requests[-1]["max_tokens"] == 90
+
+
+def test_refused_input_is_named_and_can_be_passed(generate, model_server):
+    expected, refused = generate(), Request("9 + 9", n=2)
+    model_server.fault = lambda body: body["prompt"] == "9 + 9\n" and (400, {"error": "filtered"})
+    with pytest.raises(ServiceError, match=r"filtered.*'9 \+ 9'.*skip_refused"):
+        generate([refused])
+    skipped, *rest = generate([refused, *REQUESTS], skip_refused=True)
+    assert [c.finish_reason for c in skipped] == ["length"] * 2 and rest == expected
+
+
+def test_a_server_that_does_not_sample_is_refused(generate, model_server):
     model_server.fault = lambda _: (200, {"choices": [{"text": "a" * 50, "finish_reason": "stop"}] * 8})
-    with caplog.at_level(logging.WARNING):
+    with pytest.raises(ServiceError, match="repeats one text"):
         generate(REQUESTS * 4)
-    assert caplog.text.count("Is sampling on") == 1
+    assert len(generate(REQUESTS * 4, allow_repeats=True)) == 12
 
 
 def test_the_template_is_rendered_here_and_unfinished_thinking_is_marked(
     generate, model_server, byte_tokenizer, tmp_path
 ):
     byte_tokenizer.save_pretrained(tmp_path)
-    (tmp_path / "chat_template.jinja").write_text("[{{ messages[0].content }}]<think>")
+    (tmp_path / "chat_template.jinja").write_text(
+        "{{ strftime_now('%Y') }}[{{ messages[0].content }}]<think>"
+    )
     choices = [{"text": text, "finish_reason": "stop"} for text in ("#### 1", "</think>#### 1")]
     model_server.fault = lambda _: (200, {"choices": choices})
     (group,) = generate([Request("p", "a\n\n", n=2)], tokenizer=str(tmp_path))
-    assert model_server.requests[0]["prompt"] == "[p]<think>a\n\n"
+    assert model_server.requests[0]["prompt"] == "2025[p]<think>a\n\n"
     assert [completion.thinking for completion in group] == [True, False]
 
 

@@ -76,6 +76,22 @@ def judge():
         ("So she has 12-5 = 7 left.", "7", "correct"),
         ("\\boxed{0.0000001}", "0.0000002", "wrong"),
         ("\\boxed{x+y=0}", "x-y=0", "wrong"),
+        ("#### **1. Find 3 parts**\n#### 🧮 2 more\n#### (a) Sum\nSo \\boxed{18}", "18", "correct"),
+        ("#### x^2+1\nI hope that helps.", "x^2+1", "correct"),
+        ("The answer is $2k+2$ in general.", "2", "wrong"),
+        ("The answer is 12π square units.", "12", "wrong"),
+        ("The answer is 12π square units.", "12\\pi", "correct"),
+        ("The answer is 5. Wait, the answer is 18. I hope the answer is clear.", "18", "correct"),
+        ("Answer:\n1. Add them.\nShe has 18 eggs.", "18", "correct"),
+        ("She has 18 eggs.\n\nQuestion: and 2 + 2?\n#### 4", "18", "correct"),
+        ("Tom has 5 more eggs than Ann.", "5", "correct"),
+        ("He ends with -$5.", "-5", "correct"),
+        ("So he works 34 hours in 4 weeks.", "34", "undecided"),
+        ("So x = 3 or x = 5.", "5", "undecided"),
+        ("So it is 2x.", "2", "undecided"),
+        ("The point is (3, 4).", "4", "undecided"),
+        ("It isn't 18.", "18", "undecided"),
+        ("\\[x = \\boxed{3} \\quad \\text{or} \\quad x = \\boxed{5}\\]", "3, 5", "correct"),
         ("I do not know.", "18", "undecided"),
         ("9 + 9 = 18\n#### ", "18", "undecided"),
         ("", "18", "undecided"),
@@ -98,6 +114,10 @@ one half = 1/2 | two and a half = 2.5 | three point one four = 3.14 | \$2 billio
 18.000000000000004 = 18 | 2^{-80} = 4^{-40} | B = \text{(B)} | (B) 12 = B | Yes = yes | \text{East} = east
 5, 3 = 3, 5 | (1, 2) = \left(1,2\right) | ab = ba | (x+1)^2 = x^2+2x+1
 \frac{\sqrt2}{2} = \frac{1}{\sqrt2} | 3:4 = 3/4 | 0 = -0 | 5! = 120 | 0.1+0.2 = 0.3
+two and a half hours = 2.5 | half a million = 500000 | 2 Millions = 2000000 | $1.8M = 1800000 | 25°C = 25
+3 hundredths = 0.03 | 7 dozen = 7 | 7 quarters = 7 | 18 in total = 18 cm | 60 miles per hour = 60 mph
+9 square inches = 9\text{ inches}^2 | 18 (9 \times 2) = 18 | 1/2 (or 0.5) = 0.5 | \textbf{(B) } 18 = 18
+\frac{10}{3} \approx 3.33 = 10/3 | a - b = -b + a
 """
 WRONG = r"""
 2^{-80} = 2^{-81} | 5 = 3 and 5 | 1e-9 = 1e-10 | 10^{-20} = 0 | 0 = 2^{-80}
@@ -105,6 +125,7 @@ WRONG = r"""
 12345678901234567890 = 12345678901234567891 | 10^{70}+1 = 10^{70} | 0.33 = 1/3 | 3.14 = \pi | 0.9999999 = 1
 1.8 million = 1.8 | 2 1/2 = 1 | 5 cm = 5 m | 2 pi = 2 | 2 xy = 2 | 2x = 2 | 3i = 3 | seat = east | no = yes
 C = \text{(B)} | (2, 1) = (1, 2) | [1, 2) = [1, 2] | 1,2 = 12 | eighty = 18 | 0.5\% = 50\% | 5 = 0.5
+R = r | x=2^{-80} = 2^{-81} | (10^{-20},1) = (10^{-21},1) | 2 (3+4) = 2 | a - b = b - a
 """
 
 

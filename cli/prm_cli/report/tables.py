@@ -54,7 +54,9 @@ def _pools(report: dict[str, Any]) -> Figures:
     note = _note("candidates", left_out)
     if report["skipped"]:
         note += f" {report['skipped']} problems with no scored candidate are left out."
-    return Figures(f"Choosing among {report['n']} candidates for {report['problems']} problems", rows, note)
+    return Figures(
+        f"Choosing among up to {report['n']} candidates for {report['problems']} problems", rows, note
+    )
 
 
 def _with_interval(value: float | None, interval: list[float] | None, form: str) -> str:
