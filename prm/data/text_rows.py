@@ -94,7 +94,7 @@ def csv_rows(lines: Iterator[str], number: int, columns: Collection[str]) -> Row
             raise ValueError(f"{place}: a quotation mark is misplaced or not closed ({error}).") from None
         if any(cell.strip() for cell in cells[len(header) :]):
             yield place, ValueError(f"{len(cells)} cells under {len(header)} columns; quote a `{delimiter}`")
-        elif any(cell.strip() for cell in cells) and list(map(column_name, cells)) != header:
+        elif "".join(cells).strip(" \t\n,;") and list(map(column_name, cells)) != header:
             if warn and (odd := next(filter(_DECIMAL_COMMA.fullmatch, cells), None)):
                 warn = False
                 log.warning(
@@ -109,9 +109,10 @@ def _header(head: list[str], number: int, columns: Collection[str]) -> tuple[int
     for above, line in enumerate(head):
         splits = [(d, [column_name(cell) for cell in next(csv.reader([line], delimiter=d))]) for d in ",;\t|"]
         delimiter, names = max(splits, key=lambda split: sum(name in columns for name in split[1]))
-        # One cell alone is more likely a title, except in the one format that has a single column.
-        if any(name in columns for name in names) and (sum(map(bool, names)) > 1 or "conversations" in names):
+        if any(name in columns for name in names) and sum(map(bool, names)) > 1:
             return above, delimiter, names
+        if names == ["conversations"]:  # the one format with a single column; any other lone cell is a title
+            return above, "\t", names
     raise ValueError(
         f"line {number}: {head[0].strip()[:80]!r} is not JSON, nor a header with a column such as `prompt`. "
         "Name your own with --column prompt=NAME."

@@ -54,5 +54,12 @@ def fit_threshold(scores: Sequence[Sequence[float]], true: Sequence[int | None])
     return (ends[best] + ends[best + 1]) / 2 if f1[best] else None
 
 
+def passing_threshold(scores: Sequence[Sequence[float]], share: float) -> float:
+    """The threshold at which this share of the traces has no step below it."""
+    lowest = [0.0, *sorted(map(min, scores)), 1.0]
+    failing = round((1 - share) * len(scores))
+    return (lowest[failing] + lowest[failing + 1]) / 2
+
+
 def harmonic_mean(a: float, b: float) -> float:
     return 2 * a * b / (a + b) if a + b else 0.0

@@ -12,7 +12,7 @@ CHECKPOINT_FORMAT_VERSION = 1
 
 class HeadConfig(Settings):
     kind: Literal["linear", "likelihood"] = "linear"
-    logprob: Literal["sum", "mean"] = Field("sum", description="how the likelihood head pools a step")
+    logprob: Literal["sum", "mean", "log"] = Field("sum", description="how the likelihood head pools a step")
 
 
 class LoraConfig(Settings):

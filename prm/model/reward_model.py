@@ -34,11 +34,7 @@ class Head(nn.Module):
         loss_weights: Tensor | None = None,
     ) -> StepScores:
         """`logprobs` has one sum for each step, and is for the likelihood head."""
-        shift = None
-        if logprobs is not None:
-            shift = self.logprob_scale * logprobs
-            if self.config.logprob == "mean":
-                shift = shift / states.ends.new_tensor([n for steps in states.lengths for n in steps])
+        shift = None if logprobs is None else self.logprob_scale * self.pooled(logprobs, states.lengths)
         return step_scores(
             states.hidden,
             states.ends,
@@ -52,6 +48,11 @@ class Head(nn.Module):
             loss_weights=loss_weights,
             check_values=targets is not None,
         )
+
+    def pooled(self, logprobs: Tensor, lengths: list[list[int]]) -> Tensor:
+        if self.config.logprob == "mean":
+            return logprobs / logprobs.new_tensor([n for steps in lengths for n in steps])
+        return -torch.log1p(-logprobs) if self.config.logprob == "log" else logprobs
 
 
 class RewardModel(nn.Module):

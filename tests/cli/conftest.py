@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -33,7 +34,12 @@ def start():
     def run(*words, under=()):
         command = [*under, sys.executable, "-m", "prm_cli", *map(str, words)]
         pipe = subprocess.PIPE
-        return subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, start_new_session=True)
+        # If the tests run as a background job, their children would inherit an ignored Ctrl-C.
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            return subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, start_new_session=True)
+        finally:
+            signal.signal(signal.SIGINT, before)
 
     return run
 

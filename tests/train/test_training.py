@@ -5,10 +5,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from prm import InputError, PRMError, Scorer
+from prm import InputError, Item, PRMError, Scorer
 from prm.data import arithmetic
+from prm.data.files import write_records
 from prm.data.records import Trace
-from prm.evaluation.first_error import evaluate_traces
+from prm.evaluation.steps import evaluate_steps
 from prm.policies.base import Request, SamplingConfig
 from prm.policies.local import LocalPolicy
 from prm_train.config import TrainConfig, WarmStartConfig
@@ -29,6 +30,18 @@ def weights(folder):
     return {k: v for path in folder.rglob("*.safetensors") for k, v in load_file(path).items()}
 
 
+def test_the_threshold_is_carried_to_wordier_solutions(tiny_folder, toy_traces, tmp_path):
+    wordy = [t.model_copy(update={"completions": [f"{s} {s}" for s in t.completions]}) for t in toy_traces]
+    write_records(tmp_path / "wordy.jsonl", wordy)
+    passed = []
+    for name, carry_to in (("plain", None), ("carried", str(tmp_path / "wordy.jsonl"))):
+        settings = {"head": {"kind": "likelihood"}, "lr": 1e-2, "max_steps": 60, "validation": 0.3}
+        summary = train(tiny_folder, toy_traces, tmp_path / name, carry_to=carry_to, **settings)
+        results = Scorer.load(tmp_path / name).score(list(map(Item.of, wordy[::2]))).require()
+        passed.append(sum(result.first_error is None for result in results) / len(results))
+    assert passed[0] + 0.3 < passed[1] == pytest.approx(summary.validation.clean_accuracy, abs=0.05)
+
+
 @pytest.mark.parametrize("head", ["linear", "likelihood"])
 @pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["full", "lora"])
 def test_it_learns_a_toy_rule(tiny_folder, toy_traces, tmp_path, head, lora):
@@ -37,7 +50,8 @@ def test_it_learns_a_toy_rule(tiny_folder, toy_traces, tmp_path, head, lora):
     summary = train(tiny_folder, toy_traces[:90], tmp_path, **settings)
 
     scorer = Scorer.load(tmp_path)
-    assert evaluate_traces(scorer, toy_traces[90:]).f1 > 0.9
+    results = scorer.score(list(map(Item.of, toy_traces[90:]))).results
+    assert evaluate_steps(toy_traces[90:], results).f1 > 0.9
     assert scorer.spec.threshold == summary.threshold != 0.5
     assert summary.computed_tokens < summary.tokens
     base, saved = load_file(tiny_folder / "model.safetensors"), load_file(tmp_path / "model.safetensors")

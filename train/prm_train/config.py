@@ -36,6 +36,7 @@ class TrainConfig(FitConfig):
     after_error: bool = Field(False, description="also train on labels after a trace's first error")
     lm_loss_weight: float = Field(1.0, ge=0, description="of the likelihood head, on correct traces")
     validation: float = Field(0.1, ge=0, lt=1, description="share of problems that set the threshold")
+    carry_to: str | None = Field(None, description="a file of right solutions, in the style to be scored")
 
 
 class WarmStartConfig(FitConfig):

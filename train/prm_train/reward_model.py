@@ -8,24 +8,23 @@ from pathlib import Path
 
 import torch
 
-from prm.data.files import atomic, require_new, write_json
+from prm.data.files import atomic, require_new
 from prm.data.records import Trace, prompt_text
 from prm.errors import InputError
-from prm.evaluation.first_error import FirstErrorMetrics, first_error_metrics, fit_threshold
+from prm.evaluation.first_error import FirstErrorMetrics
 from prm.model.checkpoint import Checkpoint
 from prm.model.config import HeadConfig, ModelSpec
 from prm.model.encoder import Encoder
-from prm.model.folders import SPEC_FILE, find_checkpoint, holds_prm
+from prm.model.folders import find_checkpoint, holds_prm
 from prm.model.loading import context_length, load_language_model
 from prm.model.reward_model import RewardModel
-from prm.model.scorer import Scorer
 from prm.model.seen import read_seen, write_seen
-from prm.scoring import Item, Scored, first_below
 from prm.settings import derive_seed
 from prm_train.config import TrainConfig
 from prm_train.fit import FitSummary, Job, fit
 from prm_train.objectives.steps import StepExample, StepObjective
 from prm_train.ranks import run_on_ranks
+from prm_train.threshold import right_solutions, set_threshold
 
 log = logging.getLogger(__name__)
 
@@ -43,9 +42,10 @@ def train_prm(model: str | Path, traces: Sequence[Trace], config: TrainConfig, j
     if len(rules := {trace.split for trace in traces} - {"auto"}) > 1:
         raise InputError(f"The traces were split into steps by different rules: {sorted(rules)}.")
     training, validation = split_by_problem(traces, config.validation)
+    examples = right_solutions(config.carry_to) if config.carry_to else []
     with atomic(job.out) as draft:
         summary = run_on_ranks(partial(_fit, model, training, config, replace(job, out=draft)), config.nproc)
-        summary.threshold, summary.validation = _set_threshold(draft, validation)
+        summary.threshold, summary.validation = set_threshold(draft, validation, examples)
         inherited = read_seen(find_checkpoint(model)) if holds_prm(model) else None
         write_seen(draft, (trace.prompt for trace in traces), inherited or ())
     return summary
@@ -127,19 +127,3 @@ def _examples(
     if not examples:
         raise InputError("There is no labelled step to train on.")
     return examples, truncated
-
-
-def _set_threshold(folder: Path, traces: Sequence[Trace]) -> tuple[float, FirstErrorMetrics | None]:
-    scorer = Scorer.load(folder, cache_mb=0)
-    results = scorer.score([Item.of(trace) for trace in traces])
-    scores, true = [], []
-    for result, trace in zip(results.results, traces, strict=True):
-        if isinstance(result, Scored) and (truth := trace.first_error) != "unknown":
-            scores.append(result.scores)
-            true.append(truth)
-    threshold = fit_threshold(scores, true)
-    if threshold is None:
-        log.warning("The validation traces cannot set a threshold, so it stays %g.", scorer.spec.threshold)
-        return scorer.spec.threshold, None
-    write_json(folder / SPEC_FILE, {**scorer.spec.model_dump(), "threshold": threshold})
-    return threshold, first_error_metrics([first_below(steps, threshold) for steps in scores], true)
