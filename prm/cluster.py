@@ -112,6 +112,8 @@ def _isolate(home: Path) -> None:
         RAY_USAGE_STATS_ENABLED="0",
         # Despite its name, this binds Ray to loopback on Linux too, and stops it probing a public address.
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        # After `kill -9`, its agents wait this long for a head that will not come back.
+        RAY_gcs_rpc_server_reconnect_timeout_s="15",
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=secrets.token_hex(32),
     )

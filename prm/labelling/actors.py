@@ -2,11 +2,12 @@
 
 import math
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,8 @@ class LabelWorker:
 @contextmanager
 def ray_workers(setup: Setup) -> Iterator[Workers]:
     config = setup.label
-    with joined_ray(config.cluster) if config.cluster else local_ray():
+    # Ray reports a dead worker on stdout, which is for the summary.
+    with redirect_stdout(sys.stderr), joined_ray(config.cluster) if config.cluster else local_ray():
         import ray
 
         resources = ray.cluster_resources()

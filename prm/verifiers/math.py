@@ -32,6 +32,8 @@ class MathVerifier:
     def compare(self, answer: str, reference: str) -> Verdict:
         if "=" not in reference:
             answer = re.sub(r"^\$?[A-Za-z] ?(?:=|\\approx|≈) ?([^=$]+)\$?$", r"\1", answer)
+        if re.fullmatch(r"-?\d+,\d{1,2}", reference) and quantity(answer):
+            reference = reference.replace(",", ".")  # a decimal comma, since one number cannot be a list
         verdict = self._as_written(answer, reference)
         if verdict != "correct" and (core := self._core(answer, reference)) != answer:
             return self._as_written(core, reference)

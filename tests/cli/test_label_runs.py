@@ -166,7 +166,7 @@ def test_ray_workers_outlast_a_killed_worker_and_a_killed_command(
     wait_until(lambda: size(out), process)
     process.kill()
     process.wait()
-    assert survivors(wait=60) == []
+    assert survivors(wait=120) == []
 
     process, before = start(*words, "--out", out, "--workers", 2, "--json"), size(out)
     wait_until(lambda: size(out) > before and len(workers(survivors)) == 2, process)

@@ -117,7 +117,7 @@ one half = 1/2 | two and a half = 2.5 | three point one four = 3.14 | \$2 billio
 two and a half hours = 2.5 | half a million = 500000 | 2 Millions = 2000000 | $1.8M = 1800000 | 25°C = 25
 3 hundredths = 0.03 | 7 dozen = 7 | 7 quarters = 7 | 18 in total = 18 cm | 60 miles per hour = 60 mph
 9 square inches = 9\text{ inches}^2 | 18 (9 \times 2) = 18 | 1/2 (or 0.5) = 0.5 | \textbf{(B) } 18 = 18
-\frac{10}{3} \approx 3.33 = 10/3 | a - b = -b + a
+\frac{10}{3} \approx 3.33 = 10/3 | a - b = -b + a | 12.5 = 12,5
 """
 WRONG = r"""
 2^{-80} = 2^{-81} | 5 = 3 and 5 | 1e-9 = 1e-10 | 10^{-20} = 0 | 0 = 2^{-80}
