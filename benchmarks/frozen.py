@@ -20,8 +20,8 @@ from prm.model.reward_model import Head
 from prm.model.states import States
 from prm.progress import progress
 
-# On standardised states; the best of 0.03, 0.3 and 3 in cross-validation on the training traces.
-L2 = 0.3
+# Chosen by cross-validation on the training traces and the wordy solutions.
+L2, STYLE = 0.1, 0.03
 
 
 class Steps(NamedTuple):
@@ -69,8 +69,8 @@ def merged(example: Example, rng: random.Random) -> Example:
     return Steps(steps.hidden[[cut - 1 for cut in cuts[1:]]], *sums), error
 
 
-def fit(config: HeadConfig, examples: Sequence[Example]) -> Head:
-    """Logistic regression on the steps up to each first error."""
+def fit(config: HeadConfig, examples: Sequence[Example], wordy: Sequence[Steps]) -> Head:
+    """Logistic regression up to each first error, with a penalty for reacting to right `wordy` steps."""
     kept = [[part[: None if error is None else error + 1] for part in steps] for steps, error in examples]
     hidden, logprobs, lengths = map(torch.cat, zip(*kept, strict=True))
     right = torch.tensor(
@@ -82,13 +82,15 @@ def fit(config: HeadConfig, examples: Sequence[Example]) -> Head:
     )
     head, mean, spread = Head(config, hidden.shape[1]), hidden.mean(0), hidden.std(0)
     standard, pooled = (hidden - mean) / spread, head.pooled(logprobs, [lengths.tolist()])
+    styled = (torch.cat([steps.hidden for steps in wordy]) - mean) / spread
     optimiser = torch.optim.LBFGS(head.parameters(), max_iter=200, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
         optimiser.zero_grad()
         logits = standard @ head.weight + head.bias + getattr(head, "logprob_scale", 0) * pooled
         value = torch.nn.functional.binary_cross_entropy_with_logits(logits, right)
-        (value := value + L2 * head.weight.square().sum()).backward()
+        value = value + L2 * head.weight.square().sum() + STYLE * (styled @ head.weight).square().mean()
+        value.backward()
         return value.detach()
 
     optimiser.step(loss)

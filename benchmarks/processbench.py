@@ -12,7 +12,7 @@ from pathlib import Path
 
 import frozen
 import torch
-from frozen import Example
+from frozen import Example, Steps
 from timing import header, row
 from workloads import MODEL
 
@@ -25,7 +25,7 @@ from prm.evaluation.steps import StepReport, evaluate_steps
 from prm.model.checkpoint import Checkpoint
 from prm.model.config import HeadConfig, ModelSpec
 from prm.model.loading import load_language_model
-from prm.model.reward_model import RewardModel
+from prm.model.reward_model import Head, RewardModel
 from prm.model.seen import problem_key, write_seen
 from prm.scoring import Scored, first_below
 
@@ -56,7 +56,7 @@ def wordy_solutions(data: Path) -> list[Item]:
 
 
 def thresholds(
-    config: HeadConfig, groups: list[list[Example]], folds: list[int], wordy: list[list[float]]
+    config: HeadConfig, groups: list[list[Example]], folds: list[int], wordy: list[Steps], final: Head
 ) -> tuple[float, float]:
     """The best one on held-out training traces, and that one carried over as `train.carry_to` does."""
     scores, true = [], []
@@ -65,12 +65,12 @@ def thresholds(
             [e for g, f in zip(groups, folds, strict=True) if (f == fold) == held for e in g]
             for held in (0, 1)
         ]
-        head = frozen.fit(config, sides[0])
+        head = frozen.fit(config, sides[0], wordy)
         scores += [frozen.scores(head, steps) for steps, _ in sides[1]]
         true += [error for _, error in sides[1]]
     fitted = fit_threshold(scores, true)
     passing = first_error_metrics([first_below(steps, fitted) for steps in scores], true).clean_accuracy
-    return fitted, passing_threshold(wordy, passing)
+    return fitted, passing_threshold([frozen.scores(final, steps) for steps in wordy], passing)
 
 
 def report(traces: Sequence[Trace], scores: list[list[float]], threshold: float) -> StepReport:
@@ -103,8 +103,8 @@ def main() -> None:
 
     header("Head", "F1, own threshold", "F1, not carried over", "F1, best threshold", "Step AUROC")
     for name, config in HEADS.items():
-        model.head = frozen.fit(config, [example for group in groups for example in group])
-        fitted, carried = thresholds(config, groups, folds, [frozen.scores(model.head, s) for s in wordy])
+        model.head = frozen.fit(config, [example for group in groups for example in group], wordy)
+        fitted, carried = thresholds(config, groups, folds, wordy, model.head)
         Checkpoint(model, tokenizer, ModelSpec(head=config, threshold=carried)).save(args.out / name)
         write_seen(args.out / name, [trace.prompt for trace in training])
 

@@ -112,6 +112,7 @@ class Service:
         scorer = Scorer.load(folder, **self._config.model_dump(include=set(ScorerConfig.model_fields)))
         if isinstance(trial := scorer.score([{"prompt": "1", "steps": ["1"]}])[0], Failed):
             raise InputError(f"{folder} cannot score: {trial.error.message}")
+        scorer.cache.clear()
         return scorer
 
 

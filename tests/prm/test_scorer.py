@@ -34,7 +34,9 @@ def test_each_step_has_one_read_position_and_its_text_stays_text(byte_tokenizer,
     assert not {*prompt, *first} & set(byte_tokenizer.all_special_ids)
 
 
-@pytest.mark.parametrize("head", [{}, *({"kind": "likelihood", "logprob": way} for way in ("sum", "mean", "log"))])
+@pytest.mark.parametrize(
+    "head", [{}, *({"kind": "likelihood", "logprob": way} for way in ("sum", "mean", "log"))]
+)
 @pytest.mark.parametrize("cache_mb", [0, 1])
 def test_scores_equal_the_formula_on_plain_transformers(make_prm, head, cache_mb):
     folder = make_prm(**head)
@@ -48,7 +50,9 @@ def test_scores_equal_the_formula_on_plain_transformers(make_prm, head, cache_mb
         logit = output.hidden_states[-1][0, end] @ weights["weight"] + weights["bias"]
         if head:
             total = logprobs[before:end].sum()
-            logit += {"sum": total, "mean": total / (end - before), "log": -(1 - total).log()}[head["logprob"]]
+            logit += {"sum": total, "mean": total / (end - before), "log": -(1 - total).log()}[
+                head["logprob"]
+            ]
         expected.append(logit.sigmoid().item())
     scorer = Scorer.load(folder, precision="fp32", cache_mb=cache_mb)
     scorer.score([{**ITEM, "steps": ITEM["steps"][:1]}])
