@@ -37,7 +37,6 @@ AT_ITS_BEST = {"one at a time": (1, False), "sorted by length": (8, True)}
 class Bench:
     def __init__(self, args: argparse.Namespace, folder: Path) -> None:
         self.args, self.data, self.folder = args, args.data, folder
-        self.long_rounds = max(1, args.rounds - 1)
         model, self.tokenizer = load_language_model(workloads.MODEL)
         reward_model = RewardModel(model, HeadConfig())
         torch.manual_seed(0)
@@ -50,7 +49,7 @@ class Bench:
     def best_of_8(self) -> None:
         items = workloads.best_of_8(self.data, self.args.problems)
         # One call, so that sorting by length has every trace to choose from.
-        times = self._race([items], {"padded batches of 8": (8, False), **AT_ITS_BEST}, self.long_rounds)
+        times = self._race([items], {"padded batches of 8": (8, False), **AT_ITS_BEST})
         self._report("Best of 8", times, ["padded batches of 8"])
         self._report("Best of 8", times, list(AT_ITS_BEST))
 
@@ -102,7 +101,7 @@ class Bench:
             assert result["version"] == "1.13.0"
             return result["seconds"]
 
-        self._report("Training", medians({"ours": ours, "TRL 1.13.0": trl}, self.long_rounds), ["TRL 1.13.0"])
+        self._report("Training", medians({"ours": ours, "TRL 1.13.0": trl}, self.args.rounds), ["TRL 1.13.0"])
 
     def rollouts(self) -> None:
         config = SamplingConfig(temperature=1.0, max_new_tokens=48)
@@ -205,7 +204,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="see docs/speed.md")
     parser.add_argument("--trl", type=Path, required=True, help="a folder with TRL 1.13.0 installed in it")
     parser.add_argument("--only", nargs="+", choices=[*RACES, *OTHERS], default=[*RACES, *OTHERS])
-    parser.add_argument("--rounds", type=int, default=3, help="best of 8 and training get one fewer")
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--problems", type=int, default=6, help="for best of 8; the file has 100")
     args = parser.parse_args()
     if not (args.data / "gsm8k").is_dir():
