@@ -71,7 +71,7 @@ def _tree(shape: str, scale: int) -> list:
 
 def _large_tree(shape: str, scale: int, training: bool) -> Work:
     size = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 4}
-    backbone = Backbone(LlamaForCausalLM(LlamaConfig(256, max_position_embeddings=2**15, **size)))
+    backbone = Backbone(LlamaForCausalLM(LlamaConfig(vocab_size=256, max_position_embeddings=2**15, **size)))
 
     def work(traces: list) -> None:
         if training:

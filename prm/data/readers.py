@@ -112,7 +112,8 @@ class Reader:
         head = list(islice(rows, TELLING_ROWS))
         for _, row in head:
             with suppress(*_BAD_ROW):
-                first.append(self._clean(row))
+                unlabelled.has_solutions(clean := self._clean(row))  # raises on a bad pool
+                first.append(clean)
         return first, chain(head, rows)
 
     def _read(self, convert: Callable[[Row], Iterable[T]], rows: Rows | None = None) -> Iterator[T]:
@@ -147,6 +148,8 @@ class Reader:
         json.dumps(row, ensure_ascii=False, default=str).encode()
         row = {column_name(key): value for key, value in row.items()}
         named: Row = {ours: _at(row, theirs) for ours, theirs in self.config.columns.items()}
+        if named.get("answer", "") is None:  # or a solution's box would stand in for it
+            raise ValueError(f"`{self.config.columns['answer']}` is blank")
         return row | {alias: None for ours in named for alias in _ALIASES.get(ours, ())} | named
 
 

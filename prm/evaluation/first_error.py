@@ -56,9 +56,9 @@ def fit_threshold(scores: Sequence[Sequence[float]], true: Sequence[int | None])
 
 def passing_threshold(scores: Sequence[Sequence[float]], share: float) -> float:
     """The threshold at which this share of the traces has no step below it."""
-    lowest = [0.0, *sorted(map(min, scores)), 1.0]
+    lowest = [*sorted(map(min, scores)), 1.0]
     failing = round((1 - share) * len(scores))
-    return (lowest[failing] + lowest[failing + 1]) / 2
+    return (lowest[max(0, failing - 1)] + lowest[failing]) / 2
 
 
 def harmonic_mean(a: float, b: float) -> float:

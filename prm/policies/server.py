@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import re
 import threading
 from collections.abc import Callable, Coroutine, Sequence
@@ -40,7 +41,7 @@ class ServerPolicy:
     def __init__(self, url: str, config: SamplingConfig, chat: bool = False) -> None:
         self.config, self._chat = config, chat
         self._api = Api(url, config.server)
-        self._takes_n = True
+        self._refused_n = math.inf  # the smallest `n` that the server has refused or ignored
         self._alike: int | None = 0  # None once the server has shown that it samples
         self._warned = self._closed = False
         self._rendering, self._starting = threading.Lock(), threading.Lock()
@@ -133,7 +134,7 @@ class ServerPolicy:
             return [Completion("", "length")] * n if reply is None else self._read(reply, n, thinking)
 
         group: list[Completion] = []
-        if request.n > 1 and self._takes_n:
+        if 1 < request.n < self._refused_n:
             try:
                 group = await ask(0, request.n)
             except ServiceError as error:
@@ -146,7 +147,7 @@ class ServerPolicy:
         singles = await _all([ask(number, 1) for number in range(together, request.n)])
         group += [single[0] for single in singles]
         if request.n > 1 >= together and any(completion.text for completion in group):
-            self._takes_n = False
+            self._refused_n = min(self._refused_n, request.n)
         self._watch(request, group)
         return group
 
@@ -163,6 +164,8 @@ class ServerPolicy:
                     # vLLM refuses a limit that passes the context, where others stop at its end.
                     body = body | {"max_tokens": body["max_tokens"] * 3 // 4}
                     continue
+                if "n" in body:
+                    raise  # a single sample will tell whether `n` was the cause
                 if not (too_long or self.config.server.skip_refused):
                     raise ServiceError(
                         f"{error} The prompt was {prompt_text(request.prompt)[:60]!r}. "

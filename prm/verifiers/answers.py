@@ -12,6 +12,7 @@ _NEW_QUESTION = re.compile(r"^[ \t#*\[]*+(?:question|problem|q|user|human)(?: \d
 _MARKER = re.compile(r"(?<!#)####[ \t]*+([^#\s][^\n]*)")
 # Markdown such as "#### Step 2" or "#### 2. **Add**", and not GSM8K's marker.
 _HEADING = re.compile(r"[^\w\\]*+(?:(?:\d+[.):]|[a-z]\))\s+\S|[A-Za-z]{2,}\b(?!\())")
+_INTRODUCTION = re.compile(r"^\W*+(?:(?:step|part) \d|\d+[.)] )|:\**$", re.I)
 _BOX = re.compile(r"\\(?:boxed|fbox)(?: *\{| +(?=[-\w\\]))")
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,;}]|\\[()\[\]]|\\text\{|\\q?quad|\b(?:and|or)\b|\b[a-z](?:_\w)? ?=)+")
 # Not before a numbered list, which is the working and not the answer.
@@ -42,7 +43,8 @@ def final_answer(response: str) -> str | None:
     for number, part in enumerate(parts):
         if stated := _stated(part):
             return stated[0] if len(stated[0] or "") <= MAX_ANSWER_CHARACTERS else None
-        if number == 0 and (closing := _closing_number(part)):
+        last_line = part.strip().rpartition("\n")[2]
+        if number == 0 and not _INTRODUCTION.search(last_line) and (closing := _closing_number(part)):
             return closing
     return _closing_number(parts[-1])
 
@@ -78,7 +80,11 @@ def _stated(text: str) -> list[str | None]:
     for marked in markers:
         line = marked[:MAX_ANSWER_CHARACTERS]
         last = ending.endswith(marked.rstrip()) and not re.match(r"\W*Step\b", line)
-        if quantity(line) or _BOX.search(line) or (last and not _STATEMENT.search(line)):
+        if (
+            (quantity(line) and not _HEADING.match(line))
+            or _BOX.search(line)
+            or (last and not _STATEMENT.search(line))
+        ):
             return [last_box(marked) or _without_prose(marked)]
     if _BOX.search(text):
         return [last_box(text)]
@@ -86,7 +92,8 @@ def _stated(text: str) -> list[str | None]:
     lines = lines or [marked for marked in markers if not _HEADING.match(marked)][:1]
     answers = [_without_prose(line) for line in lines]
     # "I hope the answer is clear" does not take an answer back.
-    return [answer for answer in answers if re.search(r"[\d\\]", answer or "0")][-1:] or answers[-1:]
+    meant = [a for a in answers if a is None or quantity(a) or re.search(r"[\d\\]|^\(?[A-E]\)?$", a)]
+    return meant[-1:] or answers[-1:]
 
 
 def _without_prose(text: str) -> str | None:
@@ -97,9 +104,12 @@ def _without_prose(text: str) -> str | None:
     text = re.sub(r"(?<=[A-Za-z]{2})!$", "", text)
     if not _WORD.search(text) or quantity(text):
         return text or None
+    if re.search(r"\d", text):
+        text = re.sub(r"(?:\$|\\\()([A-Za-z])(?:\$|\\\))", r"\1", text)  # "the value of $x$ is 5"
     if formulas := list(_FORMULA.finditer(text)):
         found = {formula[1] or formula[2] for formula in formulas}
-        return found.pop() if len(found) == 1 and not _BEFORE.search(text[: formulas[0].start()]) else None
+        hedged = _BEFORE.search(text[: formulas[0].start()]) or _AFTER.match(text, formulas[-1].end())
+        return found.pop() if len(found) == 1 and not hedged else None
     if re.search(r"[\\^]", (spelled := respell(text)).replace("\\$", "")):
         return re.sub(r"(?: +[a-z]{3,})+$", "", spelled)  # its unit
     if lead := re.match(rf"\$?({NUMBER.pattern}) [a-z]+ (?:for|per|in|after|every)\b", spelled):

@@ -172,6 +172,14 @@ def test_columns_name_anything_else(read):
     assert (problem.prompt, problem.answer) == ("p", "7")
 
 
+def test_a_response_is_never_its_own_reference(read):
+    reader = read(
+        b"prompt,solution,gold\np,\\boxed{17},\n", columns={"response": "solution", "answer": "gold"}
+    )
+    with pytest.raises(InputError, match="line 2: `gold` is blank"):
+        list(reader.answered())
+
+
 def test_bad_rows_are_named_or_counted(read, caplog):
     good = b'{"prompt": "p", "answer": 1}\n'
     content = b'{"prompt": \n' + good + b'{"prompt": "\xff", "answer": 1}\n{"prompt": "p"}\n' + good
@@ -194,6 +202,7 @@ def test_bad_rows_are_named_or_counted(read, caplog):
         (b'[{"prompt": "p", "answer": 1},\n{"prompt": "p"}]', "line 2: no `answer`"),
         (gzip.compress(b'{"prompt": "p", "answer": 1}\n' * 9)[:-9], "Cannot read"),
         (parquet([{"prompt": "p"}])[:-9], "damaged parquet"),
+        (b'{"prompt": "p", "candidates": ["a", "b"], "correct": [1]}', "line 1: `correct` must have one"),
         (b"PK\x03\x04", "Save it as CSV"),
         (b"\n", "holds no rows"),
         (lines([{"input": TAGGED, "label": "other +"}]).encode(), "see tag 1"),

@@ -47,6 +47,15 @@ def test_a_server_that_ignores_or_refuses_n_gives_the_same_distinct_samples(gene
         assert sum("n" in request for request in model_server.requests) == 1
 
 
+def test_a_cap_on_n_changes_no_smaller_group(generate, model_server):
+    small = Request("1 + 1 + 1 + 1 + 1", n=4)
+    expected = generate([small])
+    model_server.fault = lambda body: body.get("n", 1) > 4 and (400, {"error": "n is too large"})
+    large, *rest = generate([REQUESTS[0], small])
+    assert {c.finish_reason for c in large} == {"stop"} and rest == expected
+    assert model_server.requests[-1]["n"] == 4
+
+
 def test_concurrency_is_bounded_over_all_threads(model_server):
     model_server.most, model_server.delay = 1, 0.05
     config = SamplingConfig(server={"concurrency": 3, "tokenizer": "none"})

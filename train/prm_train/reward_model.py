@@ -47,7 +47,7 @@ def train_prm(model: str | Path, traces: Sequence[Trace], config: TrainConfig, j
         summary = run_on_ranks(partial(_fit, model, training, config, replace(job, out=draft)), config.nproc)
         summary.threshold, summary.validation = set_threshold(draft, validation, examples)
         inherited = read_seen(find_checkpoint(model)) if holds_prm(model) else None
-        write_seen(draft, (trace.prompt for trace in traces), inherited or ())
+        write_seen(draft, [*(t.prompt for t in traces), *(item.prompt for item in examples)], inherited or ())
     return summary
 
 

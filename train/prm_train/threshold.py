@@ -25,7 +25,7 @@ FEWEST_EXAMPLES = 10
 
 def right_solutions(source: str) -> list[Item]:
     """Those of a file that are not marked wrong."""
-    items = [Item.of(r) for r in Reader(source).records() if not isinstance(r, Problem) and _may_be_right(r)]
+    items = [item for record in Reader(source).records() if (item := _unless_wrong(record))]
     if len(items) < FEWEST_EXAMPLES:
         raise InputError(
             f"train.carry_to needs {FEWEST_EXAMPLES} right solutions; {source} has {len(items)}."
@@ -33,8 +33,11 @@ def right_solutions(source: str) -> list[Item]:
     return items
 
 
-def _may_be_right(record: Trace | Solution) -> bool:
-    return record.correct is not False and not (isinstance(record, Trace) and False in record.labels)
+def _unless_wrong(record: Trace | Solution | Problem) -> Item | None:
+    if isinstance(record, Problem):
+        return Item(prompt=record.prompt, response=record.solution) if record.solution else None
+    wrong = record.correct is False or (isinstance(record, Trace) and False in record.labels)
+    return None if wrong else Item.of(record)
 
 
 def set_threshold(
