@@ -96,19 +96,17 @@ def large_trees() -> None:
             row(name, len(TreePlan(traces)), *(cell for s, m in results for cell in (f"{m:.0f}", f"{s:.1f}")))
 
 
-def _many(model: Path, data: Path, count: int, cache_mb: int) -> Work:
-    scorer = Scorer.load(model, device="cpu", cache_mb=cache_mb)
+def _many(model: Path, data: Path, count: int) -> Work:
+    scorer = Scorer.load(model, device="cpu")
     items = workloads.unrelated(data, count)
     scorer.score([{"prompt": "warm", "steps": ["up"]}])
     return lambda: scorer.score(items)
 
 
 def many_traces(model: Path, data: Path) -> None:
-    header("Unrelated traces", "Tokens", "Seconds", "Tokens a second", "Peak MiB", "With a 64 MiB cache: MiB")
+    header("Unrelated traces", "Tokens", "Seconds", "Tokens a second", "Peak MiB")
     scorer = Scorer.load(model, device="cpu")
     for count in (16, 160):
         tokens = sum(scorer.encode(item).tokens for item in workloads.unrelated(data, count))
-        (taken, peak), (_, small) = (
-            measure(_many, model, data, count, mb) for mb in (scorer.config.cache_mb, 64)
-        )
-        row(count, tokens, f"{taken:.1f}", f"{tokens / taken:.0f}", f"{peak:.0f}", f"{small:.0f}")
+        taken, peak = measure(_many, model, data, count)
+        row(count, tokens, f"{taken:.1f}", f"{tokens / taken:.0f}", f"{peak:.0f}")
