@@ -1,6 +1,9 @@
 """The errors that the product raises on purpose."""
 
-from pydantic import ValidationError
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # the forward pass raises these, and must import without pydantic
+    from pydantic import ValidationError
 
 
 class PRMError(Exception):
@@ -19,7 +22,7 @@ class ServiceError(PRMError):
         self.status = status
 
 
-def describe(error: ValidationError) -> str:
+def describe(error: "ValidationError") -> str:
     """A validation error as one line that names each bad key."""
     problems = []
     for detail in error.errors():
