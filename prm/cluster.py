@@ -106,6 +106,8 @@ def _isolate(home: Path) -> None:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+    # On a busy machine Serve would kill its proxy for being slow to start.
+    os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
     os.environ.pop("RAY_ADDRESS", None)
     os.environ.update(
         HOME=str(home),

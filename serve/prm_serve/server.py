@@ -32,6 +32,7 @@ def serving(model: str | Path, config: ServeConfig, admin_key: str | None = None
 
     with tempfile.TemporaryDirectory() as state, local_ray():
         from ray import serve
+        from ray.exceptions import RayError
 
         from prm_serve.app import APP_NAME, build
 
@@ -39,7 +40,10 @@ def serving(model: str | Path, config: ServeConfig, admin_key: str | None = None
         pointer.write(folder)
         quiet = {"log_level": "ERROR", "enable_access_log": False}
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
-        serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
+        try:
+            serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
+        except (RayError, TimeoutError) as error:
+            raise PRMError(f"Ray Serve did not start; the machine may be overloaded. {error}") from None
         try:
             serve.run(build(pointer, config, admin_key), name=APP_NAME, logging_config=quiet)
         except RuntimeError as error:
