@@ -127,8 +127,8 @@ def test_scores_do_not_depend_on_neighbours_or_later_steps(scorer):
 
 def test_a_response_is_split_and_a_lone_message_reads_as_its_text(scorer):
     prompt = [{"role": "user", "content": ITEM["prompt"]}]
-    (result,) = scorer.score([{"prompt": prompt, "response": "7+5=12\n\n12 - 3 = 9\n#### 9\n"}])
-    assert result.spans == [(0, 6), (8, 18), (19, 25)]
+    (result,) = scorer.score([{"prompt": prompt, "response": "7+5=12\n\n12 - 3 = 9\n\n#### 9\n"}])
+    assert result.spans == [(0, 6), (8, 18), (20, 26)]
     assert result.scores == scorer.score([ITEM])[0].scores
 
 

@@ -46,8 +46,7 @@ def test_the_threshold_is_carried_to_wordier_solutions(tiny_folder, toy_traces, 
 @pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["full", "lora"])
 def test_it_learns_a_toy_rule(tiny_folder, toy_traces, tmp_path, head, lora):
     head = {"kind": head, "logprob": "mean"}
-    settings = {"head": head, "lora": lora, "lr": 1e-2, "max_steps": 120, "validation": 0.2}
-    settings["lm_loss_weight"] = 0.1  # on a random model it would take up a small adapter
+    settings = {"head": head, "lora": lora, "lr": 3e-3, "max_steps": 200, "validation": 0.2}
     summary = train(tiny_folder, toy_traces[:90], tmp_path, **settings)
 
     scorer = Scorer.load(tmp_path)
