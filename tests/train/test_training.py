@@ -57,7 +57,7 @@ def test_it_learns_a_toy_rule(tiny_folder, toy_traces, tmp_path, head, lora):
     base, saved = load_file(tiny_folder / "model.safetensors"), load_file(tmp_path / "model.safetensors")
     assert all(torch.equal(saved[name], base[name]) for name in base) == bool(lora)
     assert (tmp_path / "adapter").is_dir() == bool(lora)
-    assert len((tmp_path / "metrics.jsonl").read_text().splitlines()) == 120
+    assert len((tmp_path / "metrics.jsonl").read_text().splitlines()) == 200
 
 
 @pytest.mark.parametrize(
