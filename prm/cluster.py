@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from prm.errors import InputError, PRMError
 from prm.processes import descendants, kill
@@ -33,18 +34,14 @@ def local_ray() -> Iterator[None]:
         _isolate(Path(home))
         import ray
 
-        others, on_sigterm = descendants(), signal.getsignal(signal.SIGTERM)
+        others = descendants()
         try:
-            ray.init(
-                address="local",
+            _connect(
+                "local",
                 include_dashboard=False,
-                log_to_driver=False,
-                logging_level=logging.ERROR,
                 object_store_memory=256 * 2**20,  # only requests and replies pass through it
                 _temp_dir=home,
             )
-            if callable(on_sigterm):
-                signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler prints a crash report
             yield
         finally:
             started = descendants() - others
@@ -67,17 +64,24 @@ def joined_ray(address: str) -> Iterator[None]:
         _knock(address)
         import ray
 
-        on_sigterm = signal.getsignal(signal.SIGTERM)
         try:
-            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+            _connect(address)
         except Exception as error:  # of authentication, versions or the network; they share no base class
             raise PRMError(f"Cannot join the Ray at {address}: {error}") from None
-        if callable(on_sigterm):
-            signal.signal(signal.SIGTERM, on_sigterm)
         try:
             yield
         finally:
             ray.shutdown()
+
+
+def _connect(address: str, **options: Any) -> None:
+    """Starts a Ray if the address is "local", and otherwise joins one."""
+    import ray
+
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR, **options)
+    if callable(on_sigterm):
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler prints a crash report
 
 
 def _knock(address: str) -> None:

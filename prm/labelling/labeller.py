@@ -14,7 +14,7 @@ from prm.labelling.judge import Judge
 from prm.labelling.strategies import Marks, Plan
 from prm.labelling.summary import LabelSummary
 from prm.labelling.tree_search import tree_search
-from prm.policies.base import Request
+from prm.policies.base import CHARACTERS_A_TOKEN, Request
 from prm.policies.samples import Sample, Solver
 from prm.scoring import Item
 from prm.settings import derive_seed
@@ -26,8 +26,6 @@ _STRATEGIES: dict[Strategy, tuple[Callable[[Sequence[Sample], Evidence, LabelCon
     "tree": (tree_search, "omega-prm"),
     "positions": (strategies.positions, "positions"),
 }
-# For estimates, where nothing was generated to tell.
-CHARACTERS_A_TOKEN = 4
 
 
 class Task(BaseModel):

@@ -10,6 +10,9 @@ from prm.data.records import Prompt
 from prm.data.steps import SplitRule
 from prm.settings import Settings
 
+# For estimates, where no count of tokens is at hand.
+CHARACTERS_A_TOKEN = 4
+
 
 class ServerConfig(Settings):
     """For a model that is given as a URL."""

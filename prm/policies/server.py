@@ -13,7 +13,7 @@ from prm.data.records import as_messages, prompt_text
 from prm.data.steps import THINK_CLOSE
 from prm.errors import InputError, ServiceError
 from prm.policies.api import Api
-from prm.policies.base import Completion, Request, SamplingConfig
+from prm.policies.base import CHARACTERS_A_TOKEN, Completion, Request, SamplingConfig
 from prm.settings import derive_seed
 
 if TYPE_CHECKING:
@@ -157,9 +157,9 @@ class ServerPolicy:
             try:
                 return await self._api.call("chat/completions" if self._chat else "completions", body)
             except ServiceError as error:
-                too_long = _TOO_LONG.search(str(error))
-                if error.status not in _REFUSED or ("n" in body and not too_long):
+                if error.status not in _REFUSED:
                     raise
+                too_long = _TOO_LONG.search(str(error))
                 if too_long and body.get("max_tokens", 0) > _FEWEST_TOKENS:
                     # vLLM refuses a limit that passes the context, where others stop at its end.
                     body = body | {"max_tokens": body["max_tokens"] * 3 // 4}
@@ -183,7 +183,9 @@ class ServerPolicy:
             texts = [(c["message"]["content"] or "") if self._chat else c["text"] for c in choices]
             sizes = [len(text.encode(errors="replace")) + 1 for text in texts]
             # Servers count a reply's tokens as a whole, if at all.
-            total = int((reply.get("usage") or {}).get("completion_tokens") or sum(sizes) // 4)
+            total = int(
+                (reply.get("usage") or {}).get("completion_tokens") or sum(sizes) // CHARACTERS_A_TOKEN
+            )
             shares = [total * size // sum(sizes) for size in sizes]
             shares[0] += total - sum(shares)
         except (LookupError, TypeError, ValueError, AttributeError):
