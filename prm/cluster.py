@@ -46,6 +46,8 @@ def local_ray() -> Iterator[None]:
         finally:
             started = descendants() - others
             try:
+                if not ray.is_initialized():
+                    kill(started)  # half started, it would launch agents and then orphan them in its shutdown
                 ray.shutdown()
             finally:
                 # Ray's workers and agents outlive its shutdown by some seconds.

@@ -14,8 +14,16 @@ def descendants(pid: int | None = None) -> set[psutil.Process]:
 
 
 def kill(processes: Iterable[psutil.Process]) -> None:
-    processes = list(processes)
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(processes, timeout=1)
+    """End them and their descendants. Each is stopped first, so that none starts another unseen."""
+    stopped, waiting = set[psutil.Process](), set(processes)
+    try:
+        while waiting:
+            stopped.add(process := waiting.pop())
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+                waiting |= set(process.children()) - stopped
+    finally:
+        for process in stopped | waiting:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+    psutil.wait_procs(list(stopped), timeout=1)

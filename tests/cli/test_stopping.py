@@ -52,7 +52,7 @@ def test_a_signal_while_ray_starts(self_play, survivors, wait_until, number, gra
     wait_until(lambda: ray_is_up(survivors), process)
     os.killpg(process.pid, number)
     process.wait(timeout=60)
-    assert survivors(wait=grace) == []
+    assert [p.info["cmdline"] for p in survivors(wait=grace)] == []
 
 
 def test_serve_scores_by_url_until_interrupted(start, prm, make_prm, survivors, tmp_path):
