@@ -18,7 +18,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 quickstart: install
 	$(BIN)/prm quickstart $(ARGS)
 
-test: install
+test: install $(TRL)
 	$(BIN)/pytest $(ARGS)
 
 check: install
@@ -27,7 +27,9 @@ check: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# The peer is installed apart, and runs on the same torch and transformers.
-bench: install
-	test -d $(TRL) || $(BIN)/pip install --no-deps --target $(TRL) trl==1.13.0
+# The last TRL with a PRM trainer is installed apart, and runs on the same torch and transformers.
+$(TRL): | $(INSTALLED)
+	$(BIN)/pip install --no-deps --target $@ trl==1.13.0
+
+bench: install $(TRL)
 	$(BIN)/python benchmarks/speed.py --data $(DATA) --trl $(TRL) $(ARGS)

@@ -106,7 +106,9 @@ def main() -> None:
         model.head = frozen.fit(config, [example for group in groups for example in group], wordy)
         fitted, carried = thresholds(config, groups, folds, wordy, model.head)
         Checkpoint(model, tokenizer, ModelSpec(head=config, threshold=carried)).save(args.out / name)
-        write_seen(args.out / name, [one.prompt for one in (*training, *wordy_solutions(args.data))])
+        write_seen(
+            args.out / name, [problem_key(one.prompt) for one in (*training, *wordy_solutions(args.data))]
+        )
 
         scores = [frozen.scores(model.head, steps) for steps in unseen]
         served = Scorer.load(args.out / name).score(list(map(Item.of, test[:4]))).require()

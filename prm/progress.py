@@ -1,10 +1,12 @@
-"""Progress bars, on stderr."""
+"""Progress bars and log messages, on stderr."""
 
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
+from rich.logging import RichHandler
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 console = Console(stderr=True)
@@ -14,8 +16,18 @@ _open: list[Progress] = []
 LOG_EVERY_SECONDS = 30.0
 
 
+def show_logs(quiet: bool = False) -> None:
+    """`quiet` is for the ranks that would only repeat the first."""
+    console.quiet = quiet
+    handler: logging.Handler = RichHandler(console=console, show_time=False, show_path=False)
+    if not console.is_terminal:
+        handler = logging.StreamHandler()  # one line a message, which a log can be searched for
+    for package in ("prm", "prm_train", "prm_serve", "prm_cli"):
+        logging.getLogger(package).handlers = [logging.NullHandler() if quiet else handler]
+
+
 class Bar:
-    def __init__(self, display: Progress, title: str, total: int) -> None:
+    def __init__(self, display: Progress, title: str, total: int | None) -> None:
         self._display = display
         self._printed = time.monotonic()
         self.task = display.add_task(title, total=total, note="")
@@ -37,7 +49,7 @@ class Bar:
 
 
 @contextmanager
-def progress(title: str, total: int) -> Iterator[Bar]:
+def progress(title: str, total: int | None) -> Iterator[Bar]:
     """A bar that stays on screen. One opened inside another is drawn below it, and then goes."""
     if _open:
         bar = Bar(_open[0], f"  {title}", total)

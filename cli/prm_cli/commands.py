@@ -22,7 +22,6 @@ from prm.verifiers.named import open_verifier
 from prm_cli.problems import load_splits
 from prm_cli.recipe import Recipe
 from prm_cli.scoring import scored
-from prm_train.config import WarmStartConfig
 
 log = logging.getLogger(__name__)
 
@@ -77,29 +76,22 @@ def grade(args: Namespace, recipe: Recipe) -> Summary:
 
 
 def train(args: Namespace, recipe: Recipe) -> Summary:
-    require_new(args.out, folder=True)
-    if args.objective == "sft":
-        return _fine_tune(args, recipe)
-    traces = list(Reader(args.data, recipe.data).traces())
-    from prm_cli.stages import job
-    from prm_train.reward_model import train_prm
+    sft = args.objective == "sft"
+    if not (model := args.model or (recipe.policy if sft else recipe.train.model)):
+        raise InputError(f"No model is named. Give --model MODEL, or `{'policy' if sft else 'train.model'}`.")
+    if not (args.out or args.dry_run):
+        raise InputError("Give --out DIR, or --dry-run.")
+    if args.out and Path(args.data).resolve().is_relative_to(args.out.resolve()):
+        raise InputError(f"{args.data} is in the output folder. Use another --out.")
+    from prm_cli import training
 
-    return train_prm(args.model, traces, recipe.train, job(recipe, "Train PRM", args.out)).model_dump()
+    return (training.fine_tune if sft else training.train)(args, model, recipe)
 
 
-def _fine_tune(args: Namespace, recipe: Recipe) -> Summary:
-    problems = list(Reader(args.data, recipe.data).problems())
-    config = recipe.warm_start or WarmStartConfig()
-    held_out = recipe.problems.validation if config.target_accuracy else 0
-    if len(problems) <= held_out:
-        raise InputError(f"problems.validation holds out {held_out}, but {args.data} has {len(problems)}.")
-    from prm_cli.stages import job
-    from prm_train.warm_start import warm_start
+def export(args: Namespace, recipe: Recipe) -> Summary:
+    from prm.model.export import export
 
-    work = job(recipe, "Warm start", args.out)
-    return warm_start(
-        args.model, problems[held_out:], problems[:held_out], config, recipe.sampling, work, recipe.verifier
-    ).model_dump()
+    return export(args.model, args.out, recipe.scorer, recipe.scorer.precision)
 
 
 def score(args: Namespace, recipe: Recipe) -> Summary:

@@ -1,20 +1,19 @@
 """The entry point: arguments in; a summary or one error message out."""
 
 import json
-import logging
 import os
 import signal
 import sys
 from argparse import Namespace
 
 from rich.console import Console
-from rich.logging import RichHandler
 
 from prm.errors import InputError, PRMError
-from prm.progress import console
+from prm.progress import show_logs
 from prm_cli import commands
 from prm_cli.parser import build_parser, overrides
 from prm_cli.recipe import load_recipe
+from prm_train.launch import launched_ranks, leads
 
 _EXTRAS = {
     "model": {
@@ -36,11 +35,6 @@ _EXTRAS = {
 def main(argv: list[str] | None = None) -> int:
     args, rest = build_parser().parse_known_args(argv)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    handler: logging.Handler = RichHandler(console=console, show_time=False, show_path=False)
-    if not console.is_terminal:
-        handler = logging.StreamHandler()  # one line a message, which a log can be searched for
-    for package in ("prm", "prm_train", "prm_cli"):
-        logging.getLogger(package).handlers = [handler]
     # Unwinding the stack is what stops child processes and removes half-written files.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
@@ -65,11 +59,15 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _run(args: Namespace, rest: list[str]) -> None:
+    if args.handler in ("run", "selfplay") and launched_ranks() > 1:
+        raise InputError("Only `prm train` runs under a launcher. Here, set train.nproc.")
+    quiet = args.handler == "train" and not leads()
+    show_logs(quiet)
     recipe = load_recipe(args.config, overrides(args, rest))
     if recipe.threads:
         os.environ["OMP_NUM_THREADS"] = str(recipe.threads)  # torch reads it at import, which is yet to come
     summary = getattr(commands, args.handler)(args, recipe)
-    if summary is None:
+    if summary is None or quiet:
         return
     if args.json:
         print(json.dumps(summary))

@@ -1,11 +1,12 @@
 """The commands and their flags."""
 
 import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import Any, get_args
 
 from prm.labelling.config import Strategy
+from prm.model.config import Family, Precision
 from prm.scoring import Aggregate
 from prm_cli.recipe import parse_overrides
 
@@ -16,6 +17,7 @@ _EPILOG = "Any recipe key can follow as an override, such as train.lr=1e-4."
 
 def build_parser() -> ArgumentParser:
     parser = ArgumentParser(prog="prm", description="Label, train, serve and use process reward models.")
+    parser.add_argument("--local_rank", help=SUPPRESS)  # the deepspeed launcher adds it
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, purpose: str, handler: str = "", config: str | None = None) -> ArgumentParser:
@@ -24,7 +26,7 @@ def build_parser() -> ArgumentParser:
         sub.add_argument("--config", default=config, help="a YAML file, or a shipped recipe's name")
         sub.add_argument("--json", action="store_true", help="print the summary as one JSON object")
         _shortcut(sub, "--seed", "seed", int)
-        if name not in ("quickstart", "serve"):
+        if name not in ("quickstart", "serve", "export"):
             _data_flags(sub)
         return sub
 
@@ -63,10 +65,12 @@ def build_parser() -> ArgumentParser:
     sub.add_argument("--data", required=True, metavar="FILE")
     _shortcut(sub, "--verifier", "verifier", str)
 
-    sub = command("train", "Train a PRM with DeepSpeed.")
+    sub = command("train", "Train a PRM with DeepSpeed. A rerun continues where it stopped.")
     sub.add_argument("--data", required=True, metavar="FILE", help="labelled traces")
-    sub.add_argument("--model", required=True, help="a language model or a PRM: a folder or a Hub name")
-    sub.add_argument("--out", type=Path, required=True, metavar="DIR")
+    sub.add_argument("--model", help="a language model or a PRM: a folder or a Hub name")
+    sub.add_argument("--out", type=Path, metavar="DIR")
+    sub.add_argument("--overwrite", action="store_true", help="replace another training in DIR")
+    sub.add_argument("--dry-run", action="store_true", help="check, count and estimate, without the weights")
     sub.add_argument(
         "--objective",
         choices=("prm", "sft"),
@@ -75,6 +79,12 @@ def build_parser() -> ArgumentParser:
     )
     for flag in ("nproc", "zero", "max-steps"):
         _shortcut(sub, f"--{flag}", f"train.{flag.replace('-', '_')}", int)
+    _shortcut(sub, "--deepspeed", "train.deepspeed", str)
+
+    sub = command("export", "Write a linear-head PRM as a plain transformers token classifier.")
+    sub.add_argument("--model", required=True, help="a folder or a Hub name")
+    sub.add_argument("--out", type=Path, required=True, metavar="DIR")
+    _model_flags(sub, "scorer", "precision", "family")
 
     for name, purpose, handler in (
         ("score", "Score traces: one JSON line each, in input order.", "score"),
@@ -83,6 +93,7 @@ def build_parser() -> ArgumentParser:
         sub = command(name, purpose, handler)
         sub.add_argument("--model", required=True, help="a folder, a Hub name or a service's URL")
         sub.add_argument("--data", required=True, metavar="FILE")
+        _model_flags(sub, "scorer", "device", "precision", "family")
         if name == "score":
             sub.add_argument("--aggregate", choices=get_args(Aggregate), default="min")
         else:
@@ -92,6 +103,7 @@ def build_parser() -> ArgumentParser:
     sub.add_argument("--model", required=True, help="a folder or a Hub name")
     _shortcut(sub, "--host", "serve.host", str)
     _shortcut(sub, "--port", "serve.port", int)
+    _model_flags(sub, "serve", "device", "precision", "family")
 
     sub = command("selfplay", "Train a policy on a served PRM's rewards, retraining the PRM each round.")
     sub.add_argument("--problems", required=True, metavar="FILE")
@@ -110,6 +122,16 @@ def overrides(args: Namespace, rest: list[str]) -> list[tuple[str, Any]]:
     if getattr(args, "objective", None) == "sft":
         return [(re.sub(r"^train\b", "warm_start", key), value) for key, value in given]
     return given
+
+
+def _model_flags(parser: ArgumentParser, section: str, *names: str) -> None:
+    choices = {"precision": get_args(Precision), "family": get_args(Family)}
+    for name in names:
+        key = f"{section}.{name}"
+        metavar = None if name in choices else name.upper()
+        parser.add_argument(
+            f"--{name}", dest=_KEY + key, choices=choices.get(name), metavar=metavar, help=f"sets {key}"
+        )
 
 
 def _data_flags(parser: ArgumentParser) -> None:

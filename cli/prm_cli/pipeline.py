@@ -24,14 +24,17 @@ from prm_cli.recipe import GENERATED, TINY, Recipe
 from prm_cli.report.page import write_report
 from prm_cli.report.terminal import run_facts
 from prm_cli.run_folder import RUN_FORMAT_VERSION, open_run
+from prm_train.course import PACE as TRAINING_PACE
 from prm_train.reward_model import train_prm
-from prm_train.warm_start import warm_start
+from prm_train.warm_start import WarmStart
 
 # These change how fast a stage runs, and not what it makes.
 PACE: dict[str, Any] = {
     "sampling": SAMPLING_PACE,
     "label": LABEL_PACE | {"judge": {"server": SERVER_PACE}},
-    "scorer": {"batch_tokens", "cache_mb"},
+    "scorer": {"batch_tokens", "cache_mb", "device"},
+    "warm_start": TRAINING_PACE,
+    "train": TRAINING_PACE,
 }
 
 
@@ -86,11 +89,11 @@ class Pipeline:
                     for part in load_language_model(name):
                         part.save_pretrained(draft)
                 return {"updates": 0}
-            job = stages.job(recipe, "Warm start", self.policy)
-            train, validation = self.problems.train, self.problems.validation
-            return warm_start(
-                name, train, validation, recipe.warm_start, recipe.sampling, job, recipe.verifier
-            ).model_dump()
+            tuning = WarmStart(
+                name, self.problems.validation, recipe.warm_start, recipe.sampling, recipe.verifier
+            )
+            job = stages.job(recipe, "Warm start", self.policy, overwrite=True)
+            return tuning.train(self.problems.train, job).model_dump()
 
     def _label(self) -> dict[str, Any]:
         summary = label_to_file(self.problems.train, self.recipe.labelling(self.policy), self.labels)
@@ -99,8 +102,8 @@ class Pipeline:
         return summary.model_dump()
 
     def _train(self) -> dict[str, Any]:
-        job = stages.job(self.recipe, "Train PRM", self.prm)
-        return train_prm(self.policy, list(Reader(self.labels).traces()), self.recipe.train, job).model_dump()
+        job, config = stages.job(self.recipe, "Train PRM", self.prm, overwrite=True), self.recipe.train
+        return train_prm(config.model or self.policy, Reader(self.labels).traces(), config, job).model_dump()
 
     def _evaluate(self) -> dict[str, Any]:
         with open_solver(self.policy, self.recipe.sampling, self.recipe.verifier) as solver:

@@ -1,17 +1,16 @@
 """A run's folder, and its memory of which stages have finished."""
 
-import fcntl
 import json
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from prm.data.files import read_text, remove, require_new, write_json
+from prm.data.files import locked, read_text, remove, require_new, write_json
 from prm.errors import InputError
 from prm.labelling.journal import journal_path
+from prm.model.folders import STATE_FOLDER
 from prm.progress import console
 from prm.settings import differences
 
@@ -41,8 +40,10 @@ class RunFolder:
             console.print(f"Already done: {name}")
             return dict(record["summary"])
         if output and record:
-            # Labelling goes on from its journal. Any other stage starts again, and may have left a draft.
-            if not journal_path(self.path / output).exists():
+            # Labelling goes on from its journal, and training from its state. Any other stage starts again.
+            if not (
+                journal_path(self.path / output).exists() or (self.path / output / STATE_FOLDER).exists()
+            ):
                 for path in (self.path / output, *self.path.glob(f".{output}.*.partial")):
                     remove(path)
         elif output and (self.path / output).exists():
@@ -75,12 +76,5 @@ def open_run(path: Path) -> Iterator[RunFolder]:
     if not (path / RECORD_FILE).exists():
         require_new(path, folder=True)
     path.mkdir(exist_ok=True)
-    lock = os.open(path, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"Another command is running in {path}.") from None
+    with locked(path):
         yield RunFolder(path)
-    finally:
-        os.close(lock)

@@ -9,17 +9,19 @@ from prm.client import Client
 from prm.data.files import require_new
 from prm.data.records import Problem, Trace
 from prm.errors import InputError
-from prm.model.folders import check_model_name, find_checkpoint, read_spec
+from prm.model.config import ImportConfig, ModelSpec
+from prm.model.families import find_prm
+from prm.model.folders import check_model_name, read_spec
 from prm.progress import progress
 from prm.settings import derive_seed
 from prm.verifiers.named import open_verifier
 from prm_cli.recipe import Recipe
 from prm_train.config import SelfPlayConfig
-from prm_train.fit import Job
+from prm_train.job import Job
 
 
-def job(recipe: Recipe, title: str, out: Path) -> Job:
-    return Job(title, out, derive_seed(recipe.seed, title), recipe.wandb_project)
+def job(recipe: Recipe, title: str, out: Path, overwrite: bool = False) -> Job:
+    return Job(title, out, derive_seed(recipe.seed, title), recipe.wandb_project, overwrite)
 
 
 def self_play(
@@ -36,11 +38,9 @@ def self_play(
 
     require_new(out, folder=True)
     check_model_name(policy)
-    checkpoint = find_checkpoint(model)
-    if other := {read_spec(checkpoint).split, *(trace.split for trace in replay)} - {
-        recipe.sampling.split,
-        "auto",
-    }:
+    checkpoint = find_prm(model, recipe.service)
+    spec = read_spec(checkpoint) or ModelSpec()
+    if other := {spec.split, *(trace.split for trace in replay)} - {recipe.sampling.split, "auto"}:
         raise InputError(
             f"sampling.split is {recipe.sampling.split}, but the PRM or its traces use {other.pop()}."
         )
@@ -55,7 +55,8 @@ def self_play(
             service = stack.enter_context(background_service(checkpoint, serve))
             bar.advance(note=service.url)
         client = stack.enter_context(Client(service.url, admin_key=service.admin_key))
-        prm = ServedPRM(client, checkpoint, recipe.train, replay)
+        source = serve.model_dump(include=set(ImportConfig.model_fields))
+        prm = ServedPRM(client, checkpoint, recipe.train.model_copy(update=source), replay)
         rounds = SelfPlay(
             policy, problems, verifier, prm, config, recipe.sampling, job(recipe, "Self-play", out)
         ).run()

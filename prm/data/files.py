@@ -1,8 +1,10 @@
 """Small files in; files and folders out, whole or not at all."""
 
 import codecs
+import fcntl
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
@@ -12,6 +14,10 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from prm.errors import InputError, PRMError
+
+_WRITE_FAILURE = re.compile(
+    "os error|I/O error|failed writing|unexpected pos|iostream error|cannot be opened"
+)
 
 
 def read_text(path: Path) -> str:
@@ -53,6 +59,36 @@ def atomic(path: Path, *, overwrite: bool = False) -> Iterator[Path]:
     except OSError as error:
         raise PRMError(f"Cannot write {path}: {error.strerror}. The result is kept at {draft}.") from None
     remove(old)
+
+
+@contextmanager
+def writing(path: Path, advice: str = "") -> Iterator[None]:
+    """Names a full disk, which torch, safetensors and tokenizers each report in a way of their own."""
+    try:
+        yield
+    except PRMError:
+        raise
+    except Exception as error:
+        if not (isinstance(error, OSError) or _WRITE_FAILURE.search(str(error))):
+            raise
+        cause = getattr(error, "strerror", None) or str(error).splitlines()[0]
+        raise PRMError(f"Cannot write to {path}; is the disk full? ({cause}) {advice}".strip()) from None
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps a second command out of a folder, where its file system has locks."""
+    lock = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another command is running in {folder}.") from None
+        except OSError:
+            pass  # some cluster file systems have none
+        yield
+    finally:
+        os.close(lock)
 
 
 def _draft_name(path: Path) -> Path:

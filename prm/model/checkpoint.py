@@ -4,15 +4,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from transformers import PreTrainedTokenizerBase
 
 from prm.data.files import write_json
 from prm.errors import InputError
-from prm.model.config import ModelSpec
+from prm.model.config import ImportConfig, ModelSpec
+from prm.model.families import require_prm
 from prm.model.folders import ADAPTER_FOLDER, HEAD_FILE, SPEC_FILE, read_spec
 from prm.model.loading import load_language_model
+from prm.model.public import load_public
 from prm.model.reward_model import RewardModel
 
 
@@ -24,20 +27,28 @@ class Checkpoint:
     adapter: Any = None  # peft's handle, if the backbone holds an adapter
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
-        spec = read_spec(folder)
-        language_model, tokenizer = load_language_model(folder)
+    def load(
+        cls, folder: Path, dtype: torch.dtype | str = torch.float32, source: ImportConfig | None = None
+    ) -> Self:
+        """One of ours, or of a public family."""
+        source = source or ImportConfig()
+        if family := require_prm(folder, source):
+            model, tokenizer, spec = load_public(folder, family, source.separator, dtype)
+            return cls(model, tokenizer, spec)
+        own = read_spec(folder)
+        assert own
+        language_model, tokenizer = load_language_model(folder, dtype)
         try:
             adapter = None
-            if spec.adapter:
+            if own.adapter:
                 from prm.model.lora import load_lora  # peft takes seconds to import
 
                 adapter = load_lora(language_model, folder / ADAPTER_FOLDER)
-            model = RewardModel(language_model, spec.head)
+            model = RewardModel(language_model, own.head)
             model.head.load_state_dict(load_file(folder / HEAD_FILE))
         except (OSError, RuntimeError, ValueError, SafetensorError) as error:
             raise InputError(f"The head or adapter in {folder} is missing or damaged: {error}") from None
-        return cls(model, tokenizer, spec, adapter)
+        return cls(model, tokenizer, own, adapter)
 
     def save(self, folder: Path) -> None:
         if self.adapter is None:
@@ -48,9 +59,8 @@ class Checkpoint:
             save_with_base(self.adapter, folder, folder / ADAPTER_FOLDER)
         self.tokenizer.save_pretrained(folder)
         # ZeRO keeps parameters as views of one buffer, which safetensors refuses.
-        save_file(
-            {key: value.clone() for key, value in self.model.head.state_dict().items()}, folder / HEAD_FILE
-        )
+        head = {key: value.float().clone() for key, value in self.model.head.state_dict().items()}
+        save_file(head, folder / HEAD_FILE)
         spec = self.spec.model_copy(update={"adapter": self.adapter is not None})
         write_json(folder / SPEC_FILE, spec.model_dump())
 

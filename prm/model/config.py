@@ -11,7 +11,7 @@ CHECKPOINT_FORMAT_VERSION = 1
 
 
 class HeadConfig(Settings):
-    kind: Literal["linear", "likelihood"] = "linear"
+    kind: Literal["linear", "likelihood", "mlp"] = "linear"
     logprob: Literal["sum", "mean", "log"] = Field("sum", description="how the likelihood head pools a step")
 
 
@@ -24,15 +24,38 @@ class LoraConfig(Settings):
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
 
 
-class ScorerConfig(Settings):
+Family = Literal["qwen", "math-shepherd", "rlhflow", "skywork", "trl"]
+
+
+class ImportConfig(Settings):
+    """What the files of another project's PRM may not say."""
+
+    family: Family | None = Field(None, description="by default told from the architecture or the name")
+    separator: str | None = Field(None, min_length=1, description="TRL's step_separator; by default \\n")
+
+
+class ScorerConfig(ImportConfig):
+    device: str | None = Field(None, description="by default a GPU if there is one")
     precision: Precision = Field("auto", description="auto is bf16 on a GPU that has it, and else fp32")
     batch_tokens: int = Field(4096, ge=1, description="new tokens in one forward pass")
     cache_mb: int = Field(1024, ge=0, description="segments kept between calls; 0 keeps none")
 
 
 class Template(Settings):
-    prompt_end: str = Field("\n", min_length=1)
+    """The text around the prompt and the steps. Here, unlike in users' text, special tokens count."""
+
+    leading: bool = Field(True, description="begin with the start token, if the tokeniser adds one")
+    prompt_start: str = ""
+    prompt_end: str = "\n"
+    first_step_start: str = ""
+    later_step_start: str = ""
     step_end: str = Field("\n", min_length=1, description="a step is read at this text's last token")
+    # apart: users' text and the template's are tokenised separately. joined: as running text.
+    # lines: the prompt as running text, and each line of a step apart, with `step_end` after it.
+    tokenise: Literal["apart", "joined", "lines"] = "apart"
+    numbered: bool = Field(False, description="put `Step k: ` before a step that lacks it")
+    trimmed: bool = Field(False, description="as a chat template that trims its messages")
+    system: bool = Field(True, description="keep a prompt's system messages")
 
 
 class ModelSpec(Settings):

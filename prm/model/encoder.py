@@ -1,11 +1,15 @@
 """The one encoder, shared by training, evaluation and serving."""
 
+import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from prm.data.records import Prompt, prompt_text
 from prm.model.config import Template
+
+_DIGIT = "0"
 
 
 def text_ids(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
@@ -19,22 +23,82 @@ def leading_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     return start if tokenizer.encode("")[:1] == start else []
 
 
+class _Frame(NamedTuple):
+    """What goes around a user's text: ids, and nearer to it text that is tokenised along with it."""
+
+    opening: list[int]
+    before: str
+    after: str
+    closing: list[int]
+
+
 class Encoder:
     """Each segment is tokenised alone, so a step's ids never depend on its neighbours."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, template: Template) -> None:
-        self.tokenizer = tokenizer
-        self._leading = leading_ids(tokenizer)
-        self._prompt_end = text_ids(tokenizer, template.prompt_end)
-        self._step_end = text_ids(tokenizer, template.step_end)
+        self.tokenizer, self.template = tokenizer, template
+        self._leading = leading_ids(tokenizer) if template.leading else []
+        self._step_end = self._template_ids(template.step_end)
+        running = template.tokenise == "joined"
+        self._prompt = self._frame(template.prompt_start, template.prompt_end, template.tokenise != "apart")
+        self._first = self._frame(template.first_step_start, template.step_end, running)
+        self._later = self._frame(template.later_step_start, template.step_end, running)
+        # SentencePiece puts a space before any text. In running text, a digit takes that and is cut off.
+        digit = text_ids(tokenizer, _DIGIT)
+        self._lead_in = digit if running and len(digit) > 1 else []
+
+    @property
+    def fixed_ids(self) -> tuple[list[int], list[int], list[int]]:
+        """Of a template that is tokenised apart: the ids before the prompt, after it, and after a step."""
+        return self._leading + self._prompt.opening, self._prompt.closing, self._step_end
 
     def encode(self, prompt: Prompt, steps: Sequence[str]) -> list[tuple[int, ...]]:
         """The prompt's segment, then one for each step. A step is read at its segment's last token."""
-        first, *rest = self.tokenizer(
-            [prompt_text(prompt), *steps],
-            add_special_tokens=False,
-            split_special_tokens=True,
-            return_attention_mask=False,
-            verbose=False,
-        )["input_ids"]
-        return [(*self._leading, *first, *self._prompt_end), *((*ids, *self._step_end) for ids in rest)]
+        frames = [self._prompt, self._first, *[self._later] * len(steps)]
+        lead_in = _DIGIT if self._lead_in else ""
+        pieces = [[self._prompt.before + self._prompt_text(prompt) + self._prompt.after]]
+        for number, (step, frame) in enumerate(zip(steps, frames[1:], strict=False), 1):
+            text = lead_in + frame.before + self._step_text(number, step) + frame.after
+            pieces.append(text.split("\n") if self.template.tokenise == "lines" else [text])
+        ids = iter(
+            self.tokenizer(
+                [text for texts in pieces for text in texts],
+                add_special_tokens=False,
+                split_special_tokens=True,
+                return_attention_mask=False,
+                verbose=False,
+            )["input_ids"]
+        )
+        # A tree has no empty segment, which an empty prompt in a bare template would be.
+        segments = [(*self._leading, *self._prompt.opening, *next(ids), *self._prompt.closing)]
+        segments[0] = segments[0] or tuple(self._step_end)
+        for texts, frame in zip(pieces[1:], frames[1:], strict=False):
+            body = [token for _ in texts for token in (*next(ids)[len(self._lead_in) :], *frame.closing)]
+            segments.append((*frame.opening, *body))
+        return segments
+
+    def _prompt_text(self, prompt: Prompt) -> str:
+        if not (self.template.system or isinstance(prompt, str)):
+            prompt = [message for message in prompt if message.role != "system"]
+        return prompt_text(prompt).lstrip() if self.template.trimmed else prompt_text(prompt)
+
+    def _step_text(self, number: int, step: str) -> str:
+        if self.template.trimmed:
+            step = step.rstrip() if number == 1 else step.strip()  # the first shares the prompt's message
+        if self.template.numbered and not re.match(r"Step \d+:", step):
+            return f"Step {number}: {step}"
+        return step
+
+    def _frame(self, start: str, end: str, running: bool) -> _Frame:
+        before = after = ""
+        if running:
+            special = [
+                token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special
+            ]
+            pattern = "|".join(map(re.escape, special)) or "(?!)"
+            before, after = re.split(pattern, start)[-1], re.split(pattern, end)[0]
+        opening, closing = start.removesuffix(before), end.removeprefix(after)
+        return _Frame(self._template_ids(opening), before, after, self._template_ids(closing))
+
+    def _template_ids(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False))

@@ -3,8 +3,9 @@
 import hashlib
 import json
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import snapshot_download
 from pydantic import ValidationError
 
 from prm.data.files import read_text
@@ -14,6 +15,13 @@ from prm.model.config import CHECKPOINT_FORMAT_VERSION, ModelSpec
 SPEC_FILE = "prm.json"
 HEAD_FILE = "head.safetensors"
 ADAPTER_FOLDER = "adapter"
+# Of the training that writes a checkpoint: its settings and summary, and what it resumes from.
+TRAINING_FILE = "training.json"
+STATE_FOLDER = "state"
+# An exported model's config.json holds its spec under this key.
+EXPORT_KEY = "stepwise_prm"
+
+_SMALL_FILES = ["*.json", "metrics.jsonl", "*.jinja", "*.txt", "*.model"]
 
 
 def is_local(name: str | Path) -> bool:
@@ -32,39 +40,40 @@ def check_model_name(name: str | Path) -> None:
         raise InputError(f"There is no model folder at {name}.")
 
 
-def find_checkpoint(name: str | Path) -> Path:
+def find_checkpoint(name: str | Path, weights: bool = True) -> Path:
     """The folder of a local checkpoint, or of one downloaded from the Hub."""
     check_model_name(name)
     if is_local(name):
         return Path(name)
+
+    def download(*patterns: str) -> Path:
+        # Trainers push their intermediate checkpoints too.
+        wanted = [*_SMALL_FILES, *patterns]
+        return Path(snapshot_download(str(name), allow_patterns=wanted, ignore_patterns=["*checkpoint*/*"]))
+
     try:
-        return Path(
-            snapshot_download(
-                str(name), allow_patterns=["*.json", "metrics.jsonl", "*.safetensors", "*.jinja", "*.txt"]
-            )
-        )
+        if not weights:
+            return download()
+        folder = download("*.safetensors")
+        return folder if any(folder.glob("*.safetensors")) else download("pytorch_model*.bin")
     except Exception as error:  # the Hub client's failures share no base class
         raise InputError(f"{name} is not a folder, and fetching it from the Hub failed: {error}") from None
 
 
-def holds_prm(name: str | Path) -> bool:
-    """Whether a name means a PRM checkpoint and not a plain language model."""
-    check_model_name(name)
-    if is_local(name):
-        return (Path(name) / SPEC_FILE).exists()
-    try:
-        hf_hub_download(str(name), SPEC_FILE)
-    except Exception:  # if the Hub is at fault, loading the model will say so
-        return False
-    return True
+def read_config(folder: Path) -> dict[str, Any]:
+    """A transformers folder's config.json; empty if it has none."""
+    return _read_object(folder / "config.json") if (folder / "config.json").is_file() else {}
 
 
-def read_spec(folder: Path) -> ModelSpec:
-    path = folder / SPEC_FILE
-    if not path.is_file():
-        raise InputError(f"{folder} is not a PRM checkpoint: it has no {SPEC_FILE}.")
+def read_spec(folder: Path) -> ModelSpec | None:
+    """The spec of a checkpoint that this project trained or exported."""
+    if (path := folder / SPEC_FILE).is_file():
+        values = _read_object(path)
+    elif (values := read_config(folder).get(EXPORT_KEY, {})) != {}:
+        path = folder / "config.json"
+    else:
+        return None
     try:
-        values = json.loads(read_text(path))
         if values["format_version"] > CHECKPOINT_FORMAT_VERSION:
             raise InputError(
                 f"{path} has the newer format_version {values['format_version']}: upgrade stepwise-prm."
@@ -72,15 +81,26 @@ def read_spec(folder: Path) -> ModelSpec:
         return ModelSpec.model_validate(values)
     except ValidationError as error:
         raise InputError(f"{path}: {describe(error)}") from None
-    except (ValueError, KeyError, TypeError):
+    except (KeyError, TypeError):
         raise InputError(f"{path} is not a JSON object with a format_version.") from None
 
 
-def content_hash(folder: Path) -> str:
+def _read_object(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(read_text(path))
+    except ValueError as error:
+        raise InputError(f"{path} is not a JSON object: {error}.") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} is not a JSON object.")
+    return values
+
+
+def content_hash(folder: Path, settings: str = "") -> str:
     """A checkpoint's `model_version`: it covers weights, tokeniser and settings, not the folder's name."""
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(settings.encode())
     for path in sorted([*folder.glob("*"), *folder.glob(f"{ADAPTER_FOLDER}/*")]):
-        if path.suffix in (".json", ".safetensors", ".txt", ".jinja", ".bin"):
+        counts = path.suffix in (".json", ".safetensors", ".txt", ".jinja", ".bin", ".model")
+        if counts and path.name != TRAINING_FILE and path.is_file():
             with path.open("rb") as file:
                 digest.update(path.relative_to(folder).as_posix().encode())
                 digest.update(hashlib.file_digest(file, "sha256").digest())

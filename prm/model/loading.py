@@ -1,10 +1,18 @@
 """Loading a language model."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils import logging as transformers_logging
 
 from prm.errors import InputError
@@ -12,6 +20,13 @@ from prm.model.folders import check_model_name
 
 # Stages draw their own bars.
 transformers_logging.disable_progress_bar()
+
+
+def find_device(name: str | None) -> torch.device:
+    try:
+        return torch.empty(0, device=name or default_device()).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"Cannot use the device {name!r}: {str(error).splitlines()[0]}") from None
 
 
 def default_device() -> torch.device:
@@ -22,12 +37,14 @@ def default_device() -> torch.device:
     )
 
 
-def load_language_model(name: str | Path) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """A causal language model in fp32, from a folder or the Hub. It runs no remote code."""
+def load_language_model(
+    name: str | Path, dtype: torch.dtype | str = torch.float32, **changes: object
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """A causal language model, from a folder or the Hub, with `changes` to its config."""
     check_model_name(name)
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            name, dtype=dtype, trust_remote_code=False, weights_only=True, output_loading_info=True, **changes
         )
     except Exception as error:  # transformers, safetensors and the Hub client share no base class
         raise InputError(f"Cannot load a language model from {name}: {error}") from None
@@ -42,6 +59,20 @@ def load_tokenizer(name: str | Path) -> PreTrainedTokenizerBase:
         return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         raise InputError(f"Cannot load a tokeniser from {name}: {error}") from None
+
+
+def load_skeleton(name: str | Path) -> PreTrainedModel:
+    """A language model's shapes, without its weights."""
+    check_model_name(name)
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        with suppress(OSError):
+            model.generation_config = GenerationConfig.from_pretrained(name)
+        return model
+    except Exception as error:
+        raise InputError(f"Cannot load a language model from {name}: {error}") from None
 
 
 def context_length(model: PreTrainedModel) -> int:

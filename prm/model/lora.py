@@ -28,6 +28,13 @@ def load_lora(model: PreTrainedModel, folder: Path) -> peft.PeftModel:
     return peft.PeftModel.from_pretrained(model, str(folder), is_trainable=True)
 
 
+def blank_lora(model: PreTrainedModel, folder: Path) -> peft.PeftModel:
+    """An adapter of the shape of the one in `folder`."""
+    settings = peft.LoraConfig.from_pretrained(str(folder))
+    settings.inference_mode = False
+    return peft.get_peft_model(model, settings)
+
+
 def save_with_base(adapter: peft.PeftModel, folder: Path, adapter_folder: Path) -> None:
     """Save the untouched base beside the adapter, so that the folder depends on nothing else."""
     base = peft.get_base_model_state_dict(adapter)

@@ -10,11 +10,16 @@ from prm_kernels import TreePlan
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def place(model: RewardModel, device: torch.device, precision: Precision) -> None:
-    """The head stays in fp32."""
+def weight_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    """What to load the weights in."""
     if precision == "auto":
         has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         precision = "bf16" if has_bf16 else "fp32"
+    return _HALF.get(precision, torch.float32)
+
+
+def place(model: RewardModel, device: torch.device, precision: Precision) -> None:
+    """The backbone was loaded in `weight_dtype`, and the head stays in fp32."""
     if precision == "int8":
         if device.type != "cpu":
             raise InputError(f"Precision int8 is for the CPU, but the device is {device}. Use bf16 there.")
@@ -30,10 +35,6 @@ def place(model: RewardModel, device: torch.device, precision: Precision) -> Non
             raise InputError(
                 f"Precision int8 does not suit {name}, which reads its layers' weights."
             ) from None
-    if precision in _HALF:
-        # Not `model.to`, which would also round the rotary embedding's frequencies.
-        for parameter in model.backbone.parameters():
-            parameter.data = parameter.data.to(_HALF[precision])
     model.to(device)
     if device.type != "cpu":
         model.backbone.verify()  # attention and the kernels take other paths here

@@ -14,7 +14,10 @@ from prm_kernels import StepScores, TreePlan, step_scores
 
 
 class Head(nn.Module):
-    """`weight . state + bias`; the likelihood head adds a learned multiple of the step's log-probability."""
+    """`weight . state + bias`; the likelihood head adds a learned multiple of the step's log-probability.
+
+    The MLP head first takes the state through a linear layer and a ReLU.
+    """
 
     def __init__(self, config: HeadConfig, width: int) -> None:
         super().__init__()
@@ -23,6 +26,8 @@ class Head(nn.Module):
         self.bias = nn.Parameter(torch.zeros(1))
         if config.kind == "likelihood":
             self.logprob_scale = nn.Parameter(torch.ones(1))
+        if config.kind == "mlp":
+            self.inner = nn.Linear(width, width)
 
     def forward(
         self,
@@ -35,9 +40,13 @@ class Head(nn.Module):
     ) -> StepScores:
         """`logprobs` has one sum for each step, and is for the likelihood head."""
         shift = None if logprobs is None else self.logprob_scale * self.pooled(logprobs, states.lengths)
+        hidden, ends = states.hidden, states.ends
+        if self.config.kind == "mlp":
+            hidden = self.inner(hidden.index_select(0, ends).to(self.weight.dtype)).relu()
+            ends = torch.arange(len(ends), device=ends.device)
         return step_scores(
-            states.hidden,
-            states.ends,
+            hidden,
+            ends,
             states.ends.new_tensor([0, *accumulate(map(len, states.lengths))]),
             self.weight,
             self.bias,

@@ -17,9 +17,9 @@ from prm.model.cache import SegmentCache
 from prm.model.checkpoint import Checkpoint
 from prm.model.config import ScorerConfig
 from prm.model.encoder import Encoder
-from prm.model.folders import content_hash, find_checkpoint
-from prm.model.loading import context_length, default_device
-from prm.model.precision import place
+from prm.model.families import find_prm, model_version
+from prm.model.loading import context_length, find_device
+from prm.model.precision import place, weight_dtype
 from prm.model.states import States
 from prm.scoring import (
     Aggregate,
@@ -64,20 +64,24 @@ class Scorer:
         self._lock = threading.Lock()
 
     @classmethod
-    def load(cls, model: str | Path, *, device: str | None = None, **settings: Any) -> Self:
-        """Load a checkpoint from a folder or the Hub, onto a GPU if there is one.
+    def load(cls, model: str | Path, **settings: Any) -> Self:
+        """Load one of our checkpoints or a public PRM, from a folder or the Hub.
 
-        The settings are `ScorerConfig`'s: `precision`, `batch_tokens` and `cache_mb`.
+        The settings are `ScorerConfig`'s: `device`, `precision`, `batch_tokens`, `cache_mb`, `family` and
+        `separator`.
         """
+        if isinstance(settings.get("device"), torch.device):
+            settings["device"] = str(settings["device"])
         try:
             config = ScorerConfig(**settings)
         except ValidationError as error:
             raise InputError(describe(error)) from None
-        folder = find_checkpoint(model)
-        checkpoint = Checkpoint.load(folder)
+        device = find_device(config.device)
+        folder = find_prm(model, config)
+        checkpoint = Checkpoint.load(folder, weight_dtype(config.precision, device), config)
         checkpoint.merge_adapter()
-        place(checkpoint.model.eval(), torch.device(device or default_device()), config.precision)
-        return cls(checkpoint, content_hash(folder), config)
+        place(checkpoint.model.eval(), device, config.precision)
+        return cls(checkpoint, model_version(folder, config), config)
 
     def score(self, items: Items, aggregate: Aggregate = "min") -> Scores:
         encoded = [self.encode(item) for item in as_items(items, aggregate)]

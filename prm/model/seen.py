@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
+
 from prm.data.files import read_text
 from prm.data.records import Prompt, as_messages
 
@@ -22,6 +24,7 @@ def read_seen(folder: Path) -> set[str] | None:
     return set(read_text(folder / SEEN_FILE).split()) if (folder / SEEN_FILE).exists() else None
 
 
-def write_seen(folder: Path, prompts: Iterable[Prompt], inherited: Iterable[str] = ()) -> None:
-    keys = sorted({*map(problem_key, prompts), *inherited})
-    (folder / SEEN_FILE).write_text("".join(f"{key}\n" for key in keys), encoding="utf-8")
+def write_seen(folder: Path, keys: Iterable[str]) -> None:
+    numbers = np.unique(np.fromiter((int(key, 16) for key in keys), np.uint64))  # a tenth of a set's memory
+    with (folder / SEEN_FILE).open("w", encoding="utf-8") as file:
+        file.writelines(f"{number:016x}\n" for number in numbers)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from prm.cluster import local_ray
 from prm.errors import InputError, PRMError
-from prm.model.folders import find_checkpoint, read_spec
+from prm.model.families import find_prm
 from prm_serve.config import ServeConfig
 from prm_serve.swapping import Pointer
 
@@ -20,8 +20,7 @@ from prm_serve.swapping import Pointer
 @contextmanager
 def serving(model: str | Path, config: ServeConfig, admin_key: str | None = None) -> Iterator[str]:
     """Serve for the length of the block, which gets the URL once the model can score."""
-    folder = find_checkpoint(model)
-    read_spec(folder)
+    folder = find_prm(model, config)
     models_dir = config.models_dir and config.models_dir.absolute()
     if models_dir and not models_dir.is_dir():
         raise InputError(f"serve.models_dir: there is no folder {models_dir}.")

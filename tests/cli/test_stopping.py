@@ -6,8 +6,6 @@ import signal
 
 import pytest
 
-from prm.data.files import write_records
-
 
 def ray_is_up(survivors):
     return any("raylet" in process.info["cmdline"][0] for process in survivors() if process.info["cmdline"])
@@ -65,14 +63,3 @@ def test_serve_scores_by_url_until_interrupted(start, prm, make_prm, survivors, 
     _, err = process.communicate(timeout=60)
     assert (process.returncode, survivors()) == (130, [])
     assert "Traceback" not in err
-
-
-def test_ctrl_c_during_training_on_two_ranks(start, tiny_folder, toy_traces, survivors, wait_until, tmp_path):
-    write_records(tmp_path / "labels.jsonl", toy_traces)
-    words = ("--data", tmp_path / "labels.jsonl", "--model", tiny_folder, "--out", tmp_path / "out")
-    process = start("train", *words, "--nproc", 2, "--max-steps", 99999)
-    wait_until(lambda: any(path.read_text() for path in tmp_path.glob(".out*/metrics.jsonl")), process)
-    os.killpg(process.pid, signal.SIGINT)
-    process.communicate(timeout=60)
-    assert (process.returncode, survivors(wait=2)) == (130, [])
-    assert [path.name for path in tmp_path.iterdir()] == ["labels.jsonl"]

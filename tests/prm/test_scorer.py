@@ -170,7 +170,7 @@ def test_the_version_follows_content(make_prm, scorer, tmp_path):
         ("model.safetensors", "junk", "Cannot load"),
         ("tokenizer.json", None, "Cannot load"),
         ("prm.json", None, "no prm.json"),
-        ("prm.json", "[]", "format_version"),
+        ("prm.json", "[]", "not a JSON object"),
         ("prm.json", json.dumps({"format_version": 2, "new": 1}), "newer format_version"),
         ("prm.json", json.dumps({"format_version": 1, "adapter": True}), "adapter_config.json is missing"),
     ],

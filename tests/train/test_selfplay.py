@@ -81,7 +81,7 @@ def test_failures_get_no_reward_and_to_go_ignores_the_verifier(make_prm):
 @pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["full", "lora"])
 def test_an_update_moves_the_sampler_towards_the_advantage(tiny_folder, lora):
     config = EngineConfig(lr=1e-3, lora=lora)
-    policy = TrainedPolicy(tiny_folder, config.lora, 0, SamplingConfig(max_new_tokens=6, temperature=0.8))
+    policy = TrainedPolicy(tiny_folder, config, 0, SamplingConfig(max_new_tokens=6, temperature=0.8))
     engine = Engine(PolicyGradientObjective(policy.backbone, clip=0.2, temperature=0.8), config, updates=1)
     (pair,) = policy.sampler.generate([Request("1 + 1", n=2)])
     batch = [

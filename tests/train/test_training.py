@@ -1,4 +1,5 @@
 import json
+import math
 import weakref
 
 import pytest
@@ -8,26 +9,22 @@ from safetensors.torch import load_file, save_file
 from prm import InputError, Item, PRMError, Scorer
 from prm.data import arithmetic
 from prm.data.files import write_records
+from prm.data.readers import Reader
 from prm.data.records import Trace
 from prm.evaluation.steps import evaluate_steps
 from prm.policies.base import Request, SamplingConfig
 from prm.policies.local import LocalPolicy
-from prm_train.config import TrainConfig, WarmStartConfig
-from prm_train.fit import Job
-from prm_train.objectives.steps import StepObjective
-from prm_train.reward_model import split_by_problem, step_targets, train_prm
-from prm_train.warm_start import warm_start
-
-LIKELIHOOD = {"kind": "likelihood"}
-
-
-def train(model, traces, out, **settings):
-    config = TrainConfig(**{"lr": 1e-3, "max_steps": 3, "batch_size": 8, "validation": 0, **settings})
-    return train_prm(model, traces, config, Job("Train", out))
-
-
-def weights(folder):
-    return {k: v for path in folder.rglob("*.safetensors") for k, v in load_file(path).items()}
+from prm_train.config import EngineConfig, TrainConfig, WarmStartConfig
+from prm_train.engine import lr_factor
+from prm_train.job import Job
+from prm_train.objectives.pairs import pairs
+from prm_train.objectives.steps import StepExample, StepObjective
+from prm_train.reward_model import train_prm
+from prm_train.step_data import step_targets
+from prm_train.store import KEYS, problem_number
+from prm_train.validation import fit_temperature
+from prm_train.warm_start import WarmStart
+from tests.train.runs import LIKELIHOOD, metrics, train, weights
 
 
 def test_the_threshold_is_carried_to_wordier_solutions(tiny_folder, toy_traces, tmp_path):
@@ -42,12 +39,19 @@ def test_the_threshold_is_carried_to_wordier_solutions(tiny_folder, toy_traces, 
     assert passed[0] + 0.3 < passed[1] == pytest.approx(summary.validation.clean_accuracy, abs=0.05)
 
 
-@pytest.mark.parametrize("head", ["linear", "likelihood"])
-@pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["full", "lora"])
-def test_it_learns_a_toy_rule(tiny_folder, toy_traces, tmp_path, head, lora):
+@pytest.mark.parametrize(
+    ("head", "lora", "loss"),
+    [
+        *((head, lora, "hard") for head in ("linear", "likelihood") for lora in (None, {"rank": 4})),
+        ("mlp", None, "hard"),
+        ("linear", None, "pairwise"),
+    ],
+    ids=str,
+)
+def test_it_learns_a_toy_rule(tiny_folder, toy_traces, tmp_path, head, lora, loss):
     head = {"kind": head, "logprob": "mean"}
     settings = {"head": head, "lora": lora, "lr": 3e-3, "max_steps": 200, "validation": 0.2}
-    summary = train(tiny_folder, toy_traces[:90], tmp_path, **settings)
+    summary = train(tiny_folder, toy_traces[:90], tmp_path, loss=loss, **settings)
 
     scorer = Scorer.load(tmp_path)
     results = scorer.score(list(map(Item.of, toy_traces[90:]))).results
@@ -57,32 +61,118 @@ def test_it_learns_a_toy_rule(tiny_folder, toy_traces, tmp_path, head, lora):
     base, saved = load_file(tiny_folder / "model.safetensors"), load_file(tmp_path / "model.safetensors")
     assert all(torch.equal(saved[name], base[name]) for name in base) == bool(lora)
     assert (tmp_path / "adapter").is_dir() == bool(lora)
-    assert len((tmp_path / "metrics.jsonl").read_text().splitlines()) == 200
+    rows = metrics(tmp_path)
+    assert [row["update"] for row in rows if "validation_loss" in row] == [50, 100, 150, 200]
+    assert len(rows) == 200 and rows[-1]["accuracy"] == 1 and rows[-1]["validation_accuracy"] > 0.9
 
 
-@pytest.mark.parametrize(
-    ("model", "launch"),
-    [
-        ({"head": LIKELIHOOD}, {"micro_batch_tokens": 1}),
-        ({"head": LIKELIHOOD}, {"micro_batch_tokens": 60, "zero": 1}),
-        ({}, {"micro_batch_tokens": 60, "zero": 2, "nproc": 2}),
-        ({"head": LIKELIHOOD}, {"micro_batch_tokens": 60, "zero": 3, "nproc": 2}),
-        ({"head": LIKELIHOOD, "lora": {"rank": 4}}, {"zero": 3, "nproc": 2}),
-    ],
-    ids=str,
-)
-def test_the_update_does_not_depend_on_how_a_batch_is_divided(
-    tiny_folder, toy_traces, tmp_path, model, launch
-):
-    traces = toy_traces[:9]  # the second batch is one trace, which leaves a rank with nothing
-    train(tiny_folder, traces, tmp_path / "plain", **model)
-    train(tiny_folder, traces, tmp_path / "divided", **model, **launch)
-    torch.testing.assert_close(weights(tmp_path / "divided"), weights(tmp_path / "plain"), atol=1e-4, rtol=0)
-    losses = [
-        [json.loads(line)["loss"] for line in (tmp_path / name / "metrics.jsonl").read_text().splitlines()]
-        for name in ("plain", "divided")
+def test_the_head_alone(tiny_folder, toy_traces, tmp_path):
+    train(tiny_folder, toy_traces, tmp_path, head_only=True, lr=0.05, max_steps=100)
+    base, saved = load_file(tiny_folder / "model.safetensors"), weights(tmp_path)
+    assert all(torch.equal(saved[name], base[name]) for name in base)
+    assert metrics(tmp_path)[-1]["loss"] < 0.5 * math.log(2)
+
+
+def sigmoid(x):
+    return 1 / (1 + math.exp(-x))
+
+
+@pytest.mark.parametrize("loss", ["hard", "soft", "outcome", "pairwise", "weights", "balanced"])
+def test_each_loss_against_its_formula(make_prm, tmp_path, loss):
+    model = make_prm()
+    traces = [
+        Trace(prompt="1", completions=["2", "3"], labels=[True, True], values=[0.25, 1]),
+        Trace(prompt="1", completions=["2", "4", "5"], labels=[True, False, True], values=[0.25, 0, 1]),
     ]
-    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+    (a, b), (_, c, d) = (r.scores for r in Scorer.load(model).score(list(map(Item.of, traces))))
+    log = math.log
+    expected = {
+        "hard": -(2 * log(a) + log(b) + log(1 - c)) / 4,
+        "soft": -(0.5 * log(a) + 1.5 * log(1 - a) + log(b) + log(1 - c)) / 4,
+        "outcome": -(log(b) + log(1 - d)) / 2,
+        "pairwise": -log(sigmoid(log(b / (1 - b)) - log(c / (1 - c)))),
+        "weights": -(0.5 * log(a) + 5 * 1.5 * log(1 - a) + log(b) + 5 * log(1 - c)) / 4,
+        "balanced": -(2 / 3 * (2 * log(a) + log(b)) + 2 * log(1 - c)) / 4,
+    }[loss]
+    settings = {
+        "weights": {"loss": "soft", "class_weights": {"wrong": 5}},
+        "balanced": {"class_weights": loss},
+    }
+    train(model, traces, tmp_path, **settings.get(loss, {"loss": loss}))
+    assert metrics(tmp_path)[0]["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_each_pair_of_siblings_counts_once():
+    def example(*steps):
+        return StepExample([(0,), *((step,) for step, _ in steps)], [target for _, target in steps], False)
+
+    examples = [
+        example((1, 1), (2, 1)),
+        example((1, 1), (3, 0)),
+        example((1, 1), (3, 0)),
+        example((1, None), (4, 0)),
+        example((5, 1), (6, 0)),
+        example((7, None)),
+    ]
+    assert [pair.traces for pair in pairs(examples)] == [
+        [[(0,), (1,), (2,)], [(0,), (1,), (3,)]],
+        [[(0,), (1,), (2,)], [(0,), (1,), (4,)]],
+    ]
+
+
+def test_every_spelling_of_a_label_gives_the_same_loss(make_prm, tmp_path):
+    model, losses = make_prm(), set()
+    for number, labels in enumerate([[True, False], [1, 0], [1.0, 0.0], ["+", "-"]]):
+        (tmp_path / "row").write_text(
+            json.dumps({"prompt": "1", "completions": ["2", "3"], "labels": labels})
+        )
+        for loss in ("hard", "soft"):
+            out = tmp_path / f"{loss}{number}"
+            losses.add(
+                train(model, Reader(tmp_path / "row").traces(), out, loss=loss, max_steps=1).final_loss
+            )
+    assert len(losses) == 1
+
+
+def test_the_schedules():
+    def factors(schedule):
+        return [lr_factor(EngineConfig(warmup=0.34, schedule=schedule), done, 6) for done in range(6)]
+
+    assert factors("constant") == [0.5, 1, 1, 1, 1, 1]
+    assert factors("linear") == [0.5, 1, 1, 0.75, 0.5, 0.25]
+    assert factors("cosine") == pytest.approx([0.5, 1, 1, 0.868, 0.55, 0.232], abs=1e-3)
+
+
+def test_the_best_checkpoint_is_kept(tiny_folder, toy_traces, tmp_path):
+    noisy = [
+        t.model_copy(update={"completions": ["1"], "labels": [i % 3 > 0]})
+        for i, t in enumerate(toy_traces[::2])
+    ]
+    settings = {"lr": 1e-2, "schedule": "constant", "warmup": 0, "validation": 0.3, "eval_every": 10}
+    summary = train(tiny_folder, noisy, tmp_path / "best", max_steps=100, **settings)
+    losses = {row["update"]: row["validation_loss"] for row in metrics(tmp_path / "best")[9::10]}
+    assert summary.kept_update == min(losses, key=losses.get) < 100
+    assert summary.validation_loss == min(losses.values())
+    train(tiny_folder, noisy, tmp_path / "short", max_steps=summary.kept_update, keep="last", **settings)
+    torch.testing.assert_close(weights(tmp_path / "best"), weights(tmp_path / "short"), atol=0, rtol=0)
+
+
+def test_the_temperature_undoes_overconfidence():
+    generator = torch.Generator().manual_seed(0)
+    logits = 2 * torch.randn(20_000, generator=generator)
+    labels = torch.bernoulli(logits.sigmoid(), generator=generator)
+    assert fit_temperature(3 * logits, labels) == pytest.approx(3, rel=0.05)
+    assert fit_temperature(logits[:12], labels[:12]) is None
+
+
+def test_the_stored_temperature_and_threshold_give_the_reported_figures(tiny_folder, toy_traces, tmp_path):
+    summary = train(tiny_folder, toy_traces, tmp_path, head=LIKELIHOOD, max_steps=40, lr=1e-2, validation=0.5)
+    held_out = [trace for trace in toy_traces if problem_number(trace.prompt) < KEYS // 2]
+    scorer = Scorer.load(tmp_path)
+    assert scorer.spec.temperature == summary.temperature != 1
+    assert len(held_out) == summary.validation_traces
+    results = scorer.score(list(map(Item.of, held_out))).results
+    assert 0 < evaluate_steps(held_out, results).f1 == summary.validation.f1
 
 
 def test_retraining_continues_head_and_adapter(tiny_folder, toy_traces, tmp_path):
@@ -117,7 +207,7 @@ def test_the_first_limit_ends_training(tiny_folder, toy_traces, tmp_path):
 
 def test_soft_labels_are_learned_as_they_are(tiny_folder, tmp_path):
     trace = Trace(prompt="1", completions=["2"], labels=[True], values=[0.25])
-    train(tiny_folder, [trace], tmp_path, labels="soft", lr=3e-3, max_steps=80)
+    train(tiny_folder, [trace], tmp_path, loss="soft", lr=3e-3, max_steps=80)
     assert Scorer.load(tmp_path).score([{"prompt": "1", "steps": ["2"]}])[0].reward == pytest.approx(
         0.25, abs=0.02
     )
@@ -127,21 +217,21 @@ def test_targets_stop_at_the_first_error():
     trace = Trace(
         prompt="p", completions=list("abcd"), labels=[True, None, False, True], values=[0.5, None, 0, 1]
     )
-    assert step_targets(trace, soft=False) == [1, None, 0]
-    assert step_targets(trace, soft=True) == [0.5, None, 0]
+    assert step_targets(trace, "hard") == [1, None, 0]
+    assert step_targets(trace, "soft") == [0.5, None, 0]
+    assert step_targets(trace, "hard", after_error=True) == [1, None, 0, 1]
+    assert step_targets(trace, "outcome") == [None, None, None, 0]
 
 
 def test_truncation_drops_whole_steps_and_says_so(tiny_folder, tmp_path):
     trace = Trace(prompt="1", completions=["1 + " * 50] * 4, labels=[True] * 4)
-    summary = train(tiny_folder, [trace], tmp_path, max_steps=1)
+    with pytest.raises(InputError, match=r"2 labels \(50.0%\) lie past the limit of 256 tokens"):
+        train(tiny_folder, [trace], tmp_path / "refused")
+    assert not list(tmp_path.iterdir())
+    summary = train(tiny_folder, [trace], tmp_path / "told", max_steps=1, max_truncated=1)
     assert (summary.labelled_steps, summary.truncated_labels) == (2, 2)
-
-
-def test_a_problem_stays_on_its_side_of_the_split(toy_traces):
-    training, validation = split_by_problem(toy_traces, 0.3)
-    assert 20 < len(validation) < 60
-    assert not {trace.prompt for trace in training} & {trace.prompt for trace in validation}
-    assert all(trace in validation for trace in split_by_problem(toy_traces[50:], 0.3)[1])
+    short = Trace(prompt="1", completions=["2"] * 19, labels=[True] * 19)
+    assert train(tiny_folder, [short, short, trace], tmp_path / "few", max_steps=1).truncated_labels == 2
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_with_no_checkpoint(make_prm, toy_traces, tmp_path):
@@ -152,11 +242,6 @@ def test_a_loss_that_is_not_finite_stops_the_run_with_no_checkpoint(make_prm, to
     assert not list(tmp_path.iterdir())
 
 
-def test_a_rank_s_error_reaches_the_caller(tiny_folder, tmp_path):
-    with pytest.raises(InputError, match="no labelled step"):
-        train(tiny_folder, [Trace(prompt="1", completions=["2"], labels=[None])], tmp_path, nproc=2)
-
-
 def test_metrics_reach_wandb(tiny_folder, toy_traces, tmp_path, monkeypatch):
     import wandb
 
@@ -165,7 +250,8 @@ def test_metrics_reach_wandb(tiny_folder, toy_traces, tmp_path, monkeypatch):
     train_prm(tiny_folder, toy_traces, TrainConfig(max_steps=2), Job("Train", tmp_path / "out", 0, "project"))
     wandb.teardown()
     (record,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    assert b"computed_tokens" in record.read_bytes()
+    for key in ("loss", "accuracy", "grad_norm", "tokens_per_second", "saved_tokens", "memory_mb"):
+        assert key.encode() in record.read_bytes() and metrics(tmp_path / "out")[-1][key] > 0
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 8}], ids=["full", "lora"])
@@ -173,7 +259,7 @@ def test_a_warm_start_teaches_solutions_and_writes_an_ordinary_folder(tiny_folde
     (problem,) = problems = arithmetic.generate(1, seed=0)
     config = WarmStartConfig(lr=1e-2, max_steps=200, lora=lora)
     sampling = SamplingConfig(max_new_tokens=40)
-    warm_start(tiny_folder, problems, [], config, sampling, Job("Warm", tmp_path))
+    WarmStart(tiny_folder, [], config, sampling).train(problems, Job("Warm", tmp_path))
     ((completion,),) = LocalPolicy.load(tmp_path, sampling).generate([Request(problem.prompt, greedy=True)])
     assert (completion.text, completion.finish_reason) == (problem.solution, "stop")
 
@@ -182,6 +268,6 @@ def test_a_warm_start_stops_at_its_target(tiny_folder, tmp_path):
     problems = arithmetic.generate(1, seed=0)
     config = WarmStartConfig(lr=1e-2, max_steps=500, target_accuracy=0.5, check_every=10)
     sampling = SamplingConfig(max_new_tokens=40)
-    summary = warm_start(tiny_folder, problems, problems * 64, config, sampling, Job("Warm", tmp_path))
+    summary = WarmStart(tiny_folder, problems * 64, config, sampling).train(problems, Job("Warm", tmp_path))
     assert summary.updates < 200
     assert 0.5 <= summary.validation_accuracy < 0.8

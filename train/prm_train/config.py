@@ -1,42 +1,74 @@
 """Settings of training and self-play. Importing this needs no torch."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from prm.labelling.config import LabelConfig
-from prm.model.config import HeadConfig, LoraConfig
+from prm.model.config import HeadConfig, ImportConfig, LoraConfig
 from prm.settings import Settings
+
+Loss = Literal["hard", "soft", "pairwise", "outcome"]
 
 
 class EngineConfig(Settings):
     lr: float = Field(1e-5, gt=0)
     warmup: float = Field(0.05, ge=0, le=1, description="share of the updates")
-    schedule: Literal["constant", "cosine"] = "cosine"
+    schedule: Literal["constant", "cosine", "linear"] = "cosine"
     weight_decay: float = Field(0.0, ge=0)
-    clip_norm: float = Field(1.0, gt=0)
+    clip_norm: float = Field(1.0, ge=0, description="0 does not clip")
     micro_batch_tokens: int = Field(4096, ge=1, description="bounds memory; does not change the update")
+    gradient_checkpointing: bool = False
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
+        "auto", description="bf16 on a GPU that has it"
+    )
     zero: Literal[0, 1, 2, 3] = 0
+    offload: Literal["none", "optimizer", "all"] = Field("none", description="what moves to the CPU's memory")
+    deepspeed: str | None = Field(None, description="a DeepSpeed JSON file")
     lora: LoraConfig | None = None
 
 
 class FitConfig(EngineConfig):
     """Training on a fixed data set."""
 
-    batch_size: int = Field(32, ge=1, description="traces in one update, over all ranks")
+    batch_size: int = Field(32, ge=1, description="the most traces in one update, over all ranks")
+    batch_tokens: int | None = Field(None, ge=1, description="the most tokens in one update")
     # Training ends at whichever limit comes first; with neither, after one epoch.
     epochs: int | None = Field(None, ge=1)
     max_steps: int | None = Field(None, ge=1)
     nproc: int = Field(1, ge=1)
+    save_minutes: float = Field(10, gt=0, description="between the states that a run can resume from")
+    save_every: int | None = Field(None, ge=1, description="and also every so many updates")
 
 
-class TrainConfig(FitConfig):
+class ClassWeights(Settings):
+    right: float = Field(1.0, gt=0)
+    wrong: float = Field(1.0, gt=0)
+
+
+class TrainConfig(FitConfig, ImportConfig):
+    model: str | None = Field(None, description="what to start from; in `prm run`, by default the policy")
     head: HeadConfig | None = Field(None, description="by default the checkpoint's own, or else linear")
-    labels: Literal["hard", "soft"] = "hard"
+    head_only: bool = False
+    loss: Loss = "hard"
+    class_weights: ClassWeights | Literal["balanced"] = ClassWeights()
     after_error: bool = Field(False, description="also train on labels after a trace's first error")
     lm_loss_weight: float = Field(1.0, ge=0, description="of the likelihood head, on correct traces")
-    validation: float = Field(0.1, ge=0, lt=1, description="share of problems that set the threshold")
+    max_tokens: int | None = Field(None, ge=2, description="of a trace; at most the model's context")
+    max_truncated: float = Field(0.05, ge=0, le=1, description="share of the labels that may be cut off")
+    validation: float = Field(0.1, ge=0, lt=1, description="share of the problems")
+    max_validation: int = Field(2000, ge=1, description="traces; the rest of that share is trained on")
+    eval_every: int | None = Field(None, ge=1, description="by default a tenth of the run, and 50 at least")
+    keep: Literal["best_loss", "best_f1", "last"] = "best_loss"
     carry_to: str | None = Field(None, description="a file of right solutions, in the style to be scored")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.head_only and self.lora:
+            raise ValueError("head_only trains no adapter: set lora=null")
+        if self.loss == "pairwise" and self.class_weights != ClassWeights():
+            raise ValueError("a pair holds one step of each class, so class_weights do not apply")
+        return self
 
 
 class WarmStartConfig(FitConfig):

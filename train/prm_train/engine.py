@@ -1,68 +1,111 @@
 """The one DeepSpeed loop. Every objective takes its updates here."""
 
 import math
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any, Generic
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from prm.errors import PRMError
+from prm.errors import InputError, PRMError
 from prm.model.backbone import Backbone
+from prm.model.loading import default_device
+from prm.model.precision import weight_dtype
 from prm_kernels import TreePlan
+from prm_train.batches import micro_batches
 from prm_train.config import EngineConfig
-from prm_train.objectives.base import E, Objective
+from prm_train.deepspeed_json import deepspeed_json
+from prm_train.objectives.base import E, Example, Objective, T
 from prm_train.ranks import join_ranks
+
+PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+
+def training_dtype(config: EngineConfig) -> torch.dtype:
+    return weight_dtype(config.precision, default_device())
 
 
 class Engine(Generic[E]):
+    """Every rank makes the same calls with the same whole batches, and computes its share of them."""
+
     def __init__(self, objective: Objective[E], config: EngineConfig, updates: int) -> None:
         self._deepspeed = join_ranks()
-        self.objective = objective
-        self.config = config
-        self._backbone = next(module for module in objective.modules() if isinstance(module, Backbone))
+        self.objective, self.config, self.updates = objective, config, updates
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
         self.updates_done = 0
-        optimizer = torch.optim.AdamW(
-            [parameter for parameter in objective.parameters() if parameter.requires_grad],
-            lr=config.lr,
-            weight_decay=config.weight_decay,
-            fused=True,
-        )
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: lr_factor(config, done, updates))
-        self._engine, *_ = self._deepspeed.initialize(
-            model=objective, optimizer=optimizer, lr_scheduler=schedule, config=_deepspeed_config(config)
-        )
+        self._backbone = next(module for module in objective.modules() if isinstance(module, Backbone))
+        if (device := default_device()).type != "cpu":
+            objective.to(device)
+            self._backbone.verify()  # attention and the kernels take other paths here
+        _disable_dropout(objective)
+        if config.gradient_checkpointing and any(p.requires_grad for p in self._backbone.parameters()):
+            self._backbone.model.activation_checkpointing_enable()
+        self._engine = self._start()
         self._engine.train()
 
     def update(self, batch: Sequence[E]) -> dict[str, float]:
-        """One optimiser step. Every rank passes the same whole batch, and computes its share of it."""
-        totals = self.objective.totals(batch)
-        lengths = [sum(map(len, example.segments)) for example in batch]
-        budget = min(self.config.micro_batch_tokens, math.ceil(sum(lengths) / self.world))
-        groups = list(self._backbone.batches([example.segments for example in batch], budget))
-        sums = torch.zeros(2, device=self._engine.device)
-        for first in range(0, len(groups), self.world):
-            # Ranks must run the same modules equally often, so one with nothing to do runs at weight zero.
-            busy = first + self.rank < len(groups)
-            examples = [batch[i] for i in groups[first + self.rank]] if busy else batch[:1]
-            plan = TreePlan([example.segments for example in examples], self._engine.device)
-            plan.longest = max(lengths)  # it decides between tree and padding, and ranks must agree
-            loss = self._engine(plan, examples, totals) * busy
-            self._engine.backward(loss * self.world)  # DeepSpeed averages over ranks; we want the sum
-            sums[0] += loss.detach()
-            sums[1] += sum(self._backbone.costs(plan)) * busy
+        """One optimiser step, and its metrics."""
+        start, totals, device = time.perf_counter(), self.objective.totals(batch), self._engine.device
+        sums = {"computed_tokens": torch.zeros((), device=device)}
+        for numbers, plan, busy in self._plans(batch):
+            shares = self._engine(partial(self.objective.shares, plan, [batch[i] for i in numbers], totals))
+            self._engine.backward(shares["loss"] * busy * self.world)  # DeepSpeed averages; we want the sum
+            for name, share in (shares | {"computed_tokens": sum(self._backbone.costs(plan))}).items():
+                sums[name] = sums.get(name, 0) + torch.as_tensor(share, device=device).detach() * busy
+        values = torch.stack(list(sums.values()))
         if self.world > 1:
-            dist.all_reduce(sums)
-        total_loss, computed = sums.tolist()
-        if not math.isfinite(total_loss):
-            raise PRMError(f"The loss is {total_loss} at update {self.updates_done + 1}. Try a lower lr.")
-        lr = self._engine.get_lr()[0]
+            dist.all_reduce(values)
+        row = dict(zip(sums, values.tolist(), strict=True)) | {"lr": self._engine.get_lr()[0]}
+        self._require_finite("loss", row["loss"])
         self._engine.step()
+        # In fp16 an overflow is how the loss scale is found, and DeepSpeed skips that step.
+        if self._engine.was_step_applied() or not self._engine.fp16_enabled():
+            norm = self._engine.get_global_grad_norm() if self._engine.was_step_applied() else math.nan
+            row["grad_norm"] = math.nan if norm < 0 else float(norm)  # ZeRO reports a NaN as -1
+            self._require_finite("gradient's norm", row["grad_norm"])
         self.updates_done += 1
-        return {"loss": total_loss, "lr": lr, "tokens": sum(lengths), "computed_tokens": int(computed)}
+        tokens = sum(len(segment) for example in batch for trace in example.traces for segment in trace)
+        computed = round(row.pop("computed_tokens"))
+        return row | {
+            "tokens": tokens,
+            "computed_tokens": computed,
+            "saved_tokens": tokens - computed,
+            "tokens_per_second": round(tokens / (time.perf_counter() - start), 1),
+            "memory_mb": _memory() // 2**20,
+        }
+
+    @torch.no_grad()
+    def read(self, batch: Sequence[Example], reading: Callable[[TreePlan], list[T]]) -> list[T]:
+        """What `reading` gives for each trace, on every rank. Nothing is learned."""
+        mine: dict[int, T] = {}
+        self._engine.eval()
+        for numbers, plan, busy in self._plans(batch):
+            results = self._engine(partial(reading, plan))
+            mine.update(zip(numbers, results, strict=True) if busy else ())
+        self._engine.train()
+        parts = [mine] * self.world
+        if self.world > 1:
+            dist.all_gather_object(parts, mine)
+        merged = {number: result for part in parts for number, result in part.items()}
+        return [merged[number] for number in range(len(batch))]
+
+    def save_state(self, folder: Path) -> None:
+        """Trained weights, optimiser and schedule; each rank writes its own part."""
+        self._engine.save_checkpoint(str(folder), "ranks", save_latest=False, exclude_frozen_parameters=True)
+
+    def load_state(self, folder: Path) -> None:
+        try:
+            loaded, _ = self._engine.load_checkpoint(str(folder), "ranks", load_module_strict=False)
+            assert loaded, "its files are missing"
+        except Exception as error:  # of zip, pickle or DeepSpeed
+            raise PRMError(f"Cannot resume from {folder}: {error}. Remove it to start afresh.") from None
+        self.updates_done = self._engine.global_steps
 
     @contextmanager
     def whole_weights(self) -> Iterator[None]:
@@ -83,28 +126,75 @@ class Engine(Generic[E]):
         """DeepSpeed's hooks would otherwise keep the model and its optimiser alive for good."""
         self._engine.destroy()
 
+    def _plans(self, batch: Sequence[Example]) -> Iterator[tuple[list[int], TreePlan, bool]]:
+        """This rank's micro-batches. Ranks must run the same modules equally often, so some only act busy."""
+        traces = [example.segments for example in batch]
+        groups = micro_batches(
+            partial(self._backbone.batches, traces), self.config.micro_batch_tokens, self.world
+        )
+        lengths = [max(sum(map(len, trace)) for trace in example.traces) for example in batch]
+        for first in range(0, len(groups), self.world):
+            busy = first + self.rank < len(groups)
+            numbers = groups[first + self.rank] if busy else [lengths.index(min(lengths))]
+            plan = TreePlan([trace for i in numbers for trace in batch[i].traces], self._engine.device)
+            plan.longest = max(lengths)  # it decides between tree and padding, and ranks must agree
+            yield numbers, plan, busy
+
+    def _start(self) -> Any:
+        config = self.config
+        settings = deepspeed_json(config, PRECISIONS[training_dtype(config)], self.updates)
+        adam = partial(torch.optim.AdamW, lr=config.lr, weight_decay=config.weight_decay, fused=True)
+        factor = partial(lr_factor, config, updates=self.updates)
+        schedule = partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=factor)
+        try:
+            engine, *_ = self._deepspeed.initialize(
+                model=self.objective,
+                model_parameters=[p for p in self.objective.parameters() if p.requires_grad],
+                optimizer=None if "optimizer" in settings else adam,
+                lr_scheduler=None if "scheduler" in settings else schedule,
+                config=settings,
+            )
+        except (ValueError, AssertionError, TypeError, AttributeError) as error:
+            raise InputError(f"DeepSpeed refuses {config.deepspeed or 'these settings'}: {error}") from None
+
+        if config.zero == 0:
+            engine.basic_optimizer.state.clear()  # in half precision it has counted a step without gradients
+
+        def clip() -> None:
+            parameters = engine.module.parameters()
+            engine._global_grad_norm = nn.utils.clip_grad_norm_(parameters, settings["gradient_clipping"])
+
+        engine.clip_fp32_gradients = clip  # without ZeRO, its own throws the norm away
+        return engine
+
+    def _require_finite(self, name: str, value: float) -> None:
+        if not math.isfinite(value):
+            raise PRMError(f"The {name} is {value} at update {self.updates_done + 1}. Try a lower lr.")
+
 
 def lr_factor(config: EngineConfig, done: int, updates: int) -> float:
-    """A linear warm-up, then constant or a cosine down to a tenth."""
+    """A linear warm-up; then constant, a cosine down to a tenth, or a line down to zero."""
     warmup = round(config.warmup * updates)
     if done < warmup:
         return (done + 1) / warmup
-    if config.schedule == "constant":
-        return 1.0
-    return 0.55 + 0.45 * math.cos(math.pi * (done - warmup) / max(1, updates - warmup))
+    gone = (done - warmup) / max(1, updates - warmup)
+    return {"constant": 1.0, "cosine": 0.55 + 0.45 * math.cos(math.pi * gone), "linear": 1 - gone}[
+        config.schedule
+    ]
 
 
-def _deepspeed_config(config: EngineConfig) -> dict[str, Any]:
-    zero: dict[str, Any] = {"stage": config.zero}
-    if config.zero:
-        # The default buckets reserve 2 GB whatever the model's size.
-        zero |= {"reduce_bucket_size": 2**24, "allgather_bucket_size": 2**24}
-    if config.zero == 3:
-        zero |= {"stage3_param_persistence_threshold": 0, "overlap_comm": False}
-    return {
-        "train_micro_batch_size_per_gpu": 1,
-        # The number of micro-batches follows the tokens, so each step() ends one accumulation.
-        "managed_gradient_accumulation": False,
-        "gradient_clipping": config.clip_norm,
-        "zero_optimization": zero,
-    }
+def _disable_dropout(model: nn.Module) -> None:
+    """With it, an update would depend on how a batch is divided, and a policy would not be what sampled."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        for name, value in list(vars(module).items()):
+            if ("dropout" in name or name == "layerdrop") and isinstance(value, float):
+                setattr(module, name, 0.0)
+
+
+def _memory() -> int:
+    """The peak on this rank's GPU, or else what its process holds."""
+    return (
+        torch.cuda.max_memory_allocated() if torch.cuda.is_available() else psutil.Process().memory_info().rss
+    )

@@ -1,83 +1,156 @@
-"""Training on a fixed data set."""
+"""Training on a fixed data set: update, check, keep the best, and save what a rerun resumes from."""
 
-import math
-import random
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, nullcontext
-from dataclasses import dataclass
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
+from typing import Any, Protocol
 
-from pydantic import BaseModel
-
+from prm.data.files import writing
+from prm.errors import PRMError
 from prm.progress import progress
+from prm_train.batches import batches
 from prm_train.config import FitConfig
 from prm_train.engine import Engine
-from prm_train.metrics import metrics_log
-from prm_train.objectives.base import E, Objective
+from prm_train.folder import TrainingFolder
+from prm_train.job import Job
+from prm_train.metrics import metrics_log, read_metrics
+from prm_train.objectives.base import Objective
+from prm_train.ranks import highest, on_first_rank
+from prm_train.stopping import deferred_signals, stopped_by
+from prm_train.store import Store
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Job:
-    """What one piece of training is called, where it goes, and its seed."""
+class Check:
+    """What a look at held-out data found."""
 
-    title: str
-    out: Path
-    seed: int = 0
-    wandb_project: str | None = None
+    wait: int  # updates until the next
+    metrics: dict[str, float] = field(default_factory=dict)
+    merit: float | None = None  # the weights with the most are kept; without any, the last are
+    facts: dict[str, Any] = field(default_factory=dict)  # for the summary, if these weights are kept
+    enough: bool = False
 
 
-class FitSummary(BaseModel):
-    examples: int
-    updates: int
-    final_loss: float  # the mean of the last tenth of the updates
-    tokens: int
-    computed_tokens: int
+class Learner(Protocol):
+    """A model in training."""
+
+    objective: Objective[Any]
+
+    def first_check(self, updates: int) -> int: ...
+
+    def check(self, engine: Engine[Any]) -> Check:
+        """Called on every rank."""
+
+    def save(self, folder: Path, check: Check) -> None:
+        """Called on rank 0, with the weights whole."""
 
 
 def fit(
-    objective: Objective[E],
-    examples: Sequence[E],
-    config: FitConfig,
-    job: Job,
-    save: Callable[[], None],
-    good_enough: Callable[[Engine[E]], bool] | None = None,
-) -> FitSummary:
-    """Runs on every rank. Rank 0 calls `save` at the end, with the weights whole."""
-    epoch = math.ceil(len(examples) / config.batch_size)
-    updates = min(filter(None, [config.max_steps, (config.epochs or 0) * epoch]), default=epoch)
-    engine = Engine(objective, config, updates)
-    history = []
-    logger = metrics_log(job.out, job.title, job.wandb_project) if engine.rank == 0 else nullcontext(None)
-    with closing(engine), logger as log, progress(job.title, updates) as bar:
-        for batch in islice(batches(examples, config.batch_size, job.seed), updates):
-            history.append(engine.update(batch))
-            if log:
-                log({"update": len(history), **history[-1]})
-            bar.advance(note=f"loss {history[-1]['loss']:.3f}")
-            if good_enough and good_enough(engine):
-                bar.stop_early()
-                break
+    start: Callable[[], Learner], examples: Store[Any], facts: dict[str, Any], config: FitConfig, job: Job
+) -> None:
+    """Runs on every rank, and finishes the folder. `facts` about the data go into its summary."""
+    folder, learner = TrainingFolder(job.out), start()
+    updates = sum(1 for _ in batches(examples.index, config, job.seed))
+    with closing(Engine(learner.objective, config, updates)) as engine, _advising(folder):
+        next_check = learner.first_check(updates)
+        if saved := folder.latest("update"):
+            engine.load_state(saved.path)
+            next_check = saved.note["next_check"]
+            log.warning("Resuming after update %d of %d.", saved.update, updates)
+        saved_at, done = time.monotonic(), engine.updates_done
+        metrics = metrics_log(job, done, folder.record) if engine.rank == 0 else nullcontext(lambda _: None)
+        with metrics as record, examples.open() as take, progress(job.title, updates) as bar:
+            bar.advance(done)
+            with deferred_signals() as received:
+                for numbers in islice(batches(examples.index, config, job.seed), done, None):
+                    row, done = engine.update(take(numbers)), engine.updates_done
+                    check = _check(learner, engine) if done in (next_check, updates) else None
+                    record({"update": done, **row, **(check.metrics if check else {})})
+                    bar.advance(note=f"loss {row['loss']:.3f}")
+                    if check:
+                        next_check, last = done + check.wait, check.enough or done == updates
+                        _keep_if_best(learner, engine, folder, check, last)
+                        if last:
+                            break
+                    late = time.monotonic() - saved_at > 60 * config.save_minutes
+                    stop, late_anywhere = highest(received[0] if received else 0, late)
+                    if stop or late_anywhere or done % (config.save_every or updates) == 0:
+                        _save_state(engine, folder, {"next_check": next_check})
+                        saved_at = time.monotonic()
+                    if stop:
+                        log.warning("Stopped after update %d. The same command goes on from there.", done)
+                        raise stopped_by(stop)
+            bar.stop_early()
+    on_first_rank(writing(folder.path)(lambda: folder.finish(facts | _summary(folder, examples, done))))
+    if stop := highest(received[0] if received else 0)[
+        0
+    ]:  # too late for this training, but not for what follows
+        raise stopped_by(stop)
+
+
+def _check(learner: Learner, engine: Engine[Any]) -> Check:
+    check = learner.check(engine)
+    return on_first_rank(lambda: check)  # ranks that sample may not find the very same
+
+
+def _keep_if_best(
+    learner: Learner, engine: Engine[Any], folder: TrainingFolder, check: Check, last: bool
+) -> None:
+    def better() -> bool:
+        best = folder.latest("best")
+        if best and best.update >= engine.updates_done:
+            return False  # a resumed run has been here before
+        if check.merit is None:
+            return last
+        return best is None or best.note["merit"] is None or check.merit > best.note["merit"]
+
+    def save() -> None:
+        with writing(folder.path):
+            learner.save(folder.draft, check)
+            folder.commit("best", engine.updates_done, {"merit": check.merit, "facts": check.facts})
+
+    if on_first_rank(better):
         with engine.whole_weights():
-            if engine.rank == 0:
-                save()
-    return FitSummary(
-        examples=len(examples),
-        updates=len(history),
-        final_loss=fmean(row["loss"] for row in history[-max(1, len(history) // 10) :]),
-        tokens=int(sum(row["tokens"] for row in history)),
-        computed_tokens=int(sum(row["computed_tokens"] for row in history)),
-    )
+            on_first_rank(save)
 
 
-def batches(examples: Sequence[E], size: int, seed: int) -> Iterator[list[E]]:
-    """Shuffled epochs without end. A problem's examples stay together, so that they share their prefixes."""
-    by_prompt: dict[tuple[int, ...], list[E]] = {}
-    for example in examples:
-        by_prompt.setdefault(tuple(example.segments[0]), []).append(example)
-    groups, rng = list(by_prompt.values()), random.Random(seed)
-    while True:
-        rng.shuffle(groups)
-        epoch = [example for group in groups for example in group]
-        yield from (epoch[start : start + size] for start in range(0, len(epoch), size))
+def _save_state(engine: Engine[Any], folder: TrainingFolder, note: dict[str, Any]) -> None:
+    with writing(folder.path):
+        engine.save_state(folder.draft)
+    on_first_rank(writing(folder.path)(lambda: folder.commit("update", engine.updates_done, note)))
+
+
+@contextmanager
+def _advising(folder: TrainingFolder) -> Iterator[None]:
+    """Adds to an error what is safe on the disk."""
+    try:
+        yield
+    except PRMError as error:
+        saved, best = folder.latest("update"), folder.latest("best")
+        kept = (
+            [f"the state after update {saved.update}, which the same command resumes from"] if saved else []
+        )
+        kept += [f"the best model so far, in {best.path}"] if best else []
+        raise (type(error)(f"{error} Intact: {'; '.join(kept)}.") if kept else error) from None
+
+
+def _summary(folder: TrainingFolder, examples: Store[Any], updates: int) -> dict[str, Any]:
+    best = folder.latest("best")
+    assert best
+    rows = [(row["loss"], row["tokens"], row["computed_tokens"]) for row in read_metrics(folder.path)]
+    losses, tokens, computed = zip(*rows, strict=True)
+    return best.note["facts"] | {
+        "examples": examples.index.examples,
+        "updates": updates,
+        "kept_update": best.update,
+        "final_loss": fmean(losses[-max(1, updates // 10) :]),
+        "tokens": sum(tokens),
+        "computed_tokens": sum(computed),
+    }

@@ -2,34 +2,64 @@
 
 import json
 import os
+import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
+from prm.data.files import writing
 from prm.errors import InputError
+from prm_train.job import Job
+
+METRICS_FILE = "metrics.jsonl"
 
 Log = Callable[[Mapping[str, float]], None]
 
 
 @contextmanager
-def metrics_log(folder: Path, name: str, wandb_project: str | None) -> Iterator[Log]:
-    folder.mkdir(parents=True, exist_ok=True)
+def metrics_log(job: Job, kept: int = 0, record: Mapping[str, Any] | None = None) -> Iterator[Log]:
+    """Goes on after the first `kept` rows. A training's `record` gives wandb its settings and its run."""
+    path = job.out / METRICS_FILE
     with ExitStack() as stack:
-        file = stack.enter_context((folder / "metrics.jsonl").open("w", encoding="utf-8"))
-        run = None
-        if wandb_project:
-            import wandb
-
-            # Its crash reports would go to an address that the user never gave.
-            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-            try:
-                run = stack.enter_context(wandb.init(project=wandb_project, name=name, reinit="create_new"))
-            except wandb.Error as error:
-                raise InputError(f"wandb_project is set, but wandb did not start: {error}") from None
+        with writing(path):
+            job.out.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(path.open("ab+", buffering=0))
+            with path.open("rb") as earlier:
+                file.truncate(sum(len(line) for _, line in zip(range(kept), earlier, strict=False)))
+        run = stack.enter_context(_wandb(job, record or {})) if job.wandb_project else None
 
         def log(values: Mapping[str, float]) -> None:
-            print(json.dumps(values), file=file, flush=True)
+            with writing(path):
+                line = f"{json.dumps(values)}\n".encode()
+                while line:  # a full disk first shows as a short write
+                    line = line[file.write(line) :]
             if run:
                 run.log(dict(values))
 
         yield log
+
+
+def read_metrics(folder: Path) -> Iterator[dict[str, float]]:
+    with (folder / METRICS_FILE).open(encoding="utf-8") as file:
+        yield from map(json.loads, file)
+
+
+def _wandb(job: Job, record: Mapping[str, Any]) -> Any:
+    import wandb
+
+    # Its crash reports would go to an address that the user never gave.
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    try:
+        run = wandb.init(
+            project=job.wandb_project,
+            name=job.title,
+            config=record.get("settings"),
+            id=record.get("id") or secrets.token_hex(4),
+            resume="allow",
+            reinit="create_new",
+        )
+    except wandb.Error as error:
+        raise InputError(f"wandb_project is set, but wandb did not start: {error}") from None
+    run.define_metric("*", step_metric="update")  # a resumed run repeats some
+    return run

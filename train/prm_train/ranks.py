@@ -1,4 +1,4 @@
-"""Starting the ranks of a training job on this machine, and joining them."""
+"""The ranks of a training job: starting them on this machine, or joining a launcher's, and agreeing."""
 
 import atexit
 import gc
@@ -9,36 +9,50 @@ import signal
 import sys
 import tempfile
 import threading
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
+from datetime import timedelta
+from functools import cache
 from multiprocessing.queues import SimpleQueue
 from pathlib import Path
 from types import ModuleType
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessException
 
 from prm.errors import InputError, PRMError
-from prm.progress import console
+from prm.model.loading import default_device
+from prm.progress import show_logs
+from prm_train.launch import launched_ranks
+from prm_train.stopping import deferred_signals, stopped_by
 
 T = TypeVar("T")
 
 # DeepSpeed logs to stdout, which is for results. Saving a model imports it too, so this cannot wait.
 logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
+# ZeRO-3 would repeat this at every update.
+warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
+
+
+def count_ranks(nproc: int) -> int:
+    """Those that a launcher has started, or else `nproc`."""
+    if (ranks := max(launched_ranks(), _connected())) == 1:
+        return nproc
+    if nproc not in (1, int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or ranks)):
+        raise InputError(f"nproc is {nproc}, but the launcher has started another number here. Set nproc=1.")
+    return ranks
 
 
 def run_on_ranks(work: Callable[[], T], nproc: int) -> T:
-    """Run `work` on every rank and return rank 0's result. One rank means this process."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise InputError("Outside launchers are not supported. Start several ranks with --nproc.")
-    if nproc == 1:
+    """Run `work` on every rank and return rank 0's result. One rank, or a launcher's, means this process."""
+    if nproc == 1 or _connected() > 1:
         result = work()
         gc.collect()  # an engine is full of cycles, and the next stage needs its memory
         return result
-    if torch.cuda.is_available() and nproc > torch.cuda.device_count():
-        raise InputError(f"{nproc} ranks were asked for, but there are {torch.cuda.device_count()} GPUs.")
+    _require_devices(nproc)
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         replies = multiprocessing.get_context("spawn").SimpleQueue()
         ranks = torch.multiprocessing.spawn(
@@ -47,49 +61,115 @@ def run_on_ranks(work: Callable[[], T], nproc: int) -> T:
         for process in ranks.processes:
             stack.callback(process.join)
             stack.callback(process.kill)
+        # Rank 0 tells the others, and all save before they end.
+        received = stack.enter_context(deferred_signals(ranks.processes[0].terminate))
         try:
             while not ranks.join():
                 pass
         except ProcessException as error:
-            if replies.empty():
+            if not received and replies.empty():
                 raise PRMError(f"A training rank died: {error}") from None
-        reply = replies.get()
+        reply = None if replies.empty() else replies.get()
     if isinstance(reply, PRMError):
         raise reply
+    if received:
+        raise stopped_by(received[0])
     return cast(T, reply)
+
+
+def on_first_rank(work: Callable[[], T]) -> T:
+    """Rank 0 works while the others wait. All get its result, or its error."""
+    if launched_ranks() > 1 and not dist.is_initialized():
+        _join_launcher()
+    if _connected() == 1:
+        return work()
+    group, reply = _patient_group(), cast(list[Any], [None])
+    if dist.get_rank() == 0:
+        try:
+            reply[0] = work()
+        except PRMError as error:
+            reply[0] = error
+    dist.broadcast_object_list(reply, src=0, group=group)
+    if isinstance(reply[0], PRMError):
+        raise reply[0]
+    return cast(T, reply[0])
+
+
+def highest(*values: int) -> list[int]:
+    """Of each value, over all ranks."""
+    if _connected() == 1:
+        return list(values)
+    tensor = torch.tensor(values, device=default_device())
+    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    return tensor.tolist()
 
 
 def join_ranks() -> ModuleType:
     """DeepSpeed, imported and connected. A process that belongs to no group gets one of its own."""
     if not dist.is_initialized():
-        _connect(0, 1, dist.HashStore())
+        _connect_here(0, 1, dist.HashStore())
+    deepspeed = import_deepspeed()
+    deepspeed.init_distributed(dist.get_backend(), verbose=False)
+    return deepspeed
+
+
+def import_deepspeed() -> ModuleType:
     if not torch.cuda.is_available():
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
     import deepspeed
 
     # On a CPU it would otherwise compile a shared-memory operator: a minute, and a compiler.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    deepspeed.init_distributed(dist.get_backend(), verbose=False)
     return cast(ModuleType, deepspeed)
 
 
-def _connect(rank: int, world: int, store: dist.Store) -> None:
+def _connected() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+@cache
+def _patient_group() -> Any:
+    """Encoding a large data set takes longer than NCCL's ten minutes."""
+    return dist.new_group(timeout=timedelta(hours=12))
+
+
+def _require_devices(ranks: int) -> None:
+    if torch.cuda.is_available() and ranks > (gpus := torch.cuda.device_count()):
+        raise InputError(f"{ranks} ranks were asked for on this machine, but it has {gpus} GPUs.")
+
+
+def _join_launcher() -> None:
+    if os.environ["MASTER_ADDR"] in ("127.0.0.1", "localhost", "::1"):
+        _use_loopback()
+    _require_devices(int(os.environ["LOCAL_RANK"]) + 1)
+    _connect()
+
+
+def _connect_here(rank: int, world: int, store: dist.Store) -> None:
+    os.environ["LOCAL_RANK"] = str(rank)
+    _use_loopback()
+    _connect(store=store, rank=rank, world_size=world)
+
+
+def _use_loopback() -> None:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+
+
+def _connect(**group: Any) -> None:
     if torch.cuda.is_available():
-        torch.cuda.set_device(rank)
-    backend = "nccl" if torch.cuda.is_available() else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world)
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo", **group)
     atexit.register(dist.destroy_process_group)
 
 
 def _rank_main(rank: int, world: int, folder: Path, work: Callable[[], object], replies: SimpleQueue) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its ranks
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    console.quiet = rank > 0
+    show_logs(quiet=rank > 0)
     torch.set_num_threads(max(1, torch.get_num_threads() // world))
     # A file store opens no port.
-    _connect(rank, world, dist.FileStore(str(folder / "store"), world))
+    _connect_here(rank, world, dist.FileStore(str(folder / "store"), world))
     try:
         result = work()
     except PRMError as error:

@@ -1,129 +1,143 @@
 """Training a PRM on labelled traces."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import replace
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
-import torch
-
-from prm.data.files import atomic, require_new
-from prm.data.records import Trace, prompt_text
-from prm.errors import InputError
-from prm.evaluation.first_error import FirstErrorMetrics
-from prm.model.checkpoint import Checkpoint
-from prm.model.config import HeadConfig, ModelSpec
-from prm.model.encoder import Encoder
-from prm.model.folders import find_checkpoint, holds_prm
-from prm.model.loading import context_length, load_language_model
-from prm.model.reward_model import RewardModel
-from prm.model.seen import read_seen, write_seen
-from prm.settings import derive_seed
-from prm_train.config import TrainConfig
-from prm_train.fit import FitSummary, Job, fit
+from prm.data.records import Trace
+from prm.evaluation.first_error import FirstErrorMetrics, passing_threshold
+from prm.model.config import ModelSpec
+from prm.model.seen import SEEN_FILE, read_seen, write_seen
+from prm_train import starting_point, validation
+from prm_train.config import ClassWeights, TrainConfig
+from prm_train.course import Course, run_course
+from prm_train.deepspeed_json import settled
+from prm_train.dry_run import dry_run
+from prm_train.engine import Engine
+from prm_train.fit import Check
+from prm_train.job import FitSummary, Job
+from prm_train.objectives.base import Objective
+from prm_train.objectives.pairs import PairObjective
 from prm_train.objectives.steps import StepExample, StepObjective
-from prm_train.ranks import run_on_ranks
-from prm_train.threshold import right_solutions, set_threshold
+from prm_train.ranks import count_ranks
+from prm_train.starting_point import Outline
+from prm_train.step_data import StepEncoder, pair_store
+from prm_train.store import Store
 
 log = logging.getLogger(__name__)
 
 
 class TrainSummary(FitSummary):
-    labelled_steps: int
-    truncated_labels: int  # past the model's context, and so not trained on
-    threshold: float | None = None
+    traces: int
+    validation_traces: int
+    labelled_steps: int  # the validation's too
+    truncated_labels: int  # past the limit on tokens, and so not trained on
+    threshold: float
+    temperature: float
+    validation_loss: float | None = None
     validation: FirstErrorMetrics | None = None  # against the labels that the threshold was fitted to
 
 
-def train_prm(model: str | Path, traces: Sequence[Trace], config: TrainConfig, job: Job) -> TrainSummary:
-    """Start from a language model or an earlier PRM, and write a checkpoint to `job.out`."""
-    require_new(job.out, folder=True)
-    if len(rules := {trace.split for trace in traces} - {"auto"}) > 1:
-        raise InputError(f"The traces were split into steps by different rules: {sorted(rules)}.")
-    training, validation = split_by_problem(traces, config.validation)
-    examples = right_solutions(config.carry_to) if config.carry_to else []
-    with atomic(job.out) as draft:
-        summary = run_on_ranks(partial(_fit, model, training, config, replace(job, out=draft)), config.nproc)
-        summary.threshold, summary.validation = set_threshold(draft, validation, examples)
-        inherited = read_seen(find_checkpoint(model)) if holds_prm(model) else None
-        write_seen(draft, [*(t.prompt for t in traces), *(item.prompt for item in examples)], inherited or ())
+def train_prm(model: str | Path, traces: Iterable[Trace], config: TrainConfig, job: Job) -> TrainSummary:
+    """Start from a language model or a PRM, and write a checkpoint to `job.out`. `traces` is read once."""
+    config = settled(config, count_ranks(config.nproc))
+
+    def prepare(folder: Path) -> Course:
+        return _prepare(model, Outline.of(model, config), traces, config, job.seed, folder)
+
+    summary = TrainSummary(**run_course(model, prepare, config, job))
+    if summary.validation is None:
+        log.warning("The validation traces cannot set a threshold, so it stays %g.", summary.threshold)
     return summary
 
 
-def split_by_problem(traces: Sequence[Trace], share: float) -> tuple[list[Trace], list[Trace]]:
-    """A problem's side depends on its text alone, so retraining never sees a validation problem."""
-    sides: tuple[list[Trace], list[Trace]] = [], []
-    for trace in traces:
-        sides[derive_seed(0, "validation", prompt_text(trace.prompt)) < share * 2**63].append(trace)
-    return sides if sides[0] else (sides[1], [])
+def plan_prm(model: str | Path, traces: Iterable[Trace], config: TrainConfig, seed: int) -> dict[str, Any]:
+    """What `train_prm` would do, found without loading weights."""
+    config = settled(config, count_ranks(config.nproc))
+    outline = Outline.of(model, config)
+    prepare = partial(_prepare, model, outline, traces, config, seed)
+    return dry_run(outline.parameters(config), prepare, config, seed)
 
 
-def step_targets(trace: Trace, soft: bool, after_error: bool = False) -> list[float | None]:
-    """What to train each step towards; by default up to and including the first error."""
-    targets: list[float | None] = []
-    for label, value in zip(trace.labels, trace.values or [None] * len(trace.labels), strict=True):
-        targets.append(value if soft and value is not None else None if label is None else float(label))
-        if label is False and not after_error:
-            break
-    return targets
+@dataclass(frozen=True)
+class _Lesson:
+    """What a rank needs, besides the training examples."""
+
+    model: str | Path
+    spec: ModelSpec
+    config: TrainConfig
+    seed: int
+    weights: ClassWeights
+    held_out: Store[StepExample]
+    right: Store[StepExample] | None  # of `carry_to`
+    seen: Path
 
 
-def _fit(model: str | Path, traces: Sequence[Trace], config: TrainConfig, job: Job) -> TrainSummary:
-    checkpoint = _starting_point(model, traces, config, job.seed)
-    examples, truncated = _examples(checkpoint, traces, config)
-    objective = StepObjective(checkpoint.model, config.lm_loss_weight)
-    summary = fit(objective, examples, config, job, partial(checkpoint.save, job.out))
-    labelled = objective.totals(examples)["steps"]
-    return TrainSummary(**summary.model_dump(), labelled_steps=labelled, truncated_labels=truncated)
+def _prepare(
+    model: str | Path, outline: Outline, traces: Iterable[Trace], config: TrainConfig, seed: int, folder: Path
+) -> Course:
+    encoder = StepEncoder(outline.encoder, outline.limit(config), config)
+    everything = encoder.store(traces, folder / "steps.arrow")
+    right = encoder.right_solutions(config.carry_to, folder / "right.arrow") if config.carry_to else None
+    write_seen(folder, chain(encoder.problem_keys(), read_seen(outline.folder) or ()))
+    training, held_out = everything.split(config.validation, config.max_validation)
+    spec = (
+        outline.spec if encoder.split == "auto" else outline.spec.model_copy(update={"split": encoder.split})
+    )
+    lesson = _Lesson(model, spec, config, seed, encoder.class_weights(), held_out, right, folder / SEEN_FILE)
+    return Course(
+        examples=pair_store(training, folder / "pairs.arrow") if config.loss == "pairwise" else training,
+        digest=everything.digest() + (right.digest() if right else ""),
+        facts={
+            "traces": encoder.traces,
+            "validation_traces": held_out.index.examples,
+            "labelled_steps": encoder.labelled,
+            "truncated_labels": encoder.truncated,
+        },
+        start=partial(_Learner, lesson),
+    )
 
 
-def _starting_point(model: str | Path, traces: Sequence[Trace], config: TrainConfig, seed: int) -> Checkpoint:
-    if holds_prm(model):
-        checkpoint = Checkpoint.load(find_checkpoint(model))
-        if config.head not in (None, checkpoint.spec.head):
-            raise InputError(f"train.head is ({config.head}), but {model} has ({checkpoint.spec.head}).")
-    else:
-        language_model, tokenizer = load_language_model(model)
-        head = config.head or HeadConfig()
-        checkpoint = Checkpoint(RewardModel(language_model, head), tokenizer, ModelSpec(head=head))
-    if rule := next((trace.split for trace in traces if trace.split != "auto"), None):
-        checkpoint.spec = checkpoint.spec.model_copy(update={"split": rule})
-    torch.manual_seed(seed)
-    language_model = checkpoint.model.backbone.model
-    if config.lora and checkpoint.adapter is None:
-        from prm.model.lora import add_lora  # peft takes seconds to import
-
-        checkpoint.adapter = add_lora(language_model, config.lora)
-    elif config.lora and config.lora.rank != (rank := checkpoint.adapter.active_peft_config.r):
-        raise InputError(
-            f"train.lora.rank is {config.lora.rank}, but the adapter in {model} has rank {rank}."
+class _Learner:
+    def __init__(self, lesson: _Lesson) -> None:
+        self.lesson, config = lesson, lesson.config
+        self.checkpoint = starting_point.load(lesson.model, lesson.spec, config, lesson.seed)
+        self.objective: Objective[Any] = (
+            PairObjective(self.checkpoint.model)
+            if config.loss == "pairwise"
+            else StepObjective(self.checkpoint.model, config.lm_loss_weight, lesson.weights)
         )
-    output = language_model.get_output_embeddings()
-    if (
-        checkpoint.spec.head.kind == "linear"
-        and output.weight is not language_model.get_input_embeddings().weight
-    ):
-        output.requires_grad_(False)  # unused, so it needs no optimiser state
-    return checkpoint
 
+    def first_check(self, updates: int) -> int:
+        return self.lesson.config.eval_every or max(50, updates // 10)
 
-def _examples(
-    checkpoint: Checkpoint, traces: Sequence[Trace], config: TrainConfig
-) -> tuple[list[StepExample], int]:
-    encoder = Encoder(checkpoint.tokenizer, checkpoint.spec.template)
-    limit = context_length(checkpoint.model.backbone.model)
-    examples, truncated = [], 0
-    for trace in traces:
-        targets = step_targets(trace, config.labels == "soft", config.after_error)
-        segments = encoder.encode(trace.prompt, trace.completions[: len(targets)])
-        while targets and (targets[-1] is None or sum(map(len, segments)) > limit):
-            truncated += targets.pop() is not None
-            segments.pop()
-        if targets:
-            examples.append(StepExample(segments, targets, correct=trace.first_error is None))
-    if truncated:
-        log.warning("%d labels lie past the model's context of %d tokens, and are dropped.", truncated, limit)
-    if not examples:
-        raise InputError("There is no labelled step to train on.")
-    return examples, truncated
+    def check(self, engine: Engine[Any]) -> Check:
+        lesson, model, config = self.lesson, self.checkpoint.model, self.lesson.config
+        readings = validation.read(engine, model, lesson.held_out)
+        metrics = validation.losses(readings, config.loss == "pairwise", lesson.weights)
+        loss = metrics.get("validation_loss")
+        # A threshold belongs to its temperature, so both change or neither does.
+        facts = lesson.spec.model_dump(include={"threshold", "temperature"}) | {"validation_loss": loss}
+        temperature = validation.fit_temperature(*readings.labelled) or lesson.spec.temperature
+        if fitted := validation.best_threshold(readings, temperature):
+            threshold, found = fitted
+            if lesson.right and found.clean_accuracy:
+                scores = validation.read(engine, model, lesson.right).scores(temperature)
+                threshold = passing_threshold(scores, found.clean_accuracy)
+            facts |= {"threshold": threshold, "temperature": temperature, "validation": found.model_dump()}
+            metrics["validation_f1"] = found.f1 or 0.0
+        elif lesson.spec.threshold == 0.5:  # which means the same at any temperature
+            facts["temperature"] = temperature
+        merits = {"best_loss": None if loss is None else -loss, "best_f1": metrics.get("validation_f1")}
+        return Check(self.first_check(engine.updates), metrics, merits.get(config.keep), facts)
+
+    def save(self, folder: Path, check: Check) -> None:
+        fitted = {key: check.facts[key] for key in ("threshold", "temperature")}
+        self.checkpoint.spec = self.lesson.spec.model_copy(update=fitted)
+        self.checkpoint.save(folder)
+        shutil.copyfile(self.lesson.seen, folder / SEEN_FILE)

@@ -1,94 +1,118 @@
 """Fine-tuning a policy on worked solutions."""
 
+import hashlib
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from prm.data.files import atomic, require_new
+from transformers import PreTrainedModel
+
 from prm.data.records import Problem
 from prm.errors import InputError
 from prm.model.encoder import text_ids
-from prm.model.loading import context_length
+from prm.model.loading import context_length, load_skeleton, load_tokenizer
 from prm.policies.base import SamplingConfig
 from prm.policies.samples import Solver, accuracy
 from prm.policies.tokens import PolicyCodec, end_ids
 from prm.verifiers.named import MATH, open_verifier
 from prm_train.config import WarmStartConfig
+from prm_train.course import Course, run_course
+from prm_train.deepspeed_json import settled
+from prm_train.dry_run import dry_run
 from prm_train.engine import Engine
-from prm_train.fit import FitSummary, Job, fit
-from prm_train.objectives.base import Example
+from prm_train.fit import Check
+from prm_train.job import FitSummary, Job
+from prm_train.objectives.base import Example, Objective
 from prm_train.objectives.sft import SFTObjective
 from prm_train.policy import TrainedPolicy
-from prm_train.ranks import run_on_ranks
+from prm_train.ranks import count_ranks
+from prm_train.store import Store, problem_number
 
 
 class WarmStartSummary(FitSummary):
-    validation_accuracy: float | None  # at the last check
+    validation_accuracy: float | None = None  # of the weights that were written
 
 
-def warm_start(
-    model: str | Path,
-    problems: Sequence[Problem],
-    validation: Sequence[Problem],
-    config: WarmStartConfig,
-    sampling: SamplingConfig,
-    job: Job,
-    verifier: str = MATH,
-) -> WarmStartSummary:
-    """Write the fine-tuned policy to `job.out`. `validation` decides when `target_accuracy` is reached."""
-    require_new(job.out, folder=True)
-    if unsolved := sum(not problem.solution for problem in problems):
-        raise InputError(f"A warm start needs worked solutions, but {unsolved} problems have no `solution`.")
-    if config.target_accuracy and not validation:
-        raise InputError("warm_start.target_accuracy needs validation problems: set problems.validation.")
-    with atomic(job.out) as draft:
-        work = partial(_fit, model, problems, validation, config, sampling, replace(job, out=draft), verifier)
-        return run_on_ranks(work, config.nproc)
+class WarmStart:
+    """`validation` decides when `target_accuracy` is reached."""
+
+    def __init__(
+        self,
+        model: str | Path,
+        validation: Sequence[Problem],
+        config: WarmStartConfig,
+        sampling: SamplingConfig,
+        verifier: str = MATH,
+    ) -> None:
+        if config.target_accuracy and not validation:
+            raise InputError("warm_start.target_accuracy needs validation problems: set problems.validation.")
+        with open_verifier(verifier):  # a wrong name should not wait for the first check
+            pass
+        self.model, self.validation, self.sampling, self.verifier = model, validation, sampling, verifier
+        self.config = settled(config, count_ranks(config.nproc))
+
+    def train(self, problems: Iterable[Problem], job: Job) -> WarmStartSummary:
+        """Write the fine-tuned policy to `job.out`."""
+        prepare = partial(self._prepare, problems, job.seed)
+        return WarmStartSummary(**run_course(self.model, prepare, self.config, job))
+
+    def plan(self, problems: Iterable[Problem], seed: int) -> dict[str, Any]:
+        """What `train` would do, found without loading weights."""
+        skeleton = load_skeleton(self.model)
+        if self.config.lora:
+            from prm.model.lora import add_lora  # peft takes seconds to import
+
+            add_lora(skeleton, self.config.lora)
+        return dry_run(skeleton, partial(self._prepare, problems, seed), self.config, seed)
+
+    def _prepare(self, problems: Iterable[Problem], seed: int, folder: Path) -> Course:
+        examples = self._examples(load_skeleton(self.model), problems)
+        store = Store.write(folder / "solutions.arrow", Example, examples)
+        if not store.index.examples:
+            raise InputError("No problem is left to train on. Lower problems.validation.")
+        held_out = hashlib.sha256(repr(self.validation).encode()).hexdigest()[:16]
+        return Course(store, store.digest() + held_out, {}, partial(_Learner, self, seed))
+
+    def _examples(self, model: PreTrainedModel, problems: Iterable[Problem]) -> Iterator[tuple[int, Example]]:
+        tokenizer, limit = load_tokenizer(self.model), context_length(model)
+        codec, end = PolicyCodec(tokenizer), end_ids(model, tokenizer)[:1]
+        for number, problem in enumerate(problems, 1):
+            if not problem.solution:
+                raise InputError(
+                    f"A warm start needs worked solutions, but problem {number} has no `solution`."
+                )
+            segments = [codec.prompt_ids(problem.prompt), text_ids(tokenizer, problem.solution) + end]
+            if (length := sum(map(len, segments))) > limit:
+                raise InputError(
+                    f"Problem {number} and its solution have {length} tokens; the model reads {limit}."
+                )
+            yield problem_number(problem.prompt), Example(segments)
 
 
-def _fit(
-    model: str | Path,
-    problems: Sequence[Problem],
-    validation: Sequence[Problem],
-    config: WarmStartConfig,
-    sampling: SamplingConfig,
-    job: Job,
-    verifier_name: str,
-) -> WarmStartSummary:
-    policy = TrainedPolicy(model, config.lora, job.seed, sampling if config.target_accuracy else None)
-    examples = _examples(policy, problems)
-    reached, next_check = None, config.check_every
+class _Learner:
+    def __init__(self, plan: WarmStart, seed: int) -> None:
+        self.plan, self.seed = plan, seed
+        sampling = plan.sampling if plan.config.target_accuracy else None
+        self.policy = TrainedPolicy(plan.model, plan.config, seed, sampling)
+        self.objective: Objective[Any] = SFTObjective(self.policy.backbone)
 
-    def good_enough(engine: Engine[Example]) -> bool:
-        nonlocal reached, next_check
-        if not config.target_accuracy or engine.updates_done < next_check:
-            return False
-        policy.refresh_sampler(engine)
-        reached = accuracy(Solver(policy.sampler, verifier, sampling.split).solve(validation, 1, job.seed))
+    def first_check(self, updates: int) -> int:
+        return self.plan.config.check_every if self.plan.config.target_accuracy else updates
+
+    def check(self, engine: Engine[Any]) -> Check:
+        plan, target = self.plan, self.plan.config.target_accuracy
+        if not target:
+            return Check(wait=1)
+        self.policy.refresh_sampler(engine)
+        with open_verifier(plan.verifier) as verifier:
+            solver = Solver(self.policy.sampler, verifier, plan.sampling.split)
+            reached = accuracy(solver.solve(plan.validation, 1, self.seed))
         # Accuracy can jump twenty points in ten updates, so look more often as the target nears.
-        next_check += math.ceil(config.check_every * (1 - reached / config.target_accuracy))
-        return reached >= config.target_accuracy
+        wait = math.ceil(plan.config.check_every * (1 - reached / target))
+        found = {"validation_accuracy": reached}
+        return Check(wait, metrics=found, facts=found, enough=reached >= target)
 
-    with open_verifier(verifier_name) as verifier:
-        save = partial(policy.save, job.out)
-        summary = fit(SFTObjective(policy.backbone), examples, config, job, save, good_enough)
-    return WarmStartSummary(**summary.model_dump(), validation_accuracy=reached)
-
-
-def _examples(policy: TrainedPolicy, problems: Sequence[Problem]) -> list[Example]:
-    codec, end = PolicyCodec(policy.tokenizer), end_ids(policy.model, policy.tokenizer)[:1]
-    limit = context_length(policy.model)
-    examples = []
-    for number, problem in enumerate(problems, 1):
-        prompt, response = (
-            codec.prompt_ids(problem.prompt),
-            text_ids(policy.tokenizer, problem.solution or ""),
-        )
-        if (length := len(prompt) + len(response) + len(end)) > limit:
-            raise InputError(
-                f"Problem {number} and its solution have {length} tokens; the model reads {limit}."
-            )
-        examples.append(Example([prompt, response + end]))
-    return examples
+    def save(self, folder: Path, check: Check) -> None:
+        self.policy.save(folder)

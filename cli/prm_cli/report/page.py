@@ -62,7 +62,7 @@ def _training_charts(trained: dict[str, Path]) -> Iterator[Chart]:
         rows = []
         with suppress(OSError, ValueError), (folder / "metrics.jsonl").open(encoding="utf-8") as file:
             rows = [json.loads(line) for line in file]
-        keys = ("accuracy", "reward") if rows and "round" in rows[0] else ("loss",)
+        keys = ("accuracy", "reward") if rows and "round" in rows[0] else ("loss", "validation_loss")
         lines: dict[str, list[Point]] = {
             key: [(r["update"], r[key]) for r in rows if key in r] for key in keys
         }

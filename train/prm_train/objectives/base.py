@@ -1,7 +1,7 @@
 """The objective seam."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -15,12 +15,18 @@ class Example:
     segments: Segments
 
     @property
+    def traces(self) -> list[Segments]:
+        return [self.segments]
+
+    @property
     def step_tokens(self) -> int:
         return sum(map(len, self.segments[1:]))
 
 
 E = TypeVar("E", bound=Example)
+T = TypeVar("T")
 Totals = dict[str, int]
+Shares = dict[str, Tensor]
 
 
 class Objective(nn.Module, ABC, Generic[E]):
@@ -31,5 +37,8 @@ class Objective(nn.Module, ABC, Generic[E]):
         return {"tokens": sum(example.step_tokens for example in batch)}
 
     @abstractmethod
-    def forward(self, plan: TreePlan, examples: Sequence[E], totals: Totals) -> Tensor:
-        """These examples' share of the batch's loss. `plan` holds their segments, in order."""
+    def shares(self, plan: TreePlan, examples: Sequence[E], totals: Totals) -> Shares:
+        """These examples' share of the batch's `loss`, and of other metrics. `plan` holds their traces."""
+
+    def forward(self, work: Callable[[], T]) -> T:
+        return work()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from prm.model.backbone import Backbone
 from prm_kernels import TreePlan
-from prm_train.objectives.base import Example, Objective, Totals
+from prm_train.objectives.base import Example, Objective, Shares, Totals
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,9 @@ class PolicyGradientObjective(Objective[Episode]):
         self.clip = clip
         self.temperature = temperature
 
-    def forward(self, plan: TreePlan, examples: Sequence[Episode], totals: Totals) -> Tensor:
+    def shares(self, plan: TreePlan, examples: Sequence[Episode], totals: Totals) -> Shares:
         _, logprobs = self.backbone(plan, logprobs=True, temperature=self.temperature)
         sampled = logprobs.tokens.new_tensor([value for e in examples for value in e.logprobs])
         advantages = logprobs.tokens.new_tensor([value for e in examples for value in e.advantages])
-        return clipped_loss(logprobs.tokens, sampled, advantages, self.clip).sum() / totals["tokens"]
+        losses = clipped_loss(logprobs.tokens, sampled, advantages, self.clip)
+        return {"loss": losses.sum() / totals["tokens"]}

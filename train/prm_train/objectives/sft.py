@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor
-
 from prm.model.backbone import Backbone
 from prm_kernels import TreePlan
-from prm_train.objectives.base import Example, Objective, Totals
+from prm_train.objectives.base import Example, Objective, Shares, Totals
 
 
 class SFTObjective(Objective[Example]):
@@ -16,6 +14,6 @@ class SFTObjective(Objective[Example]):
         super().__init__()
         self.backbone = backbone
 
-    def forward(self, plan: TreePlan, examples: Sequence[Example], totals: Totals) -> Tensor:
+    def shares(self, plan: TreePlan, examples: Sequence[Example], totals: Totals) -> Shares:
         _, logprobs = self.backbone(plan, logprobs=True)
-        return -logprobs.steps.sum() / totals["tokens"]
+        return {"loss": -logprobs.steps.sum() / totals["tokens"]}

@@ -21,8 +21,9 @@ from prm.progress import progress
 from prm.settings import derive_seed
 from prm.verifiers.base import Verifier
 from prm_train.config import SelfPlayConfig, TrainConfig
+from prm_train.deepspeed_json import settled
 from prm_train.engine import Engine
-from prm_train.fit import Job
+from prm_train.job import Job
 from prm_train.metrics import Log, metrics_log
 from prm_train.objectives.policy_gradient import PolicyGradientObjective
 from prm_train.policy import TrainedPolicy
@@ -63,12 +64,12 @@ class SelfPlay:
         sampling: SamplingConfig,
         job: Job,
     ) -> None:
+        config = settled(config, ranks=1)
         self.problems, self.prm, self.config, self.job = problems, prm, config, job
-        self.policy = TrainedPolicy(policy, config.lora, job.seed, sampling)
+        self.policy = TrainedPolicy(policy, config, job.seed, sampling)
         self.solver = Solver(self.policy.sampler, verifier, sampling.split)
         objective = PolicyGradientObjective(self.policy.backbone, config.clip_ratio, sampling.temperature)
         self.engine = Engine(objective, config, config.rounds * config.updates)
-        objective.eval()  # dropout would make the model differ from the one that sampled
         self._checkpoint = prm.checkpoint
         self._earlier_traces = list(prm.traces)
         self._rng = random.Random(job.seed)
@@ -77,7 +78,7 @@ class SelfPlay:
         """Play every round. Each leaves its policy in `job.out / "policy"`."""
         with (
             closing(self.engine),
-            metrics_log(self.job.out, self.job.title, self.job.wandb_project) as record,
+            metrics_log(self.job) as record,
         ):
             return [self._round(number, record) for number in range(1, self.config.rounds + 1)]
 
@@ -146,11 +147,12 @@ class SelfPlay:
         replay = self._rng.sample(self._earlier_traces, count)
         self._earlier_traces += traces
         training = self.prm.training
-        changes = {
+        changes: dict[str, object] = {
             "max_steps": self.config.retrain_steps,
             "lr": self.config.retrain_lr or training.lr,
             "epochs": None,
             "head": None,
+            "keep": "last",
         }
         job = replace(
             self.job,
@@ -158,6 +160,8 @@ class SelfPlay:
             out=self.job.out / f"prm-{number}",
             seed=self._seed("retrain", number),
         )
+        if number > 1:
+            changes |= {"family": None, "separator": None}  # the first round's checkpoint records them
         summary = train_prm(self._checkpoint, traces + replay, training.model_copy(update=changes), job)
         self._checkpoint = job.out
         return summary

@@ -1,0 +1,51 @@
+"""`prm train`."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from prm.data.readers import Reader
+from prm.data.records import Solution, Trace
+from prm.data.steps import SplitRule, split_steps
+from prm.errors import InputError
+from prm_cli.recipe import Recipe
+from prm_cli.stages import job
+from prm_train.config import WarmStartConfig
+from prm_train.reward_model import plan_prm, train_prm
+from prm_train.warm_start import WarmStart
+
+
+def train(args: Namespace, model: str, recipe: Recipe) -> dict[str, Any]:
+    reader = Reader(args.data, recipe.data)
+    traces = (
+        _with_outcomes(reader, recipe.sampling.split) if recipe.train.loss == "outcome" else reader.traces()
+    )
+    work = job(recipe, "Train PRM", args.out, args.overwrite)
+    if args.dry_run:
+        summary = plan_prm(model, traces, recipe.train, work.seed)
+    else:
+        summary = train_prm(model, traces, recipe.train, work).model_dump()
+    return summary | {"skipped_rows": reader.skipped}
+
+
+def fine_tune(args: Namespace, model: str, recipe: Recipe) -> dict[str, Any]:
+    reader, config = Reader(args.data, recipe.data), recipe.warm_start or WarmStartConfig()
+    problems = reader.problems()
+    held_out = list(islice(problems, recipe.problems.validation if config.target_accuracy else 0))
+    tuning = WarmStart(model, held_out, config, recipe.sampling, recipe.verifier)
+    work = job(recipe, "Warm start", args.out, args.overwrite)
+    summary = tuning.plan(problems, work.seed) if args.dry_run else tuning.train(problems, work).model_dump()
+    return summary | {"skipped_rows": reader.skipped}
+
+
+def _with_outcomes(reader: Reader, split: SplitRule) -> Iterator[Trace]:
+    """The outcome loss needs no step labels, so solutions marked `correct` will do."""
+    for record in reader.records():
+        if isinstance(record, Trace):
+            yield record
+        elif not isinstance(record, Solution) or record.correct is None:
+            raise InputError(f"{reader.source} has a row with neither step `labels` nor `correct`.")
+        elif steps := record.steps or split_steps(record.text, split):
+            labels = [None] * len(steps)
+            yield Trace(prompt=record.prompt, completions=steps, labels=labels, correct=record.correct)

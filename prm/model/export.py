@@ -1,0 +1,77 @@
+"""A linear-head PRM as a plain transformers token-classification folder."""
+
+import copy
+import shutil
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForTokenClassification, PreTrainedModel
+
+from prm.data.files import atomic, require_new, writing
+from prm.errors import InputError
+from prm.model.card import model_card
+from prm.model.checkpoint import Checkpoint
+from prm.model.config import ImportConfig, Precision
+from prm.model.families import find_prm
+from prm.model.folders import EXPORT_KEY, read_spec
+from prm.model.precision import weight_dtype
+from prm.model.seen import SEEN_FILE
+
+
+def export(name: str | Path, out: Path, source: ImportConfig, precision: Precision) -> dict[str, object]:
+    """With `auto`, the weights keep the precision that they are stored in."""
+    if precision == "int8":
+        raise InputError("An export is in fp32, bf16 or fp16. int8 is applied when a model is loaded.")
+    require_new(out, folder=True)
+    folder = find_prm(name, source)
+    if own := read_spec(folder):
+        _require_linear(name, own.head.kind)
+    dtype = "auto" if precision == "auto" else weight_dtype(precision, torch.device("cpu"))
+    checkpoint = Checkpoint.load(folder, dtype, source)
+    _require_linear(name, checkpoint.spec.head.kind)
+    merged = checkpoint.adapter is not None
+    checkpoint.merge_adapter()
+    classifier = _classifier(checkpoint)
+    with writing(out), atomic(out) as draft:
+        classifier.save_pretrained(draft)
+        checkpoint.tokenizer.save_pretrained(draft)
+        (draft / "README.md").write_text(model_card(checkpoint, folder, out.resolve().name), encoding="utf-8")
+        if (folder / SEEN_FILE).exists():
+            shutil.copyfile(folder / SEEN_FILE, draft / SEEN_FILE)
+    return {
+        "architecture": type(classifier).__name__,
+        "dtype": str(classifier.dtype).removeprefix("torch."),
+        "merged_adapter": merged,
+        "threshold": checkpoint.spec.threshold,
+    }
+
+
+def _require_linear(name: str | Path, kind: str) -> None:
+    if kind != "linear":
+        raise InputError(
+            f"{name} has the {kind} head, which a token classifier cannot compute. Use it through prm.Scorer "
+            "or `prm serve`, or train with train.head.kind=linear."
+        )
+
+
+@torch.no_grad()
+def _classifier(checkpoint: Checkpoint) -> PreTrainedModel:
+    """Label 0 has the logit 0, so the softmax at label 1 is our sigmoid. The temperature is folded in."""
+    checkpoint.model.backbone.release()
+    language_model, head, spec = checkpoint.model.backbone.model, checkpoint.model.head, checkpoint.spec
+    config = copy.deepcopy(language_model.config)
+    config.id2label, config.label2id = {0: "wrong", 1: "right"}, {"wrong": 0, "right": 1}
+    config.token_classification_bias = True
+    setattr(config, EXPORT_KEY, spec.model_dump() | {"temperature": 1.0, "adapter": False})
+    try:
+        with torch.device("meta"):
+            classifier = AutoModelForTokenClassification.from_config(config)
+    except ValueError:
+        raise InputError(f"Transformers has no token classifier for the type {config.model_type}.") from None
+    setattr(classifier, classifier.base_model_prefix, language_model.base_model)
+    layer = classifier.score if hasattr(classifier, "score") else classifier.classifier
+    weight, bias = torch.stack([0 * head.weight, head.weight]), torch.cat([0 * head.bias, head.bias])
+    layer.weight, layer.bias = (
+        torch.nn.Parameter((part / spec.temperature).to(language_model.dtype)) for part in (weight, bias)
+    )
+    return classifier

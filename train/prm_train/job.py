@@ -1,0 +1,24 @@
+"""What one piece of training is called, where it goes, and what it reports."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel
+
+
+@dataclass(frozen=True)
+class Job:
+    title: str
+    out: Path
+    seed: int = 0
+    wandb_project: str | None = None
+    overwrite: bool = False  # replace another run in `out`
+
+
+class FitSummary(BaseModel):
+    examples: int
+    updates: int
+    kept_update: int  # the one whose weights were written
+    final_loss: float  # the mean of the last tenth of the updates
+    tokens: int
+    computed_tokens: int

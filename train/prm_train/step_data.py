@@ -1,0 +1,152 @@
+"""From labelled traces to the examples that a PRM trains on."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from prm.data.readers import Reader
+from prm.data.records import Problem, Solution, Trace
+from prm.data.steps import SplitRule, split_steps
+from prm.errors import InputError
+from prm.model.encoder import Encoder
+from prm.model.seen import problem_key
+from prm.progress import progress
+from prm_train.config import ClassWeights, Loss, TrainConfig
+from prm_train.objectives.pairs import Pair, pairs
+from prm_train.objectives.steps import StepExample
+from prm_train.store import Store, problem_number
+
+log = logging.getLogger(__name__)
+
+FEWEST_SOLUTIONS = 10
+# In a stored example's `first_error`; None means that the labels do not tell.
+NO_ERROR = -1
+
+
+def step_targets(trace: Trace, loss: Loss, after_error: bool = False) -> list[float | None]:
+    """What to train each step towards; by default up to and including the first error."""
+    if loss == "outcome":
+        told = False if False in trace.labels else None if None in trace.labels else True
+        correct = told if trace.correct is None else trace.correct
+        return [*[None] * (len(trace.labels) - 1), None if correct is None else float(correct)]
+    targets: list[float | None] = []
+    for label, value in zip(trace.labels, trace.values or [None] * len(trace.labels), strict=True):
+        targets.append(
+            value if loss == "soft" and value is not None else None if label is None else float(label)
+        )
+        if label is False and not after_error:
+            break
+    return targets
+
+
+@dataclass
+class StepEncoder:
+    """Turns traces into examples, one at a time, and counts what it met."""
+
+    encoder: Encoder
+    limit: int  # tokens
+    config: TrainConfig
+    split: SplitRule = "auto"
+    traces: int = 0
+    labelled: int = 0
+    truncated: int = 0
+    right: float = 0  # the sum of the targets
+    seen: bytearray = field(default_factory=bytearray)
+
+    def store(self, traces: Iterable[Trace], path: Path) -> Store[StepExample]:
+        store = Store.write(path, StepExample, self._examples(traces))
+        if self.truncated:
+            share = self.truncated / (self.truncated + self.labelled)
+            lost = f"{self.truncated} labels ({share:.1%}) lie past the limit of {self.limit} tokens"
+            if share > self.config.max_truncated:
+                raise InputError(
+                    f"{lost}. Raise train.max_tokens or take a model with a longer context; "
+                    "or, to drop them, raise train.max_truncated (1 allows any share)."
+                )
+            log.warning("%s, and are dropped.", lost)
+        if not self.labelled:
+            raise InputError("There is no labelled step to train on.")
+        return store
+
+    def right_solutions(self, source: str, path: Path) -> Store[StepExample]:
+        """Those of a file that are not marked wrong."""
+
+        def examples() -> Iterator[tuple[int, StepExample]]:
+            for record in Reader(source).records():
+                if steps := self._steps_unless_wrong(record):
+                    segments = self.encoder.encode(record.prompt, steps)
+                    if sum(map(len, segments)) <= self.limit:
+                        self.seen += bytes.fromhex(problem_key(record.prompt))
+                        yield problem_number(record.prompt), StepExample(segments, [None] * len(steps), True)
+
+        store = Store.write(path, StepExample, examples())
+        if (found := store.index.examples) < FEWEST_SOLUTIONS:
+            raise InputError(
+                f"train.carry_to needs {FEWEST_SOLUTIONS} right solutions of at most {self.limit} tokens; "
+                f"{source} has {found}."
+            )
+        return store
+
+    def problem_keys(self) -> Iterator[str]:
+        return (self.seen[start : start + 8].hex() for start in range(0, len(self.seen), 8))
+
+    def class_weights(self) -> ClassWeights:
+        if self.config.class_weights != "balanced":
+            return self.config.class_weights
+        if self.right in (0, self.labelled):
+            raise InputError("train.class_weights is balanced, but the labels are all of one class.")
+        return ClassWeights(
+            right=self.labelled / (2 * self.right), wrong=self.labelled / (2 * (self.labelled - self.right))
+        )
+
+    def _examples(self, traces: Iterable[Trace]) -> Iterator[tuple[int, StepExample]]:
+        with progress("Encode", None) as bar:
+            for trace in traces:
+                if "auto" != trace.split != self.split != "auto":
+                    rules = sorted([trace.split, self.split])
+                    raise InputError(f"The traces were split into steps by different rules: {rules}.")
+                self.split = self.split if trace.split == "auto" else trace.split
+                self.traces += 1
+                if example := self._example(trace):
+                    self.seen += bytes.fromhex(problem_key(trace.prompt))
+                    yield problem_number(trace.prompt), example
+                bar.advance()
+            bar.stop_early()
+
+    def _example(self, trace: Trace) -> StepExample | None:
+        targets = step_targets(trace, self.config.loss, self.config.after_error)
+        segments = self.encoder.encode(trace.prompt, trace.completions[: len(targets)])
+        tokens = sum(map(len, segments))
+        while targets and (targets[-1] is None or tokens > self.limit):
+            self.truncated += targets.pop() is not None
+            tokens -= len(segments.pop())
+        if not targets:
+            return None
+        self.labelled += sum(target is not None for target in targets)
+        self.right += sum(filter(None, targets))
+        error = trace.first_error
+        if error is None:
+            known = NO_ERROR if len(targets) == len(trace.labels) else None
+        else:
+            known = error if error != "unknown" and error < len(targets) else None
+        correct = targets[-1] == 1 if self.config.loss == "outcome" else error is None
+        return StepExample(segments, targets, correct, known)
+
+    def _steps_unless_wrong(self, record: Trace | Solution | Problem) -> list[str]:
+        if isinstance(record, Problem):
+            return split_steps(record.solution or "", self.split)
+        if isinstance(record, Trace):
+            return [] if record.correct is False or False in record.labels else record.completions
+        return [] if record.correct is False else record.steps or split_steps(record.text, self.split)
+
+
+def pair_store(examples: Store[StepExample], path: Path) -> Store[Pair]:
+    found = ((number, pair) for number, problem in enumerate(examples.problems()) for pair in pairs(problem))
+    store = Store.write(path, Pair, found)
+    if not store.index.examples:
+        raise InputError(
+            "train.loss is pairwise, but no right and wrong step follow the same prefix. "
+            "Label several traces for each problem, or use another loss."
+        )
+    return store
