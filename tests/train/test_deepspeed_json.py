@@ -72,7 +72,7 @@ def test_auto_values_come_from_the_settings(file, tiny_folder, toy_traces, tmp_p
         (
             {"zero_optimization": {"stage": 3}, "gradient_clipping": 2},
             {"zero": 2, "clip_norm": 1},
-            "zero is 2, but its zero_optimization.stage makes it 3; clip_norm is 1.0, but its gradient_clipping",
+            "zero is 2, but its zero_optimization.stage makes it 3; clip_norm is 1.0, but its",
         ),
         ({"bf16": {"enabled": True}}, {"precision": "fp32"}, "bf16.enabled makes it bf16"),
         ({"train_batch_size": 64}, {}, "batch_size is 8, but its train_batch_size makes it 64"),

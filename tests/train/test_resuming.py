@@ -9,6 +9,7 @@ import torch
 
 from prm import InputError, PRMError, Scorer
 from prm.data.files import locked
+from prm.progress import console
 from prm_train.engine import Engine
 from prm_train.folder import TrainingFolder
 from prm_train.objectives.steps import StepObjective
@@ -96,6 +97,7 @@ def test_a_kill_at_any_rename_loses_nothing(run, tmp_path, monkeypatch):
 )
 def test_a_full_disk_leaves_the_last_checkpoint(run, tmp_path, monkeypatch, update, room):
     run(tmp_path / "unbroken")
+    monkeypatch.setattr(console, "quiet", True)  # what pytest captures goes to a file too
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     fill = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (room, limits[1]))
     try:

@@ -40,18 +40,17 @@ def test_the_threshold_is_carried_to_wordier_solutions(tiny_folder, toy_traces, 
 
 
 @pytest.mark.parametrize(
-    ("head", "lora", "loss"),
+    ("head", "lora"),
     [
-        *((head, lora, "hard") for head in ("linear", "likelihood") for lora in (None, {"rank": 4})),
-        ("mlp", None, "hard"),
-        ("linear", None, "pairwise"),
+        *((head, lora) for head in ("linear", "likelihood") for lora in (None, {"rank": 4})),
+        ("mlp", None),
     ],
     ids=str,
 )
-def test_it_learns_a_toy_rule(tiny_folder, toy_traces, tmp_path, head, lora, loss):
+def test_it_learns_a_toy_rule(tiny_folder, toy_traces, tmp_path, head, lora):
     head = {"kind": head, "logprob": "mean"}
     settings = {"head": head, "lora": lora, "lr": 3e-3, "max_steps": 200, "validation": 0.2}
-    summary = train(tiny_folder, toy_traces[:90], tmp_path, loss=loss, **settings)
+    summary = train(tiny_folder, toy_traces[:90], tmp_path, **settings)
 
     scorer = Scorer.load(tmp_path)
     results = scorer.score(list(map(Item.of, toy_traces[90:]))).results
@@ -64,6 +63,12 @@ def test_it_learns_a_toy_rule(tiny_folder, toy_traces, tmp_path, head, lora, los
     rows = metrics(tmp_path)
     assert [row["update"] for row in rows if "validation_loss" in row] == [50, 100, 150, 200]
     assert len(rows) == 200 and rows[-1]["accuracy"] == 1 and rows[-1]["validation_accuracy"] > 0.9
+
+
+def test_the_pairwise_loss_learns_to_order_siblings(tiny_folder, toy_traces, tmp_path):
+    summary = train(tiny_folder, toy_traces, tmp_path, loss="pairwise", lr=3e-3, max_steps=40, validation=0.3)
+    assert summary.examples == (120 - summary.validation_traces) / 2
+    assert metrics(tmp_path)[-1]["validation_accuracy"] == 1 and summary.validation_loss < 0.3
 
 
 def test_the_head_alone(tiny_folder, toy_traces, tmp_path):

@@ -65,14 +65,15 @@ class TrainingFolder:
     def open(self) -> Iterator[None]:
         """Hold the folder. If nothing gets trained, it is left as it was found."""
         existed = self.path.exists()
-        if not self.record:
+        drafts = list(self.path.glob(f".{TRAINING_FILE}.*.partial"))  # of a record, left by a kill
+        if not (self.record or (drafts and len(drafts) == len(os.listdir(self.path)))):
             require_new(self.path, folder=True)
             self.path.mkdir(exist_ok=True)
         with locked(self.path):
             try:
                 if not self.record:
                     self._write({})
-                for leftover in (self.data, self.draft):
+                for leftover in (self.data, self.draft, *drafts):
                     remove(leftover)
                 self.data.mkdir(parents=True)
                 yield
