@@ -1,59 +1,50 @@
-"""The HTTP client of the scoring service. It needs neither torch nor Ray."""
+"""The HTTP clients of the scoring service. They need neither torch nor Ray."""
 
-import json
+import asyncio
 import time
-from typing import Self, TypeVar
+from typing import Any, Self
 
 import httpx
-from pydantic import BaseModel
 
-from prm.errors import InputError, ServiceError
-from prm.scoring import Aggregate, Items, Scores, Served, as_items
+from prm.calls import Calls, Plan, T
+from prm.ranking import Candidates, Ranking
+from prm.scoring import Aggregate, Items, ModelInfo, Scores
 
-R = TypeVar("R", bound=BaseModel)
-
-CHUNK_ITEMS = 512
-RETRIED = {429, 500, 502, 503, 504}
+# httpx's pool slows down with the square of the requests that wait in it.
+CONCURRENT_REQUESTS = 64
 
 
 class Client:
+    """Safe to share between threads. The API key may also be in the URL's user part, or in PRM_API_KEY."""
+
     def __init__(
-        self, url: str, *, admin_key: str | None = None, timeout: float = 600.0, retries: int = 4
+        self,
+        url: str,
+        *,
+        api_key: str | None = None,
+        admin_key: str | None = None,
+        timeout: float = 600.0,
+        retries: int = 6,
     ) -> None:
-        try:
-            address = httpx.URL(url)
-        except httpx.InvalidURL as error:
-            raise InputError(f"The service's URL is not valid: {error}") from None
-        if address.scheme not in ("http", "https") or not address.host:
-            raise InputError(f"A service's URL looks like http://127.0.0.1:8000, not {url!r}.")
-        self._admin_key = admin_key
-        self._retries = retries
-        # A proxy named in the environment cannot reach this machine's loopback.
-        local = address.host in ("127.0.0.1", "localhost", "::1")
-        self._http = httpx.Client(base_url=address, timeout=timeout, trust_env=not local)
+        self._calls = Calls(url, api_key, admin_key, retries)
+        self._http = httpx.Client(**self._calls.connection(timeout))
 
-    def score(self, items: Items, aggregate: Aggregate = "min") -> Scores:
-        """Score the items. A large call is sent in chunks, pinned to the first chunk's model."""
-        rows = [item.model_dump(exclude_none=True) for item in as_items(items, aggregate)]
+    def score(
+        self, items: Items, aggregate: Aggregate = "min", *, model_version: str | None = None
+    ) -> Scores:
+        """Score the items, all with one model: the one in service, or else `model_version`."""
+        return self._follow(self._calls.score(items, aggregate, model_version))
 
-        def send(start: int, version: str | None) -> Scores:
-            chunk = rows[start : start + CHUNK_ITEMS]
-            body = {"items": chunk, "aggregate": aggregate, "model_version": version}
-            return self._post("/v1/score", body, Scores)
+    def rank(self, prompt: Any, candidates: Candidates, aggregate: Aggregate = "min") -> Ranking:
+        """Choose among solutions of one problem: by the best reward, and by a vote weighted with rewards."""
+        return self._follow(self._calls.rank(prompt, candidates, aggregate))
 
-        scores = send(0, None)
-        for start in range(CHUNK_ITEMS, len(rows), CHUNK_ITEMS):
-            more = send(start, scores.model_version)
-            scores.results += more.results
-            scores.usage += more.usage
-        return scores
+    def model(self) -> ModelInfo:
+        return self._follow(self._calls.model())
 
     def swap(self, name: str) -> str:
         """Have every replica serve the checkpoint `name` of the models folder. Returns its version."""
-        if not self._admin_key:
-            raise InputError("Swapping needs the service's admin key: Client(url, admin_key=...).")
-        headers = {"Authorization": f"Bearer {self._admin_key}"}
-        return self._post("/v1/admin/model", {"name": name}, Served, headers).model_version
+        return self._follow(self._calls.swap(name)).model_version
 
     def close(self) -> None:
         self._http.close()
@@ -64,28 +55,69 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _post(self, path: str, body: object, reply: type[R], headers: dict[str, str] | None = None) -> R:
-        # Escaped JSON carries even a lone surrogate, which then fails as one item and not as the call.
-        content = json.dumps(body)
-        headers = {"Content-Type": "application/json", **(headers or {})}
-        service = f"The service at {self._http.base_url.netloc.decode()}"
-        for attempt in range(self._retries + 1):
-            if attempt:
-                time.sleep(0.25 * 2 ** (attempt - 1))
+    def _follow(self, plan: Plan[T]) -> T:
+        answer: Any = None
+        while True:
             try:
-                response = self._http.post(path, content=content, headers=headers)
-            except httpx.TransportError as cause:
-                error = ServiceError(f"{service} could not be reached: {cause}")
-                continue
-            status = response.status_code
-            if status == 200:
+                send = plan.send(answer)
+            except StopIteration as end:
+                return end.value
+            time.sleep(send.pause)
+            try:
+                answer = self._http.request(**send.request)
+            except httpx.RequestError as error:
+                answer = error
+
+
+class AsyncClient:
+    """`Client`, to be awaited. Use it from one event loop."""
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        api_key: str | None = None,
+        admin_key: str | None = None,
+        timeout: float = 600.0,
+        retries: int = 6,
+    ) -> None:
+        self._calls = Calls(url, api_key, admin_key, retries)
+        self._http = httpx.AsyncClient(**self._calls.connection(timeout))
+        self._slots = asyncio.Semaphore(CONCURRENT_REQUESTS)
+
+    async def score(
+        self, items: Items, aggregate: Aggregate = "min", *, model_version: str | None = None
+    ) -> Scores:
+        return await self._follow(self._calls.score(items, aggregate, model_version))
+
+    async def rank(self, prompt: Any, candidates: Candidates, aggregate: Aggregate = "min") -> Ranking:
+        return await self._follow(self._calls.rank(prompt, candidates, aggregate))
+
+    async def model(self) -> ModelInfo:
+        return await self._follow(self._calls.model())
+
+    async def swap(self, name: str) -> str:
+        return (await self._follow(self._calls.swap(name))).model_version
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _follow(self, plan: Plan[T]) -> T:
+        answer: Any = None
+        async with self._slots:  # held through the pauses, so that a busy service gets no new work
+            while True:
                 try:
-                    return reply.model_validate_json(response.content)
-                except ValueError:
-                    raise ServiceError(
-                        f"{service} is not a scoring service: its answer has another form.", status
-                    ) from None
-            error = ServiceError(f"{service} answered {status}: {response.text[:500]}", status)
-            if status not in RETRIED:
-                break
-        raise error
+                    send = plan.send(answer)
+                except StopIteration as end:
+                    return end.value
+                await asyncio.sleep(send.pause)
+                try:
+                    answer = await self._http.request(**send.request)
+                except httpx.RequestError as error:
+                    answer = error

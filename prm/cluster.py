@@ -18,11 +18,12 @@ from prm.processes import descendants, kill
 
 
 @contextmanager
-def local_ray() -> Iterator[None]:
+def local_ray(gpus: str | None = None) -> Iterator[None]:
     """Run a Ray of our own for the block, and leave none of its processes behind.
 
     Ray reads these settings at import, so import it only inside the block, and use one block in a process.
-    The environment, `HOME` included, is changed until the block ends.
+    The environment, `HOME` included, is changed until the block ends. It has the `gpus`, or else those in
+    CUDA_VISIBLE_DEVICES.
     """
     if "ray" in sys.modules:
         raise PRMError("Ray was imported before local_ray(), too early to keep it off the network.")
@@ -32,6 +33,8 @@ def local_ray() -> Iterator[None]:
         _own_environment(),
     ):
         _isolate(Path(home))
+        if gpus:
+            os.environ["CUDA_VISIBLE_DEVICES"] = gpus
         import ray
 
         others = descendants()

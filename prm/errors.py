@@ -22,6 +22,22 @@ class ServiceError(PRMError):
         self.status = status
 
 
+class Unavailable(ServiceError):
+    """No answer, or only busy or failed ones, in all the tries. Later may do."""
+
+
+class Refused(ServiceError):
+    """The service will not take this request, however often it is sent."""
+
+
+class AuthError(Refused):
+    """The key is missing or wrong."""
+
+
+class VersionGone(Refused):
+    """The request was pinned to a model that is no longer in service."""
+
+
 def describe(error: "ValidationError") -> str:
     """A validation error as one line that names each bad key."""
     problems = []

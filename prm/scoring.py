@@ -1,7 +1,7 @@
 """What a scorer takes and returns, in process and over HTTP alike."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, Protocol, Self
+from typing import Annotated, Any, Literal, Protocol, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -10,15 +10,15 @@ from prm.errors import InputError, PRMError, describe
 
 Aggregate = Literal["min", "product", "last", "mean"]
 MAX_ITEMS = 4096
+MAX_STEPS = 8192
 
 
-class Item(BaseModel):
-    """A trace to score: its steps, or a free-text response that the scorer splits."""
+class Reasoning(BaseModel):
+    """Steps, or a free-text response that the scorer splits."""
 
     model_config = ConfigDict(extra="forbid")
 
-    prompt: Prompt
-    steps: list[str] | None = None
+    steps: Annotated[list[str], Field(max_length=MAX_STEPS, fail_fast=True)] | None = None
     response: str | None = None
 
     @model_validator(mode="after")
@@ -26,6 +26,12 @@ class Item(BaseModel):
         if (self.steps is None) == (self.response is None):
             raise ValueError("give either `steps` or `response`")
         return self
+
+
+class Item(Reasoning):
+    """A trace to score."""
+
+    prompt: Prompt
 
     @classmethod
     def of(cls, record: Solution | Trace) -> Self:
@@ -37,7 +43,7 @@ class Item(BaseModel):
 class ScoreRequest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    items: list[Item] = Field(max_length=MAX_ITEMS)
+    items: list[Item] = Field(max_length=MAX_ITEMS, fail_fast=True)
     aggregate: Aggregate = "min"
     model_version: str | None = None
 
@@ -101,6 +107,16 @@ class Scores(BaseModel):
 
 class Served(BaseModel):
     model_version: str
+
+
+class ModelInfo(Served):
+    name: str
+    head: str
+    split: str = Field(description="how a `response` is cut into steps")
+    threshold: float
+    temperature: float
+    max_tokens: int
+    precision: str
 
 
 Items = Iterable[Item | Mapping[str, Any]]

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import sys
 import threading
 from argparse import Namespace
@@ -81,8 +80,10 @@ def train(args: Namespace, recipe: Recipe) -> Summary:
         raise InputError(f"No model is named. Give --model MODEL, or `{'policy' if sft else 'train.model'}`.")
     if not (args.out or args.dry_run):
         raise InputError("Give --out DIR, or --dry-run.")
-    if args.out and Path(args.data).resolve().is_relative_to(args.out.resolve()):
-        raise InputError(f"{args.data} is in the output folder. Use another --out.")
+    tuning = recipe.warm_start if sft else recipe.train
+    for name in filter(None, [args.data, args.config, tuning and tuning.deepspeed, recipe.train.carry_to]):
+        if args.out and Path(name).exists() and Path(name).resolve().is_relative_to(args.out.resolve()):
+            raise InputError(f"{name} is in the output folder. Use another --out.")
     from prm_cli import training
 
     return (training.fine_tune if sft else training.train)(args, model, recipe)
@@ -138,9 +139,10 @@ def evaluate(args: Namespace, recipe: Recipe) -> Summary:
 
 
 def serve(args: Namespace, recipe: Recipe) -> Summary:
+    from prm_serve.keys import Keys
     from prm_serve.server import serving
 
-    with serving(args.model, recipe.service, os.environ.pop("PRM_ADMIN_KEY", None)) as url:
+    with serving(args.model, recipe.service, Keys.from_environment()) as url:
         print(json.dumps({"url": url}) if args.json else f"Serving at {url}", flush=True)
         threading.Event().wait()
     return None

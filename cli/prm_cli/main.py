@@ -27,7 +27,7 @@ _EXTRAS = {
         "jinja2",
     },
     "train": {"deepspeed", "datasets", "pyarrow"},
-    "serve": {"ray", "psutil", "fastapi"},
+    "serve": {"ray", "psutil", "fastapi", "prometheus_client"},
     "wandb": {"wandb"},
 }
 

@@ -103,6 +103,8 @@ def build_parser() -> ArgumentParser:
     sub.add_argument("--model", required=True, help="a folder or a Hub name")
     _shortcut(sub, "--host", "serve.host", str)
     _shortcut(sub, "--port", "serve.port", int)
+    _shortcut(sub, "--replicas", "serve.replicas", int)
+    _shortcut(sub, "--cluster", "serve.cluster", str)
     _model_flags(sub, "serve", "device", "precision", "family")
 
     sub = command("selfplay", "Train a policy on a served PRM's rewards, retraining the PRM each round.")

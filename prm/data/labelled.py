@@ -112,7 +112,7 @@ def _math_shepherd(row: Row) -> Trace:
 
 
 def _tagged(row: Row, labels: list[Any], source: str | None) -> Trace:
-    question, solution = _question_and_rest(row["input"], row["input"].find(STEP_TAG))
+    question, solution = question_and_rest(row["input"], row["input"].find(STEP_TAG))
     if len(labels) == row["input"].count(STEP_TAG):
         labels = labels[question.count(STEP_TAG) :]  # a stray tag in the question marks no step
     pieces = solution.split(STEP_TAG)
@@ -131,7 +131,7 @@ def _steps(pieces: list[str]) -> list[str]:
     return [*steps, rest] if rest else steps
 
 
-def _question_and_rest(text: str, first_step_end: int) -> tuple[str, str]:
+def question_and_rest(text: str, first_step_end: int) -> tuple[str, str]:
     """These formats run the question into the first step. A wrong guess moves text, but never a label."""
     found = _FIRST_STEP.search(text)
     if found and f"{STEP_TAG}\n" not in text[: found.start()]:  # or a later step mentions it
@@ -147,7 +147,7 @@ def _rlhflow(row: Row) -> Trace:
     if not turns or [turn["role"] for turn in turns] != ["user", "assistant"] * (len(turns) // 2):
         raise ValueError("the turns must alternate: a user's step, then an assistant's + or -")
     first, *steps = (turn["content"] for turn in turns[::2])
-    question, step = _question_and_rest(first, len(first))
+    question, step = question_and_rest(first, len(first))
     path = _paired([step.strip(), *steps], [turn["content"] for turn in turns[1::2]])
     return _trace(row, question, path, None)
 

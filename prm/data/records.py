@@ -14,7 +14,7 @@ class Message(BaseModel):
     content: str
 
 
-Prompt = str | Annotated[list[Message], Field(min_length=1)]
+Prompt = str | Annotated[list[Message], Field(min_length=1, fail_fast=True)]
 
 
 def prompt_text(prompt: Prompt) -> str:

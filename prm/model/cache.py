@@ -52,6 +52,7 @@ class SegmentCache:
         self.backbone = backbone
         self.capacity = capacity
         self.size = 0
+        self.hits = 0  # tokens that were found here, in all
         self._logprobs = logprobs
         self._entries: OrderedDict[_Key, Entry] = OrderedDict()
         self._numbers = count()
@@ -68,6 +69,7 @@ class SegmentCache:
             self._weights = weights
         for group in pack(traces, budget, lambda trace: len(self._find(trace)), self._schedule(traces)):
             paths = [self._find(traces[number]) for number in group]
+            self.hits += sum(len(entry.memory) for path in paths for entry in path)
             computed, finite = self._complete([traces[number] for number in group], paths)
             # An overflow can spread to a prefix within its batch, and must not reach later calls through it.
             if finite:

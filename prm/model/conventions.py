@@ -28,7 +28,13 @@ def public_spec(
         return ModelSpec(template=Template(prompt_start=start, tokenise="lines", system=False), split="lines")
     running = {"tokenise": "joined", "system": False, "prompt_end": "", "first_step_start": " "}
     if family == "math-shepherd":
-        parts = {"later_step_start": "\n", "step_end": " ки", "numbered": True}
+        parts = {
+            "later_step_start": "\n",
+            "step_end": " ки",
+            "numbered": True,
+            "leading": False,
+            "prompt_start": start,
+        }
         return ModelSpec(template=Template.model_validate(running | parts))
     try:
         chat = _qwen(tokenizer) if family == "qwen" else _rlhflow(tokenizer)

@@ -1,6 +1,7 @@
 """A linear-head PRM as a plain transformers token-classification folder."""
 
 import copy
+import logging
 import shutil
 from pathlib import Path
 
@@ -17,15 +18,23 @@ from prm.model.folders import EXPORT_KEY, read_spec
 from prm.model.precision import weight_dtype
 from prm.model.seen import SEEN_FILE
 
+log = logging.getLogger(__name__)
+
 
 def export(name: str | Path, out: Path, source: ImportConfig, precision: Precision) -> dict[str, object]:
-    """With `auto`, the weights keep the precision that they are stored in."""
+    """With `auto`, the weights keep their precision; but an adapter is merged in fp32, or much of it is lost."""
     if precision == "int8":
         raise InputError("An export is in fp32, bf16 or fp16. int8 is applied when a model is loaded.")
     require_new(out, folder=True)
     folder = find_prm(name, source)
     if own := read_spec(folder):
         _require_linear(name, own.head.kind)
+    if own and own.adapter and precision in ("bf16", "fp16"):
+        log.warning(
+            "In %s, the adapter's smaller changes are rounded away. Check it with `prm eval`.", precision
+        )
+    elif own and own.adapter:
+        precision = "fp32"
     dtype = "auto" if precision == "auto" else weight_dtype(precision, torch.device("cpu"))
     checkpoint = Checkpoint.load(folder, dtype, source)
     _require_linear(name, checkpoint.spec.head.kind)

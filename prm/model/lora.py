@@ -45,10 +45,13 @@ def save_with_base(adapter: peft.PeftModel, folder: Path, adapter_folder: Path) 
 
 @torch.no_grad()
 def save_merged(adapter: peft.PeftModel, folder: Path) -> None:
-    """Save plain weights with the adapter added in, and leave the model as it is, to train on."""
+    """Save plain weights with the adapter added in, and leave the model as it is, to train on.
+
+    The sums are in fp32, since half precision would round much of the adapter away.
+    """
     model, weights = adapter.get_base_model(), peft.get_base_model_state_dict(adapter)
     for name, layer in model.named_modules():
         if isinstance(layer, LoraLayer):
             key = f"{name}.weight"
-            weights[key] = (weights[key] + layer.get_delta_weight(adapter.active_adapter)).cpu()
+            weights[key] = weights[key].cpu().float() + layer.get_delta_weight(adapter.active_adapter).cpu()
     model.save_pretrained(folder, state_dict=weights)

@@ -35,6 +35,8 @@ from prm.scoring import (
 )
 from prm_kernels import Segments, StepScores, TreePlan
 
+CHARACTERS_A_TOKEN = 32  # ordinary text has about four
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -78,8 +80,10 @@ class Scorer:
             raise InputError(describe(error)) from None
         device = find_device(config.device)
         folder = find_prm(model, config)
-        checkpoint = Checkpoint.load(folder, weight_dtype(config.precision, device), config)
-        checkpoint.merge_adapter()
+        dtype = weight_dtype(config.precision, device)
+        checkpoint = Checkpoint.load(folder, dtype, config)
+        if dtype == torch.float32:  # half precision would round much of an adapter away
+            checkpoint.merge_adapter()
         place(checkpoint.model.eval(), device, config.precision)
         return cls(checkpoint, model_version(folder, config), config)
 
@@ -87,8 +91,17 @@ class Scorer:
         encoded = [self.encode(item) for item in as_items(items, aggregate)]
         return Scores.collect(self.version, self.score_encoded(encoded, aggregate))
 
+    def forget(self) -> None:
+        """Empty the cache."""
+        with self._lock:
+            self.cache.clear()
+
     def encode(self, item: Item) -> Encoded | Failed:
         spans, steps = None, item.steps
+        if failed := self.beyond_reading(
+            len(prompt_text(item.prompt)) + sum(map(len, steps or [item.response or ""]))
+        ):
+            return failed
         if item.response is not None:
             spans = step_spans(item.response, self.spec.split)
             steps = [item.response[start:stop] for start, stop in spans]
@@ -100,11 +113,20 @@ class Scorer:
             return Failed(
                 error=Failure(code="invalid_text", message="The text holds half of a surrogate pair.")
             )
-        encoded = Encoded(self.encoder.encode(item.prompt, steps), spans)
-        if encoded.tokens > self.max_tokens:
-            message = f"The trace has {encoded.tokens} tokens; the model reads at most {self.max_tokens}."
-            return Failed(error=Failure(code="too_long", message=message))
-        return encoded
+        return self.within_context(Encoded(self.encoder.encode(item.prompt, steps), spans))
+
+    def beyond_reading(self, characters: int) -> Failed | None:
+        """Text that is surely too long is not worth tokenising."""
+        if characters <= CHARACTERS_A_TOKEN * self.max_tokens:
+            return None
+        message = f"The trace has {characters} characters; the model reads at most {self.max_tokens} tokens."
+        return Failed(error=Failure(code="too_long", message=message))
+
+    def within_context(self, encoded: Encoded) -> Encoded | Failed:
+        if encoded.tokens <= self.max_tokens:
+            return encoded
+        message = f"The trace has {encoded.tokens} tokens; the model reads at most {self.max_tokens}."
+        return Failed(error=Failure(code="too_long", message=message))
 
     @torch.no_grad()
     def score_encoded(

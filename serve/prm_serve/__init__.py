@@ -1,1 +1,1 @@
-"""The scoring service, on Ray Serve. Only `app` imports Ray at the top; see `prm.cluster`."""
+"""The scoring service, on Ray Serve. `app`, `gateway` and `replica` import Ray; see `prm.cluster` first."""

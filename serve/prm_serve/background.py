@@ -12,9 +12,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from prm.calls import API_KEY_VARIABLE
 from prm.errors import InputError, PRMError
 from prm.processes import descendants, kill
 from prm_serve.config import ServeConfig
+from prm_serve.keys import Keys
 from prm_serve.server import serving
 
 
@@ -28,7 +30,7 @@ class RunningService:
 @contextmanager
 def background_service(model: str | Path, config: ServeConfig) -> Iterator[RunningService]:
     """Ray changes its process's environment, so a caller with other work to do keeps it apart."""
-    admin_key = secrets.token_urlsafe(32)
+    api_key, admin_key = os.environ.get(API_KEY_VARIABLE, ""), secrets.token_urlsafe(32)
     with subprocess.Popen(
         [sys.executable, "-P", "-m", __name__],
         stdin=subprocess.PIPE,
@@ -39,7 +41,11 @@ def background_service(model: str | Path, config: ServeConfig) -> Iterator[Runni
         assert child.stdin and child.stdout
         started = set()
         try:
-            order = {"model": str(model), "config": config.model_dump(mode="json"), "admin_key": admin_key}
+            order = {
+                "model": str(model),
+                "config": config.model_dump(mode="json"),
+                "keys": [api_key, admin_key],
+            }
             print(json.dumps(order), file=child.stdin, flush=True)
             reply = json.loads(child.stdout.readline() or '{"error": "The service died while starting."}')
             if "error" in reply:
@@ -66,7 +72,7 @@ def _child() -> None:
         signal.signal(number, lambda *_: sys.exit(0))
     threading.Thread(target=_stop_when_input_closes, daemon=True).start()
     try:
-        with serving(order["model"], ServeConfig(**order["config"]), order["admin_key"]) as url:
+        with serving(order["model"], ServeConfig(**order["config"]), Keys.of(*order["keys"])) as url:
             print(json.dumps({"url": url}), file=replies)
             threading.Event().wait()
     except PRMError as error:

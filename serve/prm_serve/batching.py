@@ -1,10 +1,11 @@
 """Scoring several requests in one pass."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from prm.scoring import Aggregate, Failed, Scores
+from prm.scoring import Aggregate, Failed, Scored, Usage
 
 if TYPE_CHECKING:
     from prm.model.scorer import Encoded, Scorer
@@ -12,30 +13,65 @@ if TYPE_CHECKING:
 # Only the scorer knows which tokens are new, so it is handed several batches' worth to merge and divide.
 ADMITTED_BATCHES = 8
 
+Outcomes = list[tuple[Scored | Failed, Usage]]
+
 
 @dataclass(frozen=True)
 class Work:
-    """One request. It holds on to the scorer that encoded it, so a swap cannot change its model midway."""
+    """A request, or a part of one. It holds the scorer that encoded it, so a swap cannot change its model."""
 
     scorer: "Scorer"
     entries: "Sequence[Encoded | Failed]"
     aggregate: Aggregate
-
-    @property
-    def size(self) -> int:
-        """Capped, because Ray refuses anything above a batch's budget; the scorer divides such a request."""
-        tokens = sum(entry.tokens for entry in self.entries if not isinstance(entry, Failed))
-        return max(1, min(tokens, ADMITTED_BATCHES * self.scorer.config.batch_tokens))
+    size: int  # tokens
+    queued: float = field(default_factory=time.monotonic)
 
 
-def score_together(batch: Sequence[Work]) -> list[Scores]:
-    """Requests for one model and aggregate become one set of trees, and so share their prefixes."""
+@dataclass(frozen=True)
+class BatchReport:
+    """For the metrics."""
+
+    traces: int
+    tokens: int
+    cache_hits: int  # tokens
+    waits: list[float]  # seconds, of each piece of work
+
+
+def as_work(scorer: "Scorer", entries: "Sequence[Encoded | Failed]", aggregate: Aggregate) -> Iterator[Work]:
+    """In pieces that Ray's batches can take. Those still queued are dropped if their client leaves."""
+    budget, start, used = ADMITTED_BATCHES * scorer.config.batch_tokens, 0, 0
+    for number, entry in enumerate(entries):
+        tokens = 1 if isinstance(entry, Failed) else min(entry.tokens, budget)
+        if used + tokens > budget:
+            yield Work(scorer, entries[start:number], aggregate, used)
+            start, used = number, 0
+        used += tokens
+    if used:
+        yield Work(scorer, entries[start:], aggregate, used)
+
+
+def score_together(batch: Sequence[Work]) -> tuple[list[Outcomes | Exception], BatchReport]:
+    """Work for one model and aggregate becomes one set of trees, and so shares its prefixes."""
+    scorers, waits = {work.scorer for work in batch}, [time.monotonic() - work.queued for work in batch]
+    hits = sum(scorer.cache.hits for scorer in scorers)
+    replies = _together(batch)
+    if len(batch) > 1 and isinstance(
+        replies[0], Exception
+    ):  # such as too little memory: find whose fault it is
+        replies = [_together([work])[0] for work in batch]
+    hits = sum(scorer.cache.hits for scorer in scorers) - hits
+    traces, tokens = sum(len(work.entries) for work in batch), sum(work.size for work in batch)
+    return replies, BatchReport(traces, tokens, hits, waits)
+
+
+def _together(batch: Sequence[Work]) -> list[Outcomes | Exception]:
     outcomes = {}
-    for key in dict.fromkeys((work.scorer, work.aggregate) for work in batch):
-        entries = [entry for work in batch if (work.scorer, work.aggregate) == key for entry in work.entries]
-        outcomes[key] = iter(key[0].score_encoded(entries, key[1]))
-    replies = []
-    for work in batch:
-        own = [next(outcomes[work.scorer, work.aggregate]) for _ in work.entries]
-        replies.append(Scores.collect(work.scorer.version, own))
-    return replies
+    try:
+        for key in dict.fromkeys((work.scorer, work.aggregate) for work in batch):
+            entries = [
+                entry for work in batch if (work.scorer, work.aggregate) == key for entry in work.entries
+            ]
+            outcomes[key] = iter(key[0].score_encoded(entries, key[1]))
+    except Exception as error:
+        return [RuntimeError(repr(error))] * len(batch)  # without the traceback, which holds the tensors
+    return [[next(outcomes[work.scorer, work.aggregate]) for _ in work.entries] for work in batch]

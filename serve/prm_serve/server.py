@@ -1,80 +1,141 @@
-"""Running the service in this process, on a Ray of its own."""
+"""Running the service from this process: on a Ray of its own, or on the user's."""
 
 import ipaddress
 import logging
 import os
 import re
 import socket
-import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from prm.cluster import local_ray
+from prm.cluster import joined_ray, local_ray
 from prm.errors import InputError, PRMError
 from prm.model.families import find_prm
 from prm_serve.config import ServeConfig
-from prm_serve.swapping import Pointer
+from prm_serve.keys import Keys
+
+_QUIET = {"log_level": "ERROR", "enable_access_log": False}
 
 
 @contextmanager
-def serving(model: str | Path, config: ServeConfig, admin_key: str | None = None) -> Iterator[str]:
-    """Serve for the length of the block, which gets the URL once the model can score."""
-    folder = find_prm(model, config)
-    models_dir = config.models_dir and config.models_dir.absolute()
-    if models_dir and not models_dir.is_dir():
-        raise InputError(f"serve.models_dir: there is no folder {models_dir}.")
-    host, port = _address(config)
-    config = config.model_copy(
-        update={"models_dir": models_dir, "threads": config.threads or _threads(config)}
-    )
+def serving(model: str | Path, config: ServeConfig, keys: Keys) -> Iterator[str]:
+    """Serve for the length of the block, which gets the URL once the model can score.
 
-    with tempfile.TemporaryDirectory() as state, local_ray():
+    At its end, requests in flight are answered first.
+    """
+    host = _host(config, keys)
+    if config.cluster:
+        ray = joined_ray(config.cluster)
+    else:
+        find_prm(model, config)
+        if config.models_dir and not config.models_dir.is_dir():
+            raise InputError(f"serve.models_dir: there is no folder {config.models_dir}.")
+        ray, config = local_ray(_visible_gpu(config.device)), _on_this_machine(config, host)
+    with ray, ExitStack() as stack:
         from ray import serve
-        from ray.exceptions import RayError
 
-        from prm_serve.app import APP_NAME, build
+        from prm_serve.app import build
 
-        pointer = Pointer(Path(state) / "model")
-        pointer.write(folder)
-        quiet = {"log_level": "ERROR", "enable_access_log": False}
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
+        application = build(str(model), config, keys)
+        url = _start_http(config, host, stack)
         try:
-            serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
-        except (RayError, TimeoutError) as error:
+            gateway = serve.run(
+                application, name=config.name, route_prefix=_prefix(config), logging_config=_QUIET
+            )
+        except (RuntimeError, ValueError) as error:
+            raise _start_failure(config.name, error) from None
+        try:
+            yield url + _prefix(config).rstrip("/")
+        finally:
+            with suppress(Exception):  # Ray itself may be what has failed
+                gateway.drain.remote().result(timeout_s=config.drain_seconds + 5)
+                time.sleep(0.5)  # for the proxy to pass the last replies on
+
+
+def _start_http(config: ServeConfig, host: str, stack: ExitStack) -> str:
+    """On the user's Ray, Serve may be running already: it then keeps its address, and is left running."""
+    import ray
+    from ray import serve
+    from ray.exceptions import RayError
+    from ray.serve.context import _get_global_client
+
+    before = serve.status() if config.cluster else None
+    if before and config.name in before.applications:
+        raise InputError(f"The cluster already has an application {config.name!r}. Set another serve.name.")
+    if not config.cluster and (config.gpus or 0) * config.replicas > (
+        gpus := ray.cluster_resources().get("GPU", 0)
+    ):
+        raise InputError(
+            f"{config.replicas} replicas with serve.gpus={config.gpus} do not fit {gpus:g} GPUs."
+        )
+    if not (before and before.proxies):
+        if config.cluster:
+            stack.callback(lambda: serve.status().applications or serve.shutdown())
+        try:
+            serve.start("HeadOnly", {"host": host, "port": config.port}, logging_config=_QUIET)
+        except (RayError, TimeoutError, RuntimeError) as error:
+            if "Failed to bind" in str(error):
+                raise InputError(f"Cannot listen on {host}, port {config.port}: it may be taken.") from None
             raise PRMError(f"Ray Serve did not start; the machine may be overloaded. {error}") from None
-        try:
-            serve.run(build(pointer, config, admin_key), name=APP_NAME, logging_config=quiet)
-        except RuntimeError as error:
-            statuses = serve.status().applications.values()
-            cause = "\n".join(part.message for app in statuses for part in app.deployments.values())
-            # Ray hands back the replica's failure only as the text of a traceback.
-            if mistake := re.search(r"InputError: (.*)", cause):
-                raise InputError(mistake[1]) from None
-            raise PRMError(f"The service did not start: {error} {cause}") from None
-        yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    if config.cluster:
+        stack.callback(serve.delete, config.name)
+    http = _get_global_client().http_config
+    return f"http://[{http.host}]:{http.port}" if ":" in http.host else f"http://{http.host}:{http.port}"
 
 
-def _threads(config: ServeConfig) -> int:
-    """Ray would give each replica one thread, however many cores are idle."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, (int(asked) if asked.isdigit() else cores) // config.replicas)
+def _prefix(config: ServeConfig) -> str:
+    return "/" if config.name == ServeConfig.model_fields["name"].default else f"/{config.name}"
 
 
-def _address(config: ServeConfig) -> tuple[str, int]:
+def _start_failure(name: str, error: Exception) -> PRMError:
+    from ray import serve
+
+    status = serve.status().applications.get(name)
+    cause = "\n".join(part.message for part in status.deployments.values()) if status else ""
+    # Ray hands back the replica's failure only as the text of a traceback.
+    if mistake := re.search(r"InputError: (.*)", cause):
+        return InputError(mistake[1])
+    return PRMError(f"The service did not start: {error} {cause}")
+
+
+def _host(config: ServeConfig, keys: Keys) -> str:
     host = "127.0.0.1" if config.host == "localhost" else config.host
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
         raise InputError(f"serve.host must be an IP address or localhost, not {host!r}.") from None
-    if not address.is_loopback and not config.public:
+    if not (address.is_loopback or keys.api or config.public):
         raise InputError(
-            f"On {host}, anyone who can reach this machine could score. To allow it: serve.public=true"
+            f"On {host}, anyone who can reach this machine could score. "
+            "Set PRM_API_KEY, or allow that with serve.public=true."
         )
-    family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
+    return host
+
+
+def _on_this_machine(config: ServeConfig, host: str) -> ServeConfig:
     try:
-        with socket.create_server((host, config.port), family=family) as probe:
-            return host, probe.getsockname()[1]
+        with socket.create_server(
+            (host, config.port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        ) as probe:
+            changes: dict[str, object] = {"port": probe.getsockname()[1]}
     except OSError as error:
         raise InputError(f"Cannot listen on {host}, port {config.port}: {error.strerror}.") from None
+    if not config.threads and (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+        changes["threads"] = max(1, int(asked) // config.max_replicas)
+    if _visible_gpu(config.device):
+        changes["device"] = "cuda"
+    return config.model_copy(update=changes)
+
+
+def _visible_gpu(device: str | None) -> str | None:
+    """`cuda:1` as CUDA_VISIBLE_DEVICES names it."""
+    if not (numbered := re.fullmatch(r"cuda:(\d+)", device or "")):
+        return None
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return numbered[1]
+    if int(numbered[1]) >= len(gpus := [gpu for gpu in visible.split(",") if gpu]):
+        raise InputError(f"There is no {device}: CUDA_VISIBLE_DEVICES is {visible!r}.")
+    return gpus[int(numbered[1])]

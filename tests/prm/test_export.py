@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from prm import InputError, Scorer
 from prm.model.checkpoint import Checkpoint
@@ -68,3 +69,16 @@ def test_what_a_token_classifier_cannot_be_is_refused(make_prm, checkpoint, tmp_
     with pytest.raises(InputError, match="no token classifier for the type granite"):
         export(checkpoint("granite"), tmp_path / "plain", ImportConfig(), "auto")
     assert not (tmp_path / "plain").exists()
+
+
+def test_a_small_adapter_on_a_bf16_base_is_not_rounded_away(small_model, byte_tokenizer, tmp_path):
+    model = small_model(vocab_size=len(byte_tokenizer)).cpu().bfloat16()
+    reward_model, adapter = RewardModel(model, ModelSpec().head), add_lora(model, LoraConfig(rank=4))
+    layer = model.model.layers[0].mlp.up_proj
+    torch.nn.init.normal_(layer.lora_B["default"].weight, std=1e-4)
+    Checkpoint(reward_model, byte_tokenizer, ModelSpec(), adapter).save(tmp_path / "prm")
+    assert export(tmp_path / "prm", tmp_path / "plain", ImportConfig(), "auto")["dtype"] == "float32"
+    merged = load_file(tmp_path / "plain" / "model.safetensors")["model.layers.0.mlp.up_proj.weight"]
+    torch.testing.assert_close(merged - layer.weight, layer.get_delta_weight("default"), atol=1e-7, rtol=0)
+    half = Scorer.load(tmp_path / "prm", precision="bf16")
+    assert half.model.backbone.model.model.layers[0].mlp.up_proj.lora_B and half.score([ITEM]).require()

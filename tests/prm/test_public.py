@@ -104,7 +104,9 @@ def math_shepherd(folder, small_model, pickled):
         hard_vocab_limit=False,
         minloglevel=2,
     )
-    settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "legacy": True}
+    settings = {"tokenizer_class": "LlamaTokenizer", "legacy": True} | (
+        {"add_bos_token": True} if pickled else {}
+    )
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     pieces = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
     model = small_model("mistral", vocab_size=len(pieces)).cpu()

@@ -9,6 +9,7 @@ import pytest
 from prm import Client, InputError, Scorer, ServiceError
 from prm_serve.background import background_service
 from prm_serve.config import ServeConfig
+from prm_serve.keys import Keys
 from prm_serve.server import serving
 
 ITEM = {"prompt": "7 + 5 - 3", "steps": ["7 + 5 = 12", "12 - 3 = 9"]}
@@ -147,11 +148,11 @@ def test_restarted_replicas_serve_the_swapped_model(client, http, service, local
 def test_a_taken_port_and_an_open_address_are_refused_before_ray_starts(models):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         config = ServeConfig(port=taken.getsockname()[1])
-        with pytest.raises(InputError, match="Cannot listen"), serving(models / "a", config):
+        with pytest.raises(InputError, match="Cannot listen"), serving(models / "a", config, Keys()):
             pass
     with (
         pytest.raises(InputError, match=r"serve\.public"),
-        serving(models / "a", ServeConfig(host="0.0.0.0")),
+        serving(models / "a", ServeConfig(host="0.0.0.0"), Keys()),
     ):
         pass
 

@@ -83,6 +83,7 @@ def test_auto_values_come_from_the_settings(file, tiny_folder, toy_traces, tmp_p
         ({"zero_optimization": {"stage": 7}}, {}, "gives a bad value: zero"),
         ({"zero_optimization": {"stgae": 2}}, {}, "(?s)DeepSpeed refuses .*ds.json.*stgae"),
         ({"optimizer": {"type": "Nothing"}}, {}, "DeepSpeed refuses"),
+        ({"zero_optimization": {"stage": 1, "overlap_comm": True}}, {}, "overlap_comm needs ZeRO stage 2"),
         ({"optimizer": 3}, {}, "must be JSON objects"),
         ('{"bf16": {},}', {}, "not valid JSON"),
         ("[]", {}, "must hold a JSON object"),

@@ -158,6 +158,7 @@ def test_another_run_is_never_overwritten_unasked(
         "data was": partial(train, tiny_folder, toy_traces[:19], **same),
         "model was": partial(train, make_prm(), toy_traces[:20], **same),
         "no labelled step": partial(train, tiny_folder, [], overwrite=True),
+        "Cannot add the LoRA": partial(run, overwrite=True, lora={"targets": ["absent"]}),
     }.items():
         with pytest.raises(InputError, match=cause):
             other(tmp_path)
@@ -175,3 +176,23 @@ def test_a_folder_of_the_user_s_own_is_not_overwritten_even_when_asked(run, tmp_
     with pytest.raises(InputError, match="already exists"):
         run(tmp_path, overwrite=True)
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_a_saved_state_counts_without_its_metrics(run, tmp_path, monkeypatch):
+    with before_update(monkeypatch, 4, interrupt), pytest.raises(KeyboardInterrupt):
+        run(tmp_path)
+    (tmp_path / "metrics.jsonl").unlink()
+    with pytest.raises(InputError, match="holds another training"):
+        run(tmp_path, lr=0.5)
+    assert run(tmp_path).updates == 6
+
+
+def test_too_little_memory_names_its_remedies(run, tmp_path, monkeypatch):
+    def exhaust(_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
+
+    with (
+        before_update(monkeypatch, 3, exhaust),
+        pytest.raises(PRMError, match=r"memory\. Lower micro.*update 2"),
+    ):
+        run(tmp_path)

@@ -9,11 +9,11 @@ from prm.data.records import Problem
 from prm.policies.base import Completion, Request, SamplingConfig
 from prm.policies.samples import Sample, Solver
 from prm.policies.tokens import PolicyCodec
+from prm.rl import advantages
 from prm_train.config import EngineConfig
 from prm_train.engine import Engine
 from prm_train.objectives.policy_gradient import Episode, PolicyGradientObjective, clipped_loss
 from prm_train.policy import TrainedPolicy
-from prm_train.selfplay import advantages
 from prm_train.selfplay.episodes import episode, group_advantages, pull_rewards
 
 PROBLEM = Problem(prompt="1 + 1", answer="2")

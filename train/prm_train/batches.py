@@ -25,11 +25,7 @@ def batches(index: Index, config: FitConfig, seed: int) -> Iterator[list[int]]:
 
 def _epoch(index: Index, problems: Iterable[int], config: FitConfig) -> Iterator[list[int]]:
     """A problem's traces stay together, to share their prefixes, unless they are more than a batch."""
-    most_tokens = config.batch_tokens or math.inf
-    # A limit on tokens lifts the default limit on traces.
-    most = (
-        math.inf if config.batch_tokens and "batch_size" not in config.model_fields_set else config.batch_size
-    )
+    most, most_tokens = config.most_traces or math.inf, config.batch_tokens or math.inf
     batch: list[int] = []
     used = 0
     for problem in problems:

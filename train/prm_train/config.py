@@ -17,7 +17,7 @@ class EngineConfig(Settings):
     schedule: Literal["constant", "cosine", "linear"] = "cosine"
     weight_decay: float = Field(0.0, ge=0)
     clip_norm: float = Field(1.0, ge=0, description="0 does not clip")
-    micro_batch_tokens: int = Field(4096, ge=1, description="bounds memory; does not change the update")
+    micro_batch_tokens: int = Field(4096, ge=1, description="bounds memory; changes only the rounding")
     gradient_checkpointing: bool = False
     precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
         "auto", description="bf16 on a GPU that has it"
@@ -39,6 +39,11 @@ class FitConfig(EngineConfig):
     nproc: int = Field(1, ge=1)
     save_minutes: float = Field(10, gt=0, description="between the states that a run can resume from")
     save_every: int | None = Field(None, ge=1, description="and also every so many updates")
+
+    @property
+    def most_traces(self) -> int | None:
+        """A limit on tokens lifts the default limit on traces."""
+        return None if self.batch_tokens and "batch_size" not in self.model_fields_set else self.batch_size
 
 
 class ClassWeights(Settings):

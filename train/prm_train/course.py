@@ -84,6 +84,7 @@ def _settings(model: str | Path, config: FitConfig, seed: int, ranks: int) -> di
     return config.model_dump(mode="json", exclude=PACE | _NAMES) | {
         "model": content_hash(Path(model)) if is_local(model) else str(model),
         "deepspeed": own_json,
+        "batch_size": config.most_traces,
         "seed": seed,
         "ranks": ranks if config.zero else None,  # ZeRO saves its state in one part for each
     }

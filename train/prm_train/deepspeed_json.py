@@ -45,6 +45,11 @@ def settled(config: C, ranks: int) -> C:
         conflicts += [
             f"its {key} cannot apply: {why}" for key, why in _IMPOSSIBLE.items() if _on(values, key)
         ]
+        if _at(values, "zero_optimization.overlap_comm") and stated.get("zero", ("", config.zero))[1] in (
+            0,
+            1,
+        ):
+            conflicts.append("its overlap_comm needs ZeRO stage 2 or 3 here")
         if conflicts:
             raise InputError(f"The settings conflict with {config.deepspeed}: {'; '.join(conflicts)}.")
         merged = config.model_dump(exclude_unset=True) | {ours: value for ours, (_, value) in stated.items()}

@@ -1,5 +1,6 @@
 """What a training would take, found without loading weights."""
 
+import logging
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +16,8 @@ from prm_train.deepspeed_json import deepspeed_json
 from prm_train.engine import PRECISIONS, training_dtype
 from prm_train.ranks import count_ranks, import_deepspeed
 
+log = logging.getLogger(__name__)
+
 
 def dry_run(
     model: nn.Module, prepare: Callable[[Path], Course], config: FitConfig, seed: int
@@ -24,6 +27,8 @@ def dry_run(
         course = prepare(Path(folder))
         index = course.examples.index
     updates, ranks = sum(1 for _ in batches(index, config, seed)), count_ranks(config.nproc)
+    if config.zero and ranks == 1:
+        log.warning("The estimate is for one rank. Give --nproc with the ranks of all nodes.")
     precision = PRECISIONS[training_dtype(config)]
     try:
         import_deepspeed().DeepSpeedConfig(deepspeed_json(config, precision, updates))

@@ -154,7 +154,9 @@ class Engine(Generic[E]):
                 lr_scheduler=None if "scheduler" in settings else schedule,
                 config=settings,
             )
-        except (ValueError, AssertionError, TypeError, AttributeError) as error:
+        except torch.OutOfMemoryError:
+            raise
+        except (ValueError, AssertionError, TypeError, AttributeError, RuntimeError) as error:
             raise InputError(f"DeepSpeed refuses {config.deepspeed or 'these settings'}: {error}") from None
 
         if config.zero == 0:

@@ -10,6 +10,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Protocol
 
+import torch
+
 from prm.data.files import writing
 from prm.errors import PRMError
 from prm.progress import progress
@@ -56,43 +58,51 @@ def fit(
     start: Callable[[], Learner], examples: Store[Any], facts: dict[str, Any], config: FitConfig, job: Job
 ) -> None:
     """Runs on every rank, and finishes the folder. `facts` about the data go into its summary."""
-    folder, learner = TrainingFolder(job.out), start()
-    updates = sum(1 for _ in batches(examples.index, config, job.seed))
-    with closing(Engine(learner.objective, config, updates)) as engine, _advising(folder):
-        next_check = learner.first_check(updates)
-        if saved := folder.latest("update"):
-            engine.load_state(saved.path)
-            next_check = saved.note["next_check"]
-            log.warning("Resuming after update %d of %d.", saved.update, updates)
-        saved_at, done = time.monotonic(), engine.updates_done
-        metrics = metrics_log(job, done, folder.record) if engine.rank == 0 else nullcontext(lambda _: None)
-        with metrics as record, examples.open() as take, progress(job.title, updates) as bar:
-            bar.advance(done)
-            with deferred_signals() as received:
-                for numbers in islice(batches(examples.index, config, job.seed), done, None):
-                    row, done = engine.update(take(numbers)), engine.updates_done
-                    check = _check(learner, engine) if done in (next_check, updates) else None
-                    record({"update": done, **row, **(check.metrics if check else {})})
-                    bar.advance(note=f"loss {row['loss']:.3f}")
-                    if check:
-                        next_check, last = done + check.wait, check.enough or done == updates
-                        _keep_if_best(learner, engine, folder, check, last)
-                        if last:
-                            break
-                    late = time.monotonic() - saved_at > 60 * config.save_minutes
-                    stop, late_anywhere = highest(received[0] if received else 0, late)
-                    if stop or late_anywhere or done % (config.save_every or updates) == 0:
-                        _save_state(engine, folder, {"next_check": next_check})
-                        saved_at = time.monotonic()
-                    if stop:
-                        log.warning("Stopped after update %d. The same command goes on from there.", done)
-                        raise stopped_by(stop)
-            bar.stop_early()
+    folder = TrainingFolder(job.out)
+    with _advising(folder):
+        learner, updates = start(), sum(1 for _ in batches(examples.index, config, job.seed))
+        highest(0)  # a node may have had to download the weights
+        with closing(Engine(learner.objective, config, updates)) as engine:
+            late_signal = _train(learner, engine, examples, config, job)
+    done = engine.updates_done
     on_first_rank(writing(folder.path)(lambda: folder.finish(facts | _summary(folder, examples, done))))
-    if stop := highest(received[0] if received else 0)[
-        0
-    ]:  # too late for this training, but not for what follows
+    if stop := highest(late_signal)[0]:  # too late for this training, but not for what follows it
         raise stopped_by(stop)
+
+
+def _train(learner: Learner, engine: Engine[Any], examples: Store[Any], config: FitConfig, job: Job) -> int:
+    """Returns the signal that came during the last update, or 0."""
+    folder, updates = TrainingFolder(job.out), engine.updates
+    next_check = learner.first_check(updates)
+    if saved := folder.latest("update"):
+        engine.load_state(saved.path)
+        next_check = saved.note["next_check"]
+        log.warning("Resuming after update %d of %d.", saved.update, updates)
+    saved_at, done = time.monotonic(), engine.updates_done
+    metrics = metrics_log(job, done, folder.record) if engine.rank == 0 else nullcontext(lambda _: None)
+    with metrics as record, examples.open() as take, progress(job.title, updates) as bar:
+        bar.advance(done)
+        with deferred_signals() as received:
+            for numbers in islice(batches(examples.index, config, job.seed), done, None):
+                row, done = engine.update(take(numbers)), engine.updates_done
+                check = _check(learner, engine) if done in (next_check, updates) else None
+                record({"update": done, **row, **(check.metrics if check else {})})
+                bar.advance(note=f"loss {row['loss']:.3f}")
+                if check:
+                    next_check, last = done + check.wait, check.enough or done == updates
+                    _keep_if_best(learner, engine, folder, check, last)
+                    if last:
+                        break
+                late = time.monotonic() - saved_at > 60 * config.save_minutes
+                stop, late_anywhere = highest(received[0] if received else 0, late)
+                if stop or late_anywhere or done % (config.save_every or updates) == 0:
+                    _save_state(engine, folder, {"next_check": next_check})
+                    saved_at = time.monotonic()
+                if stop:
+                    log.warning("Stopped after update %d. The same command goes on from there.", done)
+                    raise stopped_by(stop)
+        bar.stop_early()
+    return received[0] if received else 0
 
 
 def _check(learner: Learner, engine: Engine[Any]) -> Check:
@@ -132,12 +142,15 @@ def _advising(folder: TrainingFolder) -> Iterator[None]:
     """Adds to an error what is safe on the disk."""
     try:
         yield
-    except PRMError as error:
-        saved, best = folder.latest("update"), folder.latest("best")
-        kept = (
-            [f"the state after update {saved.update}, which the same command resumes from"] if saved else []
-        )
-        kept += [f"the best model so far, in {best.path}"] if best else []
+    except (PRMError, torch.OutOfMemoryError) as error:
+        if not isinstance(error, PRMError):
+            remedy = "Lower micro_batch_tokens or max_tokens; or set gradient_checkpointing, lora, zero or offload."
+            error = PRMError(f"{str(error).partition('. ')[0]}. {remedy}")
+        kept = []
+        if saved := folder.latest("update"):
+            kept.append(f"the state after update {saved.update}, which the same command resumes from")
+        if best := folder.latest("best"):
+            kept.append(f"the best model so far, in {best.path}")
         raise (type(error)(f"{error} Intact: {'; '.join(kept)}.") if kept else error) from None
 
 

@@ -3,7 +3,7 @@
 import json
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -93,13 +93,17 @@ class TrainingFolder:
         redo = again and "summary" in self.record and not self.latest("best")
         if self._trained and not (redo or self._changes(settings)):
             return
-        # In this order, what an interruption leaves is neither a checkpoint nor a run to resume.
-        for path in [self.path / SPEC_FILE, self.path / "config.json", self.path / METRICS_FILE]:
-            remove(path)
+        # The old run stays until the new one has saved something, and comes back if that never starts.
+        old = self._replaced
+        if self._trained and not old.exists():
+            write_json(old / TRAINING_FILE, self.record)
+            keep = True
+        else:
+            keep = "settings" not in self.record and old.exists()  # a kill came while it was moved
         self._write({})
-        for path in {*self.path.iterdir(), *self.state.iterdir()} - {self.state, self.data}:
-            if path.name != TRAINING_FILE:
-                remove(path)
+        for path in _commit_last({*self.path.iterdir(), *self.state.iterdir()})[::-1]:
+            if path not in (self.state, self.data, old, self.path / TRAINING_FILE):
+                _move(path, old / path.relative_to(self.path)) if keep else remove(path)
         self._write({"id": secrets.token_hex(4), "settings": settings})
 
     def latest(self, kind: Kind) -> Saved | None:
@@ -109,14 +113,10 @@ class TrainingFolder:
     def commit(self, kind: Kind, update: int, note: dict[str, Any]) -> None:
         """The draft takes the place of the last of its kind, which goes only once this one is on the disk."""
         write_json(self.draft / _NOTE, note)
-        for path in [*self.draft.rglob("*"), self.draft, self.path / METRICS_FILE]:
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
-        earlier = list(self.state.glob(f"{kind}-*"))
+        _sync(*self.draft.rglob("*"), self.draft, self.path / METRICS_FILE, self.path / TRAINING_FILE)
+        earlier = [*self.state.glob(f"{kind}-*"), *self.state.glob(self._replaced.name)]
         self.draft.rename(self.state / f"{kind}-{update}")
+        _sync(self.state)
         for path in earlier:
             remove(path.rename(self.draft))
 
@@ -125,18 +125,22 @@ class TrainingFolder:
         if "summary" not in self.record:
             self._write(self.record | {"summary": summary})
         if best := self.latest("best"):
-            # Until the last of these is there, nothing loads the folder.
-            for path in sorted(
-                best.path.iterdir(), key=lambda p: (p.name == "config.json", p.name == SPEC_FILE)
-            ):
+            for path in _commit_last(best.path.iterdir()):
                 if path.name != _NOTE:
                     path.replace(self.path / path.name)
+        _sync(self.path / TRAINING_FILE, self.path)
         remove(self.state)
 
     @property
     def _trained(self) -> bool:
-        metrics = self.path / METRICS_FILE
-        return "summary" in self.record or (metrics.exists() and metrics.stat().st_size > 0)
+        record, metrics = self.record, self.path / METRICS_FILE
+        logged = metrics.exists() and metrics.stat().st_size > 0
+        saved = "summary" in record or self.latest("update") or self.latest("best")
+        return "settings" in record and bool(saved or logged)
+
+    @property
+    def _replaced(self) -> Path:
+        return self.state / "replaced"
 
     def _changes(self, settings: dict[str, Any]) -> list[str]:
         return differences(self.record.get("settings", {}), settings) if self._trained else []
@@ -147,9 +151,36 @@ class TrainingFolder:
     def _tidy(self, existed: bool) -> None:
         for path in (self.data, self.draft):
             remove(path)
-        if not (self._trained or self.latest("update")):
-            for path in (self.state, self.path / METRICS_FILE, self.path / TRAINING_FILE):
-                remove(path)
+        if not self._trained:
+            remove(self.path / METRICS_FILE)
+            if (old := self._replaced).exists():
+                for path in _commit_last(
+                    {*old.iterdir(), *old.glob(f"{STATE_FOLDER}/*")} - {old / STATE_FOLDER}
+                ):
+                    path.replace(self.path / path.relative_to(old))
+                remove(old)
+            else:
+                remove(self.path / TRAINING_FILE)
         for path in [self.state] if existed else [self.state, self.path]:
             with suppress(OSError):
                 path.rmdir()  # if it is empty
+
+
+def _commit_last(paths: Iterable[Path]) -> list[Path]:
+    """Until the last of them is in a folder, nothing takes it for a checkpoint."""
+    last = ["config.json", SPEC_FILE, TRAINING_FILE]
+    return sorted(paths, key=lambda path: last.index(path.name) if path.name in last else -1)
+
+
+def _move(path: Path, target: Path) -> None:
+    target.parent.mkdir(exist_ok=True)
+    path.rename(target)
+
+
+def _sync(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

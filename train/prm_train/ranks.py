@@ -96,11 +96,11 @@ def on_first_rank(work: Callable[[], T]) -> T:
 
 
 def highest(*values: int) -> list[int]:
-    """Of each value, over all ranks."""
+    """Of each value, over all ranks, however late some are."""
     if _connected() == 1:
         return list(values)
     tensor = torch.tensor(values, device=default_device())
-    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, _patient_group())
     return tensor.tolist()
 
 
@@ -130,7 +130,10 @@ def _connected() -> int:
 @cache
 def _patient_group() -> Any:
     """Encoding a large data set takes longer than NCCL's ten minutes."""
-    return dist.new_group(timeout=timedelta(hours=12))
+    group = dist.new_group(timeout=timedelta(hours=12))
+    # NCCL connects a group at its first use, and waits for that only as long as the default group would.
+    dist.all_reduce(torch.zeros(1, device=default_device()), group=group)
+    return group
 
 
 def _require_devices(ranks: int) -> None:
@@ -160,7 +163,10 @@ def _connect(**group: Any) -> None:
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo", **group)
-    atexit.register(dist.destroy_process_group)
+    if not torch.cuda.is_available():  # NCCL's could wait for ranks that an error has left in a collective
+        atexit.register(dist.destroy_process_group)
+    if _connected() > 1:
+        _patient_group()
 
 
 def _rank_main(rank: int, world: int, folder: Path, work: Callable[[], object], replies: SimpleQueue) -> None:

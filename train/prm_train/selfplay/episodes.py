@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from prm.data.steps import SplitRule
 from prm.policies.samples import Sample
 from prm.policies.tokens import PolicyCodec
+from prm.rl import advantages
 from prm.scoring import Scored, StepScorer
 from prm_train.objectives.policy_gradient import Episode
-from prm_train.selfplay import advantages
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,83 @@
+"""Choosing among solutions of one problem: the best of N, and a vote weighted by rewards."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from prm.data.records import Prompt
+from prm.scoring import MAX_ITEMS, Aggregate, Failed, Item, Reasoning, Scored, Scores, Usage
+from prm.verifiers.answers import final_answer
+from prm.verifiers.numbers import quantity
+
+
+class Candidate(Reasoning):
+    """Plain text stands for a `response`."""
+
+    answer: str | None = Field(
+        None, max_length=4096, description="what it votes for; by default its final answer"
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        return {"response": value} if isinstance(value, str) else value
+
+
+Candidates = Sequence[Candidate | Mapping[str, Any] | str]
+
+
+class RankRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    prompt: Prompt
+    candidates: list[Candidate] = Field(max_length=MAX_ITEMS, fail_fast=True)
+    aggregate: Aggregate = "min"
+    model_version: str | None = None
+
+    def items(self) -> list[Item]:
+        return [Item(prompt=self.prompt, steps=one.steps, response=one.response) for one in self.candidates]
+
+
+class Vote(BaseModel):
+    answer: str
+    weight: float = Field(description="the sum of its candidates' rewards")
+    candidates: list[int] = Field(description="the best first")
+
+
+class Ranking(BaseModel):
+    model_version: str
+    results: list[Scored | Failed]
+    order: list[int] = Field(description="the candidates that could be scored, the best first")
+    best: int | None
+    votes: list[Vote] = Field(description="the heaviest first")
+    usage: Usage
+
+    @classmethod
+    def of(cls, candidates: Sequence[Candidate], scores: Scores) -> Self:
+        rewards = {
+            number: result.reward for number, result in enumerate(scores) if isinstance(result, Scored)
+        }
+        order = sorted(rewards, key=lambda number: -rewards[number])
+        votes: dict[object, Vote] = {}
+        for number in order:
+            one = candidates[number]
+            if answer := one.answer or final_answer(one.response or "\n".join(one.steps or [])):
+                shown = answer.encode(errors="replace").decode()
+                vote = votes.setdefault(_meaning(answer), Vote(answer=shown, weight=0, candidates=[]))
+                vote.weight += rewards[number]
+                vote.candidates.append(number)
+        return cls(
+            model_version=scores.model_version,
+            results=scores.results,
+            order=order,
+            best=order[0] if order else None,
+            votes=sorted(votes.values(), key=lambda vote: -vote.weight),
+            usage=scores.usage,
+        )
+
+
+def _meaning(answer: str) -> object:
+    """Numbers are equal by value, and other answers by their text. No algebra runs on a request's text."""
+    number = quantity(answer)
+    return (number.value, number.unit == "%") if number else "".join(answer.split())

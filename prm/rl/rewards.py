@@ -1,0 +1,41 @@
+"""One reward for a response, as RL trainers take it, and the rule for one that cannot be scored."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from prm.errors import InputError, PRMError
+from prm.scoring import Failed, Scored
+
+URL_VARIABLE = "PRM_URL"
+# What a policy can cause, by the name that it is counted under. Any other failure is raised.
+UNSCORABLE = {"no_steps": "prm_empty", "too_long": "prm_too_long", "invalid_text": "prm_invalid_text"}
+
+
+def reward_of(result: Scored | Failed, unscorable: float | None) -> tuple[float, dict[str, float]]:
+    """The reward, and a 0 or 1 for each way of being unscorable. With None for `unscorable`, those raise."""
+    if isinstance(result, Scored):
+        return result.reward, dict.fromkeys(UNSCORABLE.values(), 0.0)
+    if unscorable is None or result.error.code not in UNSCORABLE:
+        raise PRMError(f"A response could not be scored: {result.error.message}")
+    return unscorable, {name: float(code == result.error.code) for code, name in UNSCORABLE.items()}
+
+
+def service_url(url: str | None) -> str:
+    if not (url := url or os.environ.get(URL_VARIABLE)):
+        raise InputError(f"Name the scoring service: give `url`, or set {URL_VARIABLE}.")
+    return url
+
+
+def as_prompt(prompt: Any) -> str | list[dict[str, str]]:
+    """A trainer's prompt: text, or messages whose content may come in parts."""
+    if isinstance(prompt, str):
+        return prompt
+    return [{"role": message["role"], "content": content_text(message)} for message in prompt]
+
+
+def content_text(message: Mapping[str, Any]) -> str:
+    content = message.get("content")
+    if content is None or isinstance(content, str):
+        return content or ""
+    return "".join(part.get("text") or "" for part in content)

@@ -1,0 +1,59 @@
+"""A reward function for TRL's GRPO and RLOO trainers."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import Any
+
+from prm.client import Client
+from prm.data.steps import THINK_CLOSE, THINK_OPEN
+from prm.rl.rewards import UNSCORABLE, as_prompt, content_text, reward_of, service_url
+from prm.scoring import Aggregate, StepScorer
+
+
+class TRLReward:
+    """`scorer` is a service's URL, a `Client` or a `Scorer`.
+
+    An empty or over-long completion gets the reward `unscorable`; with None it raises. `counts` has their
+    totals, and the trainer's log their shares.
+    """
+
+    def __init__(
+        self,
+        scorer: str | StepScorer | None = None,
+        aggregate: Aggregate = "min",
+        unscorable: float | None = 0.0,
+    ) -> None:
+        self.__name__ = "prm"
+        self.scorer = Client(service_url(scorer)) if scorer is None or isinstance(scorer, str) else scorer
+        self.aggregate, self.unscorable = aggregate, unscorable
+        self.counts: Counter[str] = Counter()
+
+    def __call__(
+        self,
+        prompts: Sequence[Any],
+        completions: Sequence[Any],
+        log_metric: Callable[[str, float], None] | None = None,
+        **_: Any,
+    ) -> list[float]:
+        pairs = zip(prompts, completions, strict=True)
+        items = [{"prompt": as_prompt(prompt), "response": _text(completion)} for prompt, completion in pairs]
+        rewarded = [reward_of(result, self.unscorable) for result in self.scorer.score(items, self.aggregate)]
+        for name in UNSCORABLE.values():
+            flags = [counts[name] for _, counts in rewarded]
+            self.counts[name] += int(sum(flags))
+            if log_metric and flags:
+                log_metric(name, fmean(flags))
+        return [reward for reward, _ in rewarded]
+
+
+def _text(completion: Any) -> str:
+    """Of a conversation, what the policy wrote. TRL may have parsed its thinking out of the content."""
+    if isinstance(completion, str):
+        return completion
+    parts = []
+    for message in completion:
+        if message["role"] == "assistant":
+            thinking = message.get("reasoning_content") or message.get("thinking")
+            parts.append((f"{THINK_OPEN}{thinking}{THINK_CLOSE}" if thinking else "") + content_text(message))
+    return "\n\n".join(parts)

@@ -1,0 +1,28 @@
+"""The deployment that takes HTTP. It holds no model, so it answers at once however busy the replicas are."""
+
+from typing import Any
+
+from fastapi import FastAPI
+
+from prm_serve.api import make_api
+from prm_serve.config import AppConfig
+from prm_serve.fleet import Fleet
+from prm_serve.guard import Queue
+from prm_serve.keys import Keys
+from prm_serve.metrics import Metrics
+from prm_serve.pointer import Pointer
+
+
+class Gateway:
+    async def __init__(self, replicas: Any, pointer: Pointer, config: AppConfig, keys: Keys) -> None:  # type: ignore[misc]
+        metrics = Metrics()
+        fleet, self._queue = Fleet(replicas, pointer, config.max_replicas, metrics), Queue(config, metrics)
+        self._api = make_api(fleet, keys, self._queue, metrics)
+        await fleet.start()
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self._api
+
+    async def drain(self) -> None:
+        """Refuse new requests, and return when those in flight are answered."""
+        await self._queue.drain()

@@ -1,0 +1,148 @@
+"""A copy of the model. It batches what the gateway sends, and never computes on its event loop."""
+
+import asyncio
+import gc
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray import serve
+
+from prm.errors import InputError, PRMError
+from prm.model.config import ImportConfig, ScorerConfig
+from prm.model.folders import read_spec
+from prm.scoring import Aggregate, Failed, Item, ModelInfo
+from prm_serve.batching import ADMITTED_BATCHES, BatchReport, Outcomes, Work, as_work, score_together
+from prm_serve.config import AppConfig
+from prm_serve.pointer import Pointer, Source
+from prm_serve.tagged import Tagged
+
+if TYPE_CHECKING:
+    from prm.model.scorer import Encoded, Scorer
+
+_TRIAL = Item(prompt="1", steps=["1"])
+
+
+@dataclass(frozen=True)
+class Reply:
+    outcomes: Outcomes
+    replica: int
+    batches: list[BatchReport]  # each is reported once, in any reply
+
+
+class Replica:
+    """Every call names its checkpoint, so no reply depends on when a swap reached this replica."""
+
+    def __init__(self, pointer: Pointer, config: AppConfig) -> None:
+        import torch
+
+        torch.set_num_threads(config.threads or _share_of_cores(config.max_replicas))
+        self._config = config
+        scorer = self._load(pointer.read())
+        self._scorers, self._loading = {scorer.version: scorer}, asyncio.Lock()
+        self._reports: list[BatchReport] = []
+        self._suspect: Scorer | None = None
+        # One thread each: neither a tokeniser nor a model may be used by two at once.
+        self._encoding, self._inference = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._score_batch.set_max_batch_size(ADMITTED_BATCHES * config.batch_tokens)
+        self._score_batch.set_batch_wait_timeout_s(config.batch_wait_ms / 1000)
+
+    async def score(self, source: Source, items: Sequence[Item | Tagged], aggregate: Aggregate) -> Reply:
+        scorer, outcomes = await self._scorer(source), []
+        entries = await asyncio.wrap_future(self._encoding.submit(_encode, scorer, items))
+        for work in as_work(
+            scorer, entries, aggregate
+        ):  # in turn, so that a large request holds up no small one
+            if isinstance(scored := await self._score_batch(work), Exception):
+                self._suspect = scorer
+                raise PRMError(f"Scoring failed: {scored}")
+            outcomes += scored
+        reports, self._reports = self._reports, []
+        return Reply(outcomes, _rank(), reports)
+
+    async def load(self, source: Source) -> ModelInfo:
+        """Hold this checkpoint too."""
+        scorer = await self._scorer(source)
+        dtype = str(scorer.model.backbone.model.dtype).removeprefix("torch.")
+        return ModelInfo(
+            model_version=scorer.version,
+            name=Path(source.model).name if os.path.isabs(source.model) else source.model,
+            head=scorer.spec.head.kind,
+            max_tokens=min(scorer.max_tokens, 2**31),
+            precision="int8" if self._config.precision == "int8" else dtype,
+            **scorer.spec.model_dump(include={"split", "threshold", "temperature"}),
+        )
+
+    async def keep_only(self, version: str) -> None:
+        self._scorers = {key: scorer for key, scorer in self._scorers.items() if key == version}
+        await asyncio.to_thread(gc.collect)
+
+    async def status(self) -> dict[str, Any]:
+        return {
+            "replica": _rank(),
+            "versions": list(self._scorers),
+            "cache_bytes": sum(scorer.cache.size for scorer in self._scorers.values()),
+            "gpus": [str(gpu) for gpu in ray.get_gpu_ids()],
+        }
+
+    async def check_health(self) -> None:
+        """A GPU's error can outlast the request that met it. Ray replaces a replica that raises here."""
+        if scorer := self._suspect:
+            await asyncio.wrap_future(self._encoding.submit(_try_out, scorer))
+            self._suspect = None
+
+    @serve.batch(batch_size_fn=lambda batch: sum(work.size for work in batch))
+    async def _score_batch(self, batch: list[Work]) -> list[Outcomes | Exception]:
+        replies, report = await asyncio.wrap_future(self._inference.submit(score_together, batch))
+        self._reports.append(report)
+        return replies
+
+    async def _scorer(self, source: Source) -> "Scorer":
+        if source.version not in self._scorers:
+            async with self._loading:
+                if source.version is None and source.first and self._scorers:
+                    return next(iter(self._scorers.values()))
+                if source.version not in self._scorers:
+                    scorer = await asyncio.to_thread(self._load, source)
+                    return self._scorers.setdefault(scorer.version, scorer)
+        return self._scorers[source.version]
+
+    def _load(self, source: Source) -> "Scorer":
+        from prm.model.scorer import Scorer
+
+        settings = set(ScorerConfig.model_fields)
+        if not source.first and read_spec(
+            Path(source.model)
+        ):  # one trained from a public PRM records its family
+            settings -= set(ImportConfig.model_fields)
+        scorer = Scorer.load(source.model, **self._config.model_dump(include=settings))
+        if source.version not in (None, scorer.version):
+            raise InputError(f"{source.model} has changed since it went into service. Restore it.")
+        _try_out(scorer)
+        return scorer
+
+
+def _encode(scorer: "Scorer", items: Sequence[Item | Tagged]) -> "list[Encoded | Failed]":
+    return [item.encode(scorer) if isinstance(item, Tagged) else scorer.encode(item) for item in items]
+
+
+def _try_out(scorer: "Scorer") -> None:
+    scorer.forget()
+    if isinstance(result := scorer.score([_TRIAL])[0], Failed):
+        raise InputError(f"The model cannot score: {result.error.message}")
+    scorer.forget()
+
+
+def _rank() -> int:
+    rank = serve.get_replica_context().rank
+    return int(rank.rank) if rank else 0
+
+
+def _share_of_cores(replicas: int) -> int:
+    """Ray would give each replica one thread, however many cores are idle."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // replicas)

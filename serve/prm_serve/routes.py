@@ -1,0 +1,91 @@
+"""Our own routes."""
+
+import asyncio
+import os
+from pathlib import Path
+from typing import Any
+
+from fastapi import APIRouter, HTTPException, Request
+from fastapi.responses import HTMLResponse, PlainTextResponse
+from pydantic import BaseModel
+
+from prm.errors import Unavailable
+from prm.ranking import Ranking, RankRequest
+from prm.scoring import ModelInfo, ScoreRequest, Scores, Served
+from prm_serve.guard import ADMIN_ROUTE
+
+router = APIRouter()
+
+
+class SwapRequest(BaseModel):
+    name: str
+
+
+class Health(Served):
+    status: str = "ok"
+
+
+class ReplicaStatus(BaseModel):
+    replica: int
+    versions: list[str]
+    cache_bytes: int
+    gpus: list[str]
+
+
+class ServiceInfo(ModelInfo):
+    replicas: list[ReplicaStatus]
+
+
+@router.post("/v1/score", responses={409: {"description": "The pinned model_version is gone"}})
+async def score(body: ScoreRequest, request: Request) -> Scores:
+    """A score for each step of each trace, all from one model."""
+    return await request.app.state.fleet.score(body.items, body.aggregate, body.model_version)
+
+
+@router.post("/v1/rank", responses={409: {"description": "The pinned model_version is gone"}})
+async def rank(body: RankRequest, request: Request) -> Ranking:
+    """Solutions of one problem, ordered by reward, and their answers by a vote weighted with rewards."""
+    scores = await request.app.state.fleet.score(body.items(), body.aggregate, body.model_version)
+    return await asyncio.to_thread(Ranking.of, body.candidates, scores)
+
+
+@router.get("/v1/model")
+async def model(request: Request) -> ServiceInfo:
+    """The model in service, and its replicas."""
+    fleet = request.app.state.fleet
+    return ServiceInfo(replicas=await fleet.statuses(), **fleet.info.model_dump())
+
+
+@router.post(ADMIN_ROUTE, responses={404: {"description": "There is no such checkpoint"}})
+async def swap(body: SwapRequest, request: Request) -> Served:
+    """Serve another checkpoint of the models folder. It takes the admin key."""
+    state = request.app.state
+    if body.name.startswith(".") or body.name not in await asyncio.to_thread(
+        os.listdir, state.config.models_dir
+    ):
+        raise HTTPException(404, "The models folder has no checkpoint of that name.")
+    folder = (state.config.models_dir / body.name).resolve()  # a link may be moved on later
+    # A swap goes on to its end even if its client leaves.
+    return Served(model_version=await asyncio.shield(state.fleet.swap(str(folder))))
+
+
+@router.get("/health")
+async def health(request: Request) -> Health:
+    """200 while a replica can score. It needs no key."""
+    state = request.app.state
+    if state.queue.draining or not await state.fleet.statuses():
+        raise Unavailable("The service is stopping." if state.queue.draining else "No replica answers.")
+    return Health(model_version=state.fleet.info.model_version)
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(request: Request) -> Any:
+    """For Prometheus."""
+    state = request.app.state
+    page = state.metrics.page(state.fleet.info.model_version, await state.fleet.statuses())
+    return PlainTextResponse(page, media_type="text/plain; version=0.0.4")
+
+
+@router.get("/", include_in_schema=False)
+def page() -> HTMLResponse:
+    return HTMLResponse(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))

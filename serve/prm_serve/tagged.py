@@ -1,0 +1,79 @@
+"""Input that marks its steps with a tag, as vLLM's clients send it. Nowhere else is a marker searched for."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+from prm.data.labelled import question_and_rest
+from prm.scoring import MAX_STEPS, Failed, Failure, Item
+from prm_serve.transcripts import last_exchange, plain
+
+if TYPE_CHECKING:
+    from prm.model.scorer import Encoded, Scorer
+
+TAGS = ("<extra_0>", "ки")
+
+
+@dataclass(frozen=True)
+class Tagged:
+    content: str | list[int] | list[dict[str, str]]  # text, the served model's token ids, or messages
+    tag: str | None
+
+    @property
+    def prompt(self) -> str:
+        """Near enough to route by."""
+        if isinstance(self.content, str):
+            return (last_exchange(self.content) or [self.content[:200]])[0]
+        messages = [part for part in self.content if isinstance(part, dict)]
+        return repr(messages[:-1] if messages else self.content[:64])
+
+    def encode(self, scorer: "Scorer") -> "Encoded | Failed":
+        """A model whose own marker is the tag reads the input as it is. Any other gets its own template."""
+        tokenizer, step_end = scorer.encoder.tokenizer, scorer.spec.template.step_end
+        native = step_end == (self.tag or TAGS[0]) and step_end in tokenizer.get_added_vocab()
+        ids = (
+            [part for part in self.content if isinstance(part, int)] if isinstance(self.content, list) else []
+        )
+        messages = [] if isinstance(self.content, str) else [m for m in self.content if isinstance(m, dict)]
+        text = self.content if isinstance(self.content, str) else "".join(m["content"] for m in messages)
+        if failed := scorer.beyond_reading(len(text) or len(ids)):
+            return failed
+        try:
+            text.encode()
+            if not all(0 <= token < len(tokenizer) for token in ids):
+                raise ValueError("a token id is outside the vocabulary")
+            if native:
+                text = tokenizer.apply_chat_template(messages, tokenize=False) if messages else text
+                return _cut(scorer, ids or tokenizer.encode(text, verbose=False))
+            return scorer.encode(self._item(tokenizer.decode(ids) if ids else text, messages))
+        except ValueError as error:
+            cause = "it holds half of a surrogate pair" if isinstance(error, UnicodeError) else str(error)
+            return Failed(error=Failure(code="invalid_text", message=f"Cannot read the input: {cause}."))
+
+    def _item(self, text: str, messages: list[dict[str, str]]) -> Item:
+        tag = self.tag or next((tag for tag in TAGS if tag in text), TAGS[0])
+        if tag not in text:
+            return Item(prompt="", steps=[])
+        if len(messages) > 1:
+            asked = [message["content"] for message in messages[:-1] if message["role"] != "system"]
+            prompt, solution = "\n".join(asked), messages[-1]["content"]
+        else:
+            prompt, solution = last_exchange(text) or question_and_rest(text, text.index(tag))
+        if solution.count(tag) > MAX_STEPS:
+            raise ValueError(f"it has over {MAX_STEPS} steps")
+        return Item(prompt=plain(prompt), steps=[step.strip() for step in solution.split(tag)[:-1]])
+
+
+def _cut(scorer: "Scorer", ids: list[int]) -> "Encoded | Failed":
+    from prm.model.scorer import Encoded
+
+    _, prompt_end, (marker,) = scorer.encoder.fixed_ids
+    stops = [stop for stop, token in enumerate(ids, 1) if token == marker]
+    if not stops:
+        return scorer.encode(Item(prompt="", steps=[]))
+    if stops[0] == 1:
+        raise ValueError("it begins with a step's tag")
+    # Any cut gives the same scores; one at the last turn's start lets candidates share their problem.
+    turns = [at for at in range(1, stops[0]) if ids[at] in prompt_end[:1]]
+    cuts = [0, turns[-1] if turns else 1, *stops]
+    return scorer.within_context(Encoded([tuple(ids[a:b]) for a, b in pairwise(cuts)], None))
