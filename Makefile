@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 DATA ?= ../shared/data
-TRL := .venv/peers/trl
+PEERS := $(patsubst tests/peers/%.txt,.venv/peers/%,$(wildcard tests/peers/*.txt))
 
 .PHONY: install quickstart test check bench
 
@@ -18,7 +18,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 quickstart: install
 	$(BIN)/prm quickstart $(ARGS)
 
-test: install $(TRL)
+test: install $(PEERS)
 	$(BIN)/pytest $(ARGS)
 
 check: install
@@ -27,9 +27,10 @@ check: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# The last TRL with a PRM trainer is installed apart, and runs on the same torch and transformers.
-$(TRL): | $(INSTALLED)
-	$(BIN)/pip install --no-deps --target $@ trl==1.13.0
+# Other projects that we test against. Each is installed apart, and runs on our torch and transformers.
+.venv/peers/%: tests/peers/%.txt | $(INSTALLED)
+	rm -rf $@
+	$(BIN)/pip install --no-deps --target $@ -r $<
 
-bench: install $(TRL)
-	$(BIN)/python benchmarks/speed.py --data $(DATA) --trl $(TRL) $(ARGS)
+bench: install .venv/peers/trl
+	$(BIN)/python benchmarks/speed.py --data $(DATA) --trl .venv/peers/trl $(ARGS)

@@ -18,12 +18,12 @@ from prm.processes import descendants, kill
 
 
 @contextmanager
-def local_ray(gpus: str | None = None) -> Iterator[None]:
+def local_ray(gpus: str | None = None, **options: Any) -> Iterator[None]:
     """Run a Ray of our own for the block, and leave none of its processes behind.
 
     Ray reads these settings at import, so import it only inside the block, and use one block in a process.
     The environment, `HOME` included, is changed until the block ends. It has the `gpus`, or else those in
-    CUDA_VISIBLE_DEVICES.
+    CUDA_VISIBLE_DEVICES. `options` are for `ray.init`.
     """
     if "ray" in sys.modules:
         raise PRMError("Ray was imported before local_ray(), too early to keep it off the network.")
@@ -39,12 +39,9 @@ def local_ray(gpus: str | None = None) -> Iterator[None]:
 
         others = descendants()
         try:
-            _connect(
-                "local",
-                include_dashboard=False,
-                object_store_memory=256 * 2**20,  # only requests and replies pass through it
-                _temp_dir=home,
-            )
+            # Only requests and replies pass through the object store.
+            ours = {"include_dashboard": False, "object_store_memory": 256 * 2**20, "_temp_dir": home}
+            _connect("local", **ours | options)
             yield
         finally:
             started = descendants() - others

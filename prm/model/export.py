@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def export(name: str | Path, out: Path, source: ImportConfig, precision: Precision) -> dict[str, object]:
-    """With `auto`, the weights keep their precision; but an adapter is merged in fp32, or much of it is lost."""
+    """With `auto`, the weights keep their precision, but an adapter is merged in fp32."""
     if precision == "int8":
         raise InputError("An export is in fp32, bf16 or fp16. int8 is applied when a model is loaded.")
     require_new(out, folder=True)

@@ -1,10 +1,12 @@
 """All the replicas as one scorer: routing by prompt, riding out a replica's death, and swapping the model."""
 
 import asyncio
+import contextvars
 import zlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from ray.exceptions import RayActorError, RayError
@@ -30,6 +32,9 @@ class Fleet:
 
     def __init__(self, replicas: Any, pointer: Pointer, most: int, metrics: Metrics) -> None:
         self._replicas, self._pointer, self._metrics = replicas, pointer, metrics
+        self._handle = cache(
+            lambda method, group: replicas.options(method_name=method, session_id=str(group))
+        )
         self._groups = GROUPS_A_REPLICA * most if most > 1 else 1
         self._source = pointer.read()
         self._in_flight: Counter[str] = Counter()
@@ -116,7 +121,8 @@ class Fleet:
 
     async def _ask(self, method: str, group: int, *arguments: object) -> Any:
         for _ in range(TRIES):
-            response = self._replicas.options(method_name=method, session_id=str(group)).remote(*arguments)
+            # Calls made in one request's context share its id, and the router would lose all but the first.
+            response = contextvars.Context().run(self._handle(method, group).remote, *arguments)
             try:
                 return await response
             except asyncio.CancelledError:

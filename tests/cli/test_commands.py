@@ -19,10 +19,11 @@ def test_help_and_the_client_load_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
-def test_shipped_recipes_name_every_stage():
-    assert set(shipped_recipes()) == {"quickstart", "gsm8k-cpu"}
-    for recipe in map(load_recipe, shipped_recipes()):
-        assert recipe.warm_start and recipe.selfplay.rounds >= 2
+def test_every_shipped_recipe_loads():
+    recipes = {name: load_recipe(name) for name in shipped_recipes()}
+    for name in ("quickstart", "gsm8k-cpu"):
+        assert recipes[name].warm_start and recipes.pop(name).selfplay.rounds >= 2
+    assert len(recipes) == 3 and all(recipe.train.model for recipe in recipes.values())
 
 
 @pytest.mark.parametrize("words", [["train.lr=1e-4"], ["--train.lr=1e-4"], ["--train.lr", "1e-4"]])

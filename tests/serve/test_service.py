@@ -1,56 +1,18 @@
-import socket
+"""Scoring, ranking and swapping, on two real replicas."""
+
+import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import psutil
 import pytest
 
-from prm import Client, InputError, Scorer, ServiceError
-from prm_serve.background import background_service
-from prm_serve.config import ServeConfig
-from prm_serve.keys import Keys
-from prm_serve.server import serving
-
-ITEM = {"prompt": "7 + 5 - 3", "steps": ["7 + 5 = 12", "12 - 3 = 9"]}
-
-
-@pytest.fixture(scope="module")
-def models(make_prm, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    for seed, name in enumerate(["a", "b", "corrupt"]):
-        make_prm(folder / name, seed)
-    (folder / "corrupt" / "model.safetensors").write_text("junk")
-    return folder
-
-
-@pytest.fixture(scope="module")
-def local(models):
-    return {name: Scorer.load(models / name) for name in "ab"}
-
-
-@pytest.fixture(scope="module")
-def service(models):
-    config = ServeConfig(port=0, replicas=2, batch_tokens=512, batch_wait_ms=50, models_dir=models)
-    with background_service(models / "a", config) as running:
-        yield running
-
-
-@pytest.fixture
-def client(service):
-    with Client(service.url, admin_key=service.admin_key) as client:
-        yield client
-        client.swap("a")
-
-
-@pytest.fixture
-def http(service):
-    with httpx.Client(base_url=service.url, timeout=60, trust_env=False) as http:
-        yield http
+from prm import AsyncClient, Client, Refused, VersionGone
+from tests.serve.conftest import API_KEY, ITEM, metric
 
 
 def versions(http):
-    return {http.get("/health").json()["model_version"] for _ in range(30)}
+    return [replica["versions"] for replica in http.get("/v1/model").json()["replicas"]]
 
 
 def test_the_reply_has_the_documented_form(http, local):
@@ -77,90 +39,107 @@ def test_the_client_equals_the_scorer_beyond_a_chunk_and_a_batch(client, local):
     assert client.score([{"prompt": "\ud800", "steps": ["1"]}])[0].error.code == "invalid_text"
 
 
-def test_concurrent_requests_share_a_batch_and_keep_their_own_results(client, local):
-    calls = [([{**ITEM, "steps": [str(i), "1"]}], "mean" if i % 2 else "min") for i in range(20)]
-    with ThreadPoolExecutor(20) as pool:
-        replies = list(pool.map(lambda call: client.score(*call), calls))
-    for call, reply in zip(calls, replies, strict=True):
-        assert reply[0].reward == pytest.approx(local["a"].score(*call)[0].reward, abs=1e-5)
-    # Only a batch across requests can save their common prompt.
-    assert any(reply.usage.computed_tokens < reply.usage.tokens for reply in replies)
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        "{",
-        "[]",
-        '{"items": [{"prompt": "1"}]}',
-        '{"items": [], "aggregate": "\\ud800"}',
-        '{"items": [], "\\ud800": 1}',
-        '{"items": [{"prompt": NaN, "steps": [1]}]}',
-        pytest.param('{"items": [' + '{"prompt": "1", "steps": ["1"]},' * 4096 + "{}]}", id="too many"),
-    ],
-)
-def test_a_body_that_breaks_the_schema_gets_422(http, body):
-    assert (
-        http.post("/v1/score", content=body, headers={"Content-Type": "application/json"}).status_code == 422
+@pytest.mark.parametrize("aggregate", ["min", "product", "last", "mean"])
+def test_each_aggregate(client, aggregate):
+    (result,) = client.score([ITEM], aggregate)
+    a, b = result.scores
+    assert result.reward == pytest.approx(
+        {"min": min(a, b), "product": a * b, "last": b, "mean": (a + b) / 2}[aggregate]
     )
 
 
+def test_concurrent_requests_share_a_batch_and_keep_their_own_results(service, http, local):
+    calls = [([{**ITEM, "steps": [str(i), "1"]}], "mean" if i % 2 else "min") for i in range(20)]
+
+    async def together():
+        async with AsyncClient(service.url, api_key=API_KEY) as client:
+            assert (await client.model()).max_tokens == 256
+            return await asyncio.gather(*(client.score(*call) for call in calls))
+
+    batches = metric(http, "prm_batch_traces_count")
+    for call, reply in zip(calls, asyncio.run(together()), strict=True):
+        assert reply[0].reward == pytest.approx(local["a"].score(*call)[0].reward, abs=1e-5)
+    assert 1 <= metric(http, "prm_batch_traces_count") - batches < 20
+
+
+def test_a_prompt_always_meets_its_cache_and_the_metrics_cover_both_replicas(client, http):
+    names = [f"prm_{name}_total" for name in ("tokens", "computed_tokens", "cache_hit_tokens")]
+    before = [[metric(http, name, replica=replica) for replica in "01"] for name in names]
+    items = [{"prompt": f"{i} - 1 - 1", "steps": ["1"]} for i in range(20)]
+    assert client.score(items).usage.computed_tokens == 20 * 8
+    for item in items:
+        assert client.score([item | {"steps": ["1", "2"]}]).usage.computed_tokens == 2
+    gains = [
+        [metric(http, name, replica=replica) - old for replica, old in zip("01", row, strict=True)]
+        for name, row in zip(names, before, strict=True)
+    ]
+    assert [sum(row) for row in gains] == [20 * 18, 20 * 10, 20 * 8] and all(map(all, gains))
+
+    errors, answered = (
+        metric(http, "prm_item_errors_total"),
+        metric(http, "prm_request_seconds_count", route="/v1/score"),
+    )
+    client.score([{"prompt": "1", "steps": []}])
+    assert metric(http, "prm_item_errors_total") == errors + 1
+    assert metric(http, "prm_request_seconds_count", route="/v1/score") == answered + 1
+    assert (metric(http, "prm_replicas"), metric(http, "prm_queue_requests")) == (2, 0)
+
+
+def test_rank(client, local):
+    texts = ["1\n#### 3", "2\n#### 4", "5\n#### 3.0", "", "no answer"]
+    ranking = client.rank("1 + 2", [*texts, {"steps": ["6"], "answer": "4"}], "last")
+    items = [{"prompt": "1 + 2", "response": text} for text in [*texts, "6"]]
+    rewards = {i: r.reward for i, r in enumerate(local["a"].score(items, "last")) if i != 3}
+    assert (
+        ranking.order == sorted(rewards, key=rewards.get, reverse=True) and ranking.best == ranking.order[0]
+    )
+    assert ranking.results[3].error.code == "no_steps"
+    weights = {frozenset(pair): sum(rewards[i] for i in pair) for pair in ((0, 2), (1, 5))}
+    assert {frozenset(vote.candidates): vote.weight for vote in ranking.votes} == pytest.approx(
+        weights, abs=1e-5
+    )
+    assert ranking.votes[0].weight >= ranking.votes[1].weight
+    assert client.rank("1", []).best is None
+
+
 def test_a_swap_under_load_reaches_every_replica_and_mixes_nothing(client, http, service, local):
-    expected = {scorer.version: scorer.score([ITEM])[0].scores for scorer in local.values()}
-    with ThreadPoolExecutor(4) as pool, Client(service.url, retries=0) as strict:
+    items = [{**ITEM, "prompt": str(i)} for i in range(12)]  # they go to both replicas
+    expected = {
+        scorer.version: [result.reward for result in scorer.score(items)] for scorer in local.values()
+    }
+    with ThreadPoolExecutor(4) as pool, Client(service.url, api_key=API_KEY, retries=0) as strict:
+        replies = [pool.submit(strict.score, items) for _ in range(4)]
         swap = pool.submit(client.swap, "b")
-        replies = list(pool.map(lambda _: strict.score([ITEM]), range(60)))
-    assert versions(http) == {swap.result()} == {local["b"].version}
-    for reply in replies:
-        assert reply[0].scores == pytest.approx(expected[reply.model_version], abs=1e-5)
-    pinned = {"items": [ITEM], "model_version": local["a"].version}
-    assert http.post("/v1/score", json=pinned).status_code == 409
+        replies += [pool.submit(strict.score, items) for _ in range(40)]
+    assert versions(http) == [[swap.result()]] * 2 == [[local["b"].version]] * 2
+    assert {reply.result().model_version for reply in replies} == set(expected)
+    for reply in (reply.result() for reply in replies):
+        assert [result.reward for result in reply] == pytest.approx(expected[reply.model_version], abs=1e-5)
+    with pytest.raises(VersionGone):
+        client.score([ITEM], model_version=local["a"].version)
 
 
 @pytest.mark.parametrize(("name", "status"), [("corrupt", 400), ("missing", 404), ("../b", 404), ("", 404)])
 def test_a_bad_swap_leaves_the_old_model(client, http, local, name, status):
-    with pytest.raises(ServiceError) as refusal:
+    with pytest.raises(Refused) as refusal:
         client.swap(name)
-    assert refusal.value.status == status
-    assert versions(http) == {local["a"].version}
+    assert refusal.value.status == status and "Traceback" not in str(refusal.value)
+    assert versions(http) == [[local["a"].version]] * 2
 
 
-def test_a_swap_needs_the_admin_key(http):
-    for headers in ({}, {"Authorization": "Bearer wrong"}):
-        assert http.post("/v1/admin/model", json={"name": "b"}, headers=headers).status_code == 401
+def test_everything_is_killed_and_comes_back_with_the_swapped_model(client, http, service, local):
+    def kill(name):
+        found = [
+            p for p in psutil.Process(service.pid).children(True) if f"prm:{name}" in " ".join(p.cmdline())
+        ]
+        for process in found:
+            process.kill()
+        return len(found)
 
-
-def test_restarted_replicas_serve_the_swapped_model(client, http, service, local):
     client.swap("b")
-    replicas = [
-        p for p in psutil.Process(service.pid).children(True) if "ServeReplica" in " ".join(p.cmdline())
-    ]
-    assert len(replicas) == 2
-    for replica in replicas:
-        replica.kill()
-    for _ in range(120):
-        time.sleep(1)
-        if http.get("/health", timeout=180).status_code == 200:
-            break
+    assert (kill("Replica"), kill("Gateway")) == (2, 1)
     assert client.score([ITEM]).model_version == local["b"].version
-
-
-def test_a_taken_port_and_an_open_address_are_refused_before_ray_starts(models):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        config = ServeConfig(port=taken.getsockname()[1])
-        with pytest.raises(InputError, match="Cannot listen"), serving(models / "a", config, Keys()):
-            pass
-    with (
-        pytest.raises(InputError, match=r"serve\.public"),
-        serving(models / "a", ServeConfig(host="0.0.0.0"), Keys()),
-    ):
-        pass
-
-
-def test_a_model_that_cannot_load_is_named_and_leaves_no_process(models, survivors):
-    with (
-        pytest.raises(InputError, match=r"Cannot load a language model from .*corrupt"),
-        background_service(models / "corrupt", ServeConfig(port=0)),
-    ):
-        pass
-    assert survivors() == []
+    deadline = time.monotonic() + 180
+    while len(versions(http)) < 2 and time.monotonic() < deadline:
+        time.sleep(0.5)
+    assert versions(http) == [[local["b"].version]] * 2

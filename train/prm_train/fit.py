@@ -144,7 +144,7 @@ def _advising(folder: TrainingFolder) -> Iterator[None]:
         yield
     except (PRMError, torch.OutOfMemoryError) as error:
         if not isinstance(error, PRMError):
-            remedy = "Lower micro_batch_tokens or max_tokens; or set gradient_checkpointing, lora, zero or offload."
+            remedy = "Lower micro_batch_tokens, or set gradient_checkpointing, lora, zero or offload."
             error = PRMError(f"{str(error).partition('. ')[0]}. {remedy}")
         kept = []
         if saved := folder.latest("update"):

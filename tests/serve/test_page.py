@@ -1,0 +1,54 @@
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.serve.conftest import API_KEY
+
+STEPS = [
+    "😀 <img src=x onerror=\"document.title='ran'\">",
+    "7 + 5 = 12",
+    "</li><b>12 - 3 = 9",
+    "1 + 1",
+    "#### 9",
+]
+QUIET = [
+    "--disable-background-networking",
+    "--disable-quic",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+
+
+def test_the_page_in_a_browser(service, local):
+    program = shutil.which("chromium") or shutil.which("google-chrome") or pytest.skip("needs Chromium")
+    (result,) = local["a"].score([{"prompt": "7 + 5 - 3", "steps": STEPS}])
+    with sync_playwright() as driver:
+        page, asked = driver.chromium.launch(executable_path=program, args=QUIET).new_page(), []
+        page.on("request", lambda request: asked.append(request.url))
+        expect.set_options(timeout=60_000)
+        page.goto(service.url)
+        page.get_by_label("Problem").fill("7 + 5 - 3")
+        page.get_by_label("Solution").fill("\n".join(STEPS))
+        page.get_by_role("button").click()
+        expect(page.get_by_role("status")).to_contain_text("API key")
+        page.get_by_label("API key").fill(API_KEY)
+        page.get_by_role("button").click()
+
+        expect(page.locator("li .text")).to_have_text(STEPS)
+        expect(page.locator("li .score")).to_have_text([f"{score:.3f}" for score in result.scores])
+        expect(page.locator("li.first-error .number")).to_have_text(str(result.first_error + 1))
+        colours = page.locator("li").evaluate_all(
+            "rows => rows.map(row => getComputedStyle(row).backgroundColor)"
+        )
+        redness = [int(red) - int(green) for red, green, _ in (colour[4:-1].split(",") for colour in colours)]
+        assert redness[result.scores.index(min(result.scores))] == max(redness) > min(redness)
+        assert page.title() != "ran" and page.locator("img, b").count() == 0
+        if picture := os.environ.get("PRM_PAGE_PICTURE"):
+            page.screenshot(path=picture)
+
+        page.get_by_label("Solution").fill("1 + " * 300)
+        page.get_by_role("button").click()
+        expect(page.get_by_role("status")).to_contain_text("reads at most 256")
+        assert page.locator("li").count() == 0
+    assert set(asked) == {f"{service.url}/", f"{service.url}/v1/score"}

@@ -1,0 +1,145 @@
+"""Other projects' clients against the running service."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import aiohttp
+import pytest
+
+from prm import InputError, PRMError
+from prm.rl import advantages
+from prm.rl.trl import TRLReward
+from prm.rl.verl import compute_score
+from tests.prm.test_public import QUESTION, STEPS
+from tests.serve.conftest import ITEM, metric
+
+RESPONSE = "\n".join(ITEM["steps"])
+CHAT = f"<|im_start|>system\nThink.<|im_end|>\n<|im_start|>user\n{ITEM['prompt']}<|im_end|>\n<|im_start|>assistant\n"
+
+
+@pytest.fixture
+def expected(local):
+    return local["a"].score([ITEM])[0]
+
+
+def in_peer(name, script, *words):
+    if not (folder := Path(sys.prefix) / "peers" / name).is_dir():
+        pytest.skip(f"needs {name}, which `make test` installs")
+    environment = os.environ | {"PYTHONPATH": str(folder), "LOCAL_RANK": "-1"}
+    command = [sys.executable, "-P", Path(__file__).parents[1] / "peers" / script, *map(str, words)]
+    run = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True, timeout=600)
+    return json.loads(run.stdout.splitlines()[-1])
+
+
+def test_get_reward_as_openrlhf_calls_it(keyed_url, http, expected):
+    async def post(body):
+        async with (
+            aiohttp.ClientSession() as session,
+            session.post(f"{keyed_url}/get_reward", json=body) as reply,
+        ):
+            reply.raise_for_status()
+            return await reply.json()
+
+    query, reward = f"{CHAT}{RESPONSE}<|im_end|>", pytest.approx(expected.reward, abs=1e-5)
+    for body in ({"query": [query], "prompts": [CHAT], "labels": [9]}, {"query": [query]}):
+        assert asyncio.run(post(body))["rewards"] == [reward]
+    assert asyncio.run(post({"query": [], "prompts": [], "labels": []}))["rewards"] == []
+
+    counted = metric(http, "prm_unscorable_rewards_total")
+    reply = asyncio.run(
+        post({"query": [f"{CHAT}<|im_end|>", CHAT + "1 + " * 300, query], "prompts": [CHAT] * 3})
+    )
+    assert reply["rewards"] == reply["scores"] == [0, 0, reward]
+    assert reply["extra_logs"] == {
+        "prm_empty": [1, 0, 0],
+        "prm_too_long": [0, 1, 0],
+        "prm_invalid_text": [0] * 3,
+    }
+    assert metric(http, "prm_unscorable_rewards_total") == counted + 2
+    last = http.post("/get_reward?aggregate=last", json={"query": [query]}).json()["rewards"]
+    assert last == pytest.approx(expected.scores[-1:], abs=1e-5)
+    assert http.post("/get_reward", json={"query": ["where does the prompt end"]}).status_code == 422
+
+
+def rows(http, **body):
+    return [entry["data"] for entry in http.post("/pooling", json=body).json()["data"]]
+
+
+def as_rows(scores):
+    return [pytest.approx([1 - score, score], abs=1e-5) for score in scores]
+
+
+def test_pooling_gives_a_qwen_client_our_model_s_scores(http, expected):
+    tagged = "".join(f"{step}<extra_0>" for step in ITEM["steps"])
+    reply = http.post("/pooling", json={"model": "any", "input": f"{CHAT}{tagged}<|im_end|>\n"}).json()
+    assert reply.keys() == {"id", "object", "created", "model", "data", "usage"}
+    assert reply["data"] == [{"index": 0, "object": "pooling", "data": as_rows(expected.scores)}]
+    assert reply["model"] == http.get("/v1/models").json()["data"][0]["id"] == "a"
+    messages = [{"role": "user", "content": ITEM["prompt"]}, {"role": "assistant", "content": tagged}]
+    assert rows(http, messages=messages) == [as_rows(expected.scores)]
+    shepherd = f"{ITEM['prompt']}\n" + "".join(f"{step} ки\n" for step in ITEM["steps"])
+    assert rows(http, input=[shepherd, "no tag"]) == [as_rows(expected.scores), []]
+    for wrong in (CHAT + "1 + " * 300 + "<extra_0>", [10**6], [-1]):
+        assert http.post("/pooling", json={"input": wrong}).json()["error"]["code"] == 400
+
+
+def test_a_public_prm_is_served_and_pools_as_its_authors_do(client, http, qwen_reference, models):
+    from transformers import AutoTokenizer
+
+    ids, scores = qwen_reference
+    client.swap("qwen")
+    assert client.score([{"prompt": QUESTION, "steps": STEPS}])[0].scores == pytest.approx(scores, abs=1e-5)
+    text = AutoTokenizer.from_pretrained(models / "qwen", trust_remote_code=False).decode(ids)
+    assert rows(http, input=ids) == rows(http, input=f"{text}<|im_end|>\n") == [as_rows(scores)]
+    system = "Please reason step by step, and put your final answer within \\boxed{}."
+    turns = {"system": system, "user": QUESTION, "assistant": "<extra_0>".join([*STEPS, ""])}
+    assert rows(http, messages=[{"role": r, "content": c} for r, c in turns.items()]) == [as_rows(scores)]
+
+
+def test_the_trl_reward(keyed_url, expected):
+    reward, logged = TRLReward(keyed_url, unscorable=-1), {}
+    chat = [{"role": "user", "content": [{"type": "text", "text": ITEM["prompt"]}]}]
+    thought = [{"role": "assistant", "reasoning_content": ITEM["steps"][0], "content": ITEM["steps"][1]}]
+    completions = [RESPONSE, thought, "", "1 + " * 300]
+    rewards = reward(
+        prompts=[ITEM["prompt"], chat, "1", "1"], completions=completions, log_metric=logged.__setitem__
+    )
+    assert rewards == pytest.approx([expected.reward] * 2 + [-1, -1], abs=1e-5)
+    assert (reward.counts["prm_empty"], logged["prm_too_long"]) == (1, 0.25)
+    with pytest.raises(PRMError, match="no steps"):
+        TRLReward(keyed_url, unscorable=None)(prompts=["1"], completions=[""])
+
+
+def test_trl_s_grpo_trainer_takes_steps(keyed_url, http, tiny_folder, tmp_path):
+    before = metric(http, "prm_requests_total", route="/v1/score", status="200")
+    result = in_peer("trl-grpo", "grpo.py", tiny_folder, keyed_url, tmp_path)
+    assert metric(http, "prm_requests_total", route="/v1/score", status="200") == before + 30
+    rewards = [row["rewards/prm/mean"] for row in result["log"]]
+    assert len(rewards) == 30 and sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.1
+    assert result["empty"] == pytest.approx(sum(16 * row["prm_empty"] for row in result["log"])) != 0
+
+
+def test_verl_s_compute_score_needs_the_problem(keyed_url):
+    with pytest.raises(InputError, match="extra_info"):
+        compute_score("math", RESPONSE, "9", {"index": 3}, url=keyed_url)
+    assert compute_score("math", "", "9", {"problem": "1"}, url=keyed_url)["prm_empty"] == 1
+
+
+def test_verl_s_trainer_gets_advantages_that_differ_within_a_response(
+    keyed_url, local, expected, tiny_folder, survivors
+):
+    responses = [RESPONSE, "7 + 5 = 11", ""]
+    result = in_peer("verl", "verl_step.py", tiny_folder, keyed_url, ITEM["prompt"], *responses)
+    (other,) = local["a"].score([{"prompt": ITEM["prompt"], "response": responses[1]}])
+    assert result["single"] == pytest.approx(expected.reward, abs=1e-5)
+    assert result["with_outcome"] == pytest.approx(expected.reward + 2, abs=1e-5)
+    assert result["scores"] == pytest.approx([expected.reward, other.reward, 0, 0], abs=1e-5)
+
+    (a, b), (c,), (d,) = advantages.to_go([expected.scores, other.scores, [0]])
+    # Five tokens a step; the line break opens the next, and the end token closes the last. Then a padding row.
+    wanted = [[a] * 5 + [b] * 7, [c] * 6, [d], [0]]
+    assert result["advantages"] == [pytest.approx(row, abs=1e-3) for row in wanted] and abs(a - b) > 0.1
