@@ -105,13 +105,9 @@ def main() -> None:
                 errors.append(np.abs(np.subtract(reply.require()[0].scores, right.scores)).max())
     versions = Counter(reply.model_version for reply in replies if reply)
     print(f"\nLost: {replies.count(None)}. Checked: {len(errors):,}, from {len(versions)} models.")
-    print(
-        f"Wrong by over 1e-4: {sum(error > 1e-4 for error in errors)}; the largest difference is {max(errors):.1e}."
-    )
+    print(f"Wrong by over 1e-4: {sum(error > 1e-4 for error in errors)}; at most {max(errors):.1e}.")
     p50, p99, longest = np.percentile(waits, [50, 99, 100])
-    print(
-        f"{len(items) / seconds:.0f} requests a second; p50 {p50:.2f} s, p99 {p99:.2f} s, longest {longest:.1f} s."
-    )
+    print(f"{len(items) / seconds:.0f} a second; p50 {p50:.2f} s, p99 {p99:.2f} s, at most {longest:.1f} s.")
 
 
 if __name__ == "__main__":

@@ -114,6 +114,7 @@ def _isolate(home: Path) -> None:
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
     # On a busy machine Serve would kill its proxy for being slow to start.
     os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
+    os.environ.setdefault("RAY_worker_niceness", "0")  # or whatever else runs here starves the workers
     os.environ.pop("RAY_ADDRESS", None)
     os.environ.update(
         HOME=str(home),

@@ -40,7 +40,7 @@ class RewardRequest(BaseModel):
             try:
                 prompt, response = split_query(query, self.prompts[number] if self.prompts else None)
             except ValueError as error:
-                raise HTTPException(422, f"Query {number}: {error}.") from None
+                raise HTTPException(400, f"Query {number}: {error}.") from None
             items.append(Item(prompt=prompt, response=response))
         return items
 
@@ -60,7 +60,7 @@ async def get_reward(body: RewardRequest, request: Request, aggregate: Aggregate
         try:
             reward, counts = reward_of(result, state.config.unscorable)
         except PRMError as error:
-            raise HTTPException(422 if result.error.code in UNSCORABLE else 500, str(error)) from None
+            raise HTTPException(400 if result.error.code in UNSCORABLE else 500, str(error)) from None
         if isinstance(result, Failed):
             state.metrics.unscorable.labels(result.error.code).inc()
         rewards.append(reward)

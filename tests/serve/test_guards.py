@@ -101,7 +101,8 @@ def test_a_bad_body_is_refused(http, name):
 
 def test_a_body_over_the_limit_is_refused_before_it_is_sent(service):
     url = httpx.URL(service.url)
-    head = f"POST /v1/score HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {API_KEY}\r\nContent-Length: {2**28 + 1}"
+    head = f"POST /v1/score HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {API_KEY}"
+    head += f"\r\nContent-Length: {2**28 + 1}"
     with socket.create_connection((url.host, url.port), timeout=60) as connection:
         connection.sendall(f"{head}\r\n\r\n".encode())
         assert connection.recv(100).startswith(b"HTTP/1.1 413")

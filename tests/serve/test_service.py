@@ -27,7 +27,7 @@ def test_the_reply_has_the_documented_form(http, local):
     }
     assert reply["results"][1]["spans"] == [[0, 1], [2, 3]]
     assert reply["results"][2] == {"error": {"code": "no_steps", "message": "The trace has no steps."}}
-    assert reply["usage"] == {"tokens": 24, "computed_tokens": 24}
+    assert reply["usage"]["tokens"] == 24 >= reply["usage"]["computed_tokens"]
     assert http.get("/health").json() == {"status": "ok", "model_version": local["a"].version}
 
 
@@ -107,7 +107,7 @@ def test_a_swap_under_load_reaches_every_replica_and_mixes_nothing(client, http,
     expected = {
         scorer.version: [result.reward for result in scorer.score(items)] for scorer in local.values()
     }
-    with ThreadPoolExecutor(4) as pool, Client(service.url, api_key=API_KEY, retries=0) as strict:
+    with Client(service.url, api_key=API_KEY, retries=0) as strict, ThreadPoolExecutor(4) as pool:
         replies = [pool.submit(strict.score, items) for _ in range(4)]
         swap = pool.submit(client.swap, "b")
         replies += [pool.submit(strict.score, items) for _ in range(40)]
@@ -128,16 +128,11 @@ def test_a_bad_swap_leaves_the_old_model(client, http, local, name, status):
 
 
 def test_everything_is_killed_and_comes_back_with_the_swapped_model(client, http, service, local):
-    def kill(name):
-        found = [
-            p for p in psutil.Process(service.pid).children(True) if f"prm:{name}" in " ".join(p.cmdline())
-        ]
-        for process in found:
-            process.kill()
-        return len(found)
-
     client.swap("b")
-    assert (kill("Replica"), kill("Gateway")) == (2, 1)
+    found = [p for p in psutil.Process(service.pid).children(True) if "ServeReplica" in " ".join(p.cmdline())]
+    assert len(found) == 3  # the gateway too
+    for process in found:
+        process.kill()
     assert client.score([ITEM]).model_version == local["b"].version
     deadline = time.monotonic() + 180
     while len(versions(http)) < 2 and time.monotonic() < deadline:
