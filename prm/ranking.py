@@ -1,6 +1,7 @@
 """Choosing among solutions of one problem: the best of N, and a vote weighted by rewards."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fractions import Fraction
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -8,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from prm.data.records import Prompt
 from prm.scoring import MAX_ITEMS, Aggregate, Failed, Item, Reasoning, Scored, Scores, Usage
 from prm.verifiers.answers import final_answer
-from prm.verifiers.numbers import quantity
+from prm.verifiers.numbers import Quantity, quantity
 
 
 class Candidate(Reasoning):
@@ -22,6 +23,9 @@ class Candidate(Reasoning):
     @classmethod
     def _from_text(cls, value: Any) -> Any:
         return {"response": value} if isinstance(value, str) else value
+
+    def choice(self) -> str | None:
+        return self.answer or final_answer(self.response or "\n".join(self.steps or []))
 
 
 Candidates = Sequence[Candidate | Mapping[str, Any] | str]
@@ -59,14 +63,13 @@ class Ranking(BaseModel):
             number: result.reward for number, result in enumerate(scores) if isinstance(result, Scored)
         }
         order = sorted(rewards, key=lambda number: -rewards[number])
+        answers = {number: answer for number in order if (answer := candidates[number].choice())}
         votes: dict[object, Vote] = {}
-        for number in order:
-            one = candidates[number]
-            if answer := one.answer or final_answer(one.response or "\n".join(one.steps or [])):
-                shown = answer.encode(errors="replace").decode()
-                vote = votes.setdefault(_meaning(answer), Vote(answer=shown, weight=0, candidates=[]))
-                vote.weight += rewards[number]
-                vote.candidates.append(number)
+        for (number, answer), meaning in zip(answers.items(), _meanings(answers.values()), strict=True):
+            shown = answer.encode(errors="replace").decode()
+            vote = votes.setdefault(meaning, Vote(answer=shown, weight=0, candidates=[]))
+            vote.weight += rewards[number]
+            vote.candidates.append(number)
         return cls(
             model_version=scores.model_version,
             results=scores.results,
@@ -77,7 +80,18 @@ class Ranking(BaseModel):
         )
 
 
-def _meaning(answer: str) -> object:
-    """Numbers are equal by value, and other answers by their text. No algebra runs on a request's text."""
-    number = quantity(answer)
-    return (number.value, number.unit == "%") if number else "".join(answer.split())
+def _meanings(answers: Iterable[str]) -> Iterator[object]:
+    """Numbers are equal by value, and other answers by their text. No algebra runs on a request's text.
+
+    A bare number goes with the same one in a unit, unless the answers give it in several.
+    """
+    read = [quantity(answer) or "".join(answer.split()) for answer in answers]
+    units: dict[Fraction, set[str]] = {}
+    for one in read:
+        if isinstance(one, Quantity) and one.unit not in ("", "%"):
+            units.setdefault(one.value, set()).add(one.unit)
+    for one in read:
+        if isinstance(one, str):
+            yield one
+        else:
+            yield one.value, one.unit if one.unit == "%" or len(units.get(one.value, ())) > 1 else ""

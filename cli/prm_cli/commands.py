@@ -81,7 +81,8 @@ def train(args: Namespace, recipe: Recipe) -> Summary:
     if not (args.out or args.dry_run):
         raise InputError("Give --out DIR, or --dry-run.")
     tuning = recipe.warm_start if sft else recipe.train
-    for name in filter(None, [args.data, args.config, tuning and tuning.deepspeed, recipe.train.carry_to]):
+    inputs = [args.data, args.config, tuning.deepspeed if tuning else None, recipe.train.carry_to]
+    for name in filter(None, inputs):
         if args.out and Path(name).exists() and Path(name).resolve().is_relative_to(args.out.resolve()):
             raise InputError(f"{name} is in the output folder. Use another --out.")
     from prm_cli import training

@@ -30,10 +30,10 @@ _NAMES: dict[Family, str] = {
 }
 
 
-def find_prm(name: str | Path, source: ImportConfig) -> Path:
+def find_prm(name: str | Path, source: ImportConfig, revision: str | None = None) -> Path:
     """The folder of a PRM. What is not one is refused before its weights are downloaded."""
-    require_prm(find_checkpoint(name, weights=False), source)
-    return find_checkpoint(name)
+    require_prm(find_checkpoint(name, weights=False, revision=revision), source)
+    return find_checkpoint(name, revision=revision)
 
 
 def holds_prm(folder: Path, source: ImportConfig) -> bool:

@@ -40,7 +40,7 @@ def check_model_name(name: str | Path) -> None:
         raise InputError(f"There is no model folder at {name}.")
 
 
-def find_checkpoint(name: str | Path, weights: bool = True) -> Path:
+def find_checkpoint(name: str | Path, weights: bool = True, revision: str | None = None) -> Path:
     """The folder of a local checkpoint, or of one downloaded from the Hub."""
     check_model_name(name)
     if is_local(name):
@@ -48,8 +48,10 @@ def find_checkpoint(name: str | Path, weights: bool = True) -> Path:
 
     def download(*patterns: str) -> Path:
         # Trainers push their intermediate checkpoints too.
-        wanted = [*_SMALL_FILES, *patterns]
-        return Path(snapshot_download(str(name), allow_patterns=wanted, ignore_patterns=["*checkpoint*/*"]))
+        wanted, unwanted = [*_SMALL_FILES, *patterns], ["*checkpoint*/*"]
+        return Path(
+            snapshot_download(str(name), revision=revision, allow_patterns=wanted, ignore_patterns=unwanted)
+        )
 
     try:
         if not weights:

@@ -30,6 +30,7 @@ ESTIMATOR = "prm_to_go"
 STEPS_KEY = "prm_steps"
 # The estimator finds steps by their rewards, so none is exactly 0.
 _LEAST = 1e-9
+_UNSCORABLE_AT_MOST = -1.0
 
 
 class RewardConfig(Settings):
@@ -63,15 +64,15 @@ class StepRewardManager(RewardManagerBase):
         item = {"prompt": as_prompt(row.non_tensor_batch["raw_prompt"]), "response": response.text}
         (result,) = await self.client.score([item], self.settings.aggregate)
         reward, extra = reward_of(result, self.settings.unscorable)
+        steps = []
         if isinstance(result, Scored):
             rewards = response.rewards(result)
             steps = [[end, rewards[end]] for end in sorted(set(response.step_ends(result)))]
-        else:
-            steps = [[len(ids) - 1, reward]]
         if weight := self.settings.outcome_weight:
             extra["acc"] = await self._outcome(row.non_tensor_batch, response.text)
             reward += weight * extra["acc"]
-            steps[-1][1] += weight * extra["acc"]
+            for step in steps[-1:]:
+                step[1] += weight * extra["acc"]
         return {"reward_score": reward, "reward_extra_info": {**extra, STEPS_KEY: json.dumps(steps)}}
 
     async def _outcome(self, columns: dict[str, Any], text: str) -> float:
@@ -89,16 +90,22 @@ class StepRewardManager(RewardManagerBase):
 def step_advantages(
     token_level_rewards: Tensor, response_mask: Tensor, index: Sequence[Any], **_: Any
 ) -> tuple[Tensor, Tensor]:
-    """[responses, tokens] -> the same, twice. Each token gets the `to_go` of its step."""
-    groups: dict[Any, dict[int, Tensor]] = {}
+    """[responses, tokens] -> the same, twice. Each token gets the `to_go` of its step.
+
+    A response without steps could not be scored. As one bad step it would beat several, and so pay.
+    """
+    groups: dict[Any, list[int]] = {}
     for row, key in enumerate(index):
-        if len(ends := token_level_rewards[row].nonzero()[:, 0]):  # verl's padding rows have none
-            groups.setdefault(key, {})[row] = ends
+        groups.setdefault(key, []).append(row)
     result = torch.zeros_like(token_level_rewards)
     tokens = torch.arange(result.shape[1], device=result.device)
-    for group in groups.values():
-        rewards = [token_level_rewards[row, ends].tolist() for row, ends in group.items()]
-        for (row, ends), values in zip(group.items(), advantages.to_go(rewards), strict=True):
+    for rows in groups.values():
+        scored = {row: ends for row in rows if len(ends := token_level_rewards[row].nonzero()[:, 0])}
+        if not scored:
+            continue
+        to_go = advantages.to_go([token_level_rewards[row, ends].tolist() for row, ends in scored.items()])
+        result[rows] = min(_UNSCORABLE_AT_MOST, *map(min, to_go))
+        for (row, ends), values in zip(scored.items(), to_go, strict=True):
             # The end token belongs to the last step, or stopping would never be learned.
             result[row] = result.new_tensor(values)[torch.searchsorted(ends, tokens).clamp(max=len(ends) - 1)]
     return result * response_mask, result * response_mask

@@ -95,6 +95,7 @@ def quantity(text: str) -> Quantity | None:
     text = re.sub(r"\\(?:text\w*|mathrm|mathbf|mbox)\{([^{}]*)\}", r" \1", respell(text))
     text = re.sub(r"\\?[$€£¥]|\\[()]|\^\{?\\circ ?\}?(?: *[CF]\b)?|\*\*|\\!", "", text)
     text = re.sub(r"\\[dt]frac", r"\\frac", text)
+    text = re.sub(r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}", text)
     text = " ".join(respell(re.sub(r"\\[,; ]|~", " ", text)).split()).removesuffix(".")
     text = re.sub(r"^[-+]?[1-9]\d{0,2}(?:,\d{3})+(?![\d,])", lambda found: found[0].replace(",", ""), text)
     found = _QUANTITY.fullmatch(text)

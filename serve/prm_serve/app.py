@@ -32,9 +32,9 @@ def deploy(args: DeployConfig) -> Any:
 def build(model: str, config: AppConfig, keys: Keys) -> Any:
     if config.models_dir:
         config = config.model_copy(update={"models_dir": config.models_dir.absolute()})
-    pointer = Pointer(
-        uuid.uuid4().hex, Source(os.path.abspath(model) if is_local(model) else model, first=True)
-    )
+    # A link may be moved on before a replica restarts.
+    first = Source(os.path.realpath(model) if is_local(model) else model, first=True)
+    pointer = Pointer(uuid.uuid4().hex, first)
     both = {"graceful_shutdown_timeout_s": config.drain_seconds, "graceful_shutdown_wait_loop_s": 0.2}
     replicas = serve.deployment(
         Replica,
@@ -44,7 +44,7 @@ def build(model: str, config: AppConfig, keys: Keys) -> Any:
         ),
         max_ongoing_requests=config.max_queue + _SPARE_REQUESTS,
         max_constructor_retry_count=1,
-        health_check_timeout_s=300,  # after a failure, the check waits its turn to score
+        health_check_period_s=2,
         **_scale(config),
         **both,
     )
@@ -68,6 +68,15 @@ def _scale(config: AppConfig) -> dict[str, Any]:
     return {
         "autoscaling_config": limits | delays | window | {"target_ongoing_requests": auto.target_requests}
     }
+
+
+def require_gpus(config: AppConfig) -> None:
+    """Ray would wait for ever to place a replica. A fraction cannot span two GPUs."""
+    present = ray.cluster_resources().get("GPU", 0)
+    if config.gpus and math.floor(1 / config.gpus + 1e-9) * present < config.replicas:
+        raise InputError(
+            f"{config.replicas} replicas with serve.gpus={config.gpus} do not fit {present:g} GPUs."
+        )
 
 
 def _gpus(config: AppConfig) -> float:

@@ -1,7 +1,7 @@
 """Scoring several requests in one pass."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -37,17 +37,19 @@ class BatchReport:
     waits: list[float]  # seconds, of each piece of work
 
 
-def as_work(scorer: "Scorer", entries: "Sequence[Encoded | Failed]", aggregate: Aggregate) -> Iterator[Work]:
+def as_work(scorer: "Scorer", entries: "Iterable[Encoded | Failed]", aggregate: Aggregate) -> Iterator[Work]:
     """In pieces that Ray's batches can take. Those still queued are dropped if their client leaves."""
-    budget, start, used = ADMITTED_BATCHES * scorer.config.batch_tokens, 0, 0
-    for number, entry in enumerate(entries):
+    budget, used = ADMITTED_BATCHES * scorer.config.batch_tokens, 0
+    piece: list[Encoded | Failed] = []
+    for entry in entries:
         tokens = 1 if isinstance(entry, Failed) else min(entry.tokens, budget)
         if used + tokens > budget:
-            yield Work(scorer, entries[start:number], aggregate, used)
-            start, used = number, 0
+            yield Work(scorer, piece, aggregate, used)
+            piece, used = [], 0
+        piece.append(entry)
         used += tokens
-    if used:
-        yield Work(scorer, entries[start:], aggregate, used)
+    if piece:
+        yield Work(scorer, piece, aggregate, used)
 
 
 def score_together(batch: Sequence[Work]) -> tuple[list[Outcomes | Exception], BatchReport]:
@@ -55,9 +57,8 @@ def score_together(batch: Sequence[Work]) -> tuple[list[Outcomes | Exception], B
     scorers, waits = {work.scorer for work in batch}, [time.monotonic() - work.queued for work in batch]
     hits = sum(scorer.cache.hits for scorer in scorers)
     replies = _together(batch)
-    if len(batch) > 1 and isinstance(
-        replies[0], Exception
-    ):  # such as too little memory: find whose fault it is
+    # Such as too little memory: find whose fault it is.
+    if len(batch) > 1 and isinstance(replies[0], Exception):
         replies = [_together([work])[0] for work in batch]
     hits = sum(scorer.cache.hits for scorer in scorers) - hits
     traces, tokens = sum(len(work.entries) for work in batch), sum(work.size for work in batch)

@@ -34,6 +34,8 @@ class AppConfig(ScorerConfig):
     max_queue: int = Field(4096, ge=1, description="requests that wait or are being scored")
     max_queue_mb: float = Field(1024, gt=0, description="of their bodies together")
     drain_seconds: float = Field(120, ge=0, description="how long a stop waits for requests in flight")
+    outage_seconds: float = Field(120, gt=0, description="how long a request waits if no replica answers")
+    stall_seconds: float = Field(300, gt=0, description="in one layer, before the replica is replaced")
     unscorable: float | None = Field(0.0, description="/get_reward's, for an empty or over-long response")
     step_tag: str | None = Field(None, min_length=1, description="/pooling's; by default <extra_0> or ки")
 

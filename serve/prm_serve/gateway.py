@@ -9,6 +9,7 @@ from prm_serve.config import AppConfig
 from prm_serve.fleet import Fleet
 from prm_serve.guard import Queue
 from prm_serve.keys import Keys
+from prm_serve.link import Link
 from prm_serve.metrics import Metrics
 from prm_serve.pointer import Pointer
 
@@ -16,7 +17,7 @@ from prm_serve.pointer import Pointer
 class Gateway:
     async def __init__(self, replicas: Any, pointer: Pointer, config: AppConfig, keys: Keys) -> None:  # type: ignore[misc]
         metrics = Metrics()
-        fleet, self._queue = Fleet(replicas, pointer, config.max_replicas, metrics), Queue(config, metrics)
+        fleet, self._queue = Fleet(Link(replicas, config, metrics), pointer, metrics), Queue(config, metrics)
         self._api = make_api(fleet, keys, self._queue, metrics)
         await fleet.start()
 

@@ -16,6 +16,7 @@ from prm_serve.metrics import Metrics
 
 MAX_NESTING = 32
 MAX_VALUES = 2**22
+MAX_KEYS = 2**18  # each unknown one costs an error report
 OPEN_ROUTES = {"/", "/health", "/openapi.json"}
 ADMIN_ROUTE = "/v1/admin/model"
 RETRY = {"Retry-After": "1"}
@@ -127,7 +128,7 @@ def limit_shape(body: bytes) -> None:
     if b"\0" in body[:4]:
         raise HTTPException(400, "The body must be JSON in UTF-8.")
     symbols = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _PLAIN), np.uint8)
-    quotes = depth = values = 0
+    quotes = depth = values = keys = 0
     for start in range(0, len(symbols), _MB):
         part = symbols[start : start + _MB]
         seen = quotes + np.cumsum(part == ord('"'))
@@ -139,13 +140,14 @@ def limit_shape(body: bytes) -> None:
         depths = depth + np.cumsum(opens.astype(np.int64) - closes)
         quotes, depth = int(seen[-1]), int(depths[-1]) if len(depths) else depth
         values += int(opens.sum() + (outside == ord(",")).sum())
+        keys += int((outside == ord(":")).sum())
         if depths.max(initial=0) > MAX_NESTING:
             raise HTTPException(400, f"The body is nested more than {MAX_NESTING} deep.")
-        if values > MAX_VALUES:
-            raise HTTPException(413, f"The body has more than {MAX_VALUES} values.")
+        if values > MAX_VALUES or keys > MAX_KEYS:
+            raise HTTPException(413, f"The body has more than {MAX_VALUES} values or {MAX_KEYS} keys.")
 
 
-_PLAIN = bytes(set(range(256)) - set(b'"[]{},'))
+_PLAIN = bytes(set(range(256)) - set(b'"[]{},:'))
 
 
 def is_loopback(host: str) -> bool:

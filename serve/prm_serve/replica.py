@@ -4,8 +4,8 @@ import asyncio
 import gc
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +14,13 @@ from ray import serve
 
 from prm.errors import InputError, PRMError
 from prm.model.config import ImportConfig, ScorerConfig
-from prm.model.folders import read_spec
+from prm.model.families import find_prm
+from prm.model.folders import is_local, read_spec
 from prm.scoring import Aggregate, Failed, Item, ModelInfo
 from prm_serve.batching import ADMITTED_BATCHES, BatchReport, Outcomes, Work, as_work, score_together
 from prm_serve.config import AppConfig
 from prm_serve.pointer import Pointer, Source
+from prm_serve.pulse import Pulse
 from prm_serve.tagged import Tagged
 
 if TYPE_CHECKING:
@@ -41,34 +43,38 @@ class Replica:
         import torch
 
         torch.set_num_threads(config.threads or _share_of_cores(config.max_replicas))
-        self._config = config
+        self._config, self._pulse = config, Pulse()
+        self._revision: str | None = None
         scorer = self._load(pointer.read())
         self._scorers, self._loading = {scorer.version: scorer}, asyncio.Lock()
         self._reports: list[BatchReport] = []
-        self._suspect: Scorer | None = None
+        self._trial: Future[None] | None = None
         # One thread each: neither a tokeniser nor a model may be used by two at once.
         self._encoding, self._inference = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._score_batch.set_max_batch_size(ADMITTED_BATCHES * config.batch_tokens)
         self._score_batch.set_batch_wait_timeout_s(config.batch_wait_ms / 1000)
 
     async def score(self, source: Source, items: Sequence[Item | Tagged], aggregate: Aggregate) -> Reply:
-        scorer, outcomes = await self._scorer(source), []
-        entries = await asyncio.wrap_future(self._encoding.submit(_encode, scorer, items))
-        for work in as_work(
-            scorer, entries, aggregate
-        ):  # in turn, so that a large request holds up no small one
+        """A piece at a time, so that a large request holds up no small one and is never all in tokens."""
+        scorer, outcomes = await self._scorer(source), Outcomes()
+        entries = (item.encode(scorer) if isinstance(item, Tagged) else scorer.encode(item) for item in items)
+        pieces = as_work(scorer, entries, aggregate)
+        while len(outcomes) < len(items):
+            work = await asyncio.wrap_future(self._encoding.submit(next, pieces))
             if isinstance(scored := await self._score_batch(work), Exception):
-                self._suspect = scorer
+                await self._suspect(scorer)
                 raise PRMError(f"Scoring failed: {scored}")
             outcomes += scored
         reports, self._reports = self._reports, []
         return Reply(outcomes, _rank(), reports)
 
-    async def load(self, source: Source) -> ModelInfo:
-        """Hold this checkpoint too."""
+    async def load(self, source: Source) -> tuple[Source, ModelInfo]:
+        """Hold this checkpoint too. The source that is returned leads to the same weights at any time."""
         scorer = await self._scorer(source)
+        if source.first:
+            source = replace(source, revision=self._revision)
         dtype = str(scorer.model.backbone.model.dtype).removeprefix("torch.")
-        return ModelInfo(
+        return replace(source, version=scorer.version), ModelInfo(
             model_version=scorer.version,
             name=Path(source.model).name if os.path.isabs(source.model) else source.model,
             head=scorer.spec.head.kind,
@@ -78,8 +84,9 @@ class Replica:
         )
 
     async def keep_only(self, version: str) -> None:
-        self._scorers = {key: scorer for key, scorer in self._scorers.items() if key == version}
-        await asyncio.to_thread(gc.collect)
+        if set(self._scorers) - {version}:
+            self._scorers = {key: scorer for key, scorer in self._scorers.items() if key == version}
+            await asyncio.to_thread(_release_memory)
 
     async def status(self) -> dict[str, Any]:
         return {
@@ -90,14 +97,21 @@ class Replica:
         }
 
     async def check_health(self) -> None:
-        """A GPU's error can outlast the request that met it. Ray replaces a replica that raises here."""
-        if scorer := self._suspect:
-            await asyncio.wrap_future(self._encoding.submit(_try_out, scorer))
-            self._suspect = None
+        """Ray replaces a replica that raises here."""
+        if (silence := self._pulse.silent_seconds) > self._config.stall_seconds:
+            raise PRMError(f"The model has made no progress for {silence:.0f} seconds.")
+        if self._trial and self._trial.done():
+            self._trial.result()
+
+    async def _suspect(self, scorer: "Scorer") -> None:
+        """A GPU's error can outlast the request that met it, so try the model on something easy."""
+        entry = await asyncio.wrap_future(self._encoding.submit(scorer.encode, _TRIAL))
+        self._trial = self._inference.submit(self._pulse.run, _try_out, scorer, entry)
 
     @serve.batch(batch_size_fn=lambda batch: sum(work.size for work in batch))
     async def _score_batch(self, batch: list[Work]) -> list[Outcomes | Exception]:
-        replies, report = await asyncio.wrap_future(self._inference.submit(score_together, batch))
+        scoring = self._inference.submit(self._pulse.run, score_together, batch)
+        replies, report = await asyncio.wrap_future(scoring)
         self._reports.append(report)
         return replies
 
@@ -114,27 +128,33 @@ class Replica:
     def _load(self, source: Source) -> "Scorer":
         from prm.model.scorer import Scorer
 
-        settings = set(ScorerConfig.model_fields)
-        if not source.first and read_spec(
-            Path(source.model)
-        ):  # one trained from a public PRM records its family
-            settings -= set(ImportConfig.model_fields)
-        scorer = Scorer.load(source.model, **self._config.model_dump(include=settings))
+        settings = self._config.model_dump(include=set(ScorerConfig.model_fields))
+        if not source.first and read_spec(Path(source.model)):
+            settings |= ImportConfig().model_dump()  # one trained from a public PRM records its family
+        folder = find_prm(source.model, ScorerConfig(**settings), source.revision)
+        if not is_local(source.model):
+            self._revision = folder.name
+        scorer = Scorer.load(folder, **settings)
         if source.version not in (None, scorer.version):
             raise InputError(f"{source.model} has changed since it went into service. Restore it.")
-        _try_out(scorer)
+        _try_out(scorer, scorer.encode(_TRIAL))
+        self._pulse.watch(scorer.model)
         return scorer
 
 
-def _encode(scorer: "Scorer", items: Sequence[Item | Tagged]) -> "list[Encoded | Failed]":
-    return [item.encode(scorer) if isinstance(item, Tagged) else scorer.encode(item) for item in items]
-
-
-def _try_out(scorer: "Scorer") -> None:
+def _try_out(scorer: "Scorer", entry: "Encoded | Failed") -> None:
     scorer.forget()
-    if isinstance(result := scorer.score([_TRIAL])[0], Failed):
+    ((result, _),) = scorer.score_encoded([entry], "min")
+    if isinstance(result, Failed):
         raise InputError(f"The model cannot score: {result.error.message}")
     scorer.forget()
+
+
+def _release_memory() -> None:
+    import torch
+
+    gc.collect()
+    torch.cuda.empty_cache()  # a trainer may share the GPU
 
 
 def _rank() -> int:

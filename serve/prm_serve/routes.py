@@ -9,12 +9,15 @@ from fastapi import APIRouter, HTTPException, Request
 from fastapi.responses import HTMLResponse, PlainTextResponse
 from pydantic import BaseModel
 
+from prm.data.records import prompt_text
 from prm.errors import Unavailable
 from prm.ranking import Ranking, RankRequest
 from prm.scoring import ModelInfo, ScoreRequest, Scores, Served
 from prm_serve.guard import ADMIN_ROUTE
 
 router = APIRouter()
+
+_MESSAGE_BYTES = len('{"role": "", "content": ""}')
 
 
 class SwapRequest(BaseModel):
@@ -45,7 +48,13 @@ async def score(body: ScoreRequest, request: Request) -> Scores:
 @router.post("/v1/rank", responses={409: {"description": "The pinned model_version is gone"}})
 async def rank(body: RankRequest, request: Request) -> Ranking:
     """Solutions of one problem, ordered by reward, and their answers by a vote weighted with rewards."""
-    scores = await request.app.state.fleet.score(body.items(), body.aggregate, body.model_version)
+    state = request.app.state
+    size = len(prompt_text(body.prompt)) + (
+        0 if isinstance(body.prompt, str) else _MESSAGE_BYTES * len(body.prompt)
+    )
+    if size * len(body.candidates) > state.config.max_body_mb * 2**20:
+        raise HTTPException(413, "The prompt, counted for each candidate, is over serve.max_body_mb.")
+    scores = await state.fleet.score(await asyncio.to_thread(body.items), body.aggregate, body.model_version)
     return await asyncio.to_thread(Ranking.of, body.candidates, scores)
 
 
@@ -60,9 +69,11 @@ async def model(request: Request) -> ServiceInfo:
 async def swap(body: SwapRequest, request: Request) -> Served:
     """Serve another checkpoint of the models folder. It takes the admin key."""
     state = request.app.state
-    if body.name.startswith(".") or body.name not in await asyncio.to_thread(
-        os.listdir, state.config.models_dir
-    ):
+    try:
+        names = await asyncio.to_thread(os.listdir, state.config.models_dir)
+    except OSError as error:
+        raise HTTPException(404, f"The models folder cannot be read: {error.strerror}.") from None
+    if body.name.startswith(".") or body.name not in names:
         raise HTTPException(404, "The models folder has no checkpoint of that name.")
     folder = (state.config.models_dir / body.name).resolve()  # a link may be moved on later
     # A swap goes on to its end even if its client leaves.

@@ -36,9 +36,15 @@ def serving(model: str | Path, config: ServeConfig, keys: Keys) -> Iterator[str]
     with ray, ExitStack() as stack:
         from ray import serve
 
-        from prm_serve.app import build
+        from prm_serve.app import build, require_gpus
 
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
+        try:
+            require_gpus(config)
+        except InputError as error:
+            if not config.cluster:
+                raise
+            logging.getLogger(__name__).warning("%s Waiting for the cluster to grow.", error)
         application = build(str(model), config, keys)
         url = _start_http(config, host, stack)
         try:
@@ -57,7 +63,6 @@ def serving(model: str | Path, config: ServeConfig, keys: Keys) -> Iterator[str]
 
 def _start_http(config: ServeConfig, host: str, stack: ExitStack) -> str:
     """On the user's Ray, Serve may be running already: it then keeps its address, and is left running."""
-    import ray
     from ray import serve
     from ray.exceptions import RayError
     from ray.serve.context import _get_global_client
@@ -65,12 +70,6 @@ def _start_http(config: ServeConfig, host: str, stack: ExitStack) -> str:
     before = serve.status() if config.cluster else None
     if before and config.name in before.applications:
         raise InputError(f"The cluster already has an application {config.name!r}. Set another serve.name.")
-    if not config.cluster and (config.gpus or 0) * config.replicas > (
-        gpus := ray.cluster_resources().get("GPU", 0)
-    ):
-        raise InputError(
-            f"{config.replicas} replicas with serve.gpus={config.gpus} do not fit {gpus:g} GPUs."
-        )
     if not (before and before.proxies):
         if config.cluster:
             stack.callback(lambda: serve.status().applications or serve.shutdown())

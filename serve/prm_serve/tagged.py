@@ -52,13 +52,18 @@ class Tagged:
 
     def _item(self, text: str, messages: list[dict[str, str]]) -> Item:
         tag = self.tag or next((tag for tag in TAGS if tag in text), TAGS[0])
-        if tag not in text:
+        if not any(tag in part for part in [message["content"] for message in messages] or [text]):
             return Item(prompt="", steps=[])
-        if len(messages) > 1:
-            asked = [message["content"] for message in messages[:-1] if message["role"] != "system"]
-            prompt, solution = "\n".join(asked), messages[-1]["content"]
-        else:
-            prompt, solution = last_exchange(text) or question_and_rest(text, text.index(tag))
+        asked = [message["content"] for message in messages[:-1] if message["role"] != "system"]
+        if any(tag in message["content"] for message in messages[:-1]):
+            raise ValueError("only the last message may hold step tags")
+        text = messages[-1]["content"] if messages else text
+        if asked:
+            prompt, solution = "\n".join(asked), text
+        else:  # the problem ends before the first tag, so that every tag gets its row
+            head = text[: text.index(tag)]
+            prompt, start = last_exchange(head) or question_and_rest(head, len(head))
+            solution = start + text[len(head) :]
         if solution.count(tag) > MAX_STEPS:
             raise ValueError(f"it has over {MAX_STEPS} steps")
         return Item(prompt=plain(prompt), steps=[step.strip() for step in solution.split(tag)[:-1]])

@@ -1,6 +1,8 @@
 """Taking a problem and a response out of text that another program has put through a chat template."""
 
 import re
+from collections import deque
+from collections.abc import Iterator
 
 _BAR = "[|\uff5c]"
 # ChatML (Qwen, SmolLM), Llama 3, Gemma, Granite, DeepSeek, Phi and Mistral.
@@ -8,9 +10,8 @@ _TURN = re.compile(
     r"<\|?im_start\|?>(\w+)(?:<\|im_sep\|>|\n)"
     r"|<\|start_(?:header_id|of_role)\|>(\w+)<\|end_(?:header_id|of_role)\|>"
     r"|<start_of_turn>(\w+)\n"
-    rf"|<{_BAR}(user|assistant|system){_BAR}>"
-    r"|\[(/?INST)\]",
-    re.IGNORECASE,
+    rf"|<{_BAR}((?i:user|assistant|system)){_BAR}>"
+    r"|\[(/?INST)\]"
 )
 _CONTROL = re.compile(rf"<{_BAR}[\w\u2581]{{1,40}}{_BAR}>|<(?:/?s|im_end|end_of_turn|bos|eos|pad)>")
 _ROLES = {"inst": "user", "/inst": "assistant", "model": "assistant"}
@@ -22,31 +23,47 @@ def plain(text: str) -> str:
 
 
 def last_exchange(text: str) -> tuple[str, str] | None:
-    """The last user turn and all that follows the assistant's header after it, if the template is known."""
-    asked: tuple[int, int] | None = None
-    user = previous = answered = None
+    """The last user turn that is answered, and all after the assistant's header, if the template is known."""
+    found = deque(_exchanges(text), maxlen=1)
+    return _parts(text, *found[0]) if found else None
+
+
+def _first_exchange(text: str) -> tuple[str, str] | None:
+    return next((_parts(text, *found) for found in _exchanges(text)), None)
+
+
+def _parts(text: str, asked: slice, answered: int) -> tuple[str, str]:
+    return plain(text[asked]), text[answered:]
+
+
+def _exchanges(text: str) -> Iterator[tuple[slice, int]]:
+    """Where each answered user turn is, and where its answer begins."""
+    family = user = asked = None
     for turn in _TURN.finditer(text):
-        name = turn[turn.lastindex or 0].lower()
+        family = family or turn.lastindex
+        if turn.lastindex != family:  # another template's marks are someone's text
+            continue
+        name = turn[family or 0].lower()
         role = _ROLES.get(name, name)
-        if previous == "user" and user is not None:
-            asked, answered = (user, turn.start()), None
-        if role == "assistant" and asked and answered is None:
-            answered = turn.end()
-        previous, user = role, turn.end()
-    return None if asked is None or answered is None else (plain(text[slice(*asked)]), text[answered:])
+        if user is not None:
+            asked = slice(user, turn.start())
+        if role == "assistant" and asked:
+            yield asked, turn.end()
+            asked = None
+        user = turn.end() if role == "user" else None
 
 
 def split_query(query: str, prompt: str | None) -> tuple[str, str]:
     """OpenRLHF's query is its prompt, or the end of a long one, and then the response."""
-    response = None
-    if prompt:
-        for part in (prompt, prompt[-200:], prompt.strip()):
-            if (start := query.find(part)) >= 0:
-                response = query[start + len(part) :]
-                break
-    if response is None and (exchange := last_exchange(query)):
-        prompt, response = prompt or exchange[0], exchange[1]
-    if response is None or prompt is None:
-        raise ValueError("it does not hold its prompt, and has no known chat template; send `prompts` too")
+    for part in (prompt, prompt[-200:], prompt.strip()) if prompt else ():
+        if (start := query.find(part)) >= 0:
+            return _problem(prompt or ""), plain(query[start + len(part) :])
+    # Not the last: a policy could then write an easy exchange of its own, and be scored on that.
+    if exchange := _first_exchange(query):
+        return _problem(prompt) if prompt else exchange[0], plain(exchange[1])
+    raise ValueError("it does not hold its prompt, and has no known chat template; send `prompts` too")
+
+
+def _problem(prompt: str) -> str:
     exchange = last_exchange(prompt)
-    return exchange[0] if exchange else plain(prompt), plain(response)
+    return exchange[0] if exchange else plain(prompt)

@@ -16,7 +16,7 @@ import yaml
 from prm import Client, InputError
 from prm_serve.background import background_service
 from prm_serve.config import ServeConfig
-from tests.serve.conftest import ITEM, metric
+from tests.serve.conftest import ITEM, deployed, metric
 
 BODY = {"items": [ITEM]}
 
@@ -62,9 +62,8 @@ def test_a_small_queue_clients_that_leave_and_a_stop(start, make_prm, survivors)
             held[0].result().json()["results"]
         ] * 2
 
-        assert (
-            http.post("/v1/score", content=iter([b" " * 4096] * 4)).status_code == 413
-        )  # with no length given
+        of_no_stated_length = iter([b" " * 4096] * 4)
+        assert http.post("/v1/score", content=of_no_stated_length).status_code == 413
 
         last = [pool.submit(post) for _ in range(2)]
         eventually(lambda: queued() == 2)
@@ -99,6 +98,55 @@ def test_a_model_that_cannot_load_is_named_and_leaves_no_process(make_prm, survi
     ):
         pass
     assert survivors() == []
+
+
+def test_a_replica_restarts_from_the_same_weights_or_requests_get_503(make_prm, tmp_path):
+    first, link = make_prm(tmp_path / "first", 0), tmp_path / "latest"
+    link.symlink_to(first)
+    with (
+        background_service(link, ServeConfig(port=0, outage_seconds=1)) as service,
+        connect(service.url) as http,
+    ):
+        version = http.get("/health").json()["model_version"]
+        link.unlink()
+        link.symlink_to(make_prm(tmp_path / "second", 1))
+        deployed(service, "Replica")[0].kill()
+        eventually(lambda: http.post("/v1/score", json=BODY).json().get("model_version") == version)
+
+        first.rename(tmp_path / "gone")
+        deployed(service, "Replica")[0].kill()
+        reply = http.post("/v1/score", json=BODY)
+        assert (reply.status_code, reply.headers["Retry-After"]) == (503, "1")
+        (tmp_path / "gone").rename(first)
+        eventually(lambda: http.post("/v1/score", json=BODY).json().get("model_version") == version)
+
+
+# Runs in each new Python. When the file appears, the one that holds a model starts to hang or to fail.
+FAULT = """
+import os, sys, threading, time
+def wait(file=os.environ["FAULT_FILE"]):
+    while not ("prm.model.scorer" in sys.modules and os.path.exists(file) and os.path.getsize(file)):
+        time.sleep(0.1)
+    sys.modules["prm.model.scorer"].Scorer._score = lambda *_, s=open(file).read(): time.sleep(float(s))
+    os.unlink(file)
+threading.Thread(target=wait, daemon=True).start()
+"""
+
+
+def test_a_replica_that_hangs_or_keeps_failing_is_replaced(make_prm, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(FAULT)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("FAULT_FILE", str(fault := tmp_path / "fault"))
+    config = ServeConfig(port=0, stall_seconds=2, drain_seconds=1)
+    with background_service(make_prm(), config) as service, connect(service.url) as http:
+        results = http.post("/v1/score", json=BODY).json()["results"]
+        for seconds, status in (("1000", 200), ("an error", 500)):
+            before = deployed(service, "Replica")
+            fault.write_text(seconds)
+            eventually(lambda: not fault.exists())
+            assert http.post("/v1/score", json=BODY).status_code == status
+            eventually(lambda: http.post("/v1/score", json=BODY).json().get("results") == results)
+            assert deployed(service, "Replica") != before
 
 
 # Two GPUs that only Ray believes in.

@@ -22,6 +22,8 @@ from transformers import (
 
 from prm import InputError, Scorer
 from prm.data.records import Trace
+from prm.model.config import ImportConfig
+from prm.model.families import find_prm
 from prm_train.config import TrainConfig
 from prm_train.job import Job
 from prm_train.reward_model import train_prm
@@ -319,3 +321,11 @@ def test_a_token_classifier_must_have_two_labels(small_model, tmp_path):
     assert len(scores(Scorer.load(tmp_path / "2"), prompt="")) == 3
     with pytest.raises(InputError, match="3 labels, not 2"):
         Scorer.load(tmp_path / "3")
+
+
+def test_a_hub_model_is_fetched_at_its_revision(make_prm, monkeypatch):
+    folder, asked = make_prm(), set()
+    monkeypatch.setattr(
+        "prm.model.folders.snapshot_download", lambda _, revision, **__: asked.add(revision) or folder
+    )
+    assert (find_prm("someone/prm", ImportConfig(), "0a1b"), asked) == (folder, {"0a1b"})

@@ -1,4 +1,5 @@
 import httpx
+import psutil
 import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
@@ -17,6 +18,12 @@ def metric(http, name, **labels):
     families = text_string_to_metric_families(http.get("/metrics").text)
     samples = [sample for family in families for sample in family.samples if sample.name == name]
     return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+def deployed(service, name=""):
+    """The processes of the gateway and the replicas, or of one kind."""
+    titles = {p: " ".join(p.cmdline()) for p in psutil.Process(service.pid).children(True)}
+    return [process for process, title in titles.items() if f"ServeReplica:prm:{name}" in title]
 
 
 @pytest.fixture(scope="package")

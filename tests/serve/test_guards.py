@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from prm import InputError
 from prm_serve.api import make_api
 from prm_serve.config import AppConfig
-from prm_serve.guard import MAX_NESTING, MAX_VALUES, Queue, limit_shape
+from prm_serve.guard import MAX_KEYS, MAX_NESTING, MAX_VALUES, Queue, limit_shape
 from prm_serve.keys import Keys
 from prm_serve.metrics import Metrics
 from tests.serve.conftest import API_KEY, ITEM
@@ -89,6 +89,7 @@ BODIES = {
     "steps": (json.dumps({"items": [{"prompt": "1", "steps": ["1"] * 8193}]}), 422),
     "nesting": ("[" * 100_000, 400),
     "values": ('{"items": [' + "0," * MAX_VALUES + "0]}", 413),
+    "keys": (json.dumps(dict.fromkeys(range(MAX_KEYS + 1))), 413),
 }
 
 
@@ -97,6 +98,10 @@ def test_a_bad_body_is_refused(http, name):
     body, status = BODIES[name]
     reply = http.post("/v1/score", content=body)
     assert reply.status_code == status and len(reply.text) < 1000 and reply.json()["detail"]
+
+
+def test_a_prompt_counts_once_for_each_candidate(http):
+    assert http.post("/v1/rank", json={"prompt": "1" * 2**20, "candidates": ["1"] * 257}).status_code == 413
 
 
 def test_a_body_over_the_limit_is_refused_before_it_is_sent(service):
@@ -111,9 +116,8 @@ def test_a_body_over_the_limit_is_refused_before_it_is_sent(service):
 def test_an_rl_batch_of_32k_token_responses_fits(http):
     items = [{"prompt": str(i // 8), "response": "So 1 + 1 = 2 here.\n" * 7000} for i in range(512)]
     reply = http.post("/v1/score", json={"items": items})
-    assert {result["error"]["code"] for result in reply.json()["results"]} == {
-        "too_long"
-    }  # for this tiny model
+    codes = {result["error"]["code"] for result in reply.json()["results"]}
+    assert codes == {"too_long"}  # for this tiny model
 
 
 @pytest.mark.parametrize(

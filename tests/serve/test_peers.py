@@ -83,6 +83,15 @@ def test_pooling_gives_a_qwen_client_our_model_s_scores(http, expected):
     assert rows(http, messages=messages) == [as_rows(expected.scores)]
     shepherd = f"{ITEM['prompt']}\n" + "".join(f"{step} ки\n" for step in ITEM["steps"])
     assert rows(http, input=[shepherd, "no tag"]) == [as_rows(expected.scores), []]
+    assert len(rows(http, input="1 + 1\n2<extra_0>Step 1: 3?\n<extra_0><|im_start|>user\n4<extra_0>")[0]) == 3
+    alone = [
+        {"role": "system", "content": "Think."},
+        {"role": "user", "content": f"{ITEM['prompt']}\n{tagged}"},
+    ]
+    assert rows(http, messages=alone) == [as_rows(expected.scores)]
+    assert (
+        "only the last" in http.post("/pooling", json={"messages": messages * 2}).json()["error"]["message"]
+    )
     for wrong in (CHAT + "1 + " * 300 + "<extra_0>", [10**6], [-1]):
         assert http.post("/pooling", json={"input": wrong}).json()["error"]["code"] == 400
 
@@ -139,7 +148,8 @@ def test_verl_s_trainer_gets_advantages_that_differ_within_a_response(
     assert result["with_outcome"] == pytest.approx(expected.reward + 2, abs=1e-5)
     assert result["scores"] == pytest.approx([expected.reward, other.reward, 0, 0], abs=1e-5)
 
-    (a, b), (c,), (d,) = advantages.to_go([expected.scores, other.scores, [0]])
+    (a, b), (c,) = advantages.to_go([expected.scores, other.scores])
+    d = min(a, b, c, -1)  # of the empty one
     # Five tokens a step; a line break opens the next, and the end token closes the last. Then padding.
     wanted = [[a] * 5 + [b] * 7, [c] * 6, [d], [0]]
     assert result["advantages"] == [pytest.approx(row, abs=1e-3) for row in wanted] and abs(a - b) > 0.1

@@ -4,11 +4,10 @@ import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from prm import AsyncClient, Client, Refused, VersionGone
-from tests.serve.conftest import API_KEY, ITEM, metric
+from tests.serve.conftest import API_KEY, ITEM, deployed, metric
 
 
 def versions(http):
@@ -127,9 +126,18 @@ def test_a_bad_swap_leaves_the_old_model(client, http, local, name, status):
     assert versions(http) == [[local["a"].version]] * 2
 
 
+def test_a_silent_replica_does_not_hide_the_other(http, service):
+    frozen = deployed(service, "Replica")[0]
+    frozen.suspend()
+    try:
+        assert len(versions(http)) == 1 and http.get("/health").status_code == 200
+    finally:
+        frozen.resume()
+
+
 def test_everything_is_killed_and_comes_back_with_the_swapped_model(client, http, service, local):
     client.swap("b")
-    found = [p for p in psutil.Process(service.pid).children(True) if "ServeReplica" in " ".join(p.cmdline())]
+    found = deployed(service)
     assert len(found) == 3  # the gateway too
     for process in found:
         process.kill()
