@@ -90,6 +90,22 @@ def make_prm(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def policy(tiny_folder, tmp_path_factory):
+    """Right on about half of its samples for the first eight generated problems."""
+    from prm.data import arithmetic
+    from prm.policies.base import SamplingConfig
+    from prm_train.config import WarmStartConfig
+    from prm_train.job import Job
+    from prm_train.warm_start import WarmStart
+
+    problems, out = arithmetic.generate(8, seed=0), tmp_path_factory.mktemp("policy")
+    config = WarmStartConfig(lr=1e-2, max_steps=500, target_accuracy=0.4)
+    tuning = WarmStart(tiny_folder, problems * 16, config, SamplingConfig(max_new_tokens=48))
+    tuning.train(problems, Job("Warm", out))
+    return out
+
+
+@pytest.fixture(scope="session")
 def byte_tokenizer():
     """A byte-level BPE with a chat template, like those of real models."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -176,9 +192,18 @@ def model_server():
             value = result
         return "\n".join([*lines, f"#### {value}"])
 
+    def completion(body):
+        seeds = range(body["seed"], body["seed"] + min(body.get("n", 1), server.most))
+        texts = [continued(body["prompt"], random.Random(seed)) for seed in seeds]
+        choices = [{"index": i, "text": text, "finish_reason": "stop"} for i, text in enumerate(texts)]
+        return 200, {
+            "choices": choices,
+            "usage": {"completion_tokens": sum(len(t.split()) for t in texts)},
+        }
+
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.reply(200, {"data": [{"id": name} for name in server.models]})
+            self.reply(200, {"data": [{"id": name, "owned_by": server.owner} for name in server.models]})
 
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -187,20 +212,11 @@ def model_server():
                 server.busy += 1
                 server.peak = max(server.peak, server.busy)
             time.sleep(server.delay)
-            answer = server.fault(body) or self.completion(body)
+            answer = server.fault(body) or completion(body)
             with lock:
                 server.busy -= 1
             if answer != "hang up":
                 self.reply(*answer)
-
-        def completion(self, body):
-            seeds = range(body["seed"], body["seed"] + min(body.get("n", 1), server.most))
-            texts = [continued(body["prompt"], random.Random(seed)) for seed in seeds]
-            choices = [{"index": i, "text": text, "finish_reason": "stop"} for i, text in enumerate(texts)]
-            return 200, {
-                "choices": choices,
-                "usage": {"completion_tokens": sum(len(t.split()) for t in texts)},
-            }
 
         def reply(self, status, body, headers=()):
             self.send_response(status)
@@ -220,6 +236,7 @@ def model_server():
 
     lock, server = threading.Lock(), Server(("127.0.0.1", 0), Handler)
     server.url, server.models = f"http://127.0.0.1:{server.server_port}", ["adder"]
+    server.completion, server.owner = completion, "nobody"
     server.requests, server.fault = [], lambda body: None
     server.busy = server.peak = server.delay = 0
     server.most = 1000  # choices in a reply

@@ -6,21 +6,26 @@ import sys
 import threading
 from argparse import Namespace
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from prm.client import Client
 from prm.data.export import as_trl
-from prm.data.files import require_new, write_lines
+from prm.data.files import append_record, require_new, write_lines
 from prm.data.readers import Reader
 from prm.data.records import Problem, Solution, Trace
 from prm.errors import InputError
-from prm.scoring import Failed, Item, StepScorer
+from prm.scoring import Failed, Item
+from prm.settings import derive_seed
 from prm.verifiers import base
 from prm.verifiers.named import open_verifier
 from prm_cli.problems import load_splits
 from prm_cli.recipe import Recipe
 from prm_cli.scoring import scored
+
+if TYPE_CHECKING:
+    from prm.model.scorer import Scorer
 
 log = logging.getLogger(__name__)
 
@@ -139,6 +144,27 @@ def evaluate(args: Namespace, recipe: Recipe) -> Summary:
     return summary | {"problems_in_training": seen, "skipped_rows": reader.skipped}
 
 
+def search(args: Namespace, recipe: Recipe) -> Summary:
+    if args.out:
+        require_new(args.out, folder=False)
+    reader, sampling = Reader(args.problems, recipe.data), recipe.sampling
+    problems = list(reader.questions())
+    from prm.policies.named import open_policy
+    from prm.search.methods import Searcher
+    from prm.search.run import search
+
+    keep = partial(append_record, args.out) if args.out else lambda _: None
+    with open_verifier(recipe.verifier) as verifier:
+        scorer = _scorer(args.model, recipe)
+        if "split" not in sampling.model_fields_set:
+            rule = scorer.model().split if isinstance(scorer, Client) else scorer.spec.split
+            sampling = sampling.model_copy(update={"split": rule})
+        with open_policy(args.policy, sampling) as policy:
+            searcher = Searcher(policy, scorer, recipe.search, sampling)
+            summary = search(problems, searcher, verifier, derive_seed(recipe.seed, "search"), keep)
+    return summary.model_dump() | {"skipped_rows": reader.skipped}
+
+
 def serve(args: Namespace, recipe: Recipe) -> Summary:
     from prm_serve.keys import Keys
     from prm_serve.server import serving
@@ -150,15 +176,18 @@ def serve(args: Namespace, recipe: Recipe) -> Summary:
 
 
 def selfplay(args: Namespace, recipe: Recipe) -> Summary:
-    require_new(args.out, folder=True)
-    problems = list(Reader(args.problems, recipe.data).problems())
+    reader = Reader(args.problems, recipe.data)
+    problems = list(reader.questions())
+    validation = list(Reader(args.validation, recipe.data).problems()) if args.validation else []
     replay = list(Reader(args.replay).traces()) if args.replay else []
-    from prm_cli.stages import self_play
+    from prm_cli.selfplay import Players, play
 
-    return self_play(args.policy, args.model, problems, replay, recipe, args.out)
+    players = Players(args.policy, args.model, problems, validation, replay, args.service)
+    summary = play(players, recipe, recipe.job("Self-play", args.out, args.overwrite))
+    return summary | {"skipped_rows": reader.skipped}
 
 
-def _scorer(model: str, recipe: Recipe) -> StepScorer:
+def _scorer(model: str, recipe: Recipe) -> "Client | Scorer":
     if "://" in model:
         if recipe.scorer.model_fields_set:
             raise InputError(

@@ -60,7 +60,7 @@ def main(argv: list[str] | None = None) -> int:
 
 def _run(args: Namespace, rest: list[str]) -> None:
     if args.handler in ("run", "selfplay") and launched_ranks() > 1:
-        raise InputError("Only `prm train` runs under a launcher. Here, set train.nproc.")
+        raise InputError("Only `prm train` runs under a launcher. Here, set train.nproc or selfplay.nproc.")
     quiet = args.handler == "train" and not leads()
     show_logs(quiet)
     recipe = load_recipe(args.config, overrides(args, rest))
@@ -72,15 +72,11 @@ def _run(args: Namespace, rest: list[str]) -> None:
     if args.json:
         print(json.dumps(summary))
         return
-    from prm_cli.report.terminal import evaluation_report, plain_report, run_report
+    from prm_cli.report.terminal import REPORTS, plain_report
 
-    if args.handler == "evaluate":
-        Console().print(evaluation_report(summary))
-    elif args.handler == "run":
-        Console().print(run_report(summary))
+    Console().print(REPORTS.get(args.handler, plain_report)(summary))
+    if args.handler == "run":
         print(f"\nEverything is in {args.out}; the figures are in {args.out / 'summary.json'}.")
-    else:
-        Console().print(plain_report(summary))
 
 
 def _fail(message: str, status: int) -> int:

@@ -8,6 +8,7 @@ from typing import Any, get_args
 from prm.labelling.config import Strategy
 from prm.model.config import Family, Precision
 from prm.scoring import Aggregate
+from prm.search.config import Method
 from prm_cli.recipe import parse_overrides
 
 # A flag stored under this prefix is short for the recipe key that follows it.
@@ -99,6 +100,17 @@ def build_parser() -> ArgumentParser:
         else:
             sub.add_argument("--report", type=Path, metavar="FILE", help="also write an HTML page")
 
+    sub = command("search", "Solve problems with a PRM's help, and report accuracy against tokens.")
+    sub.add_argument("--problems", required=True, metavar="FILE")
+    sub.add_argument("--policy", required=True, help="a folder, a Hub name or a model server's URL")
+    sub.add_argument("--model", required=True, help="the PRM: a folder, a Hub name or a service's URL")
+    sub.add_argument("--method", dest=f"{_KEY}search.method", choices=get_args(Method))
+    _shortcut(sub, "--n", "search.n", int)
+    sub.add_argument("--aggregate", dest=f"{_KEY}search.aggregate", choices=get_args(Aggregate))
+    sub.add_argument("--out", type=Path, metavar="FILE", help="keep the chosen traces")
+    _shortcut(sub, "--verifier", "verifier", str)
+    _model_flags(sub, "scorer", "device", "precision", "family")
+
     sub = command("serve", "Serve a PRM with Ray Serve, until interrupted.")
     sub.add_argument("--model", required=True, help="a folder or a Hub name")
     _shortcut(sub, "--host", "serve.host", str)
@@ -107,12 +119,18 @@ def build_parser() -> ArgumentParser:
     _shortcut(sub, "--cluster", "serve.cluster", str)
     _model_flags(sub, "serve", "device", "precision", "family")
 
-    sub = command("selfplay", "Train a policy on a served PRM's rewards, retraining the PRM each round.")
-    sub.add_argument("--problems", required=True, metavar="FILE")
+    sub = command("selfplay", "Train a policy on a PRM's rewards. A rerun continues where it stopped.")
+    sub.add_argument("--problems", required=True, metavar="FILE", help="with or without answers")
     sub.add_argument("--policy", required=True, help="a folder or a Hub name")
-    sub.add_argument("--model", required=True, help="the PRM: a folder or a Hub name")
+    sub.add_argument("--model", required=True, help="the PRM: a folder, a Hub name, or a URL to only score")
+    sub.add_argument("--service", metavar="URL", help="a running service that holds MODEL")
     sub.add_argument("--replay", metavar="FILE", help="earlier labelled traces, to mix into retraining")
+    sub.add_argument("--validation", metavar="FILE", help="held-out problems, to measure accuracy on")
     sub.add_argument("--out", type=Path, required=True, metavar="DIR")
+    sub.add_argument("--overwrite", action="store_true", help="replace another run in DIR")
+    _shortcut(sub, "--nproc", "selfplay.nproc", int)
+    _shortcut(sub, "--workers", "selfplay.workers", int)
+    _shortcut(sub, "--verifier", "verifier", str)
     return parser
 
 

@@ -18,14 +18,16 @@ from prm.policies.named import open_solver
 from prm.policies.samples import Sample, Solver, accuracy, count_outcomes
 from prm.progress import progress
 from prm.settings import derive_seed
-from prm_cli import evaluation, stages
+from prm_cli import evaluation
 from prm_cli.problems import Splits
 from prm_cli.recipe import GENERATED, TINY, Recipe
 from prm_cli.report.page import write_report
 from prm_cli.report.terminal import run_facts
 from prm_cli.run_folder import RUN_FORMAT_VERSION, open_run
+from prm_cli.selfplay import Players, play
 from prm_train.course import PACE as TRAINING_PACE
 from prm_train.reward_model import train_prm
+from prm_train.selfplay.config import PACE as SELFPLAY_PACE
 from prm_train.warm_start import WarmStart
 
 # These change how fast a stage runs, and not what it makes.
@@ -35,6 +37,7 @@ PACE: dict[str, Any] = {
     "scorer": {"batch_tokens", "cache_mb", "device"},
     "warm_start": TRAINING_PACE,
     "train": TRAINING_PACE,
+    "selfplay": SELFPLAY_PACE,
 }
 
 
@@ -92,7 +95,7 @@ class Pipeline:
             tuning = WarmStart(
                 name, self.problems.validation, recipe.warm_start, recipe.sampling, recipe.verifier
             )
-            job = stages.job(recipe, "Warm start", self.policy, overwrite=True)
+            job = recipe.job("Warm start", self.policy, overwrite=True)
             return tuning.train(self.problems.train, job).model_dump()
 
     def _label(self) -> dict[str, Any]:
@@ -102,7 +105,7 @@ class Pipeline:
         return summary.model_dump()
 
     def _train(self) -> dict[str, Any]:
-        job, config = stages.job(self.recipe, "Train PRM", self.prm, overwrite=True), self.recipe.train
+        job, config = self.recipe.job("Train PRM", self.prm, overwrite=True), self.recipe.train
         return train_prm(config.model or self.policy, Reader(self.labels).traces(), config, job).model_dump()
 
     def _evaluate(self) -> dict[str, Any]:
@@ -125,7 +128,10 @@ class Pipeline:
     def _self_play(self) -> dict[str, Any]:
         out = self.out / "selfplay"
         replay = list(Reader(self.labels).traces())
-        summary = stages.self_play(self.policy, self.prm, self.problems.train, replay, self.recipe, out)
+        players = Players(
+            str(self.policy), str(self.prm), self.problems.train, self.problems.validation, replay
+        )
+        summary = play(players, self.recipe, self.recipe.job("Self-play", out, overwrite=True))
         with open_solver(out / "policy", self.recipe.sampling, self.recipe.verifier) as solver:
             groups, greedy = self._held_out(solver)
         return summary | {

@@ -14,9 +14,12 @@ from prm.labelling.config import LabelRunConfig
 from prm.labelling.workers import Setup
 from prm.model.config import ScorerConfig
 from prm.policies.base import SamplingConfig
+from prm.search.config import SearchConfig
 from prm.settings import Settings, derive_seed
 from prm_serve.config import ServeConfig
-from prm_train.config import SelfPlayConfig, TrainConfig, WarmStartConfig
+from prm_train.config import TrainConfig, WarmStartConfig
+from prm_train.job import Job
+from prm_train.selfplay.config import SelfPlayConfig
 
 GENERATED = "arithmetic"
 TINY = "tiny"
@@ -50,11 +53,15 @@ class Recipe(Settings):
     train: TrainConfig = TrainConfig()
     scorer: ScorerConfig = ScorerConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
+    search: SearchConfig = SearchConfig()
     serve: ServeConfig = ServeConfig()
     selfplay: SelfPlayConfig | None = None
 
     def labelling(self, policy: str | Path) -> Setup:
         return Setup(str(policy), self.sampling, self.label, self.verifier, derive_seed(self.seed, "label"))
+
+    def job(self, title: str, out: Path, overwrite: bool = False) -> Job:
+        return Job(title, out, derive_seed(self.seed, title), self.wandb_project, overwrite)
 
     @property
     def service(self) -> ServeConfig:

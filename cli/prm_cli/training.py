@@ -10,7 +10,6 @@ from prm.data.records import Solution, Trace
 from prm.data.steps import SplitRule, split_steps
 from prm.errors import InputError
 from prm_cli.recipe import Recipe
-from prm_cli.stages import job
 from prm_train.config import WarmStartConfig
 from prm_train.reward_model import plan_prm, train_prm
 from prm_train.warm_start import WarmStart
@@ -21,7 +20,7 @@ def train(args: Namespace, model: str, recipe: Recipe) -> dict[str, Any]:
     traces = (
         _with_outcomes(reader, recipe.sampling.split) if recipe.train.loss == "outcome" else reader.traces()
     )
-    work = job(recipe, "Train PRM", args.out, args.overwrite)
+    work = recipe.job("Train PRM", args.out, args.overwrite)
     if args.dry_run:
         summary = plan_prm(model, traces, recipe.train, work.seed)
     else:
@@ -34,7 +33,7 @@ def fine_tune(args: Namespace, model: str, recipe: Recipe) -> dict[str, Any]:
     problems = reader.problems()
     held_out = list(islice(problems, recipe.problems.validation if config.target_accuracy else 0))
     tuning = WarmStart(model, held_out, config, recipe.sampling, recipe.verifier)
-    work = job(recipe, "Warm start", args.out, args.overwrite)
+    work = recipe.job("Warm start", args.out, args.overwrite)
     summary = tuning.plan(problems, work.seed) if args.dry_run else tuning.train(problems, work).model_dump()
     return summary | {"skipped_rows": reader.skipped}
 

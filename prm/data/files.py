@@ -126,3 +126,8 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
 
 def write_records(path: Path, records: Iterable[BaseModel]) -> None:
     write_lines(path, (record.model_dump_json() for record in records))
+
+
+def append_record(path: Path, record: BaseModel) -> None:
+    with writing(path), path.open("a", encoding="utf-8") as file:
+        file.write(f"{record.model_dump_json()}\n")

@@ -49,6 +49,10 @@ class Reader:
     def problems(self) -> Iterator[Problem]:
         return self._read(_problems)
 
+    def questions(self) -> Iterator[Problem]:
+        """Problems, with or without answers."""
+        return self._read(lambda row: [unlabelled.problem(row, answered=False)], blank_answers=True)
+
     def traces(self) -> Iterator[Trace]:
         return self._read(self._traces)
 
@@ -116,11 +120,13 @@ class Reader:
                 first.append(clean)
         return first, chain(head, rows)
 
-    def _read(self, convert: Callable[[Row], Iterable[T]], rows: Rows | None = None) -> Iterator[T]:
+    def _read(
+        self, convert: Callable[[Row], Iterable[T]], rows: Rows | None = None, blank_answers: bool = False
+    ) -> Iterator[T]:
         self.skipped = good = empty = 0
         for place, row in rows or self._rows():
             try:
-                records = list(convert(self._clean(row)))
+                records = list(convert(self._clean(row, blank_answers)))
             except _BAD_ROW as error:
                 self._refuse(f"{self.source}, {place}: {_cause(error)}")
                 continue
@@ -140,7 +146,7 @@ class Reader:
         if self.skipped <= SHOWN_BAD_ROWS:
             log.warning("Skipping %s", message)
 
-    def _clean(self, row: Any) -> Row:
+    def _clean(self, row: Any, blank_answers: bool = False) -> Row:
         if isinstance(row, ValueError):
             raise row
         if not isinstance(row, dict):
@@ -149,6 +155,8 @@ class Reader:
         row = {column_name(key): value for key, value in row.items()}
         named: Row = {ours: _at(row, theirs) for ours, theirs in self.config.columns.items()}
         if named.get("answer", "") is None:  # or a solution's box would stand in for it
+            if blank_answers:
+                return {"prompt": fields.prompt(row | named)}
             raise ValueError(f"`{self.config.columns['answer']}` is blank")
         return row | {alias: None for ours in named for alias in _ALIASES.get(ours, ())} | named
 

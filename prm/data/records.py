@@ -32,13 +32,13 @@ def as_messages(prompt: Prompt) -> list[Message]:
 
 class Problem(BaseModel):
     prompt: Prompt
-    answer: str
+    answer: str | None  # only search and self-play take problems without
     solution: str | None = None  # a worked solution, for warm starts
 
     @field_validator("prompt", "answer")
     @classmethod
-    def _not_blank(cls, value: Prompt) -> Prompt:
-        if not prompt_text(value).strip():
+    def _not_blank(cls, value: Prompt | None) -> Prompt | None:
+        if value is not None and not prompt_text(value).strip():
             raise ValueError("is blank")
         return value
 

@@ -64,6 +64,24 @@ def join_steps(steps: Iterable[str], rule: SplitRule) -> str:
     return "".join(map(form.format, steps))
 
 
+def pause_mark(rule: SplitRule) -> str:
+    """Text that a policy writes at the end of every step but the last, and perhaps elsewhere."""
+    return {"tags": "</Step>", "numbered": "Step", "paragraphs": "\n\n"}.get(rule.partition(":")[0], "\n")
+
+
+def step_end(text: str, start: int, rule: SplitRule, more: bool) -> int | None:
+    """Where to go on from after the first step that reaches past `start`; None if no step follows it.
+
+    With `more`, the text is unfinished, and it is enough that a step could begin next.
+    """
+    kind, sequel = rule.partition(":")[0], ""
+    if more:  # closing any display math shows that a break inside it is none
+        names = dict.fromkeys(found["name"] for found in _OPENING.finditer(text) if found["name"])
+        sequel = " 1: x\\]" + "".join(rf"\end{{{name}}}" for name in names) + "$$"
+    starts = [first for first, stop in step_spans(text + sequel, kind) if stop > start]
+    return len(text[: starts[1]].rstrip(" \t")) if len(starts) > 1 else None
+
+
 def after_thinking(response: str) -> str:
     """What a response says once it has stopped thinking; nothing if it never did."""
     rest = response.rpartition(THINK_CLOSE)[2]

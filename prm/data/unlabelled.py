@@ -10,9 +10,10 @@ _POOL = ("responses", "candidates", "response", "code")
 _CORRECT = ("correct", "is_correct")
 
 
-def problem(row: Row) -> Problem:
+def problem(row: Row, answered: bool = True) -> Problem:
     answer, solution = fields.answer(row)
-    return Problem(prompt=fields.prompt(row), answer=answer or required(row, "answer"), solution=solution)
+    answer = answer or (required(row, "answer") if answered else None)
+    return Problem(prompt=fields.prompt(row), answer=answer, solution=solution)
 
 
 def has_solutions(row: Row) -> bool:

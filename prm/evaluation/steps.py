@@ -59,6 +59,10 @@ class _Ranking:
         return float(right @ (wrong.cumsum() - wrong / 2) / pairs) if pairs else None
 
 
+def auroc(scores: np.ndarray, right: np.ndarray) -> float | None:
+    return _Ranking(scores, right).auroc(np.ones(len(scores)))
+
+
 def evaluate_steps(traces: Sequence[Trace], results: Sequence[Scored | Failed]) -> StepReport:
     scored = [
         (trace, result) for trace, result in zip(traces, results, strict=True) if isinstance(result, Scored)

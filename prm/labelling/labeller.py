@@ -56,8 +56,9 @@ class Labeller:
         self.solver, self.config, self.seed, self.judge = solver, config, seed, judge
         self._strategy, self._name = _STRATEGIES[config.strategy]
 
-    def label(self, tasks: Sequence[Task]) -> list[Labelled]:
-        jobs = [self._start(task, samples) for task, samples in zip(tasks, self._samples(tasks), strict=True)]
+    def label(self, tasks: Sequence[Task], sampled: Sequence[list[Sample]] = ()) -> list[Labelled]:
+        """`sampled` holds each task's traces, if the policy has written them already."""
+        jobs = [self._start(*pair) for pair in zip(tasks, sampled or self._samples(tasks), strict=True)]
         marks: dict[_Job, list[Marks]] = {}
         while len(marks) < len(jobs):
             wanted = []

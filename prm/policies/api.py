@@ -24,7 +24,7 @@ class Api:
             raise InputError("A server's URL looks like http://127.0.0.1:8000/v1.")
         path = address.path.rstrip("/").removesuffix("/completions").removesuffix("/chat") or "/v1"
         self.name = f"The server at {address.netloc.decode()}"
-        self._config = config
+        self._config, self.retries = config, config.retries
         loopback, named = (
             address.host in ("127.0.0.1", "localhost", "::1"),
             "api_key_env" in config.model_fields_set,
@@ -51,14 +51,14 @@ class Api:
             trust_env=not loopback,
         )
 
-    async def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
+    async def call(self, path: str, body: dict[str, Any] | None = None, parse: bool = True) -> Any:
         async with self._slots:  # held through the pauses, so that a busy server gets no new work
-            for attempt in range(self._config.retries + 1):
+            for attempt in range(self.retries + 1):
                 pause = self._config.backoff * 2**attempt * random.uniform(0.5, 1)
                 try:
                     response = await self._http.request("GET" if body is None else "POST", path, json=body)
                     if response.is_success:
-                        return response.json()
+                        return response.json() if parse else response.text
                     error = self._refusal(response)
                     if response.status_code not in RETRIED:
                         break
@@ -68,19 +68,23 @@ class Api:
                     error = ServiceError(f"{self.name} could not be reached: {self.quote(repr(cause))}")
                 except ValueError:
                     error = ServiceError(f"{self.name} did not answer in JSON: {self.quote(response.text)}")
-                if attempt < self._config.retries:
+                if attempt < self.retries:
                     await asyncio.sleep(min(pause, LONGEST_PAUSE_SECONDS))
         raise error
 
-    async def only_model(self) -> str:
+    async def listed(self, field: str) -> list[str]:
+        """That field of each model, if the server has a list."""
         try:
-            names = [str(model["id"]) for model in (await self.call("models"))["data"]]
+            return [str(model[field]) for model in (await self.call("models"))["data"]]
         except (LookupError, TypeError):
-            names = []
+            return []
         except ServiceError as error:
             if error.status not in (404, 405, 501):
                 raise
-            names = []
+            return []
+
+    async def only_model(self) -> str:
+        names = await self.listed("id")
         if len(names) != 1:
             listed = f"the models {', '.join(names[:8])}" if names else "no models"
             raise InputError(f"{self.name} lists {listed}. Name one with the setting server.model.")

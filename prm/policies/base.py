@@ -27,6 +27,7 @@ class ServerConfig(Settings):
     )
     api_key_env: str = "OPENAI_API_KEY"
     skip_refused: bool = Field(False, description="count input that the server refuses as cut off")
+    pause_tokens: int = Field(64, ge=1, description="asked for at a time, where it cannot stop at a step")
     allow_repeats: bool = Field(False, description="go on even if the server seems not to sample")
     extra: dict[str, JsonValue] = Field({}, description="fields for every request; null removes one of ours")
 
@@ -39,22 +40,30 @@ class SamplingConfig(Settings):
     cache_mb: int = Field(512, ge=0, description="prefixes kept between batches and calls")
     server: ServerConfig = ServerConfig()
 
+    def limit(self, request: "Request") -> int:
+        return min(self.max_new_tokens, request.max_tokens or self.max_new_tokens)
+
 
 @dataclass(frozen=True)
 class Request:
-    """Continue the response `prefix` to `prompt`, `n` times. The same seed gives the same samples."""
+    """Continue the response `prefix` to `prompt`, `n` times. The same seed gives the same samples.
+
+    With `pause`, a sample may end early with that finish reason: once it holds this text, if the policy can.
+    """
 
     prompt: Prompt
     prefix: str = ""
     n: int = 1
     seed: int = 0
     greedy: bool = False
+    pause: str | None = None
+    max_tokens: int | None = None  # in place of `max_new_tokens`, if it is fewer
 
 
 @dataclass(frozen=True)
 class Completion:
     text: str
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "pause"]
     # Where the policy can give them: what it read, and what it sampled, the end token included.
     prompt_ids: Sequence[int] | None = None
     token_ids: Sequence[int] | None = None

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
@@ -45,6 +46,7 @@ class LocalPolicy:
         self._context = context_length(model)
         self._end = end_ids(model, tokenizer)
         self._warned = False
+        self._tail_text = lru_cache(maxsize=2**16)(self.codec.decode)
         # Where the rotary embedding depends on the length, the longest row would set it for all.
         self._batch_size = 1 if self._backbone.length_dependent else config.batch_size
         if not self._backbone.uses_tree:
@@ -94,7 +96,8 @@ class LocalPolicy:
         device, limit = self.model.device, self.config.max_new_tokens
         draws = torch.from_numpy(_uniforms(rows, requests, limit)).to(device)
         greedy = torch.tensor([requests[row.request].greedy for row in rows], device=device)
-        room = torch.tensor([min(limit, self._context - len(row.prefix)) for row in rows], device=device)
+        room = torch.tensor([self._room(row, requests[row.request]) for row in rows], device=device)
+        marks = [requests[row.request].pause for row in rows]
         end = torch.tensor(self._end, dtype=torch.long, device=device)
         tokens = torch.full((len(rows), limit), -1, device=device)
         logprobs = torch.zeros(len(rows), limit, device=device)
@@ -106,7 +109,10 @@ class LocalPolicy:
             chosen = choose(distribution, draws[running, step], greedy[running])
             tokens[running, step] = chosen
             logprobs[running, step] = distribution.gather(1, chosen[:, None])[:, 0]
-            kept = _close_gaps(~torch.isin(chosen, end) & (room[running] > step + 1))
+            goes_on = ~torch.isin(chosen, end) & (room[running] > step + 1)
+            if any(marks):
+                goes_on &= ~self._paused(marks, running, tokens[:, : step + 1])
+            kept = _close_gaps(goes_on)
             if not len(kept):
                 break
             running = running[kept]
@@ -120,6 +126,16 @@ class LocalPolicy:
             )
         ]
 
+    def _room(self, row: _Row, request: Request) -> int:
+        return min(self.config.limit(request), self._context - len(row.prefix))
+
+    def _paused(self, marks: list[str | None], running: Tensor, tokens: Tensor) -> Tensor:
+        """A mark has no more tokens than bytes."""
+        tails = tokens[running, -max(len(mark.encode()) for mark in marks if mark) :].tolist()
+        rows = zip((marks[row] for row in running.tolist()), tails, strict=True)
+        found = [mark is not None and mark in self._tail_text(tuple(tail)) for mark, tail in rows]
+        return torch.tensor(found, device=running.device)
+
     def _decoder(self, prefixes: list[tuple[int, ...]]) -> Decoder:
         if self._backbone.shares(max(map(len, prefixes)) + self.config.max_new_tokens):
             lines = {prefix: self.codec.lines(prefix) for prefix in set(prefixes)}
@@ -129,9 +145,10 @@ class LocalPolicy:
 
     def _completion(self, row: _Row, request: Request, ids: list[int], logprobs: list[float]) -> Completion:
         text = self.codec.continuation(row.prefix, ids) if request.prefix else self.codec.decode(ids)
+        early = len(ids) < self._room(row, request)
         return Completion(
             text=text,
-            finish_reason="stop" if ids[-1] in self._end else "length",
+            finish_reason="stop" if ids[-1] in self._end else "pause" if early else "length",
             prompt_ids=row.prefix,
             token_ids=ids,
             logprobs=logprobs,

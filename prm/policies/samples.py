@@ -102,10 +102,15 @@ class Solver:
         return replace(self._judged(problem, Completion(text, "stop")), given=spans)
 
     def _judged(self, problem: Problem, completion: Completion) -> Sample:
-        outcome: Outcome = "cut_off"
-        if completion.finish_reason != "length":
-            outcome = "undecided" if completion.thinking else grade(self.verifier, problem, completion.text)
-        return Sample(problem, completion, outcome, self.split)
+        return Sample(problem, completion, judge(self.verifier, problem, completion), self.split)
+
+
+def judge(verifier: Verifier, problem: Problem, completion: Completion) -> Outcome:
+    if completion.finish_reason != "stop":
+        return "cut_off"
+    if completion.thinking or problem.answer is None:
+        return "undecided"
+    return grade(verifier, problem, completion.text)
 
 
 def count_outcomes(outcomes: Iterable[Outcome]) -> dict[str, int]:

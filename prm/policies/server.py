@@ -6,6 +6,8 @@ import math
 import re
 import threading
 from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -28,6 +30,8 @@ _TOO_LONG = re.compile(
     r"context (?:length|size|window)|maximum model length|is too l(?:ong|arge)|takes at most"
 )
 _FEWEST_TOKENS = 16
+# These say whether it was a stop text or the end token that ended a sample. OpenAI's form does not.
+_STOP_FIELDS = {"vllm": "stop_reason", "sglang": "matched_stop"}
 # So many groups of long samples, each all alike, are no coincidence.
 _ALIKE_GROUPS = 8
 
@@ -64,6 +68,7 @@ class ServerPolicy:
         self, requests: Sequence[Request], done: Callable[[int], None] | None = None
     ) -> list[list[Completion]]:
         prompts = [self._prompt(request) for request in requests]
+        prompts = [(fields | self._ending(r), t) for r, (fields, t) in zip(requests, prompts, strict=True)]
 
         async def answer(request: Request, fields: dict[str, Any], thinking: bool) -> list[Completion]:
             group = await self._group(request, fields, thinking)
@@ -116,13 +121,22 @@ class ServerPolicy:
             fields: dict[str, Any] = {"prompt": self._codec.server_input(request.prompt, request.prefix)}
         return fields | ({"skip_special_tokens": False} if self._codec.special_think_tags else {}), thinking
 
+    @cached_property
+    def _tells_stops(self) -> bool:
+        return bool(_STOP_FIELDS.keys() & self._run(self._api.listed("owned_by")))
+
+    def _ending(self, request: Request) -> dict[str, Any]:
+        limit = self.config.limit(request)
+        if request.pause and self._tells_stops and "stop" not in self.config.server.extra:
+            return {"max_tokens": limit, "stop": [request.pause]}
+        return {"max_tokens": min(limit, self.config.server.pause_tokens) if request.pause else limit}
+
     async def _group(self, request: Request, fields: dict[str, Any], thinking: bool) -> list[Completion]:
         """Sample i has one seed, whether or not it is known yet that the server takes no `n`."""
 
         async def ask(first: int, n: int) -> list[Completion]:
             body = {
                 "model": self.model,
-                "max_tokens": self.config.max_new_tokens,
                 "temperature": 0 if request.greedy else self.config.temperature,
                 "top_p": 1,
                 "seed": derive_seed(request.seed, first) % 2**30,
@@ -131,7 +145,9 @@ class ServerPolicy:
                 **self.config.server.extra,
             }
             reply = await self._fitted({k: v for k, v in body.items() if v is not None}, request)
-            return [Completion("", "length")] * n if reply is None else self._read(reply, n, thinking)
+            if reply is None:
+                return [Completion("", "length")] * n
+            return self._read(reply, n, thinking, request, fields["max_tokens"])
 
         group: list[Completion] = []
         if 1 < request.n < self._refused_n:
@@ -177,7 +193,7 @@ class ServerPolicy:
                     log.warning("Input that is refused counts as cut off. %s", error)
                 return None
 
-    def _read(self, reply: Any, n: int, thinking: bool) -> list[Completion]:
+    def _read(self, reply: Any, n: int, thinking: bool, request: Request, asked: int) -> list[Completion]:
         try:
             choices = sorted(reply["choices"], key=lambda choice: choice.get("index") or 0)[:n]
             texts = [(c["message"]["content"] or "") if self._chat else c["text"] for c in choices]
@@ -192,18 +208,27 @@ class ServerPolicy:
             raise ServiceError(
                 f"{self._api.name} gave no completion: {self._api.quote(str(reply))}"
             ) from None
-        return [
-            Completion(
+        completions = []
+        for text, choice, share in zip(texts, choices, shares, strict=True):
+            one = Completion(
                 text.encode(errors="replace").decode(),
                 "stop" if choice.get("finish_reason") in ("stop", "eos", "eos_token") else "length",
+                token_ids=choice.get("token_ids"),
                 tokens=share,
                 thinking=thinking and THINK_CLOSE not in text,
             )
-            for text, choice, share in zip(texts, choices, shares, strict=True)
-        ]
+            if request.pause and request.pause in map(choice.get, _STOP_FIELDS.values()):
+                one = replace(one, text=one.text.removesuffix(request.pause) + request.pause)
+                one = replace(one, finish_reason="pause", tokens=max(1, share))
+            elif one.finish_reason == "length" and text and asked < self.config.limit(request):
+                one = replace(one, finish_reason="pause", tokens=max(1, share))
+            completions.append(one)
+        return completions
 
     def _watch(self, request: Request, group: list[Completion]) -> None:
         if self._alike is None or self.config.server.allow_repeats or request.greedy or len(group) < 2:
+            return
+        if request.pause:  # single steps are often all alike
             return
         if len({completion.text for completion in group}) > 1:
             self._alike = None

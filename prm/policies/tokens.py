@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from functools import lru_cache
 from itertools import pairwise
@@ -11,7 +11,7 @@ from jinja2 import TemplateError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from prm.data.records import Prompt, as_messages, prompt_text
-from prm.data.steps import THINK_CLOSE, THINK_OPEN, SplitRule, step_spans
+from prm.data.steps import THINK_CLOSE, THINK_OPEN
 from prm.errors import InputError
 from prm.model.encoder import leading_ids, text_ids
 
@@ -83,21 +83,22 @@ class PolicyCodec:
         stops = [stop for stop, token in enumerate(ids[:-1], 1) if self._breaks[token]]
         return tuple(ids[start:stop] for start, stop in pairwise([0, *stops, len(ids)]))
 
-    def cut(self, ids: Sequence[int], rule: SplitRule) -> list[Sequence[int]]:
-        """Sampled ids cut into one piece for each step of their text, with no tokenising again.
+    def cut_at(
+        self, ids: Sequence[int], starts: Iterable[int], before: Sequence[int] = ()
+    ) -> list[Sequence[int]]:
+        """Sampled ids cut at these characters of their text, with no tokenising again.
 
         A piece starts at the token that holds its step's first character, so it owns the separator or end
         token after it. It is empty if one token holds the start of two steps.
         """
-        starts = [0]
-        for first_character, _ in step_spans(self.decode(ids), rule)[1:]:
-            tokens = range(len(ids))
-            starts.append(
-                bisect_left(
-                    tokens, first_character + 1, lo=starts[-1], key=lambda i: len(self.decode(ids[: i + 1]))
-                )
-            )
-        return [ids[start:stop] for start, stop in zip(starts, [*starts[1:], len(ids)], strict=True)]
+
+        def length(last: int) -> int:
+            return len(self.continuation(before, ids[: last + 1]))
+
+        cuts = [0]
+        for character in starts:
+            cuts.append(bisect_left(range(len(ids)), character + 1, lo=cuts[-1], key=length))
+        return [ids[start:stop] for start, stop in pairwise([*cuts, len(ids)])]
 
     def _text(self, prompt: Prompt) -> str:
         if not self.tokenizer.chat_template:

@@ -1,7 +1,8 @@
 """From one group's rewards to an advantage for each step of each trace. All [traces][steps]."""
 
+import math
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from statistics import fmean, pstdev
 
 Rewards = Sequence[Sequence[float]]
@@ -9,6 +10,7 @@ Rewards = Sequence[Sequence[float]]
 # Scores that barely differ would otherwise have their noise scaled up to full-size advantages.
 MIN_SPREAD = 0.05
 DISCOUNT = 0.9
+SOFTNESS = 0.1
 FINAL_OUTCOME_WEIGHT = 0.1
 
 
@@ -17,21 +19,47 @@ def outcome(rewards: Rewards, correct: Sequence[bool]) -> list[list[float]]:
     return _to_every_step(rewards, _normalise([float(value) for value in correct]))
 
 
-def blend(rewards: Rewards, correct: Sequence[bool], progress: float) -> list[list[float]]:
-    """O1-CODER's mix. The outcome's weight falls linearly from 1 to 0.1 as `progress` goes from 0 to 1."""
-    weight = 1 - (1 - FINAL_OUTCOME_WEIGHT) * progress
+def blend(rewards: Rewards, correct: Sequence[bool] | None, progress: float) -> list[list[float]]:
+    """O1-CODER's mix. The outcome's weight falls linearly from 1 to 0.1 as `progress` goes from 0 to 1.
+
+    Without verdicts it is 0.
+    """
+    weight = 1 - (1 - FINAL_OUTCOME_WEIGHT) * progress if correct else 0
     returns = [
         weight * right + (1 - weight) * fmean(DISCOUNT**j * r for j, r in enumerate(steps, 1))
-        for steps, right in zip(rewards, correct, strict=True)
+        for steps, right in zip(rewards, correct or [False] * len(rewards), strict=True)
     ]
     return _to_every_step(rewards, _normalise(returns))
 
 
-def to_go(rewards: Rewards) -> list[list[float]]:
+def to_go(rewards: Rewards, discount: float = 1.0) -> list[list[float]]:
     """DeepSeekMath: normalise the group's step rewards together, then sum each with those after it."""
     normalised = iter(_normalise([reward for steps in rewards for reward in steps]))
     traces = [[next(normalised) for _ in steps] for steps in rewards]
-    return [list(accumulate(reversed(steps)))[::-1] for steps in traces]
+    return [_sums_to_go(steps, discount) for steps in traces]
+
+
+def minimum(rewards: Rewards, discount: float = 1.0) -> list[list[float]]:
+    """PURE: a trace's return is close to its worst step's, so that filler steps earn nothing.
+
+    A step's baseline is the other traces' mean return from that step on, which is 0 where one has ended.
+    """
+    returns = []
+    for steps in rewards:
+        signed = [2 * reward - 1 for reward in steps]
+        weights = [math.exp(-value / SOFTNESS) for value in signed]
+        total = sum(weights)
+        shares = [weight * value / total for weight, value in zip(weights, signed, strict=True)]
+        returns.append(_sums_to_go(shares, discount))
+    columns, others = list(zip_longest(*returns, fillvalue=0.0)), max(1, len(returns) - 1)
+    return [
+        [sum(own - value for value in column) / others for own, column in zip(row, columns, strict=False)]
+        for row in returns
+    ]
+
+
+def _sums_to_go(values: Sequence[float], discount: float) -> list[float]:
+    return list(accumulate(reversed(values), lambda later, own: own + discount * later))[::-1]
 
 
 def _normalise(values: Sequence[float]) -> list[float]:

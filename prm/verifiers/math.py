@@ -27,7 +27,7 @@ class MathVerifier:
 
     def __call__(self, problem: Problem, response: str) -> Verdict:
         answer = final_answer(response)
-        return "undecided" if answer is None else self.compare(answer, problem.answer)
+        return "undecided" if answer is None or not problem.answer else self.compare(answer, problem.answer)
 
     def compare(self, answer: str, reference: str) -> Verdict:
         if "=" not in reference:

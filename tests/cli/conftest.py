@@ -8,11 +8,7 @@ import pytest
 
 from prm.data import arithmetic
 from prm.data.files import write_records
-from prm.policies.base import SamplingConfig
 from prm_cli.main import main
-from prm_train.config import WarmStartConfig
-from prm_train.job import Job
-from prm_train.warm_start import WarmStart
 
 
 @pytest.fixture
@@ -49,16 +45,6 @@ def problems_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("problems") / "problems.jsonl"
     write_records(path, arithmetic.generate(8, seed=0))
     return path
-
-
-@pytest.fixture(scope="session")
-def policy(tiny_folder, tmp_path_factory):
-    """Right on about half of its samples for `problems_file`."""
-    problems, out = arithmetic.generate(8, seed=0), tmp_path_factory.mktemp("policy")
-    config = WarmStartConfig(lr=1e-2, max_steps=500, target_accuracy=0.4)
-    tuning = WarmStart(tiny_folder, problems * 16, config, SamplingConfig(max_new_tokens=48))
-    tuning.train(problems, Job("Warm", out))
-    return out
 
 
 @pytest.fixture

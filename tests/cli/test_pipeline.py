@@ -21,6 +21,7 @@ SMALL = [
     "train.max_steps=5",
     "selfplay.updates=2",
     "selfplay.label.problems=8",
+    "selfplay.label.held_out=8",
     "selfplay.retrain_steps=2",
 ]
 
@@ -56,16 +57,16 @@ def test_every_stage_shows_a_bar_and_leaves_its_output(run):
     assert json.loads((run.out / "summary.json").read_text()) == run.summary
     assert len(list(Reader(run.out / "labels.jsonl").traces())) == run.summary["label"]["traces"]
     charts = re.findall(r"<figcaption>([^:<]*)", (run.out / "report.html").read_text())
-    assert charts == ["Best of N", "Calibration", "Warm start", "PRM", "Self-play"]
+    assert charts == ["Best of N", "Calibration", "Warm start", "PRM", *["Self-play"] * 4]
     best = run.summary["evaluate"]["best_of_n"]
     assert max(best["one_sample"], best["majority"], best["likelihood"], best["prm"]) <= best["oracle"]
 
 
-def test_self_play_changes_the_policy_and_swaps_in_each_new_prm(run):
+def test_self_play_changes_the_policy_and_swaps_in_each_prm_that_is_no_worse(run):
     rounds = run.summary["selfplay"]["rounds"]
-    served = [played["model_version"] for played in rounds]
-    assert served == [Scorer.load(run.out / "selfplay" / f"prm-{n}").version for n in (1, 2)]
-    assert len({*served, Scorer.load(run.out / "prm").version}) == 3
+    for number, played in enumerate(rounds, 1):
+        version, found = Scorer.load(run.out / "selfplay" / f"prm-{number}").version, played["comparison"]
+        assert played["model_version"] == (version if found["new"] >= found["old"] else None)
     assert [played["updates"] for played in rounds] == [2, 2]
     before, after = (AutoModelForCausalLM.from_pretrained(run.out / p) for p in ("policy", "selfplay/policy"))
     assert not before.lm_head.weight.equal(after.lm_head.weight)

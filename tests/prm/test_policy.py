@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from prm import InputError
+from prm.data.steps import step_spans
 from prm.model.tiny import tiny_tokenizer
 from prm.policies.base import Request, SamplingConfig
 from prm.policies.local import LocalPolicy
@@ -157,7 +158,10 @@ def test_a_control_token_in_a_prompt_stays_text(byte_tokenizer):
 )
 def test_sampled_ids_are_cut_at_the_steps(byte_tokenizer, pieces, rule):
     expected = [byte_tokenizer.encode(piece) for piece in pieces]
-    assert PolicyCodec(byte_tokenizer).cut([token for piece in expected for token in piece], rule) == expected
+    codec, sampled = PolicyCodec(byte_tokenizer), [token for piece in expected for token in piece]
+    assert (
+        codec.cut_at(sampled, [start for start, _ in step_spans(codec.decode(sampled), rule)[1:]]) == expected
+    )
 
 
 @pytest.mark.parametrize("special", [False, True])

@@ -1,10 +1,9 @@
-"""Settings of training and self-play. Importing this needs no torch."""
+"""Settings of training. Importing this needs no torch."""
 
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from prm.labelling.config import LabelConfig
 from prm.model.config import HeadConfig, ImportConfig, LoraConfig
 from prm.settings import Settings
 
@@ -79,22 +78,3 @@ class TrainConfig(FitConfig, ImportConfig):
 class WarmStartConfig(FitConfig):
     target_accuracy: float | None = Field(None, gt=0, le=1, description="stop once samples are this good")
     check_every: int = Field(25, ge=1)
-
-
-class RelabelConfig(LabelConfig):
-    problems: int = Field(64, ge=1, description="drawn afresh in each round")
-
-
-class SelfPlayConfig(EngineConfig):
-    lr: float = Field(1e-6, gt=0)
-    schedule: Literal["constant", "cosine"] = "constant"
-    rounds: int = Field(2, ge=1)
-    updates: int = Field(50, ge=1, description="policy updates in each round")
-    problems: int = Field(8, ge=1, description="groups in each update")
-    group_size: int = Field(8, ge=2)
-    advantage: Literal["outcome", "blend", "to_go"] = "blend"
-    clip_ratio: float = Field(0.2, gt=0)
-    label: RelabelConfig = RelabelConfig()
-    replay: float = Field(1.0, ge=0, description="earlier traces retrained on, for each new one")
-    retrain_steps: int = Field(50, ge=1)
-    retrain_lr: float | None = Field(None, gt=0, description="by default `train.lr`")

@@ -80,14 +80,18 @@ def run_course(
 
 def _settings(model: str | Path, config: FitConfig, seed: int, ranks: int) -> dict[str, Any]:
     """All that decides the weights, but for the data."""
-    own_json = config.deepspeed and hashlib.sha256(Path(config.deepspeed).read_bytes()).hexdigest()[:16]
     return config.model_dump(mode="json", exclude=PACE | _NAMES) | {
         "model": content_hash(Path(model)) if is_local(model) else str(model),
-        "deepspeed": own_json,
+        "kind": "training",
+        "deepspeed": file_digest(config.deepspeed),
         "batch_size": config.most_traces,
         "seed": seed,
         "ranks": ranks if config.zero else None,  # ZeRO saves its state in one part for each
     }
+
+
+def file_digest(name: str | None) -> str | None:
+    return name and hashlib.sha256(Path(name).read_bytes()).hexdigest()[:16]
 
 
 def _require_shared(path: Path, out: Path) -> None:

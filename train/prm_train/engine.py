@@ -22,7 +22,7 @@ from prm_train.batches import micro_batches
 from prm_train.config import EngineConfig
 from prm_train.deepspeed_json import deepspeed_json
 from prm_train.objectives.base import E, Example, Objective, T
-from prm_train.ranks import join_ranks
+from prm_train.ranks import from_every_rank, join_ranks
 
 PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
@@ -89,10 +89,7 @@ class Engine(Generic[E]):
             results = self._engine(partial(reading, plan))
             mine.update(zip(numbers, results, strict=True) if busy else ())
         self._engine.train()
-        parts = [mine] * self.world
-        if self.world > 1:
-            dist.all_gather_object(parts, mine)
-        merged = {number: result for part in parts for number, result in part.items()}
+        merged = {number: result for part in from_every_rank(mine) for number, result in part.items()}
         return [merged[number] for number in range(len(batch))]
 
     def save_state(self, folder: Path) -> None:

@@ -59,7 +59,7 @@ def fit(
 ) -> None:
     """Runs on every rank, and finishes the folder. `facts` about the data go into its summary."""
     folder = TrainingFolder(job.out)
-    with _advising(folder):
+    with advising(folder):
         learner, updates = start(), sum(1 for _ in batches(examples.index, config, job.seed))
         highest(0)  # a node may have had to download the weights
         with closing(Engine(learner.objective, config, updates)) as engine:
@@ -138,7 +138,7 @@ def _save_state(engine: Engine[Any], folder: TrainingFolder, note: dict[str, Any
 
 
 @contextmanager
-def _advising(folder: TrainingFolder) -> Iterator[None]:
+def advising(folder: TrainingFolder) -> Iterator[None]:
     """Adds to an error what is safe on the disk."""
     try:
         yield
@@ -148,7 +148,8 @@ def _advising(folder: TrainingFolder) -> Iterator[None]:
             error = PRMError(f"{str(error).partition('. ')[0]}. {remedy}")
         kept = []
         if saved := folder.latest("update"):
-            kept.append(f"the state after update {saved.update}, which the same command resumes from")
+            update = saved.note.get("update", saved.update)
+            kept.append(f"the state after update {update}, which the same command resumes from")
         if best := folder.latest("best"):
             kept.append(f"the best model so far, in {best.path}")
         raise (type(error)(f"{error} Intact: {'; '.join(kept)}.") if kept else error) from None

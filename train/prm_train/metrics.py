@@ -14,7 +14,7 @@ from prm_train.job import Job
 
 METRICS_FILE = "metrics.jsonl"
 
-Log = Callable[[Mapping[str, float]], None]
+Log = Callable[[Mapping[str, Any]], None]
 
 
 @contextmanager
@@ -29,7 +29,7 @@ def metrics_log(job: Job, kept: int = 0, record: Mapping[str, Any] | None = None
                 file.truncate(sum(len(line) for _, line in zip(range(kept), earlier, strict=False)))
         run = stack.enter_context(_wandb(job, record or {})) if job.wandb_project else None
 
-        def log(values: Mapping[str, float]) -> None:
+        def log(values: Mapping[str, Any]) -> None:
             with writing(path):
                 line = f"{json.dumps(values)}\n".encode()
                 while line:  # a full disk first shows as a short write
@@ -40,7 +40,7 @@ def metrics_log(job: Job, kept: int = 0, record: Mapping[str, Any] | None = None
         yield log
 
 
-def read_metrics(folder: Path) -> Iterator[dict[str, float]]:
+def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:
     with (folder / METRICS_FILE).open(encoding="utf-8") as file:
         yield from map(json.loads, file)
 

@@ -1,6 +1,8 @@
 """A policy in training."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,18 @@ from prm_train.engine import Engine, training_dtype
 
 
 class TrainedPolicy:
-    """The model that is updated and, given `sampling`, a plain unsharded copy of it to sample from."""
+    """The model that is updated and, given `sampling`, a plain unsharded copy of it to sample from.
+
+    A `reference` is the model as it began: one more copy, or with LoRA the same model without its adapter.
+    """
 
     def __init__(
-        self, name: str | Path, config: EngineConfig, seed: int, sampling: SamplingConfig | None
+        self,
+        name: str | Path,
+        config: EngineConfig,
+        seed: int,
+        sampling: SamplingConfig | None,
+        reference: bool = False,
     ) -> None:
         self.model, self.tokenizer = load_language_model(name, training_dtype(config))
         torch.manual_seed(seed)
@@ -32,7 +42,26 @@ class TrainedPolicy:
             self._sampler = LocalPolicy(
                 copy.deepcopy(self.model).to(default_device()), self.tokenizer, sampling
             )
+        self._first = None
+        if reference and not config.lora:
+            self._first = Backbone(copy.deepcopy(self.model).to(default_device()).eval())
         self.backbone = Backbone(self.model)
+
+    @property
+    def trained(self) -> list[torch.Tensor]:
+        return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+
+    @contextmanager
+    def reading(self, reference: bool) -> Iterator[Backbone]:
+        if reference and self._adapter:
+            from peft.helpers import rescale_adapter_scale
+
+            # Turning the adapter off would skip modules that ZeRO-3 expects to run.
+            with rescale_adapter_scale(self.model, 0):
+                yield self.backbone
+        else:
+            assert self._first or not reference, "built without a reference"
+            yield self._first if self._first and reference else self.backbone
 
     @property
     def sampler(self) -> LocalPolicy:
@@ -41,6 +70,10 @@ class TrainedPolicy:
 
     def refresh_sampler(self, engine: Engine[Any]) -> None:
         engine.copy_weights(self.model, self.sampler.model)
+
+    def save_adapter(self, folder: Path) -> None:
+        assert self._adapter, "built without LoRA"
+        self._adapter.save_pretrained(str(folder), save_embedding_layers=False)
 
     def save(self, folder: Path) -> None:
         """Write an ordinary transformers folder. An adapter is merged into the saved weights."""

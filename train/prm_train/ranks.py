@@ -46,9 +46,12 @@ def count_ranks(nproc: int) -> int:
     return ranks
 
 
-def run_on_ranks(work: Callable[[], T], nproc: int) -> T:
-    """Run `work` on every rank and return rank 0's result. One rank, or a launcher's, means this process."""
-    if nproc == 1 or _connected() > 1:
+def run_on_ranks(work: Callable[[], T], nproc: int, apart: bool = False) -> T:
+    """Run `work` on every rank and return rank 0's result.
+
+    A launcher's rank is this process, and so is a single one unless it is to run `apart`.
+    """
+    if (nproc == 1 and not apart) or _connected() > 1:
         result = work()
         gc.collect()  # an engine is full of cycles, and the next stage needs its memory
         return result
@@ -63,13 +66,14 @@ def run_on_ranks(work: Callable[[], T], nproc: int) -> T:
             stack.callback(process.kill)
         # Rank 0 tells the others, and all save before they end.
         received = stack.enter_context(deferred_signals(ranks.processes[0].terminate))
+        early: list[object] = []
         try:
-            while not ranks.join():
-                pass
+            while not ranks.join(timeout=0.2):
+                early += [] if replies.empty() else [replies.get()]  # a long one would block its sender
         except ProcessException as error:
-            if not received and replies.empty():
+            if not (received or early) and replies.empty():
                 raise PRMError(f"A training rank died: {error}") from None
-        reply = None if replies.empty() else replies.get()
+        reply = early[0] if early else None if replies.empty() else replies.get()
     if isinstance(reply, PRMError):
         raise reply
     if received:
@@ -93,6 +97,13 @@ def on_first_rank(work: Callable[[], T]) -> T:
     if isinstance(reply[0], PRMError):
         raise reply[0]
     return cast(T, reply[0])
+
+
+def from_every_rank(value: T) -> list[T]:
+    values = [value] * _connected()
+    if len(values) > 1:
+        dist.all_gather_object(values, value, _patient_group())
+    return values
 
 
 def highest(*values: int) -> list[int]:

@@ -20,6 +20,14 @@ _CURVES = {
     "oracle": "Oracle",
     "one_sample": "One sample",
 }
+_FIT = {"loss": ("loss", "validation_loss")}
+_PLAY = {
+    "reward against accuracy": ("accuracy", "reward", "step_reward", "validation_accuracy"),
+    "tokens in a sample": ("length",),
+    "steps in a sample": ("steps",),
+    "share of repeated phrases": ("repetition",),
+    "distance from the first policy": ("kl", "margin"),
+}
 
 
 def write_report(
@@ -62,9 +70,9 @@ def _training_charts(trained: dict[str, Path]) -> Iterator[Chart]:
         rows = []
         with suppress(OSError, ValueError), (folder / "metrics.jsonl").open(encoding="utf-8") as file:
             rows = [json.loads(line) for line in file]
-        keys = ("accuracy", "reward") if rows and "round" in rows[0] else ("loss", "validation_loss")
-        lines: dict[str, list[Point]] = {
-            key: [(r["update"], r[key]) for r in rows if key in r] for key in keys
-        }
-        if any(lines.values()):
-            yield chart(name, "update", lines)
+        for what, keys in (_PLAY if rows and "round" in rows[0] else _FIT).items():
+            lines: dict[str, list[Point]] = {
+                key: [(r["update"], r[key]) for r in rows if key in r] for key in keys
+            }
+            if any(lines.values()):
+                yield chart(f"{name}: {what}", "update", lines)

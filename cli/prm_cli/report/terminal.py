@@ -1,6 +1,6 @@
 """Summaries in the terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rich import box
@@ -39,12 +39,25 @@ def run_facts(summary: dict[str, Any]) -> dict[str, str]:
     }
     if play := summary.get("selfplay"):
         gain = 100 * (play["one_sample"] - best["one_sample"])
-        swaps = sum(played["model_version"] is not None for played in play["rounds"])
-        facts["Self-play"] = f"{len(play['rounds'])} rounds of {play['advantage']} rewards, {swaps} PRM swaps"
+        facts |= selfplay_facts(play)
         facts["  one sample"] = f"{best['one_sample']:.1%} -> {play['one_sample']:.1%} ({gain:+.1f} points)"
         facts["  greedy"] = f"{best['greedy']:.1%} -> {play['greedy']:.1%}"
     facts["Time"] = f"{summary['seconds']:.0f} s"
     return facts
+
+
+def selfplay_facts(play: dict[str, Any]) -> dict[str, str]:
+    rounds = play["rounds"]
+    swaps = sum(played["model_version"] is not None for played in rounds)
+    facts = {
+        "Self-play": f"{len(rounds)} rounds of {play['advantage']} rewards, {swaps} PRM swaps",
+        "  spent": f"{play['policy_samples']:,} samples of {play['policy_tokens']:,} tokens, "
+        f"and {play['label_tokens']:,} tokens on labels",
+    }
+    for name, key in (("in training", "accuracy"), ("held out", "validation_accuracy")):
+        if values := [f"{played[key]:.1%}" for played in rounds if played[key] is not None]:
+            facts[f"  right, {name}"] = f"{', '.join(values)} by round"
+    return facts | {f"  alarm {number}": alarm["message"] for number, alarm in enumerate(play["alarms"], 1)}
 
 
 def evaluation_report(summary: dict[str, Any]) -> Group:
@@ -55,6 +68,27 @@ def evaluation_report(summary: dict[str, Any]) -> Group:
             table.add_row(*row)
         parts += [Text(title, style="bold"), table, Text(note)]
     return Group(*parts)
+
+
+def search_report(summary: dict[str, Any]) -> Group:
+    table = Table(
+        "N", "Accuracy", "95% interval", "Generated tokens", "For each problem", box=box.SIMPLE_HEAD
+    )
+    for point in summary["curve"]:
+        table.add_row(
+            str(point["n"]),
+            "no answers" if point["accuracy"] is None else f"{point['accuracy']:.1%}",
+            " to ".join(f"{edge:.1%}" for edge in point["interval"] or ()),
+            f"{point['generated_tokens']:,}",
+            f"{point['generated_tokens'] / summary['problems']:,.0f}",
+        )
+    facts = {
+        "Choices": _counts(summary["outcomes"]),
+        "Traces left out": f"{summary['cut_off_traces']} cut off, {summary['unscored_traces']} unscored",
+        "Tokens that the PRM computed": f"{summary['scored_tokens']:,}",
+    }
+    title = Text(f"{summary['method']} on {summary['problems']} problems", style="bold")
+    return Group(title, table, _grid(facts))
 
 
 def plain_report(summary: dict[str, Any]) -> Table:
@@ -93,3 +127,12 @@ def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
             yield from _flatten(inner, f"{key}.{name}" if key else str(name))
     else:
         yield key, f"{value:.4g}" if isinstance(value, float) else "-" if value is None else str(value)
+
+
+# By command; the others get `plain_report`.
+REPORTS: dict[str, Callable[[dict[str, Any]], RenderableType]] = {
+    "run": run_report,
+    "evaluate": evaluation_report,
+    "search": search_report,
+    "selfplay": lambda summary: _grid(selfplay_facts(summary)),
+}

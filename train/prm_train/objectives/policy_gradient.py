@@ -13,10 +13,15 @@ from prm_train.objectives.base import Example, Objective, Shares, Totals
 
 @dataclass(frozen=True)
 class Episode(Example):
-    """The ids that were sampled. Both lists have one entry for each token after the prompt."""
+    """The ids that were sampled. Each list has one entry for each token after the prompt."""
 
     logprobs: Sequence[float]
     advantages: Sequence[float]
+    reference: Sequence[float] = ()  # log-probabilities, if there is a KL term
+
+    @property
+    def response(self) -> list[int]:
+        return [token for segment in self.segments[1:] for token in segment]
 
 
 def clipped_loss(logprobs: Tensor, sampled: Tensor, advantages: Tensor, clip: float) -> Tensor:
@@ -25,16 +30,31 @@ def clipped_loss(logprobs: Tensor, sampled: Tensor, advantages: Tensor, clip: fl
     return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
 
 
+def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
+    """Both [tokens] -> [tokens]. Never negative; its mean on the policy's samples is their KL."""
+    gap = (reference - logprobs).clamp(max=10)  # or one rare token could outweigh the batch
+    return gap.exp() - gap - 1
+
+
 class PolicyGradientObjective(Objective[Episode]):
-    def __init__(self, backbone: Backbone, clip: float, temperature: float) -> None:
+    def __init__(self, backbone: Backbone, clip: float, temperature: float, kl: float = 0) -> None:
         super().__init__()
         self.backbone = backbone
         self.clip = clip
         self.temperature = temperature
+        self.kl = kl
 
     def shares(self, plan: TreePlan, examples: Sequence[Episode], totals: Totals) -> Shares:
         _, logprobs = self.backbone(plan, logprobs=True, temperature=self.temperature)
         sampled = logprobs.tokens.new_tensor([value for e in examples for value in e.logprobs])
         advantages = logprobs.tokens.new_tensor([value for e in examples for value in e.advantages])
-        losses = clipped_loss(logprobs.tokens, sampled, advantages, self.clip)
-        return {"loss": losses.sum() / totals["tokens"]}
+        ratios = (logprobs.tokens - sampled).exp()
+        shares = {
+            "loss": clipped_loss(logprobs.tokens, sampled, advantages, self.clip),
+            "clipped": (ratios - 1).abs() > self.clip,
+        }
+        if self.kl:
+            reference = sampled.new_tensor([value for e in examples for value in e.reference])
+            shares["kl"] = kl_estimate(logprobs.tokens, reference)
+            shares["loss"] = shares["loss"] + self.kl * shares["kl"]
+        return {name: values.sum() / totals["tokens"] for name, values in shares.items()}

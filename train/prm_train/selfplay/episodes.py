@@ -3,50 +3,99 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from prm.data.steps import SplitRule
 from prm.policies.samples import Sample
 from prm.policies.tokens import PolicyCodec
 from prm.rl import advantages
 from prm.scoring import Scored, StepScorer
 from prm_train.objectives.policy_gradient import Episode
+from prm_train.selfplay.config import SelfPlayConfig
+
+# Two traces whose returns are closer than this make no preference.
+LEAST_MARGIN = 0.1
 
 
 @dataclass(frozen=True)
 class Rewarded:
     sample: Sample
-    scores: list[float]
+    result: Scored | None  # None if it was cut off, or the PRM could not score it
+    given: int = 0  # characters that the policy was given, and did not write
+
+    @property
+    def first_step(self) -> int:
+        """The first that the policy had a part in. If it wrote only the end token, that is the last."""
+        spans = self.sample.spans
+        return max(0, min(sum(stop <= self.given for _, stop in spans), len(spans) - 1))
+
+    @property
+    def rewards(self) -> list[float]:
+        """Of its own steps. Without a result, they serve only for their number, or as a chosen penalty."""
+        scores = self.result.scores if self.result else [0.0] * max(1, len(self.sample.spans))
+        return scores[self.first_step :]
 
 
-def pull_rewards(groups: Sequence[Sequence[Sample]], scorer: StepScorer, method: str) -> list[list[Rewarded]]:
-    """Score in one call, and so with one PRM version. What was cut off or cannot be scored is left out."""
-    # `to_go` must not hear from the verifier, even through which samples it gets.
-    usable = [[s for s in g if (s.outcome != "cut_off" if method == "to_go" else s.decided)] for g in groups]
-    results = iter(scorer.score([sample.item for group in usable for sample in group]))
-    paired = [[(sample, next(results)) for sample in group] for group in usable]
-    return [[Rewarded(s, r.scores) for s, r in group if isinstance(r, Scored)] for group in paired]
+def pull_rewards(
+    groups: Sequence[Sequence[Sample]], given: Sequence[int], scorer: StepScorer
+) -> list[list[Rewarded]]:
+    """Score in one call, and so with one PRM version."""
+    results = iter(scorer.score([s.item for group in groups for s in group if s.outcome != "cut_off"]))
+
+    def result(sample: Sample) -> Scored | None:
+        found = None if sample.outcome == "cut_off" else next(results)
+        return found if isinstance(found, Scored) else None
+
+    return [[Rewarded(s, result(s), n) for s in group] for group, n in zip(groups, given, strict=True)]
 
 
-def group_advantages(group: Sequence[Rewarded], method: str, progress: float) -> list[list[float]]:
-    rewards = [member.scores for member in group]
-    if method == "to_go":
-        return advantages.to_go(rewards)
-    correct = [member.sample.correct for member in group]
-    return (
-        advantages.blend(rewards, correct, progress)
-        if method == "blend"
-        else advantages.outcome(rewards, correct)
+def usable(group: Sequence[Rewarded], config: SelfPlayConfig) -> list[Rewarded]:
+    """Those that have what the method needs. One that takes no verdict must not hear of them even here."""
+
+    def complete(member: Rewarded) -> bool:
+        sample = member.sample
+        if sample.outcome == "cut_off":
+            return config.cut_off == "wrong" and bool(sample.completion.token_ids)
+        scored = member.result is not None or config.advantage == "outcome"
+        return scored and (sample.decided or not _takes_verdict(sample, config))
+
+    members = list(filter(complete, group))
+    return members if len(members) > 1 else []
+
+
+def group_advantages(group: Sequence[Rewarded], config: SelfPlayConfig, progress: float) -> list[list[float]]:
+    rewards = [member.rewards for member in group]
+    correct = [member.sample.correct for member in group] if _takes_verdict(group[0].sample, config) else None
+    if config.advantage == "blend":
+        return advantages.blend(rewards, correct, progress)
+    verdicts = advantages.outcome(rewards, correct or [False] * len(group))
+    if config.advantage == "outcome":
+        return verdicts
+    steps = (advantages.to_go if config.advantage == "to_go" else advantages.minimum)(
+        rewards, config.discount
     )
+    return [
+        [value + config.outcome_weight * verdict for value, verdict in zip(*rows, strict=True)]
+        for rows in zip(steps, verdicts, strict=True)
+    ]
 
 
-def episode(
-    sample: Sample, step_advantages: Sequence[float], codec: PolicyCodec, split: SplitRule
-) -> Episode:
-    """Give each sampled token its step's advantage."""
-    completion = sample.completion
-    assert completion.prompt_ids and completion.token_ids and completion.logprobs
-    pieces = codec.cut(completion.token_ids, split)
+def episode(member: Rewarded, step_advantages: Sequence[float], codec: PolicyCodec) -> Episode:
+    """Give each sampled token its step's advantage. A given prefix is part of the prompt, and so has none."""
+    completion = member.sample.completion
+    assert completion.prompt_ids and completion.token_ids
+    starts = [start - member.given for start, _ in member.sample.spans[member.first_step + 1 :]]
+    pieces = codec.cut_at(completion.token_ids, starts, completion.prompt_ids if member.given else ())
     return Episode(
         segments=[completion.prompt_ids, *filter(None, pieces)],
-        logprobs=completion.logprobs,
+        logprobs=completion.logprobs or (),
         advantages=[value for piece, value in zip(pieces, step_advantages, strict=True) for _ in piece],
     )
+
+
+def best_and_worst(group: Sequence[Episode]) -> list[Episode]:
+    """By the first token's advantage, which stands for the whole trace. Empty if they are too close."""
+    worst, *_, best = sorted(group, key=lambda one: one.advantages[0])
+    return [best, worst] if best.advantages[0] - worst.advantages[0] >= LEAST_MARGIN else []
+
+
+def _takes_verdict(sample: Sample, config: SelfPlayConfig) -> bool:
+    wanted = config.advantage in ("outcome", "blend") or config.outcome_weight > 0
+    return wanted and sample.problem.answer is not None

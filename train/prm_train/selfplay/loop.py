@@ -1,173 +1,189 @@
 """The self-play loop: sample, score, update; relabel, retrain, swap."""
 
 import logging
+import math
 import random
+import time
 from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
-from pydantic import BaseModel
-
-from prm.client import Client
-from prm.data.files import atomic, write_records
-from prm.data.records import Problem, Trace
-from prm.labelling.labeller import Labeller, Task
-from prm.labelling.summary import LabelSummary
-from prm.policies.base import SamplingConfig
-from prm.policies.samples import OUTCOMES, Solver, count_outcomes
+from prm.data.files import writing
+from prm.errors import PRMError
+from prm.policies.base import Request
+from prm.policies.samples import Solver, accuracy, count_outcomes
+from prm.policies.tokens import PolicyCodec
 from prm.progress import progress
 from prm.settings import derive_seed
-from prm.verifiers.base import Verifier
-from prm_train.config import SelfPlayConfig, TrainConfig
-from prm_train.deepspeed_json import settled
-from prm_train.engine import Engine
+from prm_train.folder import TrainingFolder
 from prm_train.job import Job
-from prm_train.metrics import Log, metrics_log
-from prm_train.objectives.policy_gradient import PolicyGradientObjective
-from prm_train.policy import TrainedPolicy
-from prm_train.reward_model import TrainSummary, train_prm
-from prm_train.selfplay.episodes import episode, group_advantages, pull_rewards
+from prm_train.metrics import Log, metrics_log, read_metrics
+from prm_train.objectives.base import Example
+from prm_train.objectives.dpo import Preference
+from prm_train.objectives.policy_gradient import Episode
+from prm_train.selfplay import monitor
+from prm_train.selfplay.crew import Crew
+from prm_train.selfplay.episodes import best_and_worst, episode, group_advantages, pull_rewards, usable
+from prm_train.selfplay.plan import Plan
+from prm_train.selfplay.recovery import RecoveryQueue
+from prm_train.selfplay.retraining import Retrainer
+from prm_train.selfplay.rewards import Rewards
+from prm_train.selfplay.state import RoundSummary, State
+from prm_train.selfplay.trainee import Trainee
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class ServedPRM:
-    """A running service whose models folder is the self-play output, and how to retrain what it serves."""
-
-    client: Client
-    checkpoint: Path
-    training: TrainConfig
-    traces: Sequence[Trace] = ()  # what it was trained on, for replay
-
-
-class RoundSummary(BaseModel):
-    updates: int  # fewer than planned if some batches held no signal
-    accuracy: float  # of this round's training samples
-    samples: dict[str, int]
-    unused_samples: int  # cut off, undecided or not scorable
-    labels: LabelSummary
-    retraining: TrainSummary | None  # None if the round gave no labelled trace
-    model_version: str | None  # swapped in at the end of the round
-
-
 class SelfPlay:
+    """Every random choice derives from the update's number, so a resumed run repeats an unbroken one."""
+
     def __init__(
-        self,
-        policy: str | Path,
-        problems: Sequence[Problem],
-        verifier: Verifier,
-        prm: ServedPRM,
-        config: SelfPlayConfig,
-        sampling: SamplingConfig,
-        job: Job,
+        self, plan: Plan, job: Job, crew: Crew[Trainee], solver: Solver, rewards: Rewards, models: Path | None
     ) -> None:
-        config = settled(config, ranks=1)
-        self.problems, self.prm, self.config, self.job = problems, prm, config, job
-        self.policy = TrainedPolicy(policy, config, job.seed, sampling)
-        self.solver = Solver(self.policy.sampler, verifier, sampling.split)
-        objective = PolicyGradientObjective(self.policy.backbone, config.clip_ratio, sampling.temperature)
-        self.engine = Engine(objective, config, config.rounds * config.updates)
-        self._checkpoint = prm.checkpoint
-        self._earlier_traces = list(prm.traces)
-        self._rng = random.Random(job.seed)
+        self.plan, self.config, self.job, self.crew = plan, plan.config, job, crew
+        self.solver, self.rewards, self.models = solver, rewards, models
+        self.folder, self.codec = TrainingFolder(job.out), PolicyCodec(crew.member.policy.tokenizer)
+        self.problems = [p for p in plan.problems if p.answer or self.config.advantage != "outcome"]
+        self.state = State()
+        if saved := self.folder.latest("update"):
+            crew.do(Trainee.load_state, saved.path)
+            self.state = State(**saved.note)
+            log.warning("Resuming after update %d.", self.state.update)
+        self.queue = RecoveryQueue(self.config.recovery, self.state.queue)
+        self._saved_at = time.monotonic()
 
-    def run(self) -> list[RoundSummary]:
-        """Play every round. Each leaves its policy in `job.out / "policy"`."""
-        with (
-            closing(self.engine),
-            metrics_log(self.job) as record,
-        ):
-            return [self._round(number, record) for number in range(1, self.config.rounds + 1)]
+    def run(self) -> dict[str, Any]:
+        config, state = self.config, self.state
+        with metrics_log(self.job, state.update, self.folder.record) as record:
+            self.rows = list(read_metrics(self.job.out))
+            self._serve_latest()
+            for number in range(len(state.rounds) + 1, config.rounds + 1):
+                self._play(number, record)
+                self.crew.do(Trainee.save_policy, self.job.out / "policy")
+                summary = RoundSummary.of(self.rows[-config.updates :])
+                if config.retrains:
+                    self._save()
+                    retrainer = Retrainer(self.plan, self.job, self.solver, self.rewards, self.crew)
+                    summary = summary.model_copy(update=dict(retrainer.renew(number, self._prm())))
+                # Saved before it is served: the service is then never ahead of what a run resumes from.
+                state.rounds.append(summary)
+                self._save()
+                self._serve_latest()
+        return state.summary(config.advantage, self.rows)
 
-    def _round(self, number: int, record: Log) -> RoundSummary:
-        rows = []
-        with progress(f"Self-play {number}/{self.config.rounds}", self.config.updates) as bar:
-            for update in range((number - 1) * self.config.updates, number * self.config.updates):
-                rows.append(self._update(update))
-                record({"round": number, "update": update + 1, **rows[-1]})
-                bar.advance(note=f"accuracy {fmean(row['accuracy'] for row in rows[-10:]):.2f}")
-        with self.engine.whole_weights(), atomic(self.job.out / "policy", overwrite=True) as draft:
-            self.policy.save(draft)
-        traces, labels = self._relabel(number)
-        retraining = self._retrain(number, traces) if traces else None
-        version = self.prm.client.swap(self._checkpoint.name) if traces else None
-        if not traces:
-            log.warning("Round %d gave no labelled trace, so the PRM stays as it is.", number)
-        return RoundSummary(
-            updates=sum("loss" in row for row in rows),
-            accuracy=fmean(row["accuracy"] for row in rows),
-            samples={outcome: int(sum(row[outcome] for row in rows)) for outcome in OUTCOMES},
-            unused_samples=int(sum(row["unused"] for row in rows)),
-            labels=labels,
-            retraining=retraining,
-            model_version=version,
-        )
+    def _play(self, number: int, record: Log) -> None:
+        config, state = self.config, self.state
+        with progress(f"Self-play {number}/{config.rounds}", config.updates) as bar:
+            bar.advance(state.update - (number - 1) * config.updates)
+            while state.update < number * config.updates:
+                row = {"round": number, "update": state.update + 1, **self._update(state.update)}
+                state.update += 1
+                if self.plan.validation and state.update % (config.eval_every or config.updates) == 0:
+                    held_out = self.solver.solve(self.plan.validation, 1, self._seed("validation"))
+                    row["validation_accuracy"] = accuracy(held_out)
+                self.rows.append(row)
+                record(row)
+                recent = [row["accuracy"] for row in self.rows[-10:] if "accuracy" in row]
+                bar.advance(note=f"accuracy {fmean(recent):.2f}" if recent else None)
+                self._watch()
+                late = time.monotonic() - self._saved_at > 60 * config.save_minutes
+                if late or (config.save_every and state.update % config.save_every == 0):
+                    self._save()
 
-    def _update(self, number: int) -> dict[str, float]:
-        config = self.config
-        groups = self.solver.solve(
-            self._draw(config.problems), config.group_size, self._seed("update", number)
-        )
-        rewarded = pull_rewards(groups, self.prm.client, config.advantage)
+    def _update(self, number: int) -> dict[str, Any]:
+        config, rng = self.config, random.Random(self._seed("draw", number))
+        queued = self.queue.take(config.problems)
+        count = config.problems - len(queued)
+        # A pool that is too small is drawn from twice.
+        fresh = rng.sample(self.problems * math.ceil(count / len(self.problems)), count)
+        starts = [(problem, "") for problem in fresh] + queued
+        requests = [
+            Request(problem.prompt, prefix, config.group_size, self._seed("sample", number, place))
+            for place, (problem, prefix) in enumerate(starts)
+        ]
+        samples = self.solver.sample([problem for problem, _ in starts], requests)
+        groups = pull_rewards(samples, [len(prefix) for _, prefix in starts], self.rewards)
+        for group in groups[:count]:
+            self.queue.offer(group)
 
         done = number / max(1, config.rounds * config.updates - 1)
         episodes = [
-            episode(member.sample, values, self.policy.sampler.codec, self.solver.split)
-            for group in rewarded
-            if len(group) > 1
-            for member, values in zip(group, group_advantages(group, config.advantage, done), strict=True)
-            if any(values)
+            [episode(*pair, self.codec) for pair in zip(g, group_advantages(g, config, done), strict=True)]
+            for group in groups
+            if (g := usable(group, config))
         ]
-        row = self.engine.update(episodes) if episodes else {}
-        self.policy.refresh_sampler(self.engine)
-
-        counts = count_outcomes(sample.outcome for group in groups for sample in group)
-        rewards = [min(member.scores) for group in rewarded for member in group]
-        total = sum(counts.values())
-        row |= {**counts, "accuracy": counts["correct"] / total, "unused": total - len(rewards)}
-        return row | ({"reward": fmean(rewards)} if rewards else {})
-
-    def _relabel(self, number: int) -> tuple[list[Trace], LabelSummary]:
-        labeller = Labeller(self.solver, self.config.label, self._seed("label", number))
-        tasks = [Task(number=i, problem=p) for i, p in enumerate(self._draw(self.config.label.problems))]
-        size, results = max(1, self.policy.sampler.config.batch_size // self.config.label.samples), []
-        with progress("Label", len(tasks)) as bar:
-            for start in range(0, len(tasks), size):
-                results += labeller.label(chunk := tasks[start : start + size])
-                bar.advance(len(chunk))
-        traces = [trace for result in results for trace in result.traces]
-        write_records(self.job.out / f"labels-{number}.jsonl", traces)
-        return traces, sum((result.summary for result in results), LabelSummary())
-
-    def _retrain(self, number: int, traces: list[Trace]) -> TrainSummary:
-        count = min(len(self._earlier_traces), round(self.config.replay * len(traces)))
-        replay = self._rng.sample(self._earlier_traces, count)
-        self._earlier_traces += traces
-        training = self.prm.training
-        changes: dict[str, object] = {
-            "max_steps": self.config.retrain_steps,
-            "lr": self.config.retrain_lr or training.lr,
-            "epochs": None,
-            "head": None,
-            "keep": "last",
+        row: dict[str, Any] = {}
+        if batch := self._preferences(episodes) if config.objective == "dpo" else self._episodes(episodes):
+            for _ in range(config.passes):
+                row = self.crew.do(Trainee.update, batch)
+            self.solver.policy.forget()
+        every = [sample for group in samples for sample in group]
+        return row | {
+            **monitor.signs([member for group in groups[:count] for member in group]),
+            **count_outcomes(sample.outcome for sample in every),
+            "unused": len(every) - sum(map(len, episodes)),
+            "generated_tokens": sum(sample.completion.tokens for sample in every),
+            "recovery_groups": len(queued),
+            "model_version": self.rewards.version,
         }
-        job = replace(
-            self.job,
-            title="Retrain PRM",
-            out=self.job.out / f"prm-{number}",
-            seed=self._seed("retrain", number),
-        )
-        if number > 1:
-            changes |= {"family": None, "separator": None}  # the first round's checkpoint records them
-        summary = train_prm(self._checkpoint, traces + replay, training.model_copy(update=changes), job)
-        self._checkpoint = job.out
-        return summary
 
-    def _draw(self, count: int) -> list[Problem]:
-        return self._rng.sample(self.problems, min(count, len(self.problems)))
+    def _episodes(self, groups: list[list[Episode]]) -> Sequence[Example]:
+        batch = [one for group in groups for one in group if self.config.kl or any(one.advantages)]
+        if batch and not batch[0].logprobs:  # a server's are before temperature, and of other kernels
+            values = self.crew.do(Trainee.logprobs, batch, reference=False)
+            batch = [replace(one, logprobs=row) for one, row in zip(batch, values, strict=True)]
+        if batch and self.config.kl:
+            values = self.crew.do(Trainee.logprobs, batch, reference=True)
+            batch = [replace(one, reference=row) for one, row in zip(batch, values, strict=True)]
+        return batch
+
+    def _preferences(self, groups: list[list[Episode]]) -> Sequence[Example]:
+        ranked = [one for group in groups for one in best_and_worst(group)]
+        totals = list(map(sum, self.crew.do(Trainee.logprobs, ranked, reference=True))) if ranked else []
+        return [
+            Preference(
+                [ranked[i].segments[0], ranked[i].response, ranked[i + 1].response], totals[i] - totals[i + 1]
+            )
+            for i in range(0, len(ranked), 2)
+        ]
+
+    def _watch(self) -> None:
+        """Each sign is told once for each PRM."""
+        action, version = self.config.monitor.action, self.rewards.version
+        found = {} if action == "ignore" else monitor.alarms(self.rows, self.config.monitor)
+        told = {alarm["sign"] for alarm in self.state.alarms if alarm["model_version"] == version}
+        for sign in sorted(found.keys() - told):
+            self.state.alarms.append({"sign": sign, "model_version": version, "message": found[sign]})
+            log.warning("The policy may be gaming the PRM. %s", found[sign])
+        if found and action == "stop":
+            self._save()
+            raise PRMError(
+                f"Stopped after update {self.state.update}, since the policy may be gaming the PRM. "
+                "To go on from there, set selfplay.monitor.action=warn."
+            )
+
+    def _prm(self) -> Path:
+        assert self.plan.prm
+        latest = self.state.latest_prm
+        return self.job.out / f"prm-{latest[0]}" if latest else self.plan.prm.checkpoint
+
+    def _serve_latest(self) -> None:
+        if (latest := self.state.latest_prm) and latest[1] != self.rewards.version:
+            assert self.models
+            self.rewards.serve(self._prm(), latest[1], self.models, self.folder.record["id"])
+
+    def _save(self) -> None:
+        """The optimiser and all else in one folder, which appears whole or not at all."""
+        state, latest = self.state, self.folder.latest("update")
+        if latest and latest.update == state.update + len(state.rounds):
+            return
+        state.queue = list(self.queue.starts)
+        self.crew.do(Trainee.save_state, self.folder.draft)
+        with writing(self.job.out):
+            self.folder.commit("update", state.update + len(state.rounds), state.model_dump(mode="json"))
+        self._saved_at = time.monotonic()
 
     def _seed(self, *purpose: object) -> int:
         return derive_seed(self.job.seed, *purpose)

@@ -1,0 +1,104 @@
+"""Self-play as `prm selfplay` and `prm run` start it: with a service of its own, or the user's."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from prm.client import Client
+from prm.data.records import Problem, Trace
+from prm.errors import InputError, PRMError
+from prm.model.config import ImportConfig, ModelSpec
+from prm.model.families import find_prm, model_version
+from prm.model.folders import check_model_name, read_spec
+from prm.progress import progress
+from prm_cli.recipe import Recipe
+from prm_cli.report.page import write_report
+from prm_cli.report.terminal import selfplay_facts
+from prm_serve.keys import ADMIN_KEY_VARIABLE
+from prm_train.job import Job
+from prm_train.metrics import METRICS_FILE
+from prm_train.selfplay.config import SelfPlayConfig
+from prm_train.selfplay.plan import OwnPRM, Plan, Service
+
+
+@dataclass(frozen=True)
+class Players:
+    policy: str
+    model: str  # the PRM: a folder, a Hub name, or the URL of a service
+    problems: Sequence[Problem]
+    validation: Sequence[Problem] = ()
+    replay: Sequence[Trace] = ()
+    service: str | None = None  # the URL of one that already serves `model`
+
+
+def play(players: Players, recipe: Recipe, job: Job) -> dict[str, Any]:
+    from prm_train.selfplay.run import self_play
+
+    config, by_url = recipe.selfplay or SelfPlayConfig(), "://" in players.model
+    if by_url and players.service:
+        raise InputError("With --service, --model is the folder of the PRM that it serves.")
+    if "://" not in players.policy:
+        check_model_name(players.policy)
+    prm = None if by_url else _own_prm(players, recipe)
+    if url := players.model if by_url else players.service:
+        running = _users_service(url, recipe, swaps=prm is not None and config.retrains)
+        service: Any = partial(nullcontext, running)
+    else:
+        assert prm
+        service = partial(_own_service, prm.checkpoint, recipe, job.out)
+    plan = Plan(
+        players.policy, players.problems, config, recipe.sampling, prm, recipe.verifier, players.validation
+    )
+    report = partial(write_report, job.out / "report.html", f"Self-play in {job.out.resolve().name}")
+    try:
+        summary = self_play(plan, job, service)
+    except PRMError as error:
+        if not isinstance(error, InputError) and (job.out / METRICS_FILE).exists():
+            with suppress(OSError, PRMError):
+                report({"Stopped": str(error)}, {}, {"Self-play": job.out})
+        raise
+    report(selfplay_facts(summary), {}, {"Self-play": job.out})
+    return summary
+
+
+def _own_prm(players: Players, recipe: Recipe) -> OwnPRM:
+    checkpoint = find_prm(players.model, recipe.service)
+    spec = read_spec(checkpoint) or ModelSpec()
+    if other := {spec.split, *(trace.split for trace in players.replay)} - {recipe.sampling.split, "auto"}:
+        raise InputError(
+            f"sampling.split is {recipe.sampling.split}, but the PRM or its traces use {other.pop()}."
+        )
+    source = recipe.service.model_dump(include=set(ImportConfig.model_fields))
+    training = recipe.train.model_copy(update=source)
+    return OwnPRM(checkpoint, model_version(checkpoint, recipe.service), training, players.replay)
+
+
+def _users_service(url: str, recipe: Recipe, swaps: bool) -> Service:
+    key, folder = os.environ.get(ADMIN_KEY_VARIABLE), recipe.serve.models_dir
+    if swaps and not (key and folder and os.access(folder, os.W_OK)):
+        raise InputError(
+            f"To swap retrained PRMs in, set {ADMIN_KEY_VARIABLE} and serve.models_dir as that service has "
+            "them; the folder must be writable. To do without, set selfplay.retrain_steps=0."
+        )
+    connect = partial(Client, url, admin_key=key)
+    with connect() as client:  # a wrong address is a mistake, and no outage to wait out
+        client.model()
+    return Service(connect, folder)
+
+
+@contextmanager
+def _own_service(checkpoint: Path, recipe: Recipe, out: Path) -> Iterator[Service]:
+    from prm_serve.background import background_service
+
+    # Nobody else needs to find this service, so by default it does not compete for a known port.
+    port = recipe.serve.port if "port" in recipe.serve.model_fields_set else 0
+    config = recipe.service.model_copy(update={"models_dir": out, "port": port})
+    with ExitStack() as stack:
+        with progress("Serve", 1) as bar:
+            service = stack.enter_context(background_service(checkpoint, config))
+            bar.advance(note=service.url)
+        yield Service(partial(Client, service.url, admin_key=service.admin_key), out)

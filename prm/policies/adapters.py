@@ -1,0 +1,87 @@
+"""A policy in training, sampled by a vLLM server that holds its base model and is given each new adapter."""
+
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from prm.data.files import remove
+from prm.errors import ServiceError
+from prm.policies.base import Completion, Request, SamplingConfig
+from prm.policies.server import ServerPolicy
+
+# vLLM would otherwise take the first three from the model's generation config.
+_AS_TRAINED = {"top_k": -1, "min_p": 0, "repetition_penalty": 1, "return_token_ids": True}
+
+
+class AdapterServer(ServerPolicy):
+    """Adapters go through `folder`, which the server must see at the same path."""
+
+    def __init__(self, url: str, config: SamplingConfig, base: str, folder: Path, run: str) -> None:
+        self._folder, self._prefix = folder.absolute(), f"selfplay-{run}-"
+        server = config.server.model_copy(update={"model": self._prefix, "tokenizer": base})
+        super().__init__(url, config.model_copy(update={"server": server}))
+
+    def push(self, save: Callable[[Path], None]) -> None:
+        """Each adapter has a new name and path, so that nothing cached under an older one is used."""
+        self._unload()
+        self.model = self._prefix + secrets.token_hex(4)
+        save(self._folder / self.model)
+        self._load()
+
+    def generate(
+        self, requests: Sequence[Request], done: Callable[[int], None] | None = None
+    ) -> list[list[Completion]]:
+        try:
+            groups = super().generate(requests, done)
+        except ServiceError as error:
+            if error.status != 404:
+                raise
+            self._load()  # a server that has restarted has forgotten it
+            groups = super().generate(requests, done)
+        return [[self._from_ids(r, c) for c in group] for r, group in zip(requests, groups, strict=True)]
+
+    def close(self) -> None:
+        if self.model != self._prefix:
+            self._api.retries = 0
+            with suppress(ServiceError):
+                self._unload()
+        super().close()
+
+    def _prompt(self, request: Request) -> tuple[dict[str, Any], bool]:
+        assert self._codec
+        fields, thinking = super()._prompt(request)
+        ids = self._codec.input_ids(request.prompt, request.prefix)
+        return fields | _AS_TRAINED | {"prompt": ids}, thinking
+
+    def _from_ids(self, request: Request, completion: Completion) -> Completion:
+        assert self._codec
+        if not (ids := completion.token_ids):
+            if completion.text or completion.finish_reason == "stop":
+                raise ServiceError(f"{self._api.name} gave no token_ids. It must be vLLM 0.10.2 or later.")
+            return completion
+        before = self._codec.input_ids(request.prompt, request.prefix)
+        text = self._codec.continuation(before if request.prefix else [], ids)
+        return replace(completion, text=text, prompt_ids=before, tokens=len(ids))
+
+    def _load(self) -> None:
+        body = {"lora_name": self.model, "lora_path": str(self._folder / self.model)}
+        try:
+            self._run(self._api.call("load_lora_adapter", body, parse=False))
+        except ServiceError as error:
+            if error.status and self.model in self._run(self._api.listed("id")):
+                return  # an earlier try got through
+            raise ServiceError(
+                f"{error} vLLM needs --enable-lora, a --max-lora-rank that is high enough, "
+                f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=True, and to see {self._folder}.",
+                error.status,
+            ) from None
+
+    def _unload(self) -> None:
+        """Those of this run, even if it was killed."""
+        for name in self._run(self._api.listed("id")):
+            if name.startswith(self._prefix):
+                self._run(self._api.call("unload_lora_adapter", {"lora_name": name}, parse=False))
+        remove(self._folder)

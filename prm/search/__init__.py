@@ -1,0 +1,1 @@
+"""Spending more tokens on a problem, with a PRM to say where."""

@@ -1,0 +1,23 @@
+"""Settings of a search."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from prm.scoring import Aggregate
+from prm.settings import Settings
+
+Method = Literal["best_of_n", "vote", "beam"]
+
+
+class SearchConfig(Settings):
+    method: Method = "beam"
+    n: int = Field(8, ge=1, le=4096, description="solutions; or, in a beam, next steps in each round")
+    width: int = Field(4, ge=1, description="next steps for each trace that a beam keeps")
+    aggregate: Aggregate = "min"
+    curve: bool = Field(False, description="also run a beam at 1, 2, 4 and so on; the others always are")
+
+    @property
+    def sizes(self) -> list[int]:
+        smaller = [2**power for power in range((self.n - 1).bit_length())]
+        return [*smaller, self.n] if self.curve or self.method != "beam" else [self.n]

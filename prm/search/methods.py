@@ -1,0 +1,97 @@
+"""Best of N, weighted voting and beam search. None of them sees a problem's answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from prm.data.records import Problem
+from prm.data.steps import after_thinking, split_steps
+from prm.errors import PRMError
+from prm.policies.base import Policy, SamplingConfig
+from prm.ranking import Candidate, Ranking
+from prm.scoring import Item, Scored, Scores, StepScorer, Usage
+from prm.search.branches import Branch, Fork, grow_one_step, grow_to_end
+from prm.search.config import SearchConfig
+from prm.settings import derive_seed
+
+
+@dataclass
+class Found:
+    """What a search of one problem has made."""
+
+    finished: list[Branch] = field(default_factory=list)  # and scored
+    tokens: int = 0
+    cut_off: int = 0
+    unscored: int = 0
+
+    def add(self, branches: Sequence[Branch]) -> None:
+        self.finished += [branch for branch in branches if branch.state == "stop" and branch.score]
+        self.tokens += sum(branch.spent for branch in branches)
+        self.cut_off += sum(branch.state == "length" for branch in branches)
+        self.unscored += sum(branch.state != "length" and not branch.score for branch in branches)
+
+
+class Searcher:
+    def __init__(
+        self, policy: Policy, scorer: StepScorer, config: SearchConfig, sampling: SamplingConfig
+    ) -> None:
+        self.policy, self.scorer, self.config, self.sampling = policy, scorer, config, sampling
+        self.model_version: str | None = None
+        self.usage = Usage()
+
+    def search(self, problems: Sequence[Problem], seeds: Sequence[int]) -> dict[int, list[Found]]:
+        """For each of the config's sizes, what was found for each problem."""
+        if self.config.method == "beam":
+            return {n: self._beam(problems, seeds, n) for n in self.config.sizes}
+        forks = [Fork(Branch(p), self.config.n, seed) for p, seed in zip(problems, seeds, strict=True)]
+        pools = self._scored(grow_to_end(self.policy, forks))
+        results = {n: [Found() for _ in pools] for n in self.config.sizes}
+        for n, row in results.items():
+            for found, pool in zip(row, pools, strict=True):
+                found.add(pool[:n])
+        return results
+
+    def choose(self, found: Found) -> Branch | None:
+        ranked = sorted(found.finished, key=lambda branch: branch.merit, reverse=True)
+        if ranked and self.config.method == "vote":
+            said = [Candidate(response="" if b.thinking else after_thinking(b.text)) for b in ranked]
+            scores = Scores(model_version="", results=[b.score for b in ranked if b.score], usage=Usage())
+            if votes := Ranking.of(said, scores).votes:
+                return ranked[votes[0].candidates[0]]
+        return ranked[0] if ranked else None
+
+    def _beam(self, problems: Sequence[Problem], seeds: Sequence[int], n: int) -> list[Found]:
+        """Each round keeps the best traces so far. Finished ones keep their places, and so end the search."""
+        places = max(1, n // self.config.width)
+        results = [Found() for _ in problems]
+        forks = [(i, Fork(Branch(problem), n, seeds[i])) for i, problem in enumerate(problems)]
+        depth = 0
+        while forks:
+            groups = self._scored(grow_one_step(self.policy, [fork for _, fork in forks], self.sampling))
+            grown: dict[int, list[Branch]] = {}
+            for (i, _), group in zip(forks, groups, strict=True):
+                grown.setdefault(i, []).extend(group)
+            forks, depth = [], depth + 1
+            for i, branches in grown.items():
+                results[i].add(branches)
+                rivals = results[i].finished + [b for b in branches if b.state == "pause" and b.score]
+                kept = sorted(rivals, key=lambda branch: branch.merit, reverse=True)[:places]
+                forks += [
+                    (i, Fork(branch, len(range(place, n, places)), derive_seed(seeds[i], depth, place)))
+                    for place, branch in enumerate(kept)
+                    if branch.state == "pause"
+                ]
+        return results
+
+    def _scored(self, groups: list[list[Branch]]) -> list[list[Branch]]:
+        usable = [branch for group in groups for branch in group if branch.state != "length"]
+        if not usable:
+            return groups
+        items = [
+            Item(prompt=b.problem.prompt, steps=split_steps(b.text, self.sampling.split)) for b in usable
+        ]
+        scores = self.scorer.score(items, self.config.aggregate)
+        if self.model_version not in (None, scores.model_version):
+            raise PRMError("The service changed its model during the search.")
+        self.model_version, self.usage = scores.model_version, self.usage + scores.usage
+        results = (result if isinstance(result, Scored) else None for result in scores)
+        return [[b if b.state == "length" else replace(b, score=next(results)) for b in g] for g in groups]

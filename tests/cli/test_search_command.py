@@ -1,0 +1,42 @@
+import json
+
+import pytest
+
+from prm_cli.main import main
+
+
+@pytest.fixture
+def words(policy, make_prm, problems_file):
+    return (
+        "search",
+        "--problems",
+        problems_file,
+        "--policy",
+        policy,
+        "--model",
+        make_prm(),
+        "sampling.max_new_tokens=48",
+    )
+
+
+@pytest.mark.parametrize("method", ["best_of_n", "vote", "beam"])
+def test_the_chosen_traces_can_be_graded_and_scored_again(prm, words, tmp_path, method):
+    out = tmp_path / "new" / "chosen.jsonl"
+    _, (summary,), _ = prm(*words, "--method", method, "--n", 4, "--out", out)
+    rows = [json.loads(line) for line in out.read_text().splitlines()]
+    assert summary["generated_tokens"] == sum(row["generated_tokens"] for row in rows) > 0
+    verdicts = [row["verdict"] for row in prm("grade", "--data", out)[1]]
+    assert (
+        verdicts == [row["outcome"] for row in rows] and summary["accuracy"] == verdicts.count("correct") / 8
+    )
+    again = prm("score", "--model", words[6], "--data", out)[1]
+    assert [row["reward"] for row in again] == pytest.approx([row["reward"] for row in rows], abs=1e-5)
+    status, _, err = prm(*words, "--out", out)
+    assert status == 2 and "already exists" in err
+
+
+def test_problems_need_no_answers(words, tmp_path, capsys):
+    (path := tmp_path / "questions.csv").write_text("task,key\n1 + 2 + 3,\n")
+    flags = "--problems", path, "--column", "prompt=task", "--column", "answer=key"
+    assert main([*map(str, (*words, *flags))]) == 0
+    assert "no answers" in capsys.readouterr().out

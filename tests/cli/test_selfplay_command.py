@@ -1,0 +1,110 @@
+"""`prm selfplay` against the real service."""
+
+import json
+import signal
+
+import pytest
+
+from prm import Client
+from prm.data import arithmetic
+from tests.cli.test_serve import free_port
+from tests.train.plays import assert_same_policy, play
+from tests.train.runs import metrics
+
+SETTINGS = {
+    "rounds": 2,
+    "updates": 12,
+    "problems": 4,
+    "group_size": 4,
+    "lr": 1e-4,
+    "advantage": "min",
+    "recovery": {"share": 0.5},
+    "retrain_steps": 20,
+    "label": {"rollouts": 4, "samples": 8},
+    "save_every": 2,
+}
+
+
+@pytest.fixture(scope="module")
+def model(make_prm):
+    return make_prm()
+
+
+@pytest.fixture(scope="module")
+def unbroken(policy, model, tmp_path_factory):
+    out = tmp_path_factory.mktemp("unbroken")
+    summary = play(policy, model, arithmetic.generate(8, seed=0), out, **SETTINGS)
+    assert summary["rounds"][0]["model_version"]
+    return out
+
+
+@pytest.fixture
+def words(policy, model, problems_file, tmp_path):
+    flags = "--problems", problems_file, "--policy", policy, "--model", model, "--out", tmp_path / "out"
+    sizes = "sampling={max_new_tokens: 48, batch_size: 256}", "train={lr: 0.001, validation: 0.3}"
+    return "selfplay", *flags, "--json", f"selfplay={json.dumps(SETTINGS)}", *sizes
+
+
+def rows(out):
+    return (out / "metrics.jsonl").read_text().count("\n") if (out / "metrics.jsonl").exists() else 0
+
+
+def assert_same_run(out, unbroken):
+    keys = "update", "model_version", "recovery_groups", "correct"
+    assert [[row[k] for k in keys] for row in metrics(out)] == [
+        [row[k] for k in keys] for row in metrics(unbroken)
+    ]
+    assert_same_policy(out, unbroken, 2e-5)
+
+
+def test_ray_workers_and_kill_9(start, words, unbroken, survivors, wait_until, tmp_path):
+    process, out = start(*words, "--workers", 2), tmp_path / "out"
+    wait_until(lambda: rows(out) > 2, process)
+    next(p for p in survivors() if "ray::SamplingWorker" in " ".join(p.info["cmdline"])).kill()
+    wait_until(lambda: rows(out) > 16, process)
+    process.kill()
+    assert process.wait() == -signal.SIGKILL and survivors(wait=120) == [] and rows(out) < 24
+
+    summary, err = start(*words).communicate(timeout=300)
+    assert "Resuming after update" in err and json.loads(summary)["policy_samples"] == 24 * 16
+    assert_same_run(out, unbroken)
+    assert "reward against accuracy" in (out / "report.html").read_text() and survivors() == []
+
+
+def test_a_running_service_that_restarts(
+    start, prm, words, unbroken, model, make_prm, survivors, wait_until, monkeypatch, tmp_path
+):
+    (models := tmp_path / "models").mkdir()
+    url, folder, out = (
+        f"http://127.0.0.1:{(port := free_port())}",
+        f"serve.models_dir={models}",
+        tmp_path / "out",
+    )
+
+    def serve():
+        service = start("serve", "--model", model, "--port", port, "--json", folder)
+        assert json.loads(service.stdout.readline())["url"] == url
+        return service
+
+    status, _, err = prm(*words, "--service", url, folder)
+    assert status == 2 and "PRM_ADMIN_KEY" in err
+    monkeypatch.setenv("PRM_ADMIN_KEY", "admin")
+    service = serve()
+    status, _, err = prm(*words, "--service", url, folder, "--model", make_prm(seed=5))
+    assert status == 2 and "does not hold this run's PRM" in err
+    status, (summary,), err = prm(*words, "--model", url, "--out", tmp_path / "frozen", "selfplay.updates=1")
+    assert (status, summary["label_tokens"]) == (0, 0) and "stays as it is" in err
+
+    process = start(*words, "--service", url, folder)
+    wait_until(lambda: rows(out) > 13, process)
+    service.terminate()
+    assert service.wait(timeout=60) == 143 and rows(out) < 24
+    service = serve()  # with the first PRM again
+    summary, err = process.communicate(timeout=300)
+    assert process.returncode == 0, err
+    assert_same_run(out, unbroken)
+    with Client(url) as client:
+        taken = [played["model_version"] for played in json.loads(summary)["rounds"]]
+        assert client.model().model_version == [*filter(None, taken)][-1]
+    service.terminate()
+    service.wait(timeout=60)

@@ -1,0 +1,47 @@
+"""Shared by the self-play tests, and importable by their ranks. tests/cli plays against the real service."""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+from prm import Scorer, VersionGone
+from prm.policies.base import SamplingConfig
+from prm.settings import derive_seed
+from prm_train.config import TrainConfig
+from prm_train.job import Job
+from prm_train.selfplay.config import SelfPlayConfig
+from prm_train.selfplay.plan import OwnPRM, Plan, Service
+from prm_train.selfplay.run import self_play
+from tests.train.runs import weights
+
+
+class InProcess(AbstractContextManager):
+    """A real scorer in the client's place, since a service takes twenty seconds to start."""
+
+    def __init__(self, model, models):
+        self.scorer, self.models = Scorer.load(model), models
+
+    def score(self, items, aggregate, model_version):
+        if model_version not in (None, self.scorer.version):
+            raise VersionGone("gone")
+        return self.scorer.score(items, aggregate)
+
+    def swap(self, name):
+        self.scorer = Scorer.load(self.models / name)
+        return self.scorer.version
+
+    def __exit__(self, *_):
+        pass
+
+
+def play(policy, model, problems, out, client=InProcess, **settings):
+    small = {"rounds": 1, "updates": 3, "problems": 4, "group_size": 4, "lr": 1e-3, "retrain_steps": 0}
+    config, sampling = SelfPlayConfig(**small | settings), SamplingConfig(max_new_tokens=48, batch_size=256)
+    prm = OwnPRM(model, Scorer.load(model).version, TrainConfig(lr=1e-3, validation=0.3))
+    service = Service(partial(client, model, out), out)
+    plan = Plan(str(policy), problems, config, sampling, prm, validation=problems[:2])
+    return self_play(plan, Job("Play", out, derive_seed(0, "Self-play")), partial(nullcontext, service))
+
+
+def assert_same_policy(a, b, tolerance=1e-4):
+    ours, theirs = weights(a / "policy"), weights(b / "policy")
+    assert max((ours[name] - theirs[name]).abs().max() for name in theirs) < tolerance

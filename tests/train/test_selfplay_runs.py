@@ -1,0 +1,276 @@
+"""Whole self-play runs on a tiny policy."""
+
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from peft import PeftModel
+
+from prm import InputError, PRMError, Scorer, ServiceError
+from prm.data import arithmetic
+from prm.data.readers import Reader
+from prm.data.records import Trace
+from prm.model.loading import load_language_model
+from prm.policies.base import Request, SamplingConfig
+from prm.policies.local import LocalPolicy
+from prm_train.selfplay import loop
+from prm_train.selfplay.retraining import divide
+from tests.train.plays import InProcess, assert_same_policy, play
+from tests.train.runs import metrics, train
+
+PROBLEMS = arithmetic.generate(8, seed=0)
+RETRAINING = {"rounds": 2, "retrain_steps": 20, "label": {"rollouts": 4, "samples": 8}}
+
+
+@pytest.fixture(scope="module")
+def model(make_prm):
+    return make_prm()
+
+
+@pytest.mark.parametrize("objective", ["policy_gradient", "dpo"])
+def test_it_learns_from_the_verifier(policy, model, tmp_path, objective):
+    settings = {"updates": 30, "problems": 8, "group_size": 8, "advantage": "outcome", "objective": objective}
+    summary = play(policy, model, PROBLEMS, tmp_path, **settings)
+    right = [row["accuracy"] for row in metrics(tmp_path)]
+    assert sum(right[-5:]) / 5 > sum(right[:5]) / 5 + 0.15
+    assert (summary["policy_samples"], summary["label_tokens"], summary["alarms"]) == (30 * 64, 0, [])
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["full", "lora"])
+def test_the_kl_term_holds_the_policy_near_where_it_began(policy, model, tmp_path, lora):
+    distances = []
+    for weight in (1e-6, 10):
+        play(
+            policy,
+            model,
+            PROBLEMS,
+            tmp_path / str(weight),
+            kl=weight,
+            updates=20,
+            advantage="to_go",
+            lora=lora,
+        )
+        first, *_ = rows = metrics(tmp_path / str(weight))
+        assert first["kl"] < 1e-8 and first["clipped"] == 0 and first["saved_tokens"] > 0
+        distances.append(sum(row["kl"] for row in rows[-8:]))
+    assert distances[0] > 2 * distances[1] > 0
+
+
+def test_a_second_pass_is_clipped(policy, model, tmp_path):
+    play(policy, model, PROBLEMS, tmp_path, passes=2, lr=1e-2, updates=1)
+    assert metrics(tmp_path)[0]["clipped"] > 0
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"zero": 3, **RETRAINING, "recovery": {"share": 0.5}},
+        {"zero": 3, "lora": {"rank": 4}, "objective": "dpo"},
+        {"zero": 2, "lora": {"rank": 4}, "advantage": "to_go", "problems": 1},
+    ],
+    ids=["full", "dpo", "an idle rank"],
+)
+def test_two_ranks_make_the_policy_of_one(policy, model, tmp_path, settings):
+    one = play(policy, model, PROBLEMS, tmp_path / "one", **settings | {"zero": 0, "lr": 1e-4})
+    two = play(policy, model, PROBLEMS, tmp_path / "two", **settings, nproc=2, lr=1e-4)
+    assert [played["samples"] for played in one["rounds"]] == [played["samples"] for played in two["rounds"]]
+    assert all(played["updates"] for played in two["rounds"])
+    assert_same_policy(tmp_path / "one", tmp_path / "two", 2e-5)
+
+
+def test_policy_and_prm_may_have_other_tokenisers(policy, small_model, byte_tokenizer, toy_traces, tmp_path):
+    for part in (
+        small_model("llama", vocab_size=len(byte_tokenizer), max_position_embeddings=512),
+        byte_tokenizer,
+    ):
+        part.save_pretrained(tmp_path / "base")
+    train(tmp_path / "base", toy_traces, tmp_path / "prm", lr=1e-2)
+    summary = play(policy, tmp_path / "prm", PROBLEMS, tmp_path / "out", advantage="to_go")
+    assert summary["rounds"][0]["updates"] == 3 and max(r["clipped"] for r in metrics(tmp_path / "out")) == 0
+
+
+def test_problems_without_answers(policy, model, tmp_path):
+    pool = [PROBLEMS[0], *(problem.model_copy(update={"answer": None}) for problem in PROBLEMS[1:])]
+    (played,) = play(policy, model, pool[1:], tmp_path / "none", advantage="min", retrain_steps=5)["rounds"]
+    assert (played["updates"], played["accuracy"], played["retraining"]) == (3, None, None)
+    (played,) = play(policy, model, pool, tmp_path / "one", advantage="outcome")["rounds"]
+    assert played["samples"]["correct"] + played["samples"]["wrong"] > 40
+    with pytest.raises(InputError, match="needs problems with answers"):
+        play(policy, model, pool[1:], tmp_path / "refused", advantage="outcome")
+
+
+def test_the_most_disputed_problems_get_the_rollouts_and_held_out_ones_are_not_trained_on(
+    policy, model, tmp_path
+):
+    class Doubting(InProcess):
+        """It agrees with the verifier, except about one problem."""
+
+        def score(self, items, *arguments, **named):
+            scores, answers = (
+                super().score(items, *arguments, **named),
+                {p.prompt: p.answer for p in PROBLEMS},
+            )
+            for item, result in zip(items, scores, strict=True):
+                right = item.steps[-1] == f"#### {answers[item.prompt]}"
+                result.scores = [float(right != (item.prompt == labelled[-1].prompt))] * len(item.steps)
+            return scores
+
+    labelled, held_out, _ = divide(PROBLEMS, 0.3)
+    settings = RETRAINING | {"rounds": 1, "label": {"share": 1, "budget": 1, "samples": 8}}
+    (played,) = play(policy, model, PROBLEMS, tmp_path, Doubting, **settings)["rounds"]
+    prompts = [trace.prompt for trace in Reader(tmp_path / "labels-1.jsonl").traces()]
+    assert set(prompts) == {labelled[-1].prompt, *(problem.prompt for problem in held_out)}
+    assert played["retraining"]["examples"] == prompts.count(labelled[-1].prompt)
+
+
+def test_a_worse_prm_is_not_swapped_in(policy, model, tmp_path):
+    class Perfect(InProcess):
+        def score(self, items, *arguments, **named):
+            scores = super().score(items, *arguments, **named)
+            for item, result in zip(items, scores, strict=True):
+                right = arithmetic.solve(item.prompt)
+                result.scores = [float(item.steps[: n + 1] == right[: n + 1]) for n in range(len(item.steps))]
+            return scores
+
+    first, _ = play(policy, model, PROBLEMS, tmp_path, Perfect, **RETRAINING | {"retrain_steps": 1})["rounds"]
+    assert first["comparison"]["new"] < first["comparison"]["old"] and first["model_version"] is None
+    assert {row["model_version"] for row in metrics(tmp_path)} == {Scorer.load(model).version}
+
+
+def test_a_run_resumes_to_the_same_end_from_every_state(policy, model, tmp_path, monkeypatch):
+    """A copy of the folder is what `kill -9` would have left."""
+    settings = RETRAINING | {"recovery": {"share": 0.5}, "save_every": 2, "advantage": "min"}
+    out, copies, save = tmp_path / "unbroken", [], loop.SelfPlay._save
+
+    def copying(self):
+        for _ in range(2 if len(copies) == 2 else 1):  # and once, just before a save
+            copies.append(shutil.copytree(out, tmp_path / str(len(copies))))
+            save(self)
+
+    monkeypatch.setattr(loop.SelfPlay, "_save", copying)
+    unbroken = play(policy, model, PROBLEMS, out, **settings)
+    monkeypatch.undo()
+    rows = [(row["model_version"], row["recovery_groups"], row["reward"]) for row in metrics(out)]
+    assert len({version for version, *_ in rows}) == 2 and sum(groups for _, groups, _ in rows) > 4
+    for copy in copies:
+        assert play(policy, model, PROBLEMS, copy, **settings) == unbroken
+        assert [
+            (row["model_version"], row["recovery_groups"], row["reward"]) for row in metrics(copy)
+        ] == rows
+        assert_same_policy(copy, out, 1e-9)
+        assert {path.name for path in copy.iterdir()} == {path.name for path in out.iterdir()}
+    with pytest.raises(InputError, match=r"kl was 0\.01 and is now 0"):
+        play(policy, model, PROBLEMS, out, **settings, kl=0)
+
+
+def test_a_policy_that_games_its_prm_is_stopped(policy, tiny_folder, tmp_path):
+    """This PRM has learned that a step is good when it ends in an even number."""
+    traces = []
+    for problem in arithmetic.generate(200, seed=0):
+        steps = arithmetic.solve(problem.prompt)
+        labels = [int(step.split()[-1]) % 2 == 0 for step in steps]
+        traces.append(Trace(prompt=problem.prompt, completions=steps, labels=labels))
+    train(tiny_folder, traces, tmp_path / "prm", max_steps=100, lr=3e-3, after_error=True)
+    out, settings = (
+        tmp_path / "out",
+        {"updates": 60, "problems": 8, "lr": 3e-3, "advantage": "to_go", "kl": 0},
+    )
+    with pytest.raises(PRMError, match=r"gaming the PRM.*the state after update \d0"):
+        play(policy, tmp_path / "prm", PROBLEMS, out, **settings, monitor={"action": "stop"})
+    assert len(metrics(out)) < 60
+    summary = play(policy, tmp_path / "prm", PROBLEMS, out, **settings)
+    first, *_, last = rows = metrics(out)
+    assert last["step_reward"] > first["step_reward"] + 0.2 and last["accuracy"] < first["accuracy"] - 0.2
+    assert len(rows) == 60 and [alarm["sign"] for alarm in summary["alarms"]].count("accuracy") == 1
+
+
+def test_a_dead_service_gives_no_reward(policy, model, tmp_path):
+    def connect(*_):
+        from prm import Client
+
+        return Client("http://127.0.0.1:1", retries=0)
+
+    with pytest.raises(ServiceError, match="could not be reached"):
+        play(policy, model, PROBLEMS, tmp_path, connect, patience_seconds=0)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.fixture
+def vllm(policy):
+    """Plays the routes that vLLM documents, with the adapters that it is sent really loaded by peft."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.reply(
+                200, {"data": [{"id": name, "owned_by": "vllm"} for name in ["base", *server.adapters]]}
+            )
+
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            with lock:
+                self.reply(*getattr(self, self.path.removeprefix("/v1/"))(body))
+
+        def load_lora_adapter(self, body):
+            if server.locked or body["lora_name"] in server.adapters:
+                return 404 if server.locked else 400, {"detail": "no"}
+            base, tokenizer = load_language_model(policy)
+            merged = PeftModel.from_pretrained(base, body["lora_path"]).merge_and_unload()
+            server.adapters[body["lora_name"]] = LocalPolicy(
+                merged, tokenizer, SamplingConfig(max_new_tokens=48)
+            )
+            server.paths.append(Path(body["lora_path"]))
+            if len(server.paths) == 3:
+                server.adapters.clear()  # a restart
+            return 200, "Success"
+
+        def unload_lora_adapter(self, body):
+            return (200, "Success") if server.adapters.pop(body["lora_name"], None) else (404, {})
+
+        def completions(self, body):
+            if not (local := server.adapters.get(body["model"])):
+                return 404, {"error": {"message": "The model does not exist."}}
+            prompt, _, prefix = local.codec.decode(body["prompt"]).partition("\n")
+            (group,) = local.generate([Request(prompt, prefix, body.get("n", 1), body["seed"])])
+            told = body.get("return_token_ids") and server.tells_ids
+            choices = [
+                {"text": c.text, "finish_reason": c.finish_reason, "token_ids": c.token_ids if told else None}
+                for c in group
+            ]
+            return 200, {"choices": choices}
+
+        def reply(self, status, body):
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
+
+        def log_message(self, *_):
+            pass
+
+    lock, server = threading.Lock(), ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.adapters, server.paths, server.locked, server.tells_ids = {}, [], False, True
+    server.settings = {"server": f"http://127.0.0.1:{server.server_port}", "lora": {"rank": 8}}
+    threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_a_server_samples_from_each_new_adapter(policy, model, vllm, tmp_path):
+    settings = {"updates": 25, "group_size": 8, "advantage": "outcome", "lr": 2e-3}
+    summary = play(policy, model, PROBLEMS, tmp_path, **settings, **vllm.settings)
+    right = [row["accuracy"] for row in metrics(tmp_path)]
+    assert sum(right[-8:]) / 8 > sum(right[:8]) / 8 + 0.1
+    assert len(set(vllm.paths)) == len(vllm.paths) - 1 == summary["rounds"][0]["updates"] + 1
+    assert vllm.adapters == {} and not any(path.exists() for path in vllm.paths)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [({"locked": True}, "RUNTIME_LORA_UPDATING"), ({"tells_ids": False}, "no token_ids")]
+)
+def test_a_server_that_cannot_do_it_says_so(policy, model, vllm, tmp_path, fault, cause):
+    vars(vllm).update(fault)
+    with pytest.raises(ServiceError, match=cause):
+        play(policy, model, PROBLEMS, tmp_path, **vllm.settings)

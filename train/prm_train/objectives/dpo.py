@@ -1,0 +1,46 @@
+"""Direct preference optimisation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from prm.model.backbone import Backbone
+from prm_kernels import TreePlan
+from prm_train.objectives.base import Objective, Shares, Totals
+from prm_train.objectives.pairs import Pair
+
+
+@dataclass(frozen=True)
+class Preference(Pair):
+    """A prompt, the better response and the worse."""
+
+    reference: float  # the better's log-probability less the worse's, under the reference
+
+
+def dpo_loss(margins: Tensor, reference: Tensor, beta: float) -> Tensor:
+    """All [pairs] -> [pairs]. A margin is the better's log-probability less the worse's."""
+    return -logsigmoid(beta * (margins - reference))
+
+
+class DPOObjective(Objective[Preference]):
+    """The margin can grow while both responses lose probability, so the better's own loss is added."""
+
+    def __init__(self, backbone: Backbone, beta: float, likelihood: float, temperature: float = 1.0) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.beta, self.likelihood, self.temperature = beta, likelihood, temperature
+
+    def totals(self, batch: Sequence[Preference]) -> Totals:
+        return {"pairs": len(batch), "tokens": sum(len(pair.segments[1]) for pair in batch)}
+
+    def shares(self, plan: TreePlan, examples: Sequence[Preference], totals: Totals) -> Shares:
+        _, logprobs = self.backbone(plan, logprobs=True, temperature=self.temperature)
+        better, worse = logprobs.steps.view(-1, 2).unbind(1)
+        reference = better.new_tensor([pair.reference for pair in examples])
+        preference = dpo_loss(better - worse, reference, self.beta).sum() / totals["pairs"]
+        return {
+            "loss": preference - self.likelihood * better.sum() / totals["tokens"],
+            "margin": (better - worse - reference).sum() / totals["pairs"],
+        }

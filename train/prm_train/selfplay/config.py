@@ -1,0 +1,89 @@
+"""Settings of self-play. Importing this needs no torch."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from prm.labelling.config import LabelConfig
+from prm.settings import Settings
+from prm_train.config import EngineConfig
+
+Advantage = Literal["outcome", "blend", "to_go", "min"]
+
+# These may change between the parts of one run.
+PACE = {
+    *("micro_batch_tokens", "gradient_checkpointing", "nproc", "workers", "cluster", "gpus", "server"),
+    *("save_minutes", "save_every", "eval_every", "patience_seconds", "monitor"),
+}
+
+
+class RelabelConfig(LabelConfig):
+    problems: int = Field(64, ge=1, description="sampled afresh in each round")
+    share: float = Field(0.5, gt=0, le=1, description="of them that get rollouts, the most disputed first")
+    budget: int | None = Field(None, ge=1, description="rollout tokens in a round, after which no more begin")
+    held_out: int = Field(32, ge=1, description="further problems, on which the two PRMs are compared")
+
+
+class RecoveryConfig(Settings):
+    share: float = Field(0.0, ge=0, lt=1, description="of an update's groups, taken from the queue")
+    size: int = Field(256, ge=1)
+    keep_error: bool = Field(False, description="go on after the bad step, and not in its place")
+
+
+class MonitorConfig(Settings):
+    action: Literal["warn", "stop", "ignore"] = "warn"
+    window: int = Field(10, ge=2, description="updates that are averaged")
+    gap: float = Field(0.2, gt=0, description="by which reward may gain on accuracy")
+    growth: float = Field(1.5, gt=1, description="factor by which tokens or steps may change")
+    repetition: float = Field(0.2, gt=0, description="by which the share of repeated words may rise")
+
+
+class SelfPlayConfig(EngineConfig):
+    lr: float = Field(1e-6, gt=0)
+    schedule: Literal["constant", "cosine", "linear"] = "constant"
+    rounds: int = Field(2, ge=1)
+    updates: int = Field(50, ge=1, description="batches sampled in each round")
+    problems: int = Field(8, ge=1, description="groups in each batch")
+    group_size: int = Field(8, ge=2)
+    cut_off: Literal["skip", "wrong"] = "skip"
+
+    objective: Literal["policy_gradient", "dpo"] = "policy_gradient"
+    advantage: Advantage = "blend"
+    discount: float = Field(1.0, ge=0, le=1, description="for each later step, in to_go and min")
+    outcome_weight: float = Field(0.0, ge=0, description="of the outcome's advantage, beside to_go or min")
+    passes: int = Field(1, ge=1, description="optimiser steps on each batch")
+    clip_ratio: float = Field(0.2, gt=0)
+    kl: float = Field(0.01, ge=0, description="weight of the distance from the first policy")
+    dpo_beta: float = Field(0.1, gt=0)
+    dpo_likelihood: float = Field(0.2, ge=0, description="weight of the better trace's own loss")
+    recovery: RecoveryConfig = RecoveryConfig()
+    monitor: MonitorConfig = MonitorConfig()
+
+    label: RelabelConfig = RelabelConfig()
+    replay: float = Field(1.0, ge=0, description="earlier traces retrained on, for each new one")
+    retrain_steps: int = Field(50, ge=0, description="0 freezes the PRM, and labels nothing")
+    retrain_lr: float | None = Field(None, gt=0, description="by default `train.lr`")
+
+    nproc: int = Field(1, ge=1)
+    workers: int = Field(0, ge=0, description="Ray actors that sample; 0 samples on the training ranks")
+    cluster: str | None = Field(None, description="the address of a running Ray, for the workers")
+    gpus: float | None = Field(None, ge=0, description="for each worker; by default they are shared out")
+    server: str | None = Field(None, description="the URL of a vLLM server that samples")
+    patience_seconds: float = Field(900, ge=0, description="how long the scoring service may be away")
+    eval_every: int | None = Field(None, ge=1, description="updates; by default at the end of each round")
+    save_minutes: float = Field(10, gt=0, description="between the states that a run can resume from")
+    save_every: int | None = Field(None, ge=1, description="and also every so many updates")
+
+    @property
+    def on_ray(self) -> bool:
+        return bool(self.workers or self.cluster)
+
+    @property
+    def retrains(self) -> bool:
+        return self.retrain_steps > 0 and self.advantage != "outcome"
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.server and (self.on_ray or not self.lora):
+            raise ValueError("a server takes LoRA adapters, in place of workers: set lora.rank, workers=0")
+        return self

@@ -1,0 +1,32 @@
+"""Rank 0 runs the loop, and has all ranks do the parts that need them.
+
+Only it meets the verifier and the service, whose failures could otherwise send ranks different ways.
+"""
+
+from collections.abc import Callable
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+from prm_train.ranks import on_first_rank
+
+M = TypeVar("M")
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Crew(Generic[M]):
+    def __init__(self, member: M) -> None:
+        self.member = member
+
+    def do(self, work: Callable[Concatenate[M, P], T], *arguments: P.args, **named: P.kwargs) -> T:
+        """Call a method of every rank's member, and return this one's result."""
+        on_first_rank(lambda: (work, arguments, named))
+        return work(self.member, *arguments, **named)
+
+    def dismiss(self) -> None:
+        on_first_rank(lambda: None)
+
+    def follow(self) -> None:
+        """What the other ranks do until they are dismissed."""
+        order: Any
+        while order := on_first_rank(lambda: ()):
+            order[0](self.member, *order[1], **order[2])

@@ -1,0 +1,38 @@
+"""All that a self-play run is given. Each rank gets a copy."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from prm.client import Client
+from prm.data.records import Problem, Trace
+from prm.policies.base import SamplingConfig
+from prm_train.config import TrainConfig
+from prm_train.selfplay.config import SelfPlayConfig
+
+
+@dataclass(frozen=True)
+class OwnPRM:
+    """The checkpoint that the service starts from, and how to retrain it."""
+
+    checkpoint: Path
+    version: str
+    training: TrainConfig
+    traces: Sequence[Trace] = ()  # what it was trained on, for replay
+
+
+@dataclass(frozen=True)
+class Service:
+    connect: Callable[[], Client]
+    models_dir: Path | None = None  # where it takes new checkpoints from
+
+
+@dataclass(frozen=True)
+class Plan:
+    policy: str
+    problems: Sequence[Problem]
+    config: SelfPlayConfig
+    sampling: SamplingConfig
+    prm: OwnPRM | None = None  # without one, the rewards are those of whatever is in service
+    verifier: str = "math"
+    validation: Sequence[Problem] = ()

@@ -1,0 +1,82 @@
+"""Sampling on Ray. Every call names its weights, so a worker that Ray has restarted catches up."""
+
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prm.actors import count_workers, own_error, place, ray_for_workers
+from prm.model.loading import default_device
+from prm.policies.base import Completion, Request, SamplingConfig
+from prm.policies.local import LocalPolicy
+from prm_train.config import EngineConfig
+from prm_train.policy import TrainedPolicy
+from prm_train.selfplay.plan import Plan
+
+
+class SamplingWorker:
+    def __init__(self, threads: int, name: str, config: EngineConfig, sampling: SamplingConfig) -> None:
+        torch.set_num_threads(threads)
+        self._setup = name, config, sampling
+        self._loaded: tuple[LocalPolicy, list[Tensor]] | None = None
+        self._weights: Any = None
+
+    def placed(self) -> None:
+        """Returns once Ray has found this worker a place."""
+
+    def load(self) -> None:
+        if not self._loaded:
+            name, config, sampling = self._setup
+            policy = TrainedPolicy(name, config, 0, None)
+            sampler = LocalPolicy(policy.model.to(default_device()), policy.tokenizer, sampling)
+            self._loaded = sampler, policy.trained
+
+    @torch.no_grad()
+    def generate(self, weights: list[Any], requests: Sequence[Request]) -> list[list[Completion]]:
+        """The weights' reference comes in a list, or Ray would fetch them for every call."""
+        import ray
+
+        self.load()
+        assert self._loaded
+        sampler, trained = self._loaded
+        if weights != self._weights:
+            for ours, theirs in zip(trained, ray.get(weights[0]), strict=True):
+                ours.copy_(theirs)
+            sampler.forget()
+            self._weights = weights
+        return sampler.generate(requests)
+
+
+class RaySamplers:
+    def __init__(self, actors: list[Any]) -> None:
+        self._actors = actors
+
+    def push(self, weights: list[Tensor]) -> None:
+        import ray
+
+        self._weights = [ray.put(weights)]
+
+    def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
+        import ray
+
+        count = len(self._actors)
+        calls = [a.generate.remote(self._weights, requests[i::count]) for i, a in enumerate(self._actors)]
+        try:
+            parts = ray.get(calls)
+        except ray.exceptions.RayError as error:
+            raise own_error(error) from None
+        return [parts[number % count][number // count] for number in range(len(requests))]
+
+
+@contextmanager
+def ray_samplers(plan: Plan) -> Iterator[RaySamplers]:
+    config = plan.config
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # a rank must unwind, to end its Ray
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with ray_for_workers(config.cluster, object_store_memory=None):  # weights need more than our usual
+        arguments, count = (plan.policy, config, plan.sampling), count_workers(config.workers)
+        yield RaySamplers(place(SamplingWorker, arguments, count, config.gpus, "selfplay"))

@@ -1,0 +1,179 @@
+"""The end of a round: label the new policy's traces, retrain the PRM, and compare it with the old one."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel
+
+from prm.data.files import write_records, writing
+from prm.data.readers import Reader
+from prm.data.records import Problem, Trace
+from prm.errors import InputError
+from prm.evaluation.steps import auroc
+from prm.labelling.labeller import Labelled, Labeller, Task
+from prm.labelling.summary import LabelSummary
+from prm.model.scorer import Scorer
+from prm.policies.samples import Sample, Solver
+from prm.progress import progress
+from prm.scoring import Item, Scored, StepScorer
+from prm.settings import derive_seed
+from prm_train.config import TrainConfig
+from prm_train.job import Job
+from prm_train.reward_model import TrainSummary
+from prm_train.selfplay.crew import Crew
+from prm_train.selfplay.episodes import Rewarded, pull_rewards
+from prm_train.selfplay.plan import Plan
+from prm_train.selfplay.trainee import Trainee
+from prm_train.store import KEYS, problem_number
+
+
+class Comparison(BaseModel):
+    """Of the two PRMs, on the labelled steps of held-out traces. More is better."""
+
+    measure: Literal["auroc", "negative_brier"]
+    steps: int
+    old: float
+    new: float
+
+
+class Renewal(BaseModel):
+    labels: LabelSummary
+    retraining: TrainSummary | None = None  # None if the round gave too few labelled traces
+    comparison: Comparison | None = None
+    model_version: str | None = None  # of the new PRM, if it was no worse
+
+
+def divide(problems: Sequence[Problem], share: float) -> tuple[list[Problem], list[Problem], float]:
+    """The problems with answers: those to label and those held out; and the `validation` that parts them.
+
+    Training holds out the lowest numbers too, so the first PRM has most likely not seen those either.
+    """
+    numbered = {problem_number(problem.prompt): problem for problem in problems if problem.answer}
+    if len(keys := sorted(numbered)) < 2:
+        raise InputError("Retraining needs two problems with answers. To do without, set retrain_steps=0.")
+    cut = min(max(1, round((share or 0.1) * len(keys))), len(keys) - 1)
+    ordered = [numbered[key] for key in keys]
+    return ordered[cut:], ordered[:cut], (keys[cut - 1] + keys[cut]) / 2 / KEYS
+
+
+def dispute(group: Sequence[Rewarded]) -> float:
+    """How far the PRM is from the verifier, on the trace where they differ most."""
+    judged = [(member.sample.correct, member.result) for member in group if member.sample.decided]
+    return max((abs(right - min(result.scores)) for right, result in judged if result), default=0)
+
+
+def compare(traces: Sequence[Trace], old: StepScorer, new: StepScorer) -> Comparison | None:
+    """By how they rank steps; or, if all steps have one label, by their squared error."""
+    items = list(map(Item.of, traces))
+    rows: list[tuple[float, float, float]] = []
+    for trace, a, b in zip(traces, old.score(items), new.score(items), strict=True):
+        if isinstance(a, Scored):
+            if not isinstance(b, Scored):
+                return None
+            steps = zip(trace.labels, a.scores, b.scores, strict=True)
+            rows += [(label, x, y) for label, x, y in steps if label is not None]
+    if not rows:
+        return None
+    right, *both = np.array(rows, dtype=float).T
+    before, after = (auroc(scores, right) for scores in both)
+    if before is not None and after is not None:
+        return Comparison(measure="auroc", steps=len(rows), old=before, new=after)
+    before, after = (-float(np.mean((scores - right) ** 2)) for scores in both)
+    return Comparison(measure="negative_brier", steps=len(rows), old=before, new=after)
+
+
+class Retrainer:
+    def __init__(self, plan: Plan, job: Job, solver: Solver, served: StepScorer, crew: Crew[Trainee]) -> None:
+        assert plan.prm
+        self._plan, self._prm, self._config, self._job = plan, plan.prm, plan.config, job
+        self._solver, self._served, self._crew = solver, served, crew
+        self._open, self._held_out, self._validation = divide(plan.problems, plan.prm.training.validation)
+
+    def renew(self, number: int, checkpoint: Path) -> Renewal:
+        """Writes `labels-N.jsonl` and `prm-N`. `checkpoint` is the one in service."""
+        label, rng = self._config.label, random.Random(self._seed("draw", number))
+        problems, held_out = (
+            rng.sample(pool, min(count, len(pool)))
+            for pool, count in ((self._open, label.problems), (self._held_out, label.held_out))
+        )
+        labeller = Labeller(self._solver, label, self._seed("label", number))
+        most = math.ceil(label.share * len(problems))
+        with progress("Label", most + len(held_out)) as bar:
+            disputed = self._most_disputed(problems, number)
+            fresh = self._label(labeller, disputed[:most], 0, label.budget, bar.advance)
+            groups = self._solver.solve(held_out, label.samples, self._seed("held out", number))
+            tests = self._label(labeller, groups, len(disputed), None, bar.advance)
+            bar.stop_early()
+        passed_over = sum(sample.completion.tokens for group in disputed[len(fresh) :] for sample in group)
+        labels = sum((result.summary for result in fresh + tests), LabelSummary(generated_tokens=passed_over))
+        traces, test_traces = ([t for result in part for t in result.traces] for part in (fresh, tests))
+        if not (traces and test_traces):
+            return Renewal(labels=labels)
+        with writing(path := self._job.out / f"labels-{number}.jsonl"):
+            write_records(path, traces + test_traces)
+        earlier = self._earlier_traces(number)
+        replay = rng.sample(earlier, min(len(earlier), round(self._config.replay * len(traces))))
+        out = self._job.out / f"prm-{number}"
+        job = replace(self._job, title="Retrain PRM", out=out, seed=self._seed("fit", number), overwrite=True)
+        data = traces + replay + test_traces
+        summary = self._crew.do(Trainee.train_prm, checkpoint, data, self._training(checkpoint), job)
+        candidate = Scorer.load(out, cache_mb=0)
+        found = compare(test_traces, self._served, candidate)
+        version = candidate.version if found and found.new >= found.old else None
+        return Renewal(labels=labels, retraining=summary, comparison=found, model_version=version)
+
+    def _most_disputed(self, problems: Sequence[Problem], number: int) -> list[list[Sample]]:
+        groups = self._solver.solve(problems, self._config.label.samples, self._seed("traces", number))
+        rewarded = sorted(pull_rewards(groups, [0] * len(groups), self._served), key=dispute, reverse=True)
+        return [[member.sample for member in group] for group in rewarded]
+
+    def _label(
+        self,
+        labeller: Labeller,
+        groups: list[list[Sample]],
+        first: int,
+        budget: int | None,
+        done: Callable[[int], None],
+    ) -> list[Labelled]:
+        size = max(1, self._plan.sampling.batch_size // self._config.label.samples)
+        size = min(size, math.ceil(len(groups) / 8)) if budget else size  # or one chunk could spend it all
+        results: list[Labelled] = []
+        for start in range(0, len(groups), size):
+            if budget and sum(result.summary.rollout_tokens for result in results) >= budget:
+                break
+            chunk = groups[start : start + size]
+            tasks = [
+                Task(number=first + start + i, problem=group[0].problem) for i, group in enumerate(chunk)
+            ]
+            results += labeller.label(tasks, chunk)
+            done(len(chunk))
+        return results
+
+    def _earlier_traces(self, number: int) -> list[Trace]:
+        files = (self._job.out / f"labels-{earlier}.jsonl" for earlier in range(1, number))
+        return [*self._prm.traces, *(t for path in files if path.exists() for t in Reader(path).traces())]
+
+    def _training(self, checkpoint: Path) -> TrainConfig:
+        training = self._prm.training
+        changes: dict[str, object] = {
+            "max_steps": self._config.retrain_steps,
+            "lr": self._config.retrain_lr or training.lr,
+            "epochs": None,
+            "head": None,
+            # The held-out traces set its threshold and temperature, and do not choose its weights.
+            "keep": "last",
+            "validation": self._validation,
+            "max_validation": KEYS,
+            "nproc": training.nproc if self._config.nproc == 1 else self._config.nproc,
+        }
+        if checkpoint != self._prm.checkpoint:
+            changes |= {"family": None, "separator": None}  # one that we trained records them
+        return training.model_copy(update=changes)
+
+    def _seed(self, *purpose: object) -> int:
+        return derive_seed(self._job.seed, *purpose)

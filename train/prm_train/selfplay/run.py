@@ -1,0 +1,127 @@
+"""One self-play run from start to end: claim the folder, reach the service, and play on every rank."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from prm.data.files import remove, writing
+from prm.errors import InputError
+from prm.labelling.workers import SAMPLING_PACE
+from prm.model.folders import is_local
+from prm.policies.named import policy_identity
+from prm.policies.samples import Solver
+from prm.verifiers.named import open_verifier
+from prm_train.course import PACE as TRAINING_PACE
+from prm_train.course import file_digest
+from prm_train.deepspeed_json import settled
+from prm_train.fit import advising
+from prm_train.folder import TrainingFolder
+from prm_train.job import Job
+from prm_train.ranks import run_on_ranks
+from prm_train.selfplay.config import PACE
+from prm_train.selfplay.crew import Crew
+from prm_train.selfplay.loop import SelfPlay
+from prm_train.selfplay.plan import Plan, Service
+from prm_train.selfplay.retraining import divide
+from prm_train.selfplay.rewards import Rewards
+from prm_train.selfplay.samplers import open_sampler
+from prm_train.selfplay.trainee import Trainee
+
+log = logging.getLogger(__name__)
+
+
+def self_play(plan: Plan, job: Job, service: Callable[[], AbstractContextManager[Service]]) -> dict[str, Any]:
+    """Play, or go on playing, and return the summary. The policy is in `job.out / "policy"`."""
+    plan, job = _checked(plan, job.out), replace(job, out=job.out.absolute())
+    folder, settings = TrainingFolder(job.out), _settings(plan, job.seed)
+    with folder.open():
+        if not job.overwrite:
+            folder.require_same(settings)
+        folder.begin(settings, again=job.overwrite)
+        if summary := folder.record.get("summary"):
+            log.warning("%s already holds this run.", job.out)
+        else:
+            for leftover in job.out.glob(".*.partial"):
+                remove(leftover)
+            with service() as running:
+                # A process can start Ray only once, and labelling may have done so in this one.
+                summary = run_on_ranks(
+                    partial(_play, plan, job, running), plan.config.nproc, plan.config.on_ray
+                )
+        with writing(job.out):
+            folder.finish(summary)
+    return dict(summary)
+
+
+def _play(plan: Plan, job: Job, service: Service) -> dict[str, Any]:
+    folder, crew = TrainingFolder(job.out), Crew(Trainee(plan, job.seed))
+    with closing(crew.member.engine), advising(folder):
+        if crew.member.engine.rank:
+            crew.follow()
+            return {}
+        with (
+            service.connect() as client,
+            open_verifier(plan.verifier) as verifier,
+            open_sampler(plan, crew, folder.state / "adapters", folder.record["id"]) as sampler,
+        ):
+            rewards = Rewards(client, plan.prm.version if plan.prm else None, plan.config.patience_seconds)
+            solver = Solver(sampler, verifier, plan.sampling.split)
+            summary = SelfPlay(plan, job, crew, solver, rewards, service.models_dir).run()
+        crew.dismiss()
+    return summary
+
+
+def _checked(plan: Plan, out: Path) -> Plan:
+    config = settled(plan.config, plan.config.nproc)
+    if "://" in plan.policy:
+        raise InputError("The policy is trained, so give its folder or Hub name. A URL is selfplay.server.")
+    for source in (Path(plan.policy), *([plan.prm.checkpoint] if plan.prm else [])):
+        if source.exists() and source.resolve().is_relative_to(out.resolve()):
+            raise InputError(f"{source} is in the output folder. Use another --out.")
+    answered = sum(problem.answer is not None for problem in plan.problems)
+    if config.advantage == "outcome" and not answered:
+        raise InputError("The advantage `outcome` needs problems with answers.")
+    if not answered:
+        log.warning("No problem has an answer, so nothing checks the PRM's rewards against the truth.")
+    if plan.prm is None or not answered:
+        if config.retrains:
+            log.warning("The PRM stays as it is: retraining needs its folder, and problems with answers.")
+        config = config.model_copy(update={"retrain_steps": 0})
+    elif config.retrains:
+        divide(plan.problems, plan.prm.training.validation)
+    with open_verifier(plan.verifier):  # a wrong name should not wait for the service to start
+        pass
+    policy = str(Path(plan.policy).absolute()) if is_local(plan.policy) else plan.policy
+    return replace(plan, policy=policy, config=config)
+
+
+def _settings(plan: Plan, seed: int) -> dict[str, Any]:
+    """All that decides the weights."""
+    config, prm = plan.config, plan.prm
+    return config.model_dump(mode="json", exclude=PACE) | {
+        "kind": "selfplay",
+        "deepspeed": file_digest(config.deepspeed),
+        "ranks": config.nproc if config.zero else None,  # ZeRO saves its state in one part for each
+        "policy": policy_identity(plan.policy, plan.sampling),
+        "prm": prm.version if prm else "a service's",
+        "problem_set": _digest(plan.problems),
+        "replay_set": _digest(prm.traces if prm else ()),
+        "sampling": plan.sampling.model_dump(mode="json", exclude=SAMPLING_PACE),
+        "train": prm.training.model_dump(mode="json", exclude=TRAINING_PACE) if prm else None,
+        "verifier": plan.verifier,
+        "seed": seed,
+    }
+
+
+def _digest(records: Iterable[BaseModel]) -> str:
+    digest = hashlib.sha256()
+    for record in records:
+        digest.update(record.model_dump_json().encode())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,50 @@
+"""Where self-play samples: on its ranks, on Ray workers, or on a vLLM server."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+
+from prm.policies.adapters import AdapterServer
+from prm.policies.base import Completion, Request
+from prm_train.selfplay.crew import Crew
+from prm_train.selfplay.plan import Plan
+from prm_train.selfplay.ray_samplers import ray_samplers
+from prm_train.selfplay.trainee import Trainee
+
+Generate = Callable[[Sequence[Request]], list[list[Completion]]]
+
+
+class Sampler:
+    """A policy that fetches the trained weights before its first sample, and again after `forget`."""
+
+    def __init__(self, fetch: Callable[[], None], generate: Generate) -> None:
+        self._fetch, self._generate, self._stale = fetch, generate, True
+
+    def generate(
+        self, requests: Sequence[Request], done: Callable[[int], None] | None = None
+    ) -> list[list[Completion]]:
+        if self._stale:
+            self._fetch()
+            self._stale = False
+        groups = self._generate(requests) if requests else []
+        if done:
+            done(sum(map(len, groups)))
+        return groups
+
+    def forget(self) -> None:
+        self._stale = True
+
+
+@contextmanager
+def open_sampler(plan: Plan, crew: Crew[Trainee], scratch: Path, run: str) -> Iterator[Sampler]:
+    if plan.config.server:
+        with closing(AdapterServer(plan.config.server, plan.sampling, plan.policy, scratch, run)) as server:
+            yield Sampler(partial(server.push, lambda to: crew.do(Trainee.save_adapter, to)), server.generate)
+    elif plan.config.on_ray:
+        with ray_samplers(plan) as workers:
+            yield Sampler(lambda: workers.push(crew.do(Trainee.weights)), workers.generate)
+    else:
+        yield Sampler(
+            partial(crew.do, Trainee.refresh_sampler), lambda asked: crew.do(Trainee.generate, asked)
+        )
