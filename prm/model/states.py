@@ -1,6 +1,8 @@
-"""What a forward pass hands to the heads and objectives, whichever path it took."""
+"""What a forward pass hands to the heads and objectives, whichever path it took.
 
-from dataclasses import dataclass
+They must be tuples. ZeRO-3 looks into nothing else, and would not fetch the weights for their backward pass.
+"""
+
 from typing import NamedTuple
 
 from torch import Tensor
@@ -12,8 +14,7 @@ class States(NamedTuple):
     lengths: list[list[int]]  # the tokens in each step of each trace
 
 
-@dataclass(frozen=True)
-class Logprobs:
+class Logprobs(NamedTuple):
     """Of the steps' tokens, trace after trace; prompts are left out."""
 
     tokens: Tensor

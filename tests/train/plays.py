@@ -33,7 +33,7 @@ class InProcess(AbstractContextManager):
         pass
 
 
-def play(policy, model, problems, out, client=InProcess, **settings):
+def play(policy, model, problems, out, client=InProcess, /, **settings):
     small = {"rounds": 1, "updates": 3, "problems": 4, "group_size": 4, "lr": 1e-3, "retrain_steps": 0}
     config, sampling = SelfPlayConfig(**small | settings), SamplingConfig(max_new_tokens=48, batch_size=256)
     prm = OwnPRM(model, Scorer.load(model).version, TrainConfig(lr=1e-3, validation=0.3))

@@ -6,8 +6,13 @@ import pytest
 import torch
 
 from prm import InputError, Item, Scorer
+from prm.data import arithmetic
 from prm.data.records import Trace
+from prm.policies.base import SamplingConfig
+from prm_train.config import WarmStartConfig
+from prm_train.job import Job
 from prm_train.ranks import run_on_ranks
+from prm_train.warm_start import WarmStart
 from tests.train.runs import LIKELIHOOD, metrics, train, train_each, weights
 
 MODELS = {
@@ -98,6 +103,16 @@ def test_an_adapter_from_zero_3_scores_the_same_in_another_process(runs, toy_tra
         *(Scorer.load(path).score(items) for path in (folder, runs / "lora")), strict=True
     ):
         assert ours.scores == pytest.approx(plain.scores, rel=1e-3)
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["full", "lora"])
+def test_fine_tuning_a_policy_under_zero_3(tiny_folder, tmp_path, lora):
+    for zero in (0, 3):
+        config = WarmStartConfig(lr=1e-3, max_steps=3, zero=zero, lora=lora)
+        tuning = WarmStart(tiny_folder, [], config, SamplingConfig())
+        tuning.train(arithmetic.generate(8, seed=0), Job("Tune", tmp_path / str(zero)))
+    torch.testing.assert_close(weights(tmp_path / "3"), weights(tmp_path / "0"), atol=1e-4, rtol=0)
+    assert column(tmp_path / "3", "grad_norm") == pytest.approx(column(tmp_path / "0", "grad_norm"), rel=1e-4)
 
 
 def test_a_rank_s_error_reaches_the_caller(tiny_folder, toy_traces, tmp_path):
