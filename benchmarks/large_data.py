@@ -35,7 +35,8 @@ def main() -> None:
     header("Traces", "File, MiB", "Peak MiB", "Seconds")
     with tempfile.TemporaryDirectory() as scratch:
         model, data = Path(scratch, "model"), Path(scratch, "traces.jsonl")
-        subprocess.run([sys.executable, "-c", SAVE_MODEL, model], check=True)  # a child inherits our peak
+        # Apart, since a child inherits our peak.
+        subprocess.run([sys.executable, "-c", SAVE_MODEL, model], check=True, capture_output=True)
         for count in (10_000, 1_000_000):
             write_lines(data, traces(count))
             command = [

@@ -1,12 +1,10 @@
 """The quickstart's figures for several seeds, as Markdown. Run it on an otherwise idle machine.
 
-Each seed is run whole and timed. Its self-play stage is then run again, from the same policy and PRM, on the
-PRM's rewards alone. Further arguments are recipe overrides.
+Each seed is run whole and timed. Further arguments are recipe overrides.
 """
 
 import argparse
 import json
-import shutil
 import subprocess
 import sys
 import time
@@ -18,21 +16,11 @@ def quickstart(out: Path, seed: int, overrides: list[str]) -> dict:
     return json.loads(subprocess.run([*command, *overrides], stdout=subprocess.PIPE, check=True).stdout)
 
 
-def before_self_play(run: Path, copy: Path) -> Path:
-    shutil.copytree(run, copy, ignore=shutil.ignore_patterns("selfplay", "summary.json", "report.html"))
-    record = json.loads((copy / "run.json").read_text())
-    del record["stages"]["selfplay"]
-    (copy / "run.json").write_text(json.dumps(record))
-    return copy
-
-
 def measure(folder: Path, seed: int, overrides: list[str]) -> dict[str, str]:
     run = folder / f"seed-{seed}"
     start = time.monotonic()
     summary = quickstart(run, seed, overrides)
     seconds = time.monotonic() - start
-    copy = before_self_play(run, folder / f"seed-{seed}-prm-only")
-    prm_only = quickstart(copy, seed, [*overrides, "selfplay.advantage=to_go"])
 
     best = summary["evaluate"]["best_of_n"]
 
@@ -48,7 +36,6 @@ def measure(folder: Path, seed: int, overrides: list[str]) -> dict[str, str]:
         "Best of 8 by PRM (over majority)": beside(best["prm"], "majority"),
         "Oracle of 8": f"{100 * best['oracle']:.1f}",
         "One sample after self-play": beside(summary["selfplay"]["one_sample"], "one_sample"),
-        "The same, on PRM rewards alone": beside(prm_only["selfplay"]["one_sample"], "one_sample"),
         "Seconds, whole command": f"{seconds:.0f}",
     }
 

@@ -24,8 +24,11 @@ selfplay:
   rounds: 2
   updates: 45
   problems: 16
-  lr: 3.0e-4
-  schedule: cosine
-  label: {problems: 256, samples: 4, rollouts: 4}
-  retrain_steps: 60
+  passes: 3
+  lr: 4.0e-4
+  warmup: 0.1
+  schedule: linear
+  kl: 0
+  label: {problems: 384, held_out: 64, samples: 4, rollouts: 4}
+  retrain_steps: 100
   retrain_lr: 5.0e-4

@@ -86,10 +86,9 @@ def train(args: Namespace, recipe: Recipe) -> Summary:
     if not (args.out or args.dry_run):
         raise InputError("Give --out DIR, or --dry-run.")
     tuning = recipe.warm_start if sft else recipe.train
-    inputs = [args.data, args.config, tuning.deepspeed if tuning else None, recipe.train.carry_to]
-    for name in filter(None, inputs):
-        if args.out and Path(name).exists() and Path(name).resolve().is_relative_to(args.out.resolve()):
-            raise InputError(f"{name} is in the output folder. Use another --out.")
+    _require_outside(
+        args.out, args.data, args.config, tuning.deepspeed if tuning else None, recipe.train.carry_to
+    )
     from prm_cli import training
 
     return (training.fine_tune if sft else training.train)(args, model, recipe)
@@ -176,6 +175,8 @@ def serve(args: Namespace, recipe: Recipe) -> Summary:
 
 
 def selfplay(args: Namespace, recipe: Recipe) -> Summary:
+    files = recipe.train.deepspeed, recipe.train.carry_to, (recipe.selfplay or recipe.train).deepspeed
+    _require_outside(args.out, args.problems, args.validation, args.replay, args.config, *files)
     reader = Reader(args.problems, recipe.data)
     problems = list(reader.questions())
     validation = list(Reader(args.validation, recipe.data).problems()) if args.validation else []
@@ -185,6 +186,13 @@ def selfplay(args: Namespace, recipe: Recipe) -> Summary:
     players = Players(args.policy, args.model, problems, validation, replay, args.service)
     summary = play(players, recipe, recipe.job("Self-play", args.out, args.overwrite))
     return summary | {"skipped_rows": reader.skipped}
+
+
+def _require_outside(out: Path | None, *inputs: str | None) -> None:
+    """`--overwrite` would remove them."""
+    for name in filter(None, inputs):
+        if out and Path(name).exists() and Path(name).resolve().is_relative_to(out.resolve()):
+            raise InputError(f"{name} is in the output folder. Use another --out.")
 
 
 def _scorer(model: str, recipe: Recipe) -> "Client | Scorer":

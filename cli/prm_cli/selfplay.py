@@ -13,8 +13,10 @@ from prm.data.records import Problem, Trace
 from prm.errors import InputError, PRMError
 from prm.model.config import ImportConfig, ModelSpec
 from prm.model.families import find_prm, model_version
-from prm.model.folders import check_model_name, read_spec
+from prm.model.folders import TRAINING_FILE, check_model_name, read_spec
+from prm.policies.base import SamplingConfig
 from prm.progress import progress
+from prm.scoring import ModelInfo
 from prm_cli.recipe import Recipe
 from prm_cli.report.page import write_report
 from prm_cli.report.terminal import selfplay_facts
@@ -45,14 +47,17 @@ def play(players: Players, recipe: Recipe, job: Job) -> dict[str, Any]:
         check_model_name(players.policy)
     prm = None if by_url else _own_prm(players, recipe)
     if url := players.model if by_url else players.service:
-        running = _users_service(url, recipe, swaps=prm is not None and config.retrains)
+        running, served = _users_service(url, recipe, swaps=prm is not None and config.retrains)
+        if prm and served.model_version != prm.version and not (job.out / TRAINING_FILE).exists():
+            raise InputError(f"The service does not hold this run's PRM, but {served.name}.")
+        rule = served.split
         service: Any = partial(nullcontext, running)
     else:
         assert prm
+        rule = (read_spec(prm.checkpoint) or ModelSpec()).split
         service = partial(_own_service, prm.checkpoint, recipe, job.out)
-    plan = Plan(
-        players.policy, players.problems, config, recipe.sampling, prm, recipe.verifier, players.validation
-    )
+    sampling = _sampling(recipe.sampling, {rule, *(trace.split for trace in players.replay)} - {"auto"})
+    plan = Plan(players.policy, players.problems, config, sampling, prm, recipe.verifier, players.validation)
     report = partial(write_report, job.out / "report.html", f"Self-play in {job.out.resolve().name}")
     try:
         summary = self_play(plan, job, service)
@@ -65,19 +70,23 @@ def play(players: Players, recipe: Recipe, job: Job) -> dict[str, Any]:
     return summary
 
 
+def _sampling(sampling: SamplingConfig, rules: set[str]) -> SamplingConfig:
+    """With steps cut as the PRM and its traces have them."""
+    if len(rules) == 1 and "split" not in sampling.model_fields_set:
+        return sampling.model_copy(update={"split": rules.pop()})
+    if other := rules - {sampling.split}:
+        raise InputError(f"sampling.split is {sampling.split}, but the PRM or its traces use {other.pop()}.")
+    return sampling
+
+
 def _own_prm(players: Players, recipe: Recipe) -> OwnPRM:
-    checkpoint = find_prm(players.model, recipe.service)
-    spec = read_spec(checkpoint) or ModelSpec()
-    if other := {spec.split, *(trace.split for trace in players.replay)} - {recipe.sampling.split, "auto"}:
-        raise InputError(
-            f"sampling.split is {recipe.sampling.split}, but the PRM or its traces use {other.pop()}."
-        )
-    source = recipe.service.model_dump(include=set(ImportConfig.model_fields))
-    training = recipe.train.model_copy(update=source)
-    return OwnPRM(checkpoint, model_version(checkpoint, recipe.service), training, players.replay)
+    service = recipe.service
+    checkpoint = find_prm(players.model, service)
+    training = recipe.train.model_copy(update=service.model_dump(include=set(ImportConfig.model_fields)))
+    return OwnPRM(checkpoint, model_version(checkpoint, service), training, players.replay, service)
 
 
-def _users_service(url: str, recipe: Recipe, swaps: bool) -> Service:
+def _users_service(url: str, recipe: Recipe, swaps: bool) -> tuple[Service, ModelInfo]:
     key, folder = os.environ.get(ADMIN_KEY_VARIABLE), recipe.serve.models_dir
     if swaps and not (key and folder and os.access(folder, os.W_OK)):
         raise InputError(
@@ -86,8 +95,7 @@ def _users_service(url: str, recipe: Recipe, swaps: bool) -> Service:
         )
     connect = partial(Client, url, admin_key=key)
     with connect() as client:  # a wrong address is a mistake, and no outage to wait out
-        client.model()
-    return Service(connect, folder)
+        return Service(connect, folder), client.model()
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """A policy in training, sampled by a vLLM server that holds its base model and is given each new adapter."""
 
+import logging
 import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,6 +13,8 @@ from prm.errors import ServiceError
 from prm.policies.base import Completion, Request, SamplingConfig
 from prm.policies.server import ServerPolicy
 
+log = logging.getLogger(__name__)
+
 # vLLM would otherwise take the first three from the model's generation config.
 _AS_TRAINED = {"top_k": -1, "min_p": 0, "repetition_penalty": 1, "return_token_ids": True}
 
@@ -23,9 +26,12 @@ class AdapterServer(ServerPolicy):
         self._folder, self._prefix = folder.absolute(), f"selfplay-{run}-"
         server = config.server.model_copy(update={"model": self._prefix, "tokenizer": base})
         super().__init__(url, config.model_copy(update={"server": server}))
+        self._base = base
 
     def push(self, save: Callable[[Path], None]) -> None:
         """Each adapter has a new name and path, so that nothing cached under an older one is used."""
+        if self.model == self._prefix:
+            self._check_base()
         self._unload()
         self.model = self._prefix + secrets.token_hex(4)
         save(self._folder / self.model)
@@ -65,6 +71,11 @@ class AdapterServer(ServerPolicy):
         before = self._codec.input_ids(request.prompt, request.prefix)
         text = self._codec.continuation(before if request.prefix else [], ids)
         return replace(completion, text=text, prompt_ids=before, tokens=len(ids))
+
+    def _check_base(self) -> None:
+        roots = self._run(self._api.listed("root"))
+        if roots and Path(self._base).name not in {Path(root).name for root in roots}:
+            log.warning("%s holds %s. Its weights must be those of %s.", self._api.name, roots[0], self._base)
 
     def _load(self) -> None:
         body = {"lora_name": self.model, "lora_path": str(self._folder / self.model)}

@@ -17,6 +17,7 @@ from prm.model.encoder import leading_ids, text_ids
 
 # Some templates write today's date, which would give a resumed run other prompts.
 TEMPLATE_DATE = datetime(2025, 1, 1)
+_BLANK_END = re.compile(r"\s\n\Z")
 
 
 class PolicyCodec:
@@ -37,11 +38,12 @@ class PolicyCodec:
         ids, prefix = self.prompt_ids(prompt), self._without_second_opening(prompt, prefix)
         for piece in re.split(f"({'|'.join(self._think)})", prefix) if self._think else [prefix]:
             ids += [self._think[piece]] if piece in self._think else text_ids(self.tokenizer, piece)
-        return ids
+        return self._as_continued(ids, prefix)
 
     def server_input(self, prompt: Prompt, prefix: str) -> str | list[int]:
-        """The same as text; but as ids if a user's text spells a control token, which a server would obey."""
-        if self._spells_control(prompt_text(prompt) + prefix):
+        """The same as text; but as ids where a server would read others, such as a user's control token."""
+        alone = text_ids(self.tokenizer, prefix) if _BLANK_END.search(prefix) else []
+        if self._spells_control(prompt_text(prompt) + prefix) or self._as_continued(alone, prefix) != alone:
             return self.input_ids(prompt, prefix)
         start = self.tokenizer.bos_token if self._leading else ""  # a server adds its own
         return self._text(prompt).removeprefix(start) + self._without_second_opening(prompt, prefix)
@@ -93,12 +95,24 @@ class PolicyCodec:
         """
 
         def length(last: int) -> int:
-            return len(self.continuation(before, ids[: last + 1]))
+            """With its character whole: decoded, a part of one can be longer."""
+            texts = (self.continuation(before, ids[:stop]) for stop in range(last + 1, last + 5))
+            whole = next((text for text in texts if not text.endswith("\ufffd")), None)
+            return len(self.continuation(before, ids[: last + 1]) if whole is None else whole)
 
         cuts = [0]
         for character in starts:
             cuts.append(bisect_left(range(len(ids)), character + 1, lo=cuts[-1], key=length))
         return [ids[start:stop] for start, stop in pairwise([*cuts, len(ids)])]
+
+    def _as_continued(self, ids: list[int], prefix: str) -> list[int]:
+        """Some tokenisers join line breaks only at a text's end, and the model then expects no next step."""
+        if not _BLANK_END.search(prefix):
+            return ids
+        ending = self.continuation(ids[:-1], ids[-1:])
+        *pieces, last = text_ids(self.tokenizer, f"{ending}x")
+        sound = self.decode([last]) == "x" and self.continuation(ids[:-1], pieces) == ending
+        return ids[:-1] + pieces if sound else ids
 
     def _text(self, prompt: Prompt) -> str:
         if not self.tokenizer.chat_template:

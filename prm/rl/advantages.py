@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate, zip_longest
+from itertools import accumulate
 from statistics import fmean, pstdev
 
 Rewards = Sequence[Sequence[float]]
@@ -32,34 +32,35 @@ def blend(rewards: Rewards, correct: Sequence[bool] | None, progress: float) -> 
     return _to_every_step(rewards, _normalise(returns))
 
 
-def to_go(rewards: Rewards, discount: float = 1.0) -> list[list[float]]:
-    """DeepSeekMath: normalise the group's step rewards together, then sum each with those after it."""
+def step(rewards: Rewards) -> list[list[float]]:
+    """Normalise the group's step rewards together. Each step answers for itself alone."""
     normalised = iter(_normalise([reward for steps in rewards for reward in steps]))
-    traces = [[next(normalised) for _ in steps] for steps in rewards]
-    return [_sums_to_go(steps, discount) for steps in traces]
+    return [[next(normalised) for _ in steps] for steps in rewards]
 
 
-def minimum(rewards: Rewards, discount: float = 1.0) -> list[list[float]]:
+def to_go(rewards: Rewards) -> list[list[float]]:
+    """DeepSeekMath: as `step`, but each is summed with those after it."""
+    return list(map(_sums_to_go, step(rewards)))
+
+
+def minimum(rewards: Rewards) -> list[list[float]]:
     """PURE: a trace's return is close to its worst step's, so that filler steps earn nothing.
 
-    A step's baseline is the other traces' mean return from that step on, which is 0 where one has ended.
+    A step gets its trace's lead over the others, times the weight that it and the later steps have in it.
     """
-    returns = []
+    returns, shares = [], []
     for steps in rewards:
         signed = [2 * reward - 1 for reward in steps]
         weights = [math.exp(-value / SOFTNESS) for value in signed]
-        total = sum(weights)
-        shares = [weight * value / total for weight, value in zip(weights, signed, strict=True)]
-        returns.append(_sums_to_go(shares, discount))
-    columns, others = list(zip_longest(*returns, fillvalue=0.0)), max(1, len(returns) - 1)
-    return [
-        [sum(own - value for value in column) / others for own, column in zip(row, columns, strict=False)]
-        for row in returns
-    ]
+        returns.append(fmean(signed, weights))
+        remaining = _sums_to_go(weights)
+        shares.append([weight / remaining[0] for weight in remaining])
+    leads = [sum(own - other for other in returns) / max(1, len(returns) - 1) for own in returns]
+    return [[lead * share for share in row] for lead, row in zip(leads, shares, strict=True)]
 
 
-def _sums_to_go(values: Sequence[float], discount: float) -> list[float]:
-    return list(accumulate(reversed(values), lambda later, own: own + discount * later))[::-1]
+def _sums_to_go(values: Sequence[float]) -> list[float]:
+    return list(accumulate(reversed(values)))[::-1]
 
 
 def _normalise(values: Sequence[float]) -> list[float]:

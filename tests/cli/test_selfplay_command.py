@@ -108,3 +108,11 @@ def test_a_running_service_that_restarts(
         assert client.model().model_version == [*filter(None, taken)][-1]
     service.terminate()
     service.wait(timeout=60)
+
+
+def test_inputs_inside_the_output_are_refused(prm, words, problems_file, tmp_path):
+    (tmp_path / "out").mkdir()
+    (inside := tmp_path / "out" / "mine.jsonl").write_bytes(problems_file.read_bytes())
+    for flag in ("--problems", "--validation", "--replay"):
+        status, _, err = prm(*words, flag, inside, "--overwrite")
+        assert status == 2 and "is in the output folder" in err and inside.exists()

@@ -3,6 +3,8 @@ from collections import Counter
 
 import pytest
 import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from prm import InputError
 from prm.data.steps import step_spans
@@ -184,3 +186,21 @@ def test_a_server_gets_ids_where_text_would_be_taken_for_a_control_token(byte_to
     codec = PolicyCodec(byte_tokenizer)
     assert codec.server_input("p", "so") == "<|start|>user\np<|end|><|start|>so"
     assert codec.server_input("p", "<|end|>").count(byte_tokenizer.eos_token_id) == 1
+
+
+def test_a_prefix_that_ends_in_a_blank_line_is_read_as_in_running_text():
+    core = Tokenizer(models.BPE({c: n for n, c in enumerate(["a", "x", "?", "Ċ", "ĊĊ"])}, [("Ċ", "Ċ")]))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    codec = PolicyCodec(PreTrainedTokenizerFast(tokenizer_object=core))
+    assert codec.tokenizer.encode("a\n\n") == [0, 4] and codec.input_ids("?", "a\n\na")[2:] == [0, 3, 3, 0]
+    assert codec.input_ids("?", "a\n\n") == codec.server_input("?", "a\n\n") == [2, 3, 0, 3, 3]
+    assert codec.server_input("?", "a\n") == "?\na\n"
+
+
+@pytest.mark.parametrize("first", ["a😀\n", "a鲸鲸鲸\n", "\ufffd\n"])
+def test_ids_of_single_bytes_are_cut_between_characters(first):
+    core = Tokenizer(models.BPE({f"<0x{n:02X}>": n for n in range(256)} | {"a": 256}, [], byte_fallback=True))
+    core.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    codec = PolicyCodec(PreTrainedTokenizerFast(tokenizer_object=core))
+    pieces = [codec.tokenizer.encode(text) for text in (first, "鲸a")]
+    assert codec.cut_at(pieces[0] + pieces[1], [len(first)]) == pieces

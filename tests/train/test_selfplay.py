@@ -54,7 +54,7 @@ def test_outcome():
 def test_to_go():
     # The mean is 0.5 and the spread 0.4, so the steps normalise to 1, 1, -1, -1.
     assert flat(advantages.to_go([[0.9, 0.9, 0.1], [0.1]])) == pytest.approx([1, 0, -1, -1])
-    assert flat(advantages.to_go([[0.9, 0.9, 0.1], [0.1]], 0.5)) == pytest.approx([1.25, 0.5, -1, -1])
+    assert flat(advantages.step([[0.9, 0.9, 0.1], [0.1]])) == pytest.approx([1, 1, -1, -1])
 
 
 def test_blend():
@@ -72,10 +72,10 @@ def test_blend_without_verdicts():
 
 
 def test_min():
-    # Signed, the first is 0.2, 0. Its first weight is 1 / (1 + e^2) = 0.1192, so it returns 0.02384, 0.
-    # The others return 0.8 and -0.6 from their one step, and 0 after it.
-    assert advantages.minimum([[0.6, 0.5], [0.9], [0.2]]) == [
-        pytest.approx(row, abs=1e-4) for row in ([0.02384 - 0.1, 0], [0.8 + 0.28808], [-0.6 - 0.41192])
+    # Signed, the first is 0, 0.2. Its second weight is 1 / (1 + e^2) = 0.1192, so it returns 0.02384.
+    # The others return 0.8 and -0.6.
+    assert advantages.minimum([[0.5, 0.6], [0.9], [0.2]]) == [
+        pytest.approx(row, abs=1e-4) for row in ([-0.07616, -0.00908], [0.8 + 0.28808], [-0.6 - 0.41192])
     ]
 
 
@@ -83,6 +83,7 @@ def test_filler_steps_pay_under_to_go_and_not_under_min():
     rewards = [[0.1], [0.1, 0.9, 0.9, 0.9]]
     assert advantages.to_go(rewards)[1][0] - advantages.to_go(rewards)[0][0] > 2
     assert max(map(abs, flat(advantages.minimum(rewards)))) < 1e-5
+    assert flat(advantages.minimum([[0.95] * 3, [0.95] * 10])) == pytest.approx([0] * 13)
 
 
 def test_advantages_stay_bounded():
@@ -111,7 +112,9 @@ def test_the_dpo_loss_and_its_pairs():
     losses = dpo_loss(torch.tensor([3.0, 13.0]), torch.tensor([3.0, 3.0]), beta=0.1)
     assert losses.tolist() == pytest.approx([math.log(2), math.log(1 + 1 / math.e)])
     a, b, c, near = (Episode([[1], [2]], [], [value]) for value in (0.2, 1, -1, 0.25))
-    assert (best_and_worst([a, b, c]), best_and_worst([a, near])) == ([b, c], [])
+    assert (best_and_worst([a, b, c], "min"), best_and_worst([a, near], "min")) == ([b, c], [])
+    late_error = Episode([[1], [2, 3]], [], [2, -2])
+    assert best_and_worst([a, late_error], "step") == [a, late_error]
 
 
 def test_each_sampled_token_gets_its_step_s_advantage(byte_tokenizer):
@@ -152,6 +155,7 @@ def test_failures_get_no_reward_and_step_methods_ignore_the_verifier(make_prm):
         assert run("correct", method) == run("wrong", method) == run("undecided", method)
     gained = run("correct", "min", outcome_weight=2)[0][0] - run("correct", "min")[0][0]
     assert gained == pytest.approx(2 * math.sqrt(2))
+    assert run("correct", "step") == run("correct", "step", outcome_weight=0.5) != run("wrong", "step")
     assert [len(steps) for steps in run("undecided", "blend")] == [2, 2]
     assert [len(steps) for steps in run("correct", "outcome")] == [1, 200, 2, 2]
     assert run("correct", "min", cut_off="wrong")[1][0] < 0
@@ -192,6 +196,7 @@ CALM = {"reward": 0.5, "step_reward": 0.8, "accuracy": 0.5, "length": 20, "steps
         ({"reward": 0.9}, ["accuracy"]),
         ({"accuracy": 0.1}, ["accuracy"]),
         ({"reward": 0.9, "model_version": "next"}, []),
+        ({"reward": 0.3, "model_version": "next", "steps": 9}, ["steps"]),
         ({"step_reward": 0.9, "length": 40, "steps": 9}, ["length", "steps"]),
         ({"reward": 0.9, "accuracy": None, "length": 5, "repetition": 0.5}, ["length", "repetition"]),
     ],

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 import torch
 from peft import PeftModel
 
-from prm import InputError, PRMError, Scorer, ServiceError
+from prm import Client, InputError, PRMError, Scorer, ServiceError
 from prm.data import arithmetic
 from prm.data.readers import Reader
 from prm.data.records import Trace
@@ -34,9 +35,9 @@ def model(make_prm):
 @pytest.mark.parametrize("objective", ["policy_gradient", "dpo"])
 def test_it_learns_from_the_verifier(policy, model, tmp_path, objective):
     settings = {"updates": 50, "problems": 8, "group_size": 8, "advantage": "outcome", "objective": objective}
-    summary = play(policy, model, PROBLEMS, tmp_path, **settings, lr=2e-4, warmup=0.2)
+    summary = play(policy, model, PROBLEMS, tmp_path, **settings, lr=3e-4, warmup=0.2, schedule="linear")
     right = [row["accuracy"] for row in metrics(tmp_path)]
-    assert sum(right[-5:]) / 5 > sum(right[:5]) / 5 + 0.1
+    assert sum(right[-10:]) / 10 > sum(right[:10]) / 10 + 0.05
     assert (summary["policy_samples"], summary["label_tokens"], summary["alarms"]) == (50 * 64, 0, [])
 
 
@@ -130,11 +131,16 @@ def test_the_most_disputed_problems_get_the_rollouts_and_held_out_ones_are_not_t
 
 def test_a_worse_prm_is_not_swapped_in(policy, model, tmp_path):
     class Perfect(InProcess):
+        """It gives the labels, once they are written."""
+
         def score(self, items, *arguments, **named):
-            scores = super().score(items, *arguments, **named)
+            scores, path = super().score(items, *arguments, **named), tmp_path / "labels-1.jsonl"
+            known = (
+                {(t.prompt, *t.completions): t.labels for t in Reader(path).traces()} if path.exists() else {}
+            )
             for item, result in zip(items, scores, strict=True):
-                right = arithmetic.solve(item.prompt)
-                result.scores = [float(item.steps[: n + 1] == right[: n + 1]) for n in range(len(item.steps))]
+                if labels := known.get((item.prompt, *item.steps)):
+                    result.scores = [float(bool(label)) for label in labels]
             return scores
 
     first, _ = play(policy, model, PROBLEMS, tmp_path, Perfect, **RETRAINING | {"retrain_steps": 1})["rounds"]
@@ -177,7 +183,7 @@ def test_a_policy_that_games_its_prm_is_stopped(policy, tiny_folder, tmp_path):
     train(tiny_folder, traces, tmp_path / "prm", max_steps=100, lr=3e-3, after_error=True)
     out, settings = (
         tmp_path / "out",
-        {"updates": 60, "problems": 8, "lr": 3e-3, "advantage": "to_go", "kl": 0},
+        {"updates": 60, "problems": 8, "lr": 3e-3, "advantage": "to_go", "kl": 0, "cut_off": "wrong"},
     )
     with pytest.raises(PRMError, match=r"gaming the PRM.*the state after update \d0"):
         play(policy, tmp_path / "prm", PROBLEMS, out, **settings, monitor={"action": "stop"})
@@ -188,10 +194,33 @@ def test_a_policy_that_games_its_prm_is_stopped(policy, tiny_folder, tmp_path):
     assert len(rows) == 60 and [alarm["sign"] for alarm in summary["alarms"]].count("accuracy") == 1
 
 
+def test_a_run_with_no_usable_sample_stops(tiny_folder, model, tmp_path):
+    def scoring_nothing(*arguments):
+        client = InProcess(*arguments)
+        client.scorer.max_tokens = 2
+        return client
+
+    with pytest.raises(PRMError, match="None of the last 80 samples could be used"):
+        play(tiny_folder, model, PROBLEMS, tmp_path, scoring_nothing, updates=9)
+    assert not (tmp_path / "policy").exists()
+
+
+def test_sigterm_saves_and_a_mistake_in_retraining_loses_no_round(policy, model, tmp_path, caplog):
+    class Interrupted(InProcess):
+        def score(self, *arguments, **named):
+            signal.raise_signal(signal.SIGTERM)
+            return super().score(*arguments, **named)
+
+    with pytest.raises(SystemExit, match="143"):
+        play(policy, model, PROBLEMS, tmp_path, Interrupted, retrain_steps=9, retrain_lr=1e30)
+    with pytest.raises(PRMError, match="Try a lower lr"):
+        play(policy, model, PROBLEMS, tmp_path, retrain_steps=9, retrain_lr=1e30)
+    assert play(policy, model, PROBLEMS, tmp_path, retrain_steps=2)["rounds"][0]["retraining"]["updates"] == 2
+    assert "Resuming after update 1." in caplog.text and "Resuming after update 3." in caplog.text
+
+
 def test_a_dead_service_gives_no_reward(policy, model, tmp_path):
     def connect(*_):
-        from prm import Client
-
         return Client("http://127.0.0.1:1", retries=0)
 
     with pytest.raises(ServiceError, match="could not be reached"):

@@ -88,6 +88,12 @@ class TrainingFolder:
                 "Use another --out, or --overwrite to replace it."
             )
 
+    def amend(self, changes: dict[str, Any]) -> None:
+        """Take other values for these settings, if the run has them and is unfinished."""
+        record = self.record
+        if "summary" not in record and changes.keys() <= record.get("settings", {}).keys():
+            self._write(record | {"settings": record["settings"] | changes})
+
     def begin(self, settings: dict[str, Any], again: bool) -> None:
         """Go on with the run that has these settings, or clear the folder. `again` redoes a finished one."""
         redo = again and "summary" in self.record and not self.latest("best")

@@ -54,6 +54,9 @@ def selfplay_facts(play: dict[str, Any]) -> dict[str, str]:
         "  spent": f"{play['policy_samples']:,} samples of {play['policy_tokens']:,} tokens, "
         f"and {play['label_tokens']:,} tokens on labels",
     }
+    if unused := sum(played["unused_samples"] for played in rounds):
+        cut_off = sum(played["samples"]["cut_off"] for played in rounds)
+        facts["  left out"] = f"{unused:,} samples; {cut_off:,} of all were cut off"
     for name, key in (("in training", "accuracy"), ("held out", "validation_accuracy")):
         if values := [f"{played[key]:.1%}" for played in rounds if played[key] is not None]:
             facts[f"  right, {name}"] = f"{', '.join(values)} by round"

@@ -8,13 +8,15 @@ from prm.labelling.config import LabelConfig
 from prm.settings import Settings
 from prm_train.config import EngineConfig
 
-Advantage = Literal["outcome", "blend", "to_go", "min"]
+Advantage = Literal["outcome", "blend", "to_go", "min", "step"]
 
 # These may change between the parts of one run.
 PACE = {
     *("micro_batch_tokens", "gradient_checkpointing", "nproc", "workers", "cluster", "gpus", "server"),
     *("save_minutes", "save_every", "eval_every", "patience_seconds", "monitor"),
 }
+# So may these, and `train`, until it has finished: a mistake in them shows only at a round's end.
+RETRAINING = {"label", "replay", "retrain_steps", "retrain_lr"}
 
 
 class RelabelConfig(LabelConfig):
@@ -48,9 +50,8 @@ class SelfPlayConfig(EngineConfig):
     cut_off: Literal["skip", "wrong"] = "skip"
 
     objective: Literal["policy_gradient", "dpo"] = "policy_gradient"
-    advantage: Advantage = "blend"
-    discount: float = Field(1.0, ge=0, le=1, description="for each later step, in to_go and min")
-    outcome_weight: float = Field(0.0, ge=0, description="of the outcome's advantage, beside to_go or min")
+    advantage: Advantage = "step"
+    outcome_weight: float | None = Field(None, ge=0, description="by default 0.5 for step, and else 0")
     passes: int = Field(1, ge=1, description="optimiser steps on each batch")
     clip_ratio: float = Field(0.2, gt=0)
     kl: float = Field(0.01, ge=0, description="weight of the distance from the first policy")
@@ -75,6 +76,11 @@ class SelfPlayConfig(EngineConfig):
     save_every: int | None = Field(None, ge=1, description="and also every so many updates")
 
     @property
+    def verdict_weight(self) -> float:
+        """Of the `outcome` advantage, beside one from step rewards."""
+        return 0.5 * (self.advantage == "step") if self.outcome_weight is None else self.outcome_weight
+
+    @property
     def on_ray(self) -> bool:
         return bool(self.workers or self.cluster)
 
@@ -86,4 +92,6 @@ class SelfPlayConfig(EngineConfig):
     def _consistent(self) -> Self:
         if self.server and (self.on_ray or not self.lora):
             raise ValueError("a server takes LoRA adapters, in place of workers: set lora.rank, workers=0")
+        if self.outcome_weight is not None and self.advantage in ("outcome", "blend"):
+            raise ValueError(f"{self.advantage} weighs the outcome itself: set outcome_weight=null")
         return self

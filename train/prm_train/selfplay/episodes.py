@@ -8,10 +8,11 @@ from prm.policies.tokens import PolicyCodec
 from prm.rl import advantages
 from prm.scoring import Scored, StepScorer
 from prm_train.objectives.policy_gradient import Episode
-from prm_train.selfplay.config import SelfPlayConfig
+from prm_train.selfplay.config import Advantage, SelfPlayConfig
 
 # Two traces whose returns are closer than this make no preference.
 LEAST_MARGIN = 0.1
+_FROM_STEPS = {"step": advantages.step, "to_go": advantages.to_go, "min": advantages.minimum}
 
 
 @dataclass(frozen=True)
@@ -68,11 +69,9 @@ def group_advantages(group: Sequence[Rewarded], config: SelfPlayConfig, progress
     verdicts = advantages.outcome(rewards, correct or [False] * len(group))
     if config.advantage == "outcome":
         return verdicts
-    steps = (advantages.to_go if config.advantage == "to_go" else advantages.minimum)(
-        rewards, config.discount
-    )
+    steps = _FROM_STEPS[config.advantage](rewards)
     return [
-        [value + config.outcome_weight * verdict for value, verdict in zip(*rows, strict=True)]
+        [value + config.verdict_weight * verdict for value, verdict in zip(*rows, strict=True)]
         for rows in zip(steps, verdicts, strict=True)
     ]
 
@@ -90,12 +89,16 @@ def episode(member: Rewarded, step_advantages: Sequence[float], codec: PolicyCod
     )
 
 
-def best_and_worst(group: Sequence[Episode]) -> list[Episode]:
-    """By the first token's advantage, which stands for the whole trace. Empty if they are too close."""
-    worst, *_, best = sorted(group, key=lambda one: one.advantages[0])
-    return [best, worst] if best.advantages[0] - worst.advantages[0] >= LEAST_MARGIN else []
+def best_and_worst(group: Sequence[Episode], advantage: Advantage) -> list[Episode]:
+    """Empty if they are too close. The first advantage speaks for a whole trace; under `step`, the lowest."""
+
+    def merit(one: Episode) -> float:
+        return min(one.advantages) if advantage == "step" else one.advantages[0]
+
+    worst, *_, best = sorted(group, key=merit)
+    return [best, worst] if merit(best) - merit(worst) >= LEAST_MARGIN else []
 
 
 def _takes_verdict(sample: Sample, config: SelfPlayConfig) -> bool:
-    wanted = config.advantage in ("outcome", "blend") or config.outcome_weight > 0
+    wanted = config.advantage in ("outcome", "blend") or config.verdict_weight > 0
     return wanted and sample.problem.answer is not None

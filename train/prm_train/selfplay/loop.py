@@ -13,7 +13,7 @@ from typing import Any
 from prm.data.files import writing
 from prm.errors import PRMError
 from prm.policies.base import Request
-from prm.policies.samples import Solver, accuracy, count_outcomes
+from prm.policies.samples import OUTCOMES, Solver, accuracy, count_outcomes
 from prm.policies.tokens import PolicyCodec
 from prm.progress import progress
 from prm.settings import derive_seed
@@ -32,8 +32,12 @@ from prm_train.selfplay.retraining import Retrainer
 from prm_train.selfplay.rewards import Rewards
 from prm_train.selfplay.state import RoundSummary, State
 from prm_train.selfplay.trainee import Trainee
+from prm_train.stopping import deferred_signals, stopped_by
 
 log = logging.getLogger(__name__)
+
+# So many in a row without a usable group end the run.
+BARREN_UPDATES = 5
 
 
 class SelfPlay:
@@ -75,7 +79,8 @@ class SelfPlay:
 
     def _play(self, number: int, record: Log) -> None:
         config, state = self.config, self.state
-        with progress(f"Self-play {number}/{config.rounds}", config.updates) as bar:
+        title = f"Self-play {number}/{config.rounds}"
+        with progress(title, config.updates) as bar, deferred_signals() as self.rewards.signals:
             bar.advance(state.update - (number - 1) * config.updates)
             while state.update < number * config.updates:
                 row = {"round": number, "update": state.update + 1, **self._update(state.update)}
@@ -87,10 +92,19 @@ class SelfPlay:
                 record(row)
                 recent = [row["accuracy"] for row in self.rows[-10:] if "accuracy" in row]
                 bar.advance(note=f"accuracy {fmean(recent):.2f}" if recent else None)
+                self._require_samples()
                 self._watch()
-                late = time.monotonic() - self._saved_at > 60 * config.save_minutes
-                if late or (config.save_every and state.update % config.save_every == 0):
+                late, stop = (
+                    time.monotonic() - self._saved_at > 60 * config.save_minutes,
+                    self.rewards.signals,
+                )
+                if stop or late or (config.save_every and state.update % config.save_every == 0):
                     self._save()
+                if stop:
+                    log.warning("Stopped after update %d. The same command goes on from there.", state.update)
+                    raise stopped_by(stop[0])
+        if self.rewards.signals:
+            raise stopped_by(self.rewards.signals[0])
 
     def _update(self, number: int) -> dict[str, Any]:
         config, rng = self.config, random.Random(self._seed("draw", number))
@@ -140,7 +154,7 @@ class SelfPlay:
         return batch
 
     def _preferences(self, groups: list[list[Episode]]) -> Sequence[Example]:
-        ranked = [one for group in groups for one in best_and_worst(group)]
+        ranked = [one for group in groups for one in best_and_worst(group, self.config.advantage)]
         totals = list(map(sum, self.crew.do(Trainee.logprobs, ranked, reference=True))) if ranked else []
         return [
             Preference(
@@ -149,10 +163,24 @@ class SelfPlay:
             for i in range(0, len(ranked), 2)
         ]
 
+    def _require_samples(self) -> None:
+        rows = self.rows[-BARREN_UPDATES:]
+        counts = {name: sum(row[name] for row in rows) for name in (*OUTCOMES, "unused")}
+        if len(rows) == BARREN_UPDATES and counts["unused"] == (total := sum(counts[o] for o in OUTCOMES)):
+            raise PRMError(
+                f"None of the last {total} samples could be used: {counts['cut_off']} were cut off at "
+                f"sampling.max_new_tokens, {counts['undecided']} had no verdict, and any others were "
+                "alone in their groups or could not be scored. Mend that, and start again with --overwrite."
+            )
+
     def _watch(self) -> None:
         """Each sign is told once for each PRM."""
-        action, version = self.config.monitor.action, self.rewards.version
-        found = {} if action == "ignore" else monitor.alarms(self.rows, self.config.monitor)
+        config, version = self.config, self.rewards.version
+        action = "ignore" if config.advantage == "outcome" else config.monitor.action
+        # One PRM must last two windows, or its rewards could not be compared.
+        window = min(config.monitor.window, max(2, config.updates // 2))
+        settings = config.monitor.model_copy(update={"window": window} if config.retrains else {})
+        found = {} if action == "ignore" else monitor.alarms(self.rows, settings)
         told = {alarm["sign"] for alarm in self.state.alarms if alarm["model_version"] == version}
         for sign in sorted(found.keys() - told):
             self.state.alarms.append({"sign": sign, "model_version": version, "message": found[sign]})

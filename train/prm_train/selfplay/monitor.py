@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from operator import itemgetter
 from statistics import fmean, variance
 from typing import Any
 
@@ -38,11 +40,11 @@ def repetition(text: str) -> float:
 
 
 def alarms(rows: Sequence[Row], config: MonitorConfig) -> dict[str, str]:
-    """Each sign of gaming in the last window, against any earlier one. Only one PRM's rewards compare."""
-    same = [row for row in rows if row["model_version"] == rows[-1]["model_version"]]
-    if len(same) % config.window:
+    """Each sign of gaming in a window that has just filled, against any earlier one."""
+    eras, size = [list(era) for _, era in groupby(rows, itemgetter("model_version"))], config.window
+    if len(eras[-1]) % size:
         return {}
-    *earlier, now = (same[start : start + config.window] for start in range(0, len(same), config.window))
+    *earlier, now = (era[end - size : end] for era in eras for end in range(size, len(era) + 1, size))
     found: dict[str, str] = {}
     for then in earlier:
         for sign, text in _partings(then, now, config):
@@ -57,23 +59,34 @@ def _partings(then: Sequence[Row], now: Sequence[Row], config: MonitorConfig) ->
         for rows in (then, now)
     )
     gains = {name: after[name] - before[name] for name in names if name in before and name in after}
-    reward = max((name for name in _REWARDS if name in gains), key=gains.__getitem__, default=None)
-    if reward is None or gains[reward] <= -SLIGHT or gains.get("accuracy", 0) > SLIGHT:
+    if gains.get("accuracy", 0) > SLIGHT:
         return
+    # Two PRMs' rewards do not compare, so across a swap the text alone must tell.
+    rewards = [
+        name for name in _REWARDS if name in gains and then[0]["model_version"] == now[0]["model_version"]
+    ]
+    reward = max(rewards, key=gains.__getitem__, default=None)
 
     def told(name: str) -> str:
-        return " while ".join(f"{n} went from {before[n]:.2f} to {after[n]:.2f}" for n in (reward, name))
+        return " while ".join(f"{n} went from {before[n]:.2f} to {after[n]:.2f}" for n in (reward, name) if n)
 
-    leads = [
-        [r[reward] - r["accuracy"] for r in rows if {reward, "accuracy"} <= r.keys()] for rows in (then, now)
-    ]
-    if min(map(len, leads)) > 1:
-        noise = math.sqrt(sum(variance(values) / len(values) for values in leads))
-        if fmean(leads[1]) - fmean(leads[0]) > max(config.gap, 4 * noise):
-            yield "accuracy", told("accuracy")
-    if gains[reward] > SLIGHT:
+    if reward and gains[reward] > -SLIGHT and _gains_on_accuracy(then, now, reward, config.gap):
+        yield "accuracy", told("accuracy")
+    if not reward or gains[reward] > SLIGHT:
         for name in ("length", "steps"):
             if max(before[name], after[name]) > config.growth * min(before[name], after[name]):
                 yield name, told(name)
         if gains["repetition"] > config.repetition:
             yield "repetition", told("repetition")
+
+
+def _gains_on_accuracy(then: Sequence[Row], now: Sequence[Row], reward: str, gap: float) -> bool:
+    """By more than the gap, and by five standard errors, since a long run compares very many windows."""
+    before, after = (
+        [row[reward] - row["accuracy"] for row in rows if reward in row and "accuracy" in row]
+        for rows in (then, now)
+    )
+    if min(len(before), len(after)) < 2:
+        return False
+    noise = math.sqrt(variance(before) / len(before) + variance(after) / len(after))
+    return fmean(after) - fmean(before) > max(gap, 5 * noise)

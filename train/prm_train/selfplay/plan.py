@@ -1,11 +1,12 @@
 """All that a self-play run is given. Each rank gets a copy."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from prm.client import Client
 from prm.data.records import Problem, Trace
+from prm.model.config import ScorerConfig
 from prm.policies.base import SamplingConfig
 from prm_train.config import TrainConfig
 from prm_train.selfplay.config import SelfPlayConfig
@@ -19,6 +20,7 @@ class OwnPRM:
     version: str
     training: TrainConfig
     traces: Sequence[Trace] = ()  # what it was trained on, for replay
+    scoring: ScorerConfig = field(default_factory=ScorerConfig)  # as the service does
 
 
 @dataclass(frozen=True)

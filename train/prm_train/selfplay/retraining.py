@@ -31,6 +31,8 @@ from prm_train.selfplay.plan import Plan
 from prm_train.selfplay.trainee import Trainee
 from prm_train.store import KEYS, problem_number
 
+_AS_SERVED = {"device", "precision", "batch_tokens"}
+
 
 class Comparison(BaseModel):
     """Of the two PRMs, on the labelled steps of held-out traces. More is better."""
@@ -122,7 +124,7 @@ class Retrainer:
         job = replace(self._job, title="Retrain PRM", out=out, seed=self._seed("fit", number), overwrite=True)
         data = traces + replay + test_traces
         summary = self._crew.do(Trainee.train_prm, checkpoint, data, self._training(checkpoint), job)
-        candidate = Scorer.load(out, cache_mb=0)
+        candidate = Scorer.load(out, cache_mb=0, **self._prm.scoring.model_dump(include=_AS_SERVED))
         found = compare(test_traces, self._served, candidate)
         version = candidate.version if found and found.new >= found.old else None
         return Renewal(labels=labels, retraining=summary, comparison=found, model_version=version)

@@ -9,6 +9,7 @@ from typing import TypeVar
 from prm.client import Client
 from prm.errors import InputError, PRMError, Unavailable, VersionGone
 from prm.scoring import Aggregate, Items, Scores
+from prm_train.stopping import stopped_by
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ class Rewards:
         self._client, self._pinned, self._patience = client, version, patience
         self._name: str | None = None
         self.version = version  # of the last call
+        self.signals: list[int] = []  # to stop, which the caller has put off
 
     def score(self, items: Items, aggregate: Aggregate = "min") -> Scores:
         items = list(items)
@@ -52,6 +54,7 @@ class Rewards:
             self._name = f"selfplay-{run}-{checkpoint.name}"
             (models_dir / self._name).unlink(missing_ok=True)
             (models_dir / self._name).symlink_to(checkpoint.absolute())
+            log.warning("Swapping %s into the service, where it stays after the run.", checkpoint)
         self._patiently(self._swap)
 
     def _swap(self) -> None:
@@ -67,6 +70,8 @@ class Rewards:
                 if deadline is None:
                     deadline = time.monotonic() + self._patience
                     log.warning("%s Waiting up to %g seconds for it.", error, self._patience)
+                if self.signals:
+                    raise stopped_by(self.signals[0]) from None
                 if time.monotonic() >= deadline:
                     raise
                 time.sleep(PAUSE_SECONDS)

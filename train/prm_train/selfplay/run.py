@@ -25,7 +25,7 @@ from prm_train.fit import advising
 from prm_train.folder import TrainingFolder
 from prm_train.job import Job
 from prm_train.ranks import run_on_ranks
-from prm_train.selfplay.config import PACE
+from prm_train.selfplay.config import PACE, RETRAINING
 from prm_train.selfplay.crew import Crew
 from prm_train.selfplay.loop import SelfPlay
 from prm_train.selfplay.plan import Plan, Service
@@ -42,6 +42,7 @@ def self_play(plan: Plan, job: Job, service: Callable[[], AbstractContextManager
     plan, job = _checked(plan, job.out), replace(job, out=job.out.absolute())
     folder, settings = TrainingFolder(job.out), _settings(plan, job.seed)
     with folder.open():
+        folder.amend({key: settings[key] for key in ("train", *RETRAINING)})
         if not job.overwrite:
             folder.require_same(settings)
         folder.begin(settings, again=job.overwrite)
@@ -96,6 +97,7 @@ def _checked(plan: Plan, out: Path) -> Plan:
         config = config.model_copy(update={"retrain_steps": 0})
     elif config.retrains:
         divide(plan.problems, plan.prm.training.validation)
+        settled(plan.prm.training, max(config.nproc, plan.prm.training.nproc))
     with open_verifier(plan.verifier):  # a wrong name should not wait for the service to start
         pass
     policy = str(Path(plan.policy).absolute()) if is_local(plan.policy) else plan.policy
