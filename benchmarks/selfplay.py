@@ -25,7 +25,7 @@ from prm_cli.recipe import load_recipe
 
 FROZEN, HALF = "selfplay.retrain_steps=0", "selfplay.group_size=4"
 ARMS = {
-    "Outcome": ["selfplay.advantage=outcome"],
+    "Outcome": ["selfplay.advantage=outcome", "selfplay.lr=3e-4"],  # which suits it better
     "Frozen PRM": [FROZEN],
     "Retrained PRM": [],
 }
