@@ -66,7 +66,9 @@ class AdapterServer(ServerPolicy):
         assert self._codec
         if not (ids := completion.token_ids):
             if completion.text or completion.finish_reason == "stop":
-                raise ServiceError(f"{self._api.name} gave no token_ids. It must be vLLM 0.10.2 or later.")
+                raise ServiceError(
+                    f"{self._api.name} gave no token_ids. It must be a vLLM that takes return_token_ids."
+                )
             return completion
         before = self._codec.input_ids(request.prompt, request.prefix)
         text = self._codec.continuation(before if request.prefix else [], ids)
