@@ -4,8 +4,6 @@ import logging
 import math
 import random
 import time
-from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -20,12 +18,10 @@ from prm.settings import derive_seed
 from prm_train.folder import TrainingFolder
 from prm_train.job import Job
 from prm_train.metrics import Log, metrics_log, read_metrics
-from prm_train.objectives.base import Example
-from prm_train.objectives.dpo import Preference
-from prm_train.objectives.policy_gradient import Episode
 from prm_train.selfplay import monitor
+from prm_train.selfplay.batches import training_batch
 from prm_train.selfplay.crew import Crew
-from prm_train.selfplay.episodes import best_and_worst, episode, group_advantages, pull_rewards, usable
+from prm_train.selfplay.episodes import episode, group_advantages, pull_rewards, usable
 from prm_train.selfplay.plan import Plan
 from prm_train.selfplay.recovery import RecoveryQueue
 from prm_train.selfplay.retraining import Retrainer
@@ -94,10 +90,8 @@ class SelfPlay:
                 bar.advance(note=f"accuracy {fmean(recent):.2f}" if recent else None)
                 self._require_samples()
                 self._watch()
-                late, stop = (
-                    time.monotonic() - self._saved_at > 60 * config.save_minutes,
-                    self.rewards.signals,
-                )
+                late = time.monotonic() - self._saved_at > 60 * config.save_minutes
+                stop = self.rewards.signals
                 if stop or late or (config.save_every and state.update % config.save_every == 0):
                     self._save()
                 if stop:
@@ -129,7 +123,7 @@ class SelfPlay:
             if (g := usable(group, config))
         ]
         row: dict[str, Any] = {}
-        if batch := self._preferences(episodes) if config.objective == "dpo" else self._episodes(episodes):
+        if batch := training_batch(episodes, config, self.crew):
             for _ in range(config.passes):
                 row = self.crew.do(Trainee.update, batch)
             self.solver.policy.forget()
@@ -142,26 +136,6 @@ class SelfPlay:
             "recovery_groups": len(queued),
             "model_version": self.rewards.version,
         }
-
-    def _episodes(self, groups: list[list[Episode]]) -> Sequence[Example]:
-        batch = [one for group in groups for one in group if self.config.kl or any(one.advantages)]
-        if batch and not batch[0].logprobs:  # a server's are before temperature, and of other kernels
-            values = self.crew.do(Trainee.logprobs, batch, reference=False)
-            batch = [replace(one, logprobs=row) for one, row in zip(batch, values, strict=True)]
-        if batch and self.config.kl:
-            values = self.crew.do(Trainee.logprobs, batch, reference=True)
-            batch = [replace(one, reference=row) for one, row in zip(batch, values, strict=True)]
-        return batch
-
-    def _preferences(self, groups: list[list[Episode]]) -> Sequence[Example]:
-        ranked = [one for group in groups for one in best_and_worst(group, self.config.advantage)]
-        totals = list(map(sum, self.crew.do(Trainee.logprobs, ranked, reference=True))) if ranked else []
-        return [
-            Preference(
-                [ranked[i].segments[0], ranked[i].response, ranked[i + 1].response], totals[i] - totals[i + 1]
-            )
-            for i in range(0, len(ranked), 2)
-        ]
 
     def _require_samples(self) -> None:
         rows = self.rows[-BARREN_UPDATES:]
