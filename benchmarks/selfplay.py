@@ -29,13 +29,6 @@ ARMS = {
     "Frozen PRM": [FROZEN],
     "Retrained PRM": [],
 }
-# Tried at half the samples only.
-OTHERS = {
-    "`blend`, frozen": [FROZEN, "selfplay.advantage=blend"],
-    "`min` alone, frozen": [FROZEN, "selfplay.advantage=min"],
-    "`to_go` alone, frozen": [FROZEN, "selfplay.advantage=to_go"],
-    "Frozen PRM with recovery": [FROZEN, "selfplay.recovery.share=0.25"],
-}
 POOL, ANSWERED = 1000, 100
 SEARCHES = ("best_of_n", "vote", "beam")
 
@@ -67,7 +60,7 @@ class Seed:
         return self.prm(name, "selfplay", "--problems", self.out / f"{problems}.jsonl", *sources, *overrides)
 
     def arm(self, name: str, half: bool) -> dict:
-        words = self.run / "prm", self.run / "labels.jsonl", *(ARMS | OTHERS)[name], *[HALF] * half
+        words = self.run / "prm", self.run / "labels.jsonl", *ARMS[name], *[HALF] * half
         return self.play(f"{name}{', half' * half}", "train", *words)
 
     def tenth(self, name: str) -> dict:
@@ -160,7 +153,7 @@ def main() -> None:
         arms = {
             f"{name}{', half' * half}": [pool.submit(seed.arm, name, half) for seed in seeds]
             for half in (False, True)
-            for name in (ARMS | OTHERS if half else ARMS)
+            for name in ARMS
         }
     print("Before self-play:", ", ".join(f"{100 * seed.solved(None).mean():.1f}" for seed in seeds))
     results = {
