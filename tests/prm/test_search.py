@@ -169,7 +169,10 @@ def test_a_beam_beats_best_of_n_for_the_same_tokens_whatever_the_batch(policy):
     assert beam.accuracy > best.accuracy > beam.curve[0].accuracy
     assert beam.generated_tokens == sum(c.generated_tokens for c in choices) < 1.05 * best.generated_tokens
     assert run(local, checker(), problems[:9], {"batch_size": 1}, n=2)[1] == choices[:9]
-    assert run(local, checker(), problems, {"max_new_tokens": 8}, n=8)[0].outcomes["cut_off"] == 64
+    # The limit is on a whole trace: each step would fit.
+    short, choices = run(local, checker(), problems, {"max_new_tokens": 14}, n=8)
+    assert short.outcomes["cut_off"] > 32
+    assert all(len(local.codec.tokenizer.encode(choice.response or "")) < 14 for choice in choices)
 
 
 @pytest.mark.parametrize(
