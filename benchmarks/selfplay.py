@@ -1,12 +1,11 @@
 """What step rewards add, in self-play and in search, from the runs that `quickstart.py` has left.
 
 Every figure is from the commands themselves, on each run's held-out problems.
-Nothing is timed, so two run at once.
+Nothing is timed, so several run at once.
 """
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -30,6 +29,9 @@ ARMS = {
     "Retrained PRM": [],
 }
 POOL, ANSWERED = 1000, 100
+# At the recipe's rates, a model that is trained on so few problems forgets the others.
+GENTLE = "train.lr=1e-4", "train.max_steps=200", "selfplay.retrain_lr=1e-4"
+TENTH_ARMS = ARMS | {"Outcome, lower lr": ["selfplay.advantage=outcome", "selfplay.lr=1e-4"]}
 SEARCHES = ("best_of_n", "vote", "beam")
 
 
@@ -67,8 +69,8 @@ class Seed:
         """The PRM is made anew, from the answered problems alone."""
         policy, problems, labels = self.run / "policy", self.out / "answered.jsonl", self.out / "labels.jsonl"
         made = self.prm(labels.name, "label", "--problems", problems, "--policy", policy, "label.samples=16")
-        self.prm("prm", "train", "--data", labels, "--model", policy)
-        summary = self.play(f"{name}, tenth", "pool", self.out / "prm", labels, *ARMS[name])
+        self.prm("prm", "train", "--data", labels, "--model", policy, *GENTLE)
+        summary = self.play(f"{name}, tenth", "pool", self.out / "prm", labels, *GENTLE, *TENTH_ARMS[name])
         return summary | {"first_labels": made["generated_tokens"]}
 
     def search(self, method: str) -> dict:
@@ -147,8 +149,8 @@ def main() -> None:
         summary = json.loads((seed.run / "summary.json").read_text())
         return {"first_labels": summary["label"]["generated_tokens"]}
 
-    with ThreadPoolExecutor(min(2, os.cpu_count() or 1)) as pool:
-        tenths = [pool.submit(lambda s=seed: {name: s.tenth(name) for name in ARMS}) for seed in seeds]
+    with ThreadPoolExecutor(len(seeds)) as pool:
+        tenths = [pool.submit(lambda s=seed: {name: s.tenth(name) for name in TENTH_ARMS}) for seed in seeds]
         searches = {method: [pool.submit(seed.search, method) for seed in seeds] for method in SEARCHES}
         arms = {
             f"{name}{', half' * half}": [pool.submit(seed.arm, name, half) for seed in seeds]
@@ -162,7 +164,9 @@ def main() -> None:
     }
     table(seeds, results, "Outcome")
     table(
-        seeds, {f"{name}, tenth": [job.result()[name] for job in tenths] for name in ARMS}, "Outcome, tenth"
+        seeds,
+        {f"{name}, tenth": [job.result()[name] for job in tenths] for name in TENTH_ARMS},
+        "Outcome, lower lr, tenth",
     )
     search_table(seeds, {method: [job.result() for job in jobs] for method, jobs in searches.items()})
 
