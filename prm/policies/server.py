@@ -217,11 +217,10 @@ class ServerPolicy:
                 tokens=share,
                 thinking=thinking and THINK_CLOSE not in text,
             )
-            if request.pause and request.pause in map(choice.get, _STOP_FIELDS.values()):
-                one = replace(one, text=one.text.removesuffix(request.pause) + request.pause)
-                one = replace(one, finish_reason="pause", tokens=max(1, share))
-            elif one.finish_reason == "length" and text and asked < self.config.limit(request):
-                one = replace(one, finish_reason="pause", tokens=max(1, share))
+            mark = request.pause if request.pause in map(choice.get, _STOP_FIELDS.values()) else None
+            if mark or (one.finish_reason == "length" and text and asked < self.config.limit(request)):
+                whole = one.text.removesuffix(mark) + mark if mark else one.text
+                one = replace(one, text=whole, finish_reason="pause", tokens=max(1, share))
             completions.append(one)
         return completions
 

@@ -57,3 +57,10 @@ def wait_until():
             time.sleep(0.02)
 
     return wait
+
+
+@pytest.fixture
+def players(policy, problems_file, make_prm):
+    """The words that `search` and `selfplay` share."""
+    sources = "--model", make_prm(), "--policy", policy, "--problems", problems_file
+    return *sources, "sampling.max_new_tokens=48"

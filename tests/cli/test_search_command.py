@@ -6,17 +6,8 @@ from prm_cli.main import main
 
 
 @pytest.fixture
-def words(policy, make_prm, problems_file):
-    return (
-        "search",
-        "--problems",
-        problems_file,
-        "--policy",
-        policy,
-        "--model",
-        make_prm(),
-        "sampling.max_new_tokens=48",
-    )
+def words(players):
+    return "search", *players
 
 
 @pytest.mark.parametrize("method", ["best_of_n", "vote", "beam"])
@@ -29,7 +20,7 @@ def test_the_chosen_traces_can_be_graded_and_scored_again(prm, words, tmp_path, 
     assert (
         verdicts == [row["outcome"] for row in rows] and summary["accuracy"] == verdicts.count("correct") / 8
     )
-    again = prm("score", "--model", words[6], "--data", out)[1]
+    again = prm("score", "--model", words[2], "--data", out)[1]
     assert [row["reward"] for row in again] == pytest.approx([row["reward"] for row in rows], abs=1e-5)
     status, _, err = prm(*words, "--out", out)
     assert status == 2 and "already exists" in err

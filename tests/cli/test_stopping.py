@@ -12,18 +12,8 @@ def ray_is_up(survivors):
 
 
 @pytest.fixture
-def self_play(start, policy, problems_file, make_prm, tmp_path, survivors):
-    words = (
-        "--problems",
-        problems_file,
-        "--policy",
-        policy,
-        "--model",
-        make_prm(),
-        "--out",
-        tmp_path / "out",
-    )
-    return lambda *overrides: start("selfplay", *words, "sampling.max_new_tokens=48", *overrides)
+def self_play(start, players, tmp_path, survivors):
+    return lambda *overrides: start("selfplay", *players, "--out", tmp_path / "out", *overrides)
 
 
 def test_ctrl_c_during_self_play(self_play, survivors, wait_until, tmp_path):

@@ -33,13 +33,15 @@ class InProcess(AbstractContextManager):
         pass
 
 
-def play(policy, model, problems, out, client=InProcess, /, **settings):
+def play(policy, model, problems, out, client=InProcess, /, wandb_project=None, **settings):
     small = {"rounds": 1, "updates": 3, "problems": 4, "group_size": 4, "lr": 1e-3, "retrain_steps": 0}
     config, sampling = SelfPlayConfig(**small | settings), SamplingConfig(max_new_tokens=48, batch_size=256)
     prm = OwnPRM(model, Scorer.load(model).version, TrainConfig(lr=1e-3, validation=0.3))
     service = Service(partial(client, model, out), out)
     plan = Plan(str(policy), problems, config, sampling, prm, validation=problems[:2])
-    return self_play(plan, Job("Play", out, derive_seed(0, "Self-play")), partial(nullcontext, service))
+    return self_play(
+        plan, Job("Play", out, derive_seed(0, "Self-play"), wandb_project), partial(nullcontext, service)
+    )
 
 
 def assert_same_policy(a, b, tolerance=1e-4):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import wandb
 from peft import PeftModel
 
 from prm import Client, InputError, PRMError, Scorer, ServiceError
@@ -59,6 +60,18 @@ def test_the_kl_term_holds_the_policy_near_where_it_began(policy, model, tmp_pat
         assert first["kl"] < 1e-8 and first["clipped"] == 0 and first["saved_tokens"] > 0
         distances.append(sum(row["kl"] for row in rows[-8:]))
     assert distances[0] > 2 * distances[1] > 0
+
+
+def test_the_curves_reach_wandb(policy, model, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
+        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
+    try:
+        play(policy, model, PROBLEMS, tmp_path / "out", wandb_project="test")
+    finally:
+        wandb.teardown()
+    (log,) = tmp_path.glob("wandb/offline-*/*.wandb")
+    assert all(name in log.read_bytes() for name in (b"step_reward", b"repetition", b"validation_accuracy"))
 
 
 def test_a_second_pass_is_clipped(policy, model, tmp_path):
