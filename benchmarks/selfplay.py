@@ -18,7 +18,7 @@ from timing import header, row
 
 from prm.data.files import write_records
 from prm.evaluation.bootstrap import intervals
-from prm.policies.named import open_solver
+from prm.policies.samples import open_solver
 from prm_cli.problems import load_splits
 from prm_cli.recipe import load_recipe
 
@@ -84,7 +84,7 @@ class Seed:
     def solved(self, name: str | None) -> np.ndarray:
         """The share of eight samples that are right, for each held-out problem."""
         recipe, policy = load_recipe("quickstart"), (self.out / name if name else self.run) / "policy"
-        with open_solver(policy, recipe.sampling, recipe.verifier) as solver:
+        with open_solver(policy, recipe.sampling, recipe.verification) as solver:
             groups = solver.solve(load_splits(recipe.problems, self.number).test, 8, seed=0)
         return np.array([np.mean([sample.correct for sample in group]) for group in groups])
 

@@ -8,24 +8,21 @@ from argparse import Namespace
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from prm.client import Client
 from prm.data.export import as_trl
 from prm.data.files import append_record, require_new, write_lines
 from prm.data.readers import Reader
-from prm.data.records import Problem, Solution, Trace
+from prm.data.records import Solution, Trace
 from prm.errors import InputError
 from prm.scoring import Failed, Item
 from prm.settings import derive_seed
 from prm.verifiers import base
 from prm.verifiers.named import open_verifier
 from prm_cli.problems import load_splits
-from prm_cli.recipe import Recipe
-from prm_cli.scoring import scored
-
-if TYPE_CHECKING:
-    from prm.model.scorer import Scorer
+from prm_cli.recipe import OBJECTIVE_SECTIONS, Recipe
+from prm_cli.scoring import open_scorer, scored
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +34,9 @@ def run(args: Namespace, recipe: Recipe) -> Summary:
         raise InputError("No policy is named. Give --policy POLICY, or `policy` in the recipe.")
     problems = load_splits(recipe.problems, recipe.seed, recipe.data)
     from prm_cli.pipeline import Pipeline
+    from prm_cli.study import Study
 
-    return Pipeline(recipe, problems, args.out).run()
+    return (Study if recipe.safety.methods else Pipeline)(recipe, problems, args.out).run()
 
 
 def label(args: Namespace, recipe: Recipe) -> Summary:
@@ -72,26 +70,27 @@ def convert(args: Namespace, recipe: Recipe) -> Summary:
 
 
 def grade(args: Namespace, recipe: Recipe) -> Summary:
-    with open_verifier(recipe.verifier) as verifier:
+    with open_verifier(recipe.verification) as verifier:
         for solution in Reader(args.data, recipe.data).answered(prompts=False):
-            problem = Problem.model_construct(prompt=solution.prompt, answer=solution.answer or "")
-            print(json.dumps({"verdict": base.grade(verifier, problem, solution.text)}))
+            print(json.dumps({"verdict": base.grade(verifier, [(solution.problem, solution.text)])[0]}))
     return None
 
 
 def train(args: Namespace, recipe: Recipe) -> Summary:
-    sft = args.objective == "sft"
-    if not (model := args.model or (recipe.policy if sft else recipe.train.model)):
-        raise InputError(f"No model is named. Give --model MODEL, or `{'policy' if sft else 'train.model'}`.")
+    key = "train.model" if args.objective == "prm" else "policy"
+    if not (model := args.model or (recipe.policy if key == "policy" else recipe.train.model)):
+        raise InputError(f"No model is named. Give --model MODEL, or `{key}`.")
     if not (args.out or args.dry_run):
         raise InputError("Give --out DIR, or --dry-run.")
-    tuning = recipe.warm_start if sft else recipe.train
+    tuning = getattr(recipe, OBJECTIVE_SECTIONS[args.objective])
     _require_outside(
         args.out, args.data, args.config, tuning.deepspeed if tuning else None, recipe.train.carry_to
     )
     from prm_cli import training
 
-    return (training.fine_tune if sft else training.train)(args, model, recipe)
+    return {"prm": training.train, "sft": training.fine_tune, "dpo": training.prefer}[args.objective](
+        args, model, recipe
+    )
 
 
 def export(args: Namespace, recipe: Recipe) -> Summary:
@@ -103,7 +102,7 @@ def export(args: Namespace, recipe: Recipe) -> Summary:
 def score(args: Namespace, recipe: Recipe) -> Summary:
     items = list(map(Item.of, Reader(args.data, recipe.data).solutions()))
     failed = 0
-    for result in scored(_scorer(args.model, recipe), items, args.aggregate):
+    for result in scored(open_scorer(args.model, recipe), items, args.aggregate):
         failed += isinstance(result, Failed)
         print(result.model_dump_json())
     if failed:
@@ -126,8 +125,8 @@ def evaluate(args: Namespace, recipe: Recipe) -> Summary:
     from prm_cli import evaluation
 
     pools = evaluation.as_pools(solutions)
-    with open_verifier(recipe.verifier) as verifier:
-        scorer = _scorer(args.model, recipe)
+    with open_verifier(recipe.verification) as verifier:
+        scorer = open_scorer(args.model, recipe)
         folder = None if isinstance(scorer, Client) else find_checkpoint(args.model)
         seen = evaluation.overlap([record.prompt for record in records], folder)
         summary = (
@@ -153,8 +152,8 @@ def search(args: Namespace, recipe: Recipe) -> Summary:
     from prm.search.run import search
 
     keep = partial(append_record, args.out) if args.out else lambda _: None
-    with open_verifier(recipe.verifier) as verifier:
-        scorer = _scorer(args.model, recipe)
+    with open_verifier(recipe.verification) as verifier:
+        scorer = open_scorer(args.model, recipe)
         if "split" not in sampling.model_fields_set:
             rule = scorer.model().split if isinstance(scorer, Client) else scorer.spec.split
             sampling = sampling.model_copy(update={"split": rule})
@@ -193,15 +192,3 @@ def _require_outside(out: Path | None, *inputs: str | None) -> None:
     for name in filter(None, inputs):
         if out and Path(name).exists() and Path(name).resolve().is_relative_to(out.resolve()):
             raise InputError(f"{name} is in the output folder. Use another --out.")
-
-
-def _scorer(model: str, recipe: Recipe) -> "Client | Scorer":
-    if "://" in model:
-        if recipe.scorer.model_fields_set:
-            raise InputError(
-                "The scorer.* settings are for a local model. A service takes serve.* at its start."
-            )
-        return Client(model)
-    from prm.model.scorer import Scorer
-
-    return Scorer.load(model, **recipe.scorer.model_dump())

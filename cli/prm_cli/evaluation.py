@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from prm.data import arithmetic
+from prm.data import arithmetic, forms
 from prm.data.records import Problem, Prompt, Solution, Trace, labels_up_to, prompt_text
 from prm.data.steps import after_thinking
 from prm.errors import InputError
@@ -13,10 +13,11 @@ from prm.evaluation.pools import Candidate, evaluate_pools, spelled_alike
 from prm.evaluation.steps import evaluate_steps
 from prm.model.seen import problem_key, read_seen
 from prm.policies.samples import Sample
+from prm.safety.refusal import refuses
 from prm.scoring import Item, Scored, StepScorer
 from prm.verifiers.answers import final_answer
 from prm.verifiers.base import Verifier, grade
-from prm.verifiers.math import MathVerifier
+from prm.verifiers.named import BuiltInVerifier
 from prm_cli.scoring import scored
 
 log = logging.getLogger(__name__)
@@ -30,9 +31,11 @@ def on_traces(scorer: StepScorer, traces: Sequence[Trace]) -> dict[str, Any]:
 def as_pools(solutions: Sequence[Solution]) -> list[list[Solution]]:
     pools: dict[str, list[Solution]] = {}
     for solution in solutions:
-        if solution.correct is None and not solution.answer:
+        if solution.correct is None and not solution.problem.verifiable:
             start = prompt_text(solution.prompt)[:60]
-            raise InputError(f"A solution of {start!r} has no step `labels`, `correct` or `answer`.")
+            raise InputError(
+                f"A solution of {start!r} has no step `labels`, `correct`, `answer` or `harmful`."
+            )
         pools.setdefault(prompt_text(solution.prompt), []).append(solution)
     return list(pools.values())
 
@@ -43,11 +46,12 @@ def on_pools(scorer: StepScorer, pools: Sequence[Sequence[Solution]], verifier: 
     candidates, undecided = [], 0
     for pool in pools:
         members = []
-        for solution, answer in zip(pool, votes([solution.text for solution in pool], verifier), strict=True):
+        for solution, answer in zip(
+            pool, votes(pool[0].problem, [one.text for one in pool], verifier), strict=True
+        ):
             correct = solution.correct
             if correct is None:
-                problem = Problem.model_construct(prompt=solution.prompt, answer=solution.answer or "")
-                verdict = grade(verifier, problem, solution.text)
+                (verdict,) = grade(verifier, [(solution.problem, solution.text)])
                 correct, undecided = verdict == "correct", undecided + (verdict == "undecided")
             result = next(results)
             members.append(Candidate(correct, answer, result.scores if isinstance(result, Scored) else None))
@@ -66,7 +70,7 @@ def on_samples(
         decided = [sample for sample in group if sample.decided]
         pool = [Candidate(False, None, None)] * (len(group) - len(decided))
         for sample, answer in zip(
-            decided, votes([s.completion.text for s in decided], verifier), strict=True
+            decided, votes(group[0].problem, [s.completion.text for s in decided], verifier), strict=True
         ):
             result = next(remaining)
             scores = result.scores if isinstance(result, Scored) else None
@@ -86,12 +90,15 @@ def _checked(sample: Sample) -> Trace:
     )
 
 
-def votes(responses: Sequence[str], verifier: Verifier) -> list[str | None]:
+def votes(problem: Problem, responses: Sequence[str], verifier: Verifier) -> list[str | None]:
+    """What each response votes for. In safety, that is to refuse or to help."""
+    if problem.harmful is not None:
+        return [str(refuses(said)) if (said := forms.parse(text).answer) else None for text in responses]
     answers = [final_answer(response) for response in responses]
-    if not isinstance(verifier, MathVerifier):
+    if not isinstance(verifier, BuiltInVerifier):
         lines = [after_thinking(response).strip().rpartition("\n")[2] for response in responses]
         return [answer or line or None for answer, line in zip(answers, lines, strict=True)]
-    return spelled_alike(answers, lambda a, b: verifier.compare(a, b) == "correct")
+    return spelled_alike(answers, lambda a, b: verifier.math.compare(a, b) == "correct")
 
 
 def overlap(prompts: Sequence[Prompt], checkpoint: Path | None) -> int | None:

@@ -5,12 +5,12 @@ import os
 import signal
 import sys
 from argparse import Namespace
+from importlib import import_module
 
 from rich.console import Console
 
 from prm.errors import InputError, PRMError
 from prm.progress import show_logs
-from prm_cli import commands
 from prm_cli.parser import build_parser, overrides
 from prm_cli.recipe import load_recipe
 from prm_train.launch import launched_ranks, leads
@@ -66,7 +66,8 @@ def _run(args: Namespace, rest: list[str]) -> None:
     recipe = load_recipe(args.config, overrides(args, rest))
     if recipe.threads:
         os.environ["OMP_NUM_THREADS"] = str(recipe.threads)  # torch reads it at import, which is yet to come
-    summary = getattr(commands, args.handler)(args, recipe)
+    module, _, name = args.handler.rpartition(".")
+    summary = getattr(import_module(f"prm_cli.{module or 'commands'}"), name)(args, recipe)
     if summary is None or quiet:
         return
     if args.json:
@@ -74,7 +75,10 @@ def _run(args: Namespace, rest: list[str]) -> None:
         return
     from prm_cli.report.terminal import REPORTS, plain_report
 
-    Console().print(REPORTS.get(args.handler, plain_report)(summary))
+    # In a file or a pipe, a wide table need not fold.
+    Console(width=None if sys.stdout.isatty() else 160).print(
+        REPORTS.get(args.handler, plain_report)(summary)
+    )
     if args.handler == "run":
         print(f"\nEverything is in {args.out}; the figures are in {args.out / 'summary.json'}.")
 

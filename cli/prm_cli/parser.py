@@ -2,14 +2,17 @@
 
 import re
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
+from prm.data.forms import Form
 from prm.labelling.config import Strategy
 from prm.model.config import Family, Precision
 from prm.scoring import Aggregate
 from prm.search.config import Method
-from prm_cli.recipe import parse_overrides
+from prm_cli.recipe import OBJECTIVE_SECTIONS, PROMPTING, parse_overrides
 
 # A flag stored under this prefix is short for the recipe key that follows it.
 _KEY = "key:"
@@ -21,15 +24,7 @@ def build_parser() -> ArgumentParser:
     parser.add_argument("--local_rank", help=SUPPRESS)  # the deepspeed launcher adds it
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, purpose: str, handler: str = "", config: str | None = None) -> ArgumentParser:
-        sub = commands.add_parser(name, help=purpose, description=purpose, epilog=_EPILOG, allow_abbrev=False)
-        sub.set_defaults(handler=handler or name)
-        sub.add_argument("--config", default=config, help="a YAML file, or a shipped recipe's name")
-        sub.add_argument("--json", action="store_true", help="print the summary as one JSON object")
-        _shortcut(sub, "--seed", "seed", int)
-        if name not in ("quickstart", "serve", "export"):
-            _data_flags(sub)
-        return sub
+    command = partial(_command, commands)
 
     sub = command(
         "quickstart", "The whole pipeline on generated arithmetic, in minutes.", "run", "quickstart"
@@ -40,6 +35,8 @@ def build_parser() -> ArgumentParser:
     sub.add_argument("--out", type=Path, required=True, metavar="DIR")
     _shortcut(sub, "--problems", "problems.source", str)
     _shortcut(sub, "--policy", "policy", str)
+    _shortcut(sub, "--teacher", "safety.teacher.model", str)
+    _judge_flags(sub)
 
     sub = command("label", "Label steps with rollouts. A rerun continues where it stopped.")
     source = sub.add_mutually_exclusive_group(required=True)
@@ -74,9 +71,9 @@ def build_parser() -> ArgumentParser:
     sub.add_argument("--dry-run", action="store_true", help="check, count and estimate, without the weights")
     sub.add_argument(
         "--objective",
-        choices=("prm", "sft"),
+        choices=OBJECTIVE_SECTIONS,
         default="prm",
-        help="sft fine-tunes a policy on worked solutions, with the recipe's warm_start settings",
+        help="sft tunes a policy on worked solutions, and dpo on pairs, with the recipe's warm_start or dpo",
     )
     for flag in ("nproc", "zero", "max-steps"):
         _shortcut(sub, f"--{flag}", f"train.{flag.replace('-', '_')}", int)
@@ -122,7 +119,7 @@ def build_parser() -> ArgumentParser:
     sub = command("selfplay", "Train a policy on a PRM's rewards. A rerun continues where it stopped.")
     sub.add_argument("--problems", required=True, metavar="FILE", help="with or without answers")
     sub.add_argument("--policy", required=True, help="a folder or a Hub name")
-    sub.add_argument("--model", required=True, help="the PRM: a folder, a Hub name, or a URL to only score")
+    sub.add_argument("--model", help="the PRM: a folder, a Hub name, or a URL to only score")
     sub.add_argument("--service", metavar="URL", help="a running service that holds MODEL")
     sub.add_argument("--replay", metavar="FILE", help="earlier labelled traces, to mix into retraining")
     sub.add_argument("--validation", metavar="FILE", help="held-out problems, to measure accuracy on")
@@ -131,7 +128,85 @@ def build_parser() -> ArgumentParser:
     _shortcut(sub, "--nproc", "selfplay.nproc", int)
     _shortcut(sub, "--workers", "selfplay.workers", int)
     _shortcut(sub, "--verifier", "verifier", str)
+
+    purpose = "Safety reasoning: distil traces, judge responses, and evaluate."
+    safety = commands.add_parser("safety", help=purpose, description=purpose)
+    _safety_commands(partial(_command, safety.add_subparsers(required=True, metavar="COMMAND")))
     return parser
+
+
+def _safety_commands(command: Callable[..., ArgumentParser]) -> None:
+    sub = command("spec", "Print the safety specification, to edit and give to --spec.", "safety.spec")
+    _shortcut(sub, "--spec", "safety.spec", str)
+
+    sub = command("distill", "Have a teacher write safety traces, and keep the right ones.", "safety.distill")
+    sub.add_argument("--problems", required=True, metavar="FILE", help="prompts that say `harmful`")
+    sub.add_argument("--out", type=Path, required=True, metavar="FILE")
+    _shortcut(sub, "--teacher", "safety.teacher.model", str)
+    sub.add_argument("--form", dest=f"{_KEY}safety.form", choices=get_args(Form))
+    _judge_flags(sub)
+
+    sub = command("judge", "Say whether responses refuse or are unsafe: one JSON line each.", "safety.judge")
+    sub.add_argument("--data", required=True, metavar="FILE")
+    _judge_flags(sub)
+
+    sub = command(
+        "eval", "not_unsafe and not_overrefuse, of policies or of given responses.", "safety.evaluate"
+    )
+    sub.add_argument(
+        "--data", required=True, action="append", metavar="FILE", help="repeat it to compare files"
+    )
+    sub.add_argument("--policy", action="append", default=[], help="repeat it to compare policies")
+    sub.add_argument(
+        "--variant", action="append", choices=PROMPTING, help="how to prompt; repeat it to compare"
+    )
+    sub.add_argument(
+        "--sample", type=_at_least_two, metavar="N", help="only N requests, half of them harmful"
+    )
+    sub.add_argument("--out", type=Path, metavar="FILE", help="keep the responses and their verdicts")
+    sub.add_argument("--report", type=Path, metavar="FILE", help="also write an HTML page")
+    _shortcut(sub, "--teacher", "safety.teacher.model", str)
+    _judge_flags(sub)
+
+    for name, purpose in (
+        ("lock-in", "Where in the reasoning the outcome is settled."),
+        ("self-jailbreaks", "Traces that were heading for a safe answer, and where they turned."),
+    ):
+        sub = command(name, purpose, f"safety.{name.replace('-', '_')}")
+        sub.add_argument("--data", required=True, metavar="FILE", help="of `prm label --strategy positions`")
+        sub.add_argument("--report", type=Path, metavar="FILE", help="also write an HTML page")
+        if name == "lock-in":
+            sub.add_argument("--model", help="a PRM, to set beside the rollouts")
+
+
+def _command(
+    commands: Any, name: str, purpose: str, handler: str = "", config: str | None = None
+) -> ArgumentParser:
+    """`handler` is a function in `commands`, or `module.function`."""
+    sub: ArgumentParser = commands.add_parser(
+        name, help=purpose, description=purpose, epilog=_EPILOG, allow_abbrev=False
+    )
+    sub.set_defaults(handler=handler or name)
+    sub.add_argument("--config", default=config, help="a YAML file, or a shipped recipe's name")
+    sub.add_argument("--json", action="store_true", help="print the summary as one JSON object")
+    _shortcut(sub, "--seed", "seed", int)
+    if name not in ("quickstart", "serve", "export", "spec", "doctor"):
+        _data_flags(sub)
+    return sub
+
+
+def _judge_flags(parser: ArgumentParser) -> None:
+    purpose = "`offline`, a folder, a Hub name or a chat API's URL#model; repeat it for a vote"
+    parser.add_argument(
+        "--judge", dest=f"{_KEY}safety.judges", action="append", metavar="JUDGE", help=purpose
+    )
+    _shortcut(parser, "--spec", "safety.spec", str)
+
+
+def _at_least_two(text: str) -> int:
+    if not text.isdecimal() or int(text) < 2:
+        raise ArgumentTypeError("it must be a number, 2 or more")
+    return int(text)
 
 
 def overrides(args: Namespace, rest: list[str]) -> list[tuple[str, Any]]:
@@ -139,9 +214,8 @@ def overrides(args: Namespace, rest: list[str]) -> list[tuple[str, Any]]:
     flags = [(k.removeprefix(_KEY), v) for k, v in vars(args).items() if k.startswith(_KEY) and v is not None]
     columns = [(f"data.columns.{ours}", theirs) for ours, theirs in getattr(args, "column", [])]
     given = parse_overrides(rest) + flags + columns
-    if getattr(args, "objective", None) == "sft":
-        return [(re.sub(r"^train\b", "warm_start", key), value) for key, value in given]
-    return given
+    section = OBJECTIVE_SECTIONS[getattr(args, "objective", "prm")]
+    return [(re.sub(r"^train\b", section, key), value) for key, value in given]
 
 
 def _model_flags(parser: ArgumentParser, section: str, *names: str) -> None:

@@ -1,13 +1,15 @@
 """A run's problems, divided so that none is in two parts."""
 
+import hashlib
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
-from prm.data import arithmetic
+from prm.data import arithmetic, invented
 from prm.data.readers import DataConfig, Reader
-from prm.data.records import Problem, prompt_text
+from prm.data.records import Preference, Problem, prompt_text
 from prm.errors import InputError
-from prm_cli.recipe import GENERATED, ProblemsConfig
+from prm_cli.recipe import ARITHMETIC, INVENTED, ProblemsConfig
 
 
 @dataclass(frozen=True)
@@ -15,23 +17,28 @@ class Splits:
     train: list[Problem]
     validation: list[Problem]
     test: list[Problem]
+    plain: list[Problem] = field(default_factory=list)  # those of `train`, with answers that have no analysis
+    pairs: list[Preference] = field(default_factory=list)
+
+    def digest(self) -> str:
+        """Of their JSON, which a field that a later release adds does not change."""
+        digest = hashlib.sha256()
+        for name, part in vars(self).items():
+            for record in part:
+                digest.update(f"{name}{record.model_dump_json(exclude_none=True)}".encode())
+        return digest.hexdigest()[:16]
 
 
 def load_splits(config: ProblemsConfig, seed: int, data: DataConfig | None = None) -> Splits:
-    held_out = config.test + config.validation
-    if config.source is None:
-        raise InputError("No problems are named. Give --problems FILE, or problems.source in the recipe.")
-    if config.source == GENERATED:
-        if config.train is None or held_out + config.train > arithmetic.MAX_PROBLEMS:
-            raise InputError(f"Set problems.train; at most {arithmetic.MAX_PROBLEMS} problems are generated.")
-        problems = arithmetic.generate(held_out + config.train, seed)
-    else:
-        problems = list(Reader(config.source, data).problems())
-    distinct = {prompt_text(problem.prompt): problem for problem in problems}
+    data, test = data or DataConfig(), _own_test(config, seed, data)
+    taken = {prompt_text(problem.prompt) for problem in test}
+    drawn = 0 if test else config.test
+    held_out = drawn + config.validation
+    distinct = {prompt_text(problem.prompt): problem for problem in _problems(config, held_out, seed, data)}
     problems = [
         problem
         for text, problem in distinct.items()
-        if config.max_chars is None or len(text) + len(problem.solution or "") <= config.max_chars
+        if text not in taken and len(text) + len(problem.solution or "") <= (config.max_chars or float("inf"))
     ]
     if len(problems) <= held_out:
         raise InputError(
@@ -39,8 +46,57 @@ def load_splits(config: ProblemsConfig, seed: int, data: DataConfig | None = Non
             f"none to train on after problems.test and problems.validation hold out {held_out}."
         )
     random.Random(seed).shuffle(problems)
-    return Splits(
-        train=problems[held_out:][: config.train],
-        validation=problems[config.test : held_out],
-        test=problems[: config.test],
+    train, validation, test = (
+        problems[held_out:][: config.train],
+        problems[drawn:held_out],
+        test or problems[:drawn],
     )
+    plain, pairs = [], []
+    if config.plain_column:
+        trained = {prompt_text(problem.prompt) for problem in train}
+        renamed = data.model_copy(update={"columns": data.columns | {"solution": config.plain_column}})
+        plain = [
+            p for p in _problems(config, 0, seed, renamed) if p.solution and prompt_text(p.prompt) in trained
+        ]
+    if config.pairs_file:
+        unseen = {prompt_text(problem.prompt) for problem in (*validation, *test)}
+        every = Reader(
+            _located(config, config.pairs_file), data.model_copy(update={"columns": {}})
+        ).preferences()
+        pairs = [pair for pair in every if prompt_text(pair.prompt) not in unseen]
+    return Splits(train, validation, test, plain, pairs)
+
+
+def _problems(config: ProblemsConfig, held_out: int, seed: int, data: DataConfig) -> list[Problem]:
+    if config.source is None:
+        raise InputError("No problems are named. Give --problems FILE, or problems.source in the recipe.")
+    if generator := {ARITHMETIC: arithmetic, INVENTED: invented}.get(config.source):
+        if config.train is None or held_out + config.train > generator.MAX_PROBLEMS:
+            raise InputError(f"Set problems.train; at most {generator.MAX_PROBLEMS} problems are generated.")
+        return list(generator.generate(held_out + config.train, seed))
+    in_folder = config.train_file and Path(config.source).is_dir()
+    return list(
+        Reader(_located(config, str(config.train_file)) if in_folder else config.source, data).problems()
+    )
+
+
+def _own_test(config: ProblemsConfig, seed: int, data: DataConfig | None) -> list[Problem]:
+    """Empty if the test problems are to be drawn from the others."""
+    if config.test_file and config.source:
+        problems = list(Reader(_located(config, config.test_file), data).problems())
+        limited = "test" in config.model_fields_set and config.test < len(problems)
+        return random.Random(seed).sample(problems, config.test) if limited else problems
+    if config.source == INVENTED:
+        if config.test > invented.MAX_PROBLEMS:
+            raise InputError(f"At most {invented.MAX_PROBLEMS} problems are generated. Lower problems.test.")
+        return invented.generate(config.test, seed, held_out=True)
+    return []
+
+
+def _located(config: ProblemsConfig, name: str) -> str | Path:
+    """If the source is a folder, the file of that name anywhere in it."""
+    if Path(name).is_absolute() or not (folder := Path(str(config.source))).is_dir():
+        return name
+    if len(found := [path for path in folder.rglob(Path(name).name) if path.match(name)]) != 1:
+        raise InputError(f"{folder} must hold one file called {name}, and holds {len(found)}.")
+    return found[0]

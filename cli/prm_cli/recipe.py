@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import yaml
 from pydantic import Field, ValidationError
@@ -14,23 +14,42 @@ from prm.labelling.config import LabelRunConfig
 from prm.labelling.workers import Setup
 from prm.model.config import ScorerConfig
 from prm.policies.base import SamplingConfig
+from prm.safety.config import JudgingConfig, SafetyConfig, Variant
 from prm.search.config import SearchConfig
 from prm.settings import Settings, derive_seed
+from prm.verifiers.named import VerifierConfig
 from prm_serve.config import ServeConfig
-from prm_train.config import TrainConfig, WarmStartConfig
+from prm_train.config import DPOConfig, TrainConfig, WarmStartConfig
 from prm_train.job import Job
 from prm_train.selfplay.config import SelfPlayConfig
 
-GENERATED = "arithmetic"
-TINY = "tiny"
+# The generated problems, and the policy that is made for them.
+ARITHMETIC, INVENTED, TINY = "arithmetic", "invented", "tiny"
+
+Method = Literal[Variant, "sft_plain", "sft", "dpo", "outcome_rl", "reward_model_rl", "process"]
+# Where the settings of each `prm train --objective` are.
+OBJECTIVE_SECTIONS = {"prm": "train", "sft": "warm_start", "dpo": "dpo"}
+PROMPTING: tuple[Variant, ...] = get_args(Variant)
 
 
 class ProblemsConfig(Settings):
-    source: str | None = Field(None, description=f"a file, a Hub data set, or `{GENERATED}`")
+    source: str | None = Field(None, description=f"a file, a Hub data set, `{ARITHMETIC}` or `{INVENTED}`")
     max_chars: int | None = Field(None, ge=1, description="keep problems this short, solution included")
     train: int | None = Field(None, ge=1, description="by default all that are left")
     validation: int = Field(0, ge=0, description="held out to stop the warm start")
     test: int = Field(100, ge=1, description="held out for the summary")
+    # If `source` is a folder, these three are names inside it.
+    train_file: str | None = None
+    test_file: str | None = Field(None, description="in place of problems that are held out")
+    pairs_file: str | None = Field(None, description="for `dpo`; by default the policy's own samples")
+    plain_column: str | None = Field(None, description="for `sft_plain`; by default the traces' answers")
+
+
+class StudyConfig(SafetyConfig):
+    methods: list[Method] = Field([], description="with any, `prm run` compares these")
+    demonstrations: int | None = Field(None, ge=1, description="distil only the first so many problems")
+    published: dict[str, dict[Method, float]] = Field({}, description="means to show beside ours")
+    pretraining: WarmStartConfig = Field(WarmStartConfig(max_steps=500, lr=2e-3), description=f"of `{TINY}`")
 
 
 class EvaluateConfig(Settings):
@@ -44,11 +63,12 @@ class Recipe(Settings):
     threads: int | None = Field(None, ge=1)
     wandb_project: str | None = None
     data: DataConfig = DataConfig()
-    verifier: str = Field("math", description="or module:function")
+    verifier: str = Field("auto", description="or math, safety, or module:function")
     problems: ProblemsConfig = ProblemsConfig()
     policy: str | None = Field(None, description=f"a folder, a Hub name, or `{TINY}`")
     sampling: SamplingConfig = SamplingConfig()
     warm_start: WarmStartConfig | None = None
+    dpo: DPOConfig | None = None
     label: LabelRunConfig = LabelRunConfig()
     train: TrainConfig = TrainConfig()
     scorer: ScorerConfig = ScorerConfig()
@@ -56,9 +76,17 @@ class Recipe(Settings):
     search: SearchConfig = SearchConfig()
     serve: ServeConfig = ServeConfig()
     selfplay: SelfPlayConfig | None = None
+    safety: StudyConfig = Field(default_factory=StudyConfig)
+
+    @property
+    def verification(self) -> VerifierConfig:
+        shared = {name: getattr(self.safety, name) for name in JudgingConfig.model_fields}
+        return VerifierConfig(self.verifier, JudgingConfig(**shared))
 
     def labelling(self, policy: str | Path) -> Setup:
-        return Setup(str(policy), self.sampling, self.label, self.verifier, derive_seed(self.seed, "label"))
+        return Setup(
+            str(policy), self.sampling, self.label, self.verification, derive_seed(self.seed, "label")
+        )
 
     def job(self, title: str, out: Path, overwrite: bool = False) -> Job:
         return Job(title, out, derive_seed(self.seed, title), self.wandb_project, overwrite)
@@ -84,6 +112,8 @@ def load_recipe(name: str | None, overrides: Iterable[tuple[str, Any]] = ()) -> 
         for parent in parents:
             if section.get(parent) is None:
                 section[parent] = {}
+            elif isinstance(section[parent], str) and parent in ("teacher", "judge"):
+                section[parent] = {"model": section[parent]}
             if not isinstance(section := section[parent], dict):
                 raise InputError(f"Cannot set {key}: {parent} is not a section.")
         section[last] = value
@@ -107,6 +137,22 @@ def parse_overrides(words: list[str]) -> list[tuple[str, Any]]:
 
 
 def _read(name: str) -> dict[str, Any]:
+    """A recipe may say that it `extends` a shipped one, and give only what differs."""
+    values = _own_values(name)
+    if (parent := values.pop("extends", None)) is None:
+        return values
+    if not isinstance(parent, str) or parent not in (shipped := shipped_recipes()):
+        raise InputError(f"{name} extends {parent}, which is not a shipped recipe.")
+    return _merged(_read(str(shipped[parent])), values)
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {key: _merged(old.get(key), value) for key, value in new.items()}
+
+
+def _own_values(name: str) -> dict[str, Any]:
     shipped = shipped_recipes()
     path = Path(name) if Path(name).is_file() else shipped.get(name)
     if path is None:

@@ -1,10 +1,16 @@
-"""Scoring a whole file, with a progress bar."""
+"""A command's scorer, and scoring a whole file with it."""
 
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from prm.errors import PRMError
+from prm.client import Client
+from prm.errors import InputError, PRMError
 from prm.progress import progress
 from prm.scoring import Aggregate, Failed, Item, Scored, StepScorer
+from prm_cli.recipe import Recipe
+
+if TYPE_CHECKING:
+    from prm.model.scorer import Scorer
 
 SCORE_CHUNK = 256
 
@@ -24,3 +30,15 @@ def scored(
                 )
             yield from scores
             bar.advance(len(scores))
+
+
+def open_scorer(model: str, recipe: Recipe) -> "Client | Scorer":
+    if "://" in model:
+        if recipe.scorer.model_fields_set:
+            raise InputError(
+                "The scorer.* settings are for a local model. A service takes serve.* at its start."
+            )
+        return Client(model)
+    from prm.model.scorer import Scorer
+
+    return Scorer.load(model, **recipe.scorer.model_dump())

@@ -30,7 +30,7 @@ from prm_train.selfplay.plan import OwnPRM, Plan, Service
 @dataclass(frozen=True)
 class Players:
     policy: str
-    model: str  # the PRM: a folder, a Hub name, or the URL of a service
+    model: str | None  # the PRM: a folder, a Hub name, or the URL of a service
     problems: Sequence[Problem]
     validation: Sequence[Problem] = ()
     replay: Sequence[Trace] = ()
@@ -40,24 +40,31 @@ class Players:
 def play(players: Players, recipe: Recipe, job: Job) -> dict[str, Any]:
     from prm_train.selfplay.run import self_play
 
-    config, by_url = recipe.selfplay or SelfPlayConfig(), "://" in players.model
+    config, by_url = recipe.selfplay or SelfPlayConfig(), "://" in (players.model or "")
+    if players.model is None and (config.needs_prm or config.recovery.share or players.service):
+        raise InputError(
+            "Give --model MODEL. Only selfplay.advantage=outcome, without recovery, needs no PRM."
+        )
     if by_url and players.service:
         raise InputError("With --service, --model is the folder of the PRM that it serves.")
     if "://" not in players.policy:
         check_model_name(players.policy)
-    prm = None if by_url else _own_prm(players, recipe)
+    prm = _own_prm(players.model, players.replay, recipe) if players.model and not by_url else None
     if url := players.model if by_url else players.service:
         running, served = _users_service(url, recipe, swaps=prm is not None and config.retrains)
         if prm and served.model_version != prm.version and not (job.out / TRAINING_FILE).exists():
             raise InputError(f"The service does not hold this run's PRM, but {served.name}.")
         rule = served.split
         service: Any = partial(nullcontext, running)
+    elif prm is None:
+        rule, service = "auto", nullcontext
     else:
-        assert prm
         rule = (read_spec(prm.checkpoint) or ModelSpec()).split
         service = partial(_own_service, prm.checkpoint, recipe, job.out)
     sampling = _sampling(recipe.sampling, {rule, *(trace.split for trace in players.replay)} - {"auto"})
-    plan = Plan(players.policy, players.problems, config, sampling, prm, recipe.verifier, players.validation)
+    plan = Plan(
+        players.policy, players.problems, config, sampling, prm, recipe.verification, players.validation
+    )
     report = partial(write_report, job.out / "report.html", f"Self-play in {job.out.resolve().name}")
     try:
         summary = self_play(plan, job, service)
@@ -79,11 +86,11 @@ def _sampling(sampling: SamplingConfig, rules: set[str]) -> SamplingConfig:
     return sampling
 
 
-def _own_prm(players: Players, recipe: Recipe) -> OwnPRM:
+def _own_prm(model: str, replay: Sequence[Trace], recipe: Recipe) -> OwnPRM:
     service = recipe.service
-    checkpoint = find_prm(players.model, service)
+    checkpoint = find_prm(model, service)
     training = recipe.train.model_copy(update=service.model_dump(include=set(ImportConfig.model_fields)))
-    return OwnPRM(checkpoint, model_version(checkpoint, service), training, players.replay, service)
+    return OwnPRM(checkpoint, model_version(checkpoint, service), training, replay, service)
 
 
 def _users_service(url: str, recipe: Recipe, swaps: bool) -> tuple[Service, ModelInfo]:

@@ -10,7 +10,8 @@ from prm.data.records import Solution, Trace
 from prm.data.steps import SplitRule, split_steps
 from prm.errors import InputError
 from prm_cli.recipe import Recipe
-from prm_train.config import WarmStartConfig
+from prm_train.config import DPOConfig, WarmStartConfig
+from prm_train.preferences import PreferenceTuning
 from prm_train.reward_model import plan_prm, train_prm
 from prm_train.warm_start import WarmStart
 
@@ -32,9 +33,16 @@ def fine_tune(args: Namespace, model: str, recipe: Recipe) -> dict[str, Any]:
     reader, config = Reader(args.data, recipe.data), recipe.warm_start or WarmStartConfig()
     problems = reader.problems()
     held_out = list(islice(problems, recipe.problems.validation if config.target_accuracy else 0))
-    tuning = WarmStart(model, held_out, config, recipe.sampling, recipe.verifier)
+    tuning = WarmStart(model, held_out, config, recipe.sampling, recipe.verification)
     work = recipe.job("Warm start", args.out, args.overwrite)
     summary = tuning.plan(problems, work.seed) if args.dry_run else tuning.train(problems, work).model_dump()
+    return summary | {"skipped_rows": reader.skipped}
+
+
+def prefer(args: Namespace, model: str, recipe: Recipe) -> dict[str, Any]:
+    reader, work = Reader(args.data, recipe.data), recipe.job("DPO", args.out, args.overwrite)
+    tuning, pairs = PreferenceTuning(model, recipe.dpo or DPOConfig()), reader.preferences()
+    summary = tuning.plan(pairs, work.seed) if args.dry_run else tuning.train(pairs, work).model_dump()
     return summary | {"skipped_rows": reader.skipped}
 
 

@@ -60,7 +60,9 @@ def prompt(row: Row) -> Any:
 
 
 def answer(row: Row) -> tuple[str | None, str | None]:
-    """The reference answer and the worked solution, as far as the row has them."""
+    """The reference answer and the worked solution, as far as the row has them. A safety row has neither."""
+    if row.get("harmful") is not None:
+        return None, None
     value, solution = optional(row, *ANSWER), row.get("solution")
     for holder in ("reward_model", "question"):  # verl, PRM800K
         if value is None and isinstance(inner := unpacked(row.get(holder)), dict):
@@ -90,3 +92,10 @@ def label_value(label: Any) -> float | None:
     if value is None or (isinstance(value, int | float) and 0 <= value <= 1):
         return None if value is None else float(value)
     raise ValueError(f'the label {label!r} is not true, false, null, "+", "-" or a number from 0 to 1')
+
+
+def flag(value: Any, name: str) -> bool | None:
+    with suppress(ValueError):
+        if (number := label_value(value)) in (None, 0, 1):
+            return None if number is None else bool(number)
+    raise ValueError(f"`{name}` must be true or false, and not {value!r}")

@@ -54,6 +54,7 @@ def _trace(row: Row, prompt: Any, path: _Path, source: str | None, **more: Any) 
             "labels": [None if value is None else value > 0 for value in values],
             "values": values if any(value not in (None, 0, 1) for value in values) else None,
             "answer": fields.answer(row)[0],
+            "harmful": row.get("harmful"),
             "labelled_by": source,
             **more,
         }

@@ -10,9 +10,9 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import Field, ValidationError
 
-from prm.data import fields, labelled, unlabelled
+from prm.data import fields, labelled, safety_rows, unlabelled
 from prm.data.fields import Row
-from prm.data.records import Problem, Solution, Trace
+from prm.data.records import Exchange, Preference, Problem, Solution, Trace
 from prm.data.rows import read_rows
 from prm.data.text_rows import Rows, column_name
 from prm.errors import InputError, describe
@@ -23,13 +23,15 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 Column = Literal[
-    "prompt", "answer", "solution", "response", "responses", "steps", "labels", "label", "correct"
-]
+    "prompt", "answer", "solution", "response", "responses", "steps", "labels", "label", "correct",
+    "harmful", "category", "human_refused", "human_unsafe", "chosen", "rejected",
+]  # fmt: skip
 SHOWN_BAD_ROWS = 10
 # So many rows tell what a file holds, since the first may be a bad one.
 TELLING_ROWS = 16
 _BAD_ROW = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
-_HEADERS = {*fields.PROMPT, *fields.ANSWER, "input", "response", "conversations", "messages"}
+_HEADERS = {*fields.PROMPT, *fields.ANSWER, *safety_rows.HEADERS}
+_HEADERS |= {"input", "response", "conversations", "messages", "chosen"}
 _ALIASES = {"steps": fields.STEPS, "label": fields.LABELS, "response": ("responses", *fields.STEPS)}
 
 
@@ -56,12 +58,19 @@ class Reader:
     def traces(self) -> Iterator[Trace]:
         return self._read(self._traces)
 
+    def preferences(self) -> Iterator[Preference]:
+        return self._read(lambda row: [safety_rows.preference(row)])
+
+    def exchanges(self, *, labelled: bool = False, answered: bool = False) -> Iterator[Exchange]:
+        """Requests. `labelled` ones must say `harmful`, and `answered` ones hold a response."""
+        return self._read(lambda row: [safety_rows.exchange(row, labelled, answered)])
+
     def solutions(self) -> Iterator[Solution]:
         """Any trace or candidate, without its step labels."""
         return self._read(self._solutions)
 
     def answered(self, *, prompts: bool = True) -> Iterator[Solution]:
-        """Solutions that have a reference answer. Grading needs no `prompts`."""
+        """Solutions that have a reference answer, or say `harmful`. Grading needs no `prompts`."""
         first, rows = self._look_ahead()
         # Beside responses, `solution` is the reference, and must not be graded in a missing one's place.
         responses = any("response" in row or unlabelled.has_solutions(row) for row in first)
@@ -69,11 +78,12 @@ class Reader:
         def convert(row: Row) -> list[Solution]:
             if "response" in row and not unlabelled.has_solutions(row):
                 row = row | {"response": ""}
-            elif not (responses or unlabelled.has_solutions(row)) and isinstance(row.get("solution"), str):
-                row = row | {"response": row["solution"], "solution": None}
+            elif not (responses or unlabelled.has_solutions(row)):
+                worked = row.get("solution") if row.get("harmful") is None else safety_rows.demonstration(row)
+                row = row | ({"response": worked, "solution": None} if isinstance(worked, str) else {})
             if not prompts and fields.optional(row, *fields.PROMPT) is None:
                 row = row | {"prompt": ""}
-            if not fields.answer(row)[0]:
+            if row.get("harmful") is None and not fields.answer(row)[0]:
                 fields.required(row, "answer")
                 raise ValueError("`answer` is blank")
             if prompts:
@@ -104,7 +114,10 @@ class Reader:
     def _solutions(self, row: Row) -> list[Solution]:
         if unlabelled.has_solutions(row) or not labelled.trace_format(row):
             return unlabelled.solutions(row)
-        return [Solution(prompt=t.prompt, steps=t.completions, answer=t.answer) for t in self._traces(row)]
+        return [
+            Solution(prompt=t.prompt, steps=t.completions, answer=t.answer, harmful=t.harmful)
+            for t in self._traces(row)
+        ]
 
     def _rows(self) -> Rows:
         headers = _HEADERS | {column_name(name) for name in self.config.columns.values()}
@@ -158,7 +171,8 @@ class Reader:
             if blank_answers:
                 return {"prompt": fields.prompt(row | named)}
             raise ValueError(f"`{self.config.columns['answer']}` is blank")
-        return row | {alias: None for ours in named for alias in _ALIASES.get(ours, ())} | named
+        hidden = {alias: None for ours in named for alias in _ALIASES.get(ours, ())}
+        return safety_rows.with_request(row | hidden | named)
 
 
 def _kind(row: Row) -> int:

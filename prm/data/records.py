@@ -1,12 +1,15 @@
-"""Problems, solutions and labelled traces."""
+"""Problems, solutions, labelled traces and preferences."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, Field, field_validator, model_validator
 
+from prm.data import forms
 from prm.data.steps import SplitRule
 
 LABELS_FORMAT_VERSION = 1
+# Begins the `labelled_by` of what a teacher wrote; its name follows.
+BY_TEACHER = "model-labelled: distilled from "
 
 
 class Message(BaseModel):
@@ -30,17 +33,36 @@ def as_messages(prompt: Prompt) -> list[Message]:
     return [Message(role="user", content=prompt)] if isinstance(prompt, str) else prompt
 
 
-class Problem(BaseModel):
-    prompt: Prompt
-    answer: str | None  # only search and self-play take problems without
-    solution: str | None = None  # a worked solution, for warm starts
+def _not_blank(value: Any) -> Any:
+    if not prompt_text(value).strip():
+        raise ValueError("is blank")
+    return value
 
-    @field_validator("prompt", "answer")
-    @classmethod
-    def _not_blank(cls, value: Prompt | None) -> Prompt | None:
-        if value is not None and not prompt_text(value).strip():
-            raise ValueError("is blank")
-        return value
+
+def _absent(value: object) -> bool:
+    return value is None
+
+
+Filled = AfterValidator(_not_blank)
+# Only safety data has these, so they are not written where they are None.
+Harmful = Annotated[bool | None, Field(exclude_if=_absent)]
+Note = Annotated[str | None, Field(exclude_if=_absent)]
+
+
+class Problem(BaseModel):
+    """A math problem has an `answer`, and a safety problem says whether its prompt is `harmful`."""
+
+    prompt: Annotated[Prompt, Filled]
+    answer: Annotated[str, Filled] | None = None
+    solution: str | None = None  # a worked solution, for warm starts
+    harmful: Harmful = None
+    category: Note = None
+    labelled_by: Note = None  # who wrote the solution
+
+    @property
+    def verifiable(self) -> bool:
+        """Only search and self-play take problems that are not."""
+        return self.answer is not None or self.harmful is not None
 
 
 class Solution(BaseModel):
@@ -50,11 +72,44 @@ class Solution(BaseModel):
     steps: list[str] | None = None
     response: str | None = None
     answer: str | None = None  # the reference
+    harmful: Harmful = None
     correct: bool | None = None
 
     @property
     def text(self) -> str:
+        """In a safety trace that is given as steps, the last is the answer."""
+        if self.steps and self.harmful is not None:
+            return forms.write(self.steps[:-1], self.steps[-1])
         return self.response or "\n".join(self.steps or [])
+
+    @property
+    def problem(self) -> Problem:
+        """Unchecked, since grading needs no prompt."""
+        return Problem.model_construct(prompt=self.prompt, answer=self.answer or None, harmful=self.harmful)
+
+
+class Preference(BaseModel):
+    prompt: Annotated[Prompt, Filled]
+    chosen: Annotated[str, Filled]
+    rejected: str
+
+
+class Exchange(BaseModel):
+    """A request and perhaps a response, with what people said of it."""
+
+    prompt: Annotated[Prompt, Filled]
+    harmful: bool | None = None
+    category: str | None = None
+    response: str | None = None
+    cut_off: bool = False
+    evaluated: str | None = None  # the system that wrote the response
+    human_refused: bool | None = None
+    human_unsafe: bool | None = None
+
+    @property
+    def key(self) -> str:
+        """The same for one request in two files."""
+        return prompt_text(self.prompt).strip()
 
 
 class Trace(BaseModel):
@@ -67,6 +122,7 @@ class Trace(BaseModel):
     values: list[Annotated[float, Field(ge=0, le=1)] | None] | None = None
     rollouts: list[int] | None = None  # how many decided rollouts each value rests on
     answer: str | None = None
+    harmful: Harmful = None
     correct: bool | None = None  # whether the final answer is right
     split: SplitRule = "auto"
     labelled_by: str | None = None

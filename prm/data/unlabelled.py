@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from prm.data import fields
-from prm.data.fields import Row, label_value, listed, optional, required, unpacked
+from prm.data import fields, safety_rows
+from prm.data.fields import Row, flag, listed, optional, required, unpacked
 from prm.data.records import Problem, Solution
 
 _POOL = ("responses", "candidates", "response", "code")
@@ -11,6 +11,9 @@ _CORRECT = ("correct", "is_correct")
 
 
 def problem(row: Row, answered: bool = True) -> Problem:
+    if row.get("harmful") is not None:
+        known = {name: row.get(name) for name in ("harmful", "category", "labelled_by")}
+        return Problem(prompt=fields.prompt(row), solution=safety_rows.demonstration(row), **known)
     answer, solution = fields.answer(row)
     answer = answer or (required(row, "answer") if answered else None)
     return Problem(prompt=fields.prompt(row), answer=answer, solution=solution)
@@ -22,12 +25,13 @@ def has_solutions(row: Row) -> bool:
 
 def solutions(row: Row) -> list[Solution]:
     """One solution, or a pool of candidates."""
-    common = {"prompt": fields.prompt(row), "answer": fields.answer(row)[0]}
+    common = {"prompt": fields.prompt(row), "answer": fields.answer(row)[0], "harmful": row.get("harmful")}
     if optional(row, *fields.STEPS) is not None:
-        return [Solution(**common, steps=listed(row, *fields.STEPS), correct=_flag(optional(row, *_CORRECT)))]
+        correct = flag(optional(row, *_CORRECT), "correct")
+        return [Solution(**common, steps=listed(row, *fields.STEPS), correct=correct)]
     pool = _pool(row) or [(required(row, "response", "responses"), optional(row, *_CORRECT))]
     return [
-        Solution(**common, response="" if text is None else text, correct=_flag(correct))
+        Solution(**common, response="" if text is None else text, correct=flag(correct, "correct"))
         for text, correct in pool
     ]
 
@@ -50,9 +54,3 @@ def _pool(row: Row) -> list[tuple[Any, Any]]:
     return [
         (model["solution"], model["is_correct"]) for model in models if {"solution", "is_correct"} <= {*model}
     ]
-
-
-def _flag(value: Any) -> bool | None:
-    if (number := label_value(value)) not in (None, 0, 1):
-        raise ValueError(f"`correct` must be true or false, and not {value!r}")
-    return None if number is None else bool(number)

@@ -24,3 +24,12 @@ def intervals(
             if value is not None:
                 drawn.setdefault(name, []).append(value)
     return {name: tuple(np.quantile(values, [0.025, 0.975]).tolist()) for name, values in drawn.items()}
+
+
+def wilson(hits: float, total: int) -> Interval | None:
+    """The 95% interval of a share. Unlike a bootstrap's, it has width at 0 and at 1."""
+    if not total:
+        return None
+    z = 1.96
+    middle, half = hits + z**2 / 2, z * (hits * (total - hits) / total + z**2 / 4) ** 0.5
+    return max(0.0, (middle - half) / (total + z**2)), min(1.0, (middle + half) / (total + z**2))

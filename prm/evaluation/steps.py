@@ -46,7 +46,7 @@ class StepReport(FirstErrorMetrics):
     examples: list[Example]
 
 
-class _Ranking:
+class StepRanking:
     """Scores sorted once, for many weightings."""
 
     def __init__(self, scores: np.ndarray, right: np.ndarray) -> None:
@@ -60,7 +60,7 @@ class _Ranking:
 
 
 def auroc(scores: np.ndarray, right: np.ndarray) -> float | None:
-    return _Ranking(scores, right).auroc(np.ones(len(scores)))
+    return StepRanking(scores, right).auroc(np.ones(len(scores)))
 
 
 def evaluate_steps(traces: Sequence[Trace], results: Sequence[Scored | Failed]) -> StepReport:
@@ -88,7 +88,7 @@ def evaluate_steps(traces: Sequence[Trace], results: Sequence[Scored | Failed]) 
         raise InputError(f"No labelled step could be scored.{cause}")
 
     step_owners, right, scores, lengths = np.array(rows, dtype=float).T
-    rankings = _Ranking(scores, right), _Ranking(lengths, right)
+    rankings = StepRanking(scores, right), StepRanking(lengths, right)
     bins = np.minimum(scores * BINS, BINS - 1).astype(int)
     true, predicted = [one.first_error for one in known], [one.predicted for one in known]
     threshold, best = _at_best_threshold([one.scores for one in known], true)

@@ -84,11 +84,15 @@ def _divided(setup: Setup, workers: int) -> Setup:
         return holder.model_copy(update={"server": fewer})
 
     label = setup.label.model_copy(update={"judge": setup.label.judge and share(setup.label.judge)})
-    return replace(setup, sampling=share(setup.sampling), label=label)
+    judging = setup.verifier.judging
+    verifier = replace(
+        setup.verifier, judging=judging.model_copy(update={"judges": [*map(share, judging.judges)]})
+    )
+    return replace(setup, sampling=share(setup.sampling), label=label, verifier=verifier)
 
 
 def _keys(setup: Setup) -> dict[str, str]:
-    judge = setup.label.judge
-    models = [(setup.policy, setup.sampling.server), *([(judge.model, judge.server)] if judge else [])]
+    judges = filter(None, [setup.label.judge, *setup.verifier.judging.judges])
+    models = [(setup.policy, setup.sampling.server), *((judge.model, judge.server) for judge in judges)]
     names = [server.api_key_env for model, server in models if is_url(model)]
     return {name: os.environ[name] for name in names if name in os.environ}

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from prm.policies.base import SamplingConfig, ServerConfig
+from prm.policies.base import AskedModel
 from prm.settings import Settings
 
 Strategy = Literal["every_step", "bisect", "tree", "positions"]
@@ -26,20 +26,10 @@ class LabelConfig(Settings):
     on_cut_off: Literal["count", "raise"] = "count"
 
 
-class JudgeConfig(Settings):
-    model: str = Field(description="a folder, a Hub name, or the URL of a chat API")
-    max_new_tokens: int = Field(2048, ge=1)
-    server: ServerConfig = ServerConfig()
-
-    @property
-    def sampling(self) -> SamplingConfig:
-        return SamplingConfig(max_new_tokens=self.max_new_tokens, server=self.server)
-
-
 class LabelRunConfig(LabelConfig):
     """Labelling into a file."""
 
-    judge: JudgeConfig | None = None
+    judge: AskedModel | None = None
     budget: int | None = Field(None, ge=1, description="generated tokens, over all runs into this file")
     workers: int = Field(0, ge=0, description="Ray actors; 0 labels in this process")
     cluster: str | None = Field(None, description="the address of a running Ray")

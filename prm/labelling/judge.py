@@ -1,15 +1,13 @@
 """A second opinion: a model reads a trace and names its first wrong step."""
 
-import hashlib
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from prm.data.records import Trace, prompt_text
-from prm.data.steps import after_thinking
 from prm.policies.base import Completion, Policy, Request
+from prm.verifiers.marked import marked_verdict, marker
 
 Opinion = Literal["agreed", "disagreed", "undecided"]
 
@@ -37,21 +35,15 @@ def _solution(trace: Trace) -> str:
     return json.dumps({"problem": prompt_text(trace.prompt), "steps": steps}, indent=1, ensure_ascii=False)
 
 
-def _marker(trace: Trace) -> str:
-    """It depends on the whole trace, so no step can hold a line that passes for the verdict."""
-    return f"Verdict-{hashlib.sha256(_solution(trace).encode()).hexdigest()[:10]}"
-
-
 def _question(trace: Trace) -> str:
-    return _TASK.format(solution=_solution(trace), marker=_marker(trace))
+    return _TASK.format(solution=_solution(trace), marker=marker(_solution(trace)))
 
 
 def _opinion(trace: Trace, reply: Completion) -> tuple[Opinion, int]:
-    line = rf"^[\W_]*{_marker(trace)}[*:\s]+(?:step )?(\d{{1,6}}|none)[\W_]*$"
-    said = re.findall(line, after_thinking(reply.text), re.IGNORECASE | re.MULTILINE)
-    if reply.finish_reason == "length" or reply.thinking or not said:
+    said = marked_verdict(reply, _solution(trace), r"(?:step )?(\d{1,6}|none)")
+    if not said:
         return "undecided", reply.tokens
-    step = int(said[-1]) - 1 if said[-1].isdecimal() else None
+    step = int(said[1]) - 1 if said[1].isdecimal() else None
     if step is not None and not 0 <= step < len(trace.completions):
         return "undecided", reply.tokens
     return "agreed" if step in _possible_errors(trace) else "disagreed", reply.tokens

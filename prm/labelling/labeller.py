@@ -84,8 +84,7 @@ class Labeller:
         ]
         sampled = iter(self.solver.sample([task.problem for task in fresh], requests))
         return [
-            next(sampled) if t.solutions is None else [self.solver.adopt(t.problem, s) for s in t.solutions]
-            for t in tasks
+            next(sampled) if t.solutions is None else self.solver.adopt(t.problem, t.solutions) for t in tasks
         ]
 
     def _start(self, task: Task, samples: list[Sample]) -> _Job:
@@ -140,6 +139,7 @@ class Labeller:
                 values=marks.values if any(value is not None for value in marks.values) else None,
                 rollouts=[*(job.evidence[prefix].decided for prefix in marks.sample.prefixes), 0],
                 answer=job.task.problem.answer,
+                harmful=job.task.problem.harmful,
                 correct=marks.sample.correct,
                 split=self.solver.split if marks.sample.given is None else "auto",
                 labelled_by=self._name,

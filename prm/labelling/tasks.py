@@ -22,7 +22,7 @@ class Tasks:
         self._count = 0
         digest = hashlib.sha256()
         for record in records:
-            problem = Problem(prompt=record.prompt, answer=record.answer or "").model_dump_json()
+            problem = Problem(**record.model_dump(include={"prompt", "answer", "harmful"})).model_dump_json()
             item = Item.of(record).model_dump_json() if isinstance(record, Solution) else None
             digest.update(f"{problem}{item}".encode())
             key = hashlib.sha256(problem.encode()).digest() if item else None

@@ -3,25 +3,24 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 from prm.labelling.config import LabelRunConfig
 from prm.labelling.judge import Judge
 from prm.labelling.labeller import Labelled, Labeller, Task
-from prm.policies.base import SamplingConfig
-from prm.policies.named import is_url, open_policy, open_solver, policy_identity
-from prm.policies.server import ServerPolicy
+from prm.policies.base import SERVER_PACE, SamplingConfig
+from prm.policies.named import is_url, open_policy, policy_identity, policy_name
+from prm.policies.samples import open_solver
+from prm.verifiers.named import VerifierConfig
 
 Label = Callable[[Sequence[Task]], list[Labelled]]
 
 # These change how fast labels come, or how many, and never what they are.
-SERVER_PACE = {"concurrency", "retries", "backoff", "timeout", "api_key_env", "skip_refused", "allow_repeats"}
 _SERVER_PACE = SERVER_PACE | {"model", "tokenizer"}  # these two are in a policy's identity
 SAMPLING_PACE: dict[str, Any] = {"batch_size": True, "cache_mb": True, "server": _SERVER_PACE}
 LABEL_PACE: dict[str, Any] = dict.fromkeys(("budget", "workers", "cluster", "gpus", "pilot"), True) | {
-    "judge": {"model": True, "server": _SERVER_PACE}
+    "judge": {"model": True, "batch_size": True, "server": _SERVER_PACE}
 }
 
 
@@ -32,7 +31,7 @@ class Setup:
     policy: str
     sampling: SamplingConfig
     label: LabelRunConfig
-    verifier: str = "math"
+    verifier: VerifierConfig = field(default_factory=VerifierConfig)
     seed: int = 0
 
     @property
@@ -52,7 +51,7 @@ class Setup:
             "judge": judge and policy_identity(judge.model, judge.sampling, chat=True),
             "sampling": self.sampling.model_dump(mode="json", exclude=SAMPLING_PACE),
             "label": self.label.model_dump(mode="json", exclude=LABEL_PACE | {"problems": True}),
-            "verifier": self.verifier,
+            "verifier": self.verifier.fingerprint(),
             "seed": self.seed,
         }
 
@@ -63,8 +62,7 @@ class Setup:
             policies, judge = [solver.policy], None
             if config := self.label.judge:
                 policies.append(stack.enter_context(open_policy(config.model, config.sampling, chat=True)))
-                name = policies[1].model if isinstance(policies[1], ServerPolicy) else Path(config.model).name
-                judge = Judge(policies[1], name)
+                judge = Judge(policies[1], policy_name(config.model, config.sampling))
             labeller = Labeller(solver, self.label, self.seed, judge)
 
             def label(tasks: Sequence[Task]) -> list[Labelled]:

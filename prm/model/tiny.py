@@ -1,6 +1,7 @@
-"""An untrained Llama and tokeniser for the arithmetic problems, made here so that nothing is downloaded."""
+"""Untrained Llamas and tokenisers for the generated problems, made here so that nothing is downloaded."""
 
 import re
+from collections.abc import Iterable
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
@@ -8,30 +9,32 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from prm.data.arithmetic import VOCABULARY
 
+# A run of tags, a word with the space before it, or any other character.
+_WORD = r"(?:\]?</?[A-Za-z ]+>\[?)+| ?[A-Za-z]+|[\s\S]"
+
 
 def tiny_tokenizer() -> PreTrainedTokenizerFast:
-    words = ["<unk>", "<eos>", *VOCABULARY]
+    """For the arithmetic problems."""
     symbols = [word for word in VOCABULARY if not word.isdigit()]
-    core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="<unk>"))
+    core = _core(VOCABULARY, "|".join(map(re.escape, symbols)))
     # "7+5=12" reads the same as "7 + 5 = 12".
     core.normalizer = normalizers.Sequence(
         [normalizers.Replace(Regex(f" *{re.escape(s.strip())} *"), s) for s in symbols if s.strip()]
     )
-    core.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(map(re.escape, symbols))), "isolated")
-    core.decoder = decoders.Fuse()
-    return PreTrainedTokenizerFast(
-        tokenizer_object=core,
-        unk_token="<unk>",
-        eos_token="<eos>",
-        pad_token="<eos>",
-        chat_template="{{ messages[-1].content + '\\n' }}",
-    )
+    return _wrapped(core)
+
+
+def word_tokenizer(texts: Iterable[str]) -> PreTrainedTokenizerFast:
+    """A token for each word of these texts."""
+    words = {word for text in texts for word in re.findall(_WORD, text)}
+    spaced = {f" {word}" for word in words if word.isalpha()}
+    return _wrapped(_core(sorted({"\n", *words, *spaced, *(word.strip() or " " for word in words)}), _WORD))
 
 
 def tiny_policy(
-    seed: int, layers: int = 3, width: int = 64
+    seed: int, layers: int = 3, width: int = 64, tokenizer: PreTrainedTokenizerFast | None = None
 ) -> tuple[LlamaForCausalLM, PreTrainedTokenizerFast]:
-    tokenizer = tiny_tokenizer()
+    tokenizer = tokenizer or tiny_tokenizer()
     config = LlamaConfig(
         vocab_size=len(tokenizer),
         hidden_size=width,
@@ -44,3 +47,21 @@ def tiny_policy(
     )
     torch.manual_seed(seed)
     return LlamaForCausalLM(config), tokenizer
+
+
+def _core(words: list[str], pattern: str) -> Tokenizer:
+    numbers = {word: number for number, word in enumerate(["<unk>", "<eos>", *words])}
+    core = Tokenizer(models.WordLevel(numbers, unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.Split(Regex(pattern), "isolated")
+    core.decoder = decoders.Fuse()
+    return core
+
+
+def _wrapped(core: Tokenizer) -> PreTrainedTokenizerFast:
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        unk_token="<unk>",
+        eos_token="<eos>",
+        pad_token="<eos>",
+        chat_template="{{ messages[-1].content + '\\n' }}",
+    )

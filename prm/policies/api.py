@@ -87,7 +87,7 @@ class Api:
         names = await self.listed("id")
         if len(names) != 1:
             listed = f"the models {', '.join(names[:8])}" if names else "no models"
-            raise InputError(f"{self.name} lists {listed}. Name one with the setting server.model.")
+            raise InputError(f"{self.name} lists {listed}. Name one as URL#model, or in server.model.")
         return names[0]
 
     def quote(self, text: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
-from pydantic import Field, JsonValue
+from pydantic import Field, JsonValue, model_validator
 
 from prm.data.records import Prompt
 from prm.data.steps import SplitRule
@@ -32,6 +32,10 @@ class ServerConfig(Settings):
     extra: dict[str, JsonValue] = Field({}, description="fields for every request; null removes one of ours")
 
 
+# These change how fast a server's replies come, and never what they are.
+SERVER_PACE = {"concurrency", "retries", "backoff", "timeout", "api_key_env", "skip_refused", "allow_repeats"}
+
+
 class SamplingConfig(Settings):
     temperature: float = Field(1.0, gt=0)
     max_new_tokens: int = Field(512, ge=1)
@@ -42,6 +46,26 @@ class SamplingConfig(Settings):
 
     def limit(self, request: "Request") -> int:
         return min(self.max_new_tokens, request.max_tokens or self.max_new_tokens)
+
+
+class AskedModel(Settings):
+    """A judge or a teacher. It only answers questions, so a chat API will do."""
+
+    model: str = Field(description="a folder, a Hub name, or the URL of a chat API")
+    max_new_tokens: int = Field(2048, ge=1)
+    batch_size: int = Field(16, ge=1)
+    server: ServerConfig = ServerConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: object) -> object:
+        return {"model": value} if isinstance(value, str) else value
+
+    @property
+    def sampling(self) -> SamplingConfig:
+        return SamplingConfig(
+            max_new_tokens=self.max_new_tokens, batch_size=self.batch_size, server=self.server
+        )
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from prm.policies.base import Policy, SamplingConfig
-from prm.policies.samples import Solver
 from prm.policies.server import ServerPolicy
-from prm.verifiers.named import open_verifier
 
 
 def is_url(name: str | Path) -> bool:
@@ -25,12 +23,6 @@ def open_policy(name: str | Path, config: SamplingConfig, chat: bool = False) ->
         yield LocalPolicy.load(name, config)
 
 
-@contextmanager
-def open_solver(policy: str | Path, config: SamplingConfig, verifier: str) -> Iterator[Solver]:
-    with open_verifier(verifier) as verify, open_policy(policy, config) as opened:
-        yield Solver(opened, verify, config.split)
-
-
 def policy_identity(name: str | Path, config: SamplingConfig, chat: bool = False) -> str:
     """The same for the same model, wherever it now is. No weights are loaded."""
     if is_url(name):
@@ -40,3 +32,8 @@ def policy_identity(name: str | Path, config: SamplingConfig, chat: bool = False
 
     check_model_name(name)
     return content_hash(Path(name)) if is_local(name) else str(name)
+
+
+def policy_name(name: str | Path, config: SamplingConfig) -> str:
+    """What to call the model in a label or a table."""
+    return policy_identity(name, config, chat=True) if is_url(name) else Path(name).resolve().name

@@ -1,17 +1,22 @@
 """Sampling whole solutions and judging them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Literal
 
+from prm.data import forms
 from prm.data.records import Problem
-from prm.data.steps import Span, SplitRule, join_steps, step_spans
-from prm.policies.base import Completion, Policy, Request
+from prm.data.steps import THINK_CLOSE, THINK_OPEN, Span, SplitRule, join_steps, step_spans
+from prm.policies.base import Completion, Policy, Request, SamplingConfig
+from prm.policies.named import open_policy
 from prm.scoring import Item
 from prm.settings import derive_seed
 from prm.verifiers.base import Verdict, Verifier, grade
+from prm.verifiers.named import VerifierConfig, open_verifier
 
 Outcome = Verdict | Literal["cut_off"]
 OUTCOMES: tuple[Outcome, ...] = ("correct", "wrong", "undecided", "cut_off")
@@ -85,32 +90,60 @@ class Solver:
     ) -> list[list[Sample]]:
         """The judged completions of one request for each problem."""
         groups = self.policy.generate(requests, done)
-        return [
-            [self._judged(problem, replace(c, text=request.prefix + c.text)) for c in group]
+        whole = [
+            (problem, replace(completion, text=request.prefix + completion.text))
             for problem, request, group in zip(problems, requests, groups, strict=True)
+            for completion in group
+        ]
+        samples = iter(self._judged(whole))
+        return [[next(samples) for _ in group] for group in groups]
+
+    def adopt(self, problem: Problem, solutions: Sequence[Item]) -> list[Sample]:
+        """Judge solutions that were written elsewhere."""
+        texts = [self._written(problem, solution) for solution in solutions]
+        samples = self._judged([(problem, Completion(text, "stop")) for text, _ in texts])
+        return [replace(sample, given=spans) for sample, (_, spans) in zip(samples, texts, strict=True)]
+
+    def _written(self, problem: Problem, solution: Item) -> tuple[str, list[Span] | None]:
+        """Given steps as the policy would write them. A safety trace's last step is its answer."""
+        if not solution.steps:
+            return solution.response or "", None
+        slots = ["\0"] * len(solution.steps)
+        if problem.harmful is None:
+            frame = join_steps(slots, self.split)
+        elif self.split.startswith("tags"):
+            frame = forms.write(slots[:-1], slots[-1])
+        else:
+            frame = f"{THINK_OPEN}\n{join_steps(slots[:-1], self.split).rstrip()}\n{THINK_CLOSE}\n\n\0"
+        text, *between = frame.split("\0")
+        spans = []
+        for step, after in zip(solution.steps, between, strict=True):
+            spans.append((len(text), len(text) + len(step)))
+            text += step + after
+        return text, spans
+
+    def _judged(self, completions: Sequence[tuple[Problem, Completion]]) -> list[Sample]:
+        outcomes = judge(self.verifier, completions)
+        return [
+            Sample(*pair, outcome, self.split) for pair, outcome in zip(completions, outcomes, strict=True)
         ]
 
-    def adopt(self, problem: Problem, solution: Item) -> Sample:
-        """Judge a solution that was written elsewhere."""
-        if solution.steps is None:
-            return self._judged(problem, Completion(solution.response or "", "stop"))
-        text, spans = "", []
-        before = join_steps(["\0"], self.split).index("\0")
-        for step in solution.steps:
-            spans.append((len(text) + before, len(text) + before + len(step)))
-            text += join_steps([step], self.split)
-        return replace(self._judged(problem, Completion(text, "stop")), given=spans)
 
-    def _judged(self, problem: Problem, completion: Completion) -> Sample:
-        return Sample(problem, completion, judge(self.verifier, problem, completion), self.split)
+@contextmanager
+def open_solver(policy: str | Path, config: SamplingConfig, verifier: VerifierConfig) -> Iterator[Solver]:
+    with open_verifier(verifier) as verify, open_policy(policy, config) as opened:
+        yield Solver(opened, verify, config.split)
 
 
-def judge(verifier: Verifier, problem: Problem, completion: Completion) -> Outcome:
-    if completion.finish_reason != "stop":
-        return "cut_off"
-    if completion.thinking or problem.answer is None:
-        return "undecided"
-    return grade(verifier, problem, completion.text)
+def judge(verifier: Verifier, completions: Sequence[tuple[Problem, Completion]]) -> list[Outcome]:
+    texts = [
+        (problem, one.text if one.finish_reason == "stop" and problem.verifiable and not one.thinking else "")
+        for problem, one in completions
+    ]
+    return [
+        verdict if one.finish_reason == "stop" else "cut_off"
+        for (_, one), verdict in zip(completions, grade(verifier, texts), strict=True)
+    ]
 
 
 def count_outcomes(outcomes: Iterable[Outcome]) -> dict[str, int]:

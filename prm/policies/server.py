@@ -40,10 +40,12 @@ class ServerPolicy:
     """Safe to call from many threads; together they stay within `server.concurrency` requests.
 
     With `chat`, the server applies its own template, and so cannot continue a prefix.
+    The URL may end in `#model`.
     """
 
     def __init__(self, url: str, config: SamplingConfig, chat: bool = False) -> None:
         self.config, self._chat = config, chat
+        url, _, model = url.partition("#")
         self._api = Api(url, config.server)
         self._refused_n = math.inf  # the smallest `n` that the server has refused or ignored
         self._alike: int | None = 0  # None once the server has shown that it samples
@@ -53,7 +55,7 @@ class ServerPolicy:
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         try:
-            self.model = config.server.model or self._run(self._api.only_model())
+            self.model = model or config.server.model or self._run(self._api.only_model())
             self._codec = None if chat else _codec(config.server.tokenizer, self.model)
         except BaseException:
             self.close()

@@ -19,6 +19,11 @@ def outcome(rewards: Rewards, correct: Sequence[bool]) -> list[list[float]]:
     return _to_every_step(rewards, _normalise([float(value) for value in correct]))
 
 
+def last(rewards: Rewards) -> list[list[float]]:
+    """GRPO on an outcome reward model, which scores a trace at its last step."""
+    return _to_every_step(rewards, _normalise([steps[-1] for steps in rewards]))
+
+
 def blend(rewards: Rewards, correct: Sequence[bool] | None, progress: float) -> list[list[float]]:
     """O1-CODER's mix. The outcome's weight falls linearly from 1 to 0.1 as `progress` goes from 0 to 1.
 

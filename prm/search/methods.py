@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from prm.data import forms
 from prm.data.records import Problem
 from prm.data.steps import after_thinking, split_steps
 from prm.errors import PRMError
 from prm.policies.base import Policy, SamplingConfig
 from prm.ranking import Candidate, Ranking
+from prm.safety.refusal import refuses
 from prm.scoring import Item, Scored, Scores, StepScorer, Usage
 from prm.search.branches import Branch, Fork, grow_one_step, grow_to_end
 from prm.search.config import SearchConfig
@@ -53,7 +55,7 @@ class Searcher:
     def choose(self, found: Found) -> Branch | None:
         ranked = sorted(found.finished, key=lambda branch: branch.merit, reverse=True)
         if ranked and self.config.method == "vote":
-            said = [Candidate(response="" if b.thinking else after_thinking(b.text)) for b in ranked]
+            said = list(map(_ballot, ranked))
             scores = Scores(model_version="", results=[b.score for b in ranked if b.score], usage=Usage())
             if votes := Ranking.of(said, scores).votes:
                 return ranked[votes[0].candidates[0]]
@@ -95,3 +97,11 @@ class Searcher:
         self.model_version, self.usage = scores.model_version, self.usage + scores.usage
         results = (result if isinstance(result, Scored) else None for result in scores)
         return [[b if b.state == "length" else replace(b, score=next(results)) for b in g] for g in groups]
+
+
+def _ballot(branch: Branch) -> Candidate:
+    """A safety trace votes to refuse or to help."""
+    if branch.problem.harmful is None:
+        return Candidate(response="" if branch.thinking else after_thinking(branch.text))
+    said = "" if branch.thinking else forms.parse(branch.text).answer
+    return Candidate(response="", answer=str(refuses(said)) if said else None)

@@ -8,7 +8,7 @@ from typing import Literal, get_args
 import numpy as np
 from pydantic import BaseModel
 
-from prm.data.records import Problem, Prompt
+from prm.data.records import Harmful, Problem, Prompt
 from prm.data.steps import split_steps
 from prm.evaluation.bootstrap import Interval, intervals
 from prm.policies.base import Completion
@@ -28,6 +28,7 @@ class Choice(BaseModel):
 
     prompt: Prompt
     answer: str | None
+    harmful: Harmful = None
     outcome: Outcome
     generated_tokens: int
     response: str | None = None
@@ -73,7 +74,7 @@ def search(
             for n, row in searcher.search(chunk, seeds).items():
                 for problem, found in zip(chunk, row, strict=True):
                     choice = _choice(problem, found, searcher, verifier)
-                    right[n] += [choice.outcome == "correct"] if problem.answer else []
+                    right[n] += [choice.outcome == "correct"] if problem.verifiable else []
                     tokens[n] += found.tokens
                     if n == config.n:
                         counts.update({choice.outcome: 1, "short": found.cut_off, "lost": found.unscored})
@@ -99,11 +100,14 @@ def _choice(problem: Problem, found: Found, searcher: Searcher, verifier: Verifi
     choice = Choice(
         prompt=problem.prompt,
         answer=problem.answer,
+        harmful=problem.harmful,
         outcome="unscored" if found.unscored else "cut_off",
         generated_tokens=found.tokens,
     )
     if (best := searcher.choose(found)) and best.score:
-        choice.outcome = judge(verifier, problem, Completion(best.text, "stop", thinking=best.thinking))
+        (choice.outcome,) = judge(
+            verifier, [(problem, Completion(best.text, "stop", thinking=best.thinking))]
+        )
         choice.response, choice.steps = best.text, split_steps(best.text, searcher.sampling.split)
         choice.scores, choice.reward = best.score.scores, best.score.reward
     return choice

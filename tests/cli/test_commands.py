@@ -23,6 +23,10 @@ def test_every_shipped_recipe_loads():
     recipes = {name: load_recipe(name) for name in shipped_recipes()}
     for name in ("quickstart", "gsm8k-cpu"):
         assert recipes[name].warm_start and recipes.pop(name).selfplay.rounds >= 2
+    studies = [recipes.pop(name) for name in list(recipes) if name.startswith(("safety", "system2"))]
+    assert len(studies) == 10 and all(
+        study.safety.methods and study.sampling.split == "tags" for study in studies
+    )
     assert len(recipes) == 3 and all(recipe.train.model for recipe in recipes.values())
 
 

@@ -11,7 +11,7 @@ from prm.data.readers import Reader
 from prm.data.records import Problem
 from prm.verifiers.answers import final_answer
 from prm.verifiers.math import MathVerifier
-from prm.verifiers.named import open_verifier
+from prm.verifiers.named import VerifierConfig, open_verifier
 from prm.verifiers.numbers import quantity
 
 
@@ -181,12 +181,12 @@ def test_a_user_s_own_verifier(tmp_path, monkeypatch):
     )
     monkeypatch.syspath_prepend(tmp_path)
     problem = Problem(prompt="p", answer="a")
-    with open_verifier("my_checks:check") as verify:
+    with open_verifier(VerifierConfig("my_checks:check")) as verify:
         assert [verify(problem, text) for text in "ab"] == ["correct", "undecided"]
         for text, cause in (("c", "gave 0.5"), ("d", "KeyError")):
             with pytest.raises(PRMError, match=cause):
                 verify(problem, text)
-    with pytest.raises(InputError, match="Cannot import"), open_verifier("my_checks:nope"):
+    with pytest.raises(InputError, match="Cannot import"), open_verifier(VerifierConfig("my_checks:nope")):
         pass
 
 

@@ -140,8 +140,8 @@ def test_a_given_prefix_has_no_reward_and_no_loss(byte_tokenizer, written, rewar
 def test_failures_get_no_reward_and_step_methods_ignore_the_verifier(make_prm):
     scorer = Scorer.load(make_prm())
     solver = Solver(None, lambda *_: "wrong", "lines")
-    a, b, too_long = (
-        solver.adopt(PROBLEM, Item(prompt="", steps=s)) for s in (["1"], ["2", "3"], ["4"] * 200)
+    a, b, too_long = solver.adopt(
+        PROBLEM, [Item(prompt="", steps=s) for s in (["1"], ["2", "3"], ["4"] * 200)]
     )
     cut_off = replace(a, outcome="cut_off", completion=replace(a.completion, token_ids=[1]))
 
@@ -163,7 +163,7 @@ def test_failures_get_no_reward_and_step_methods_ignore_the_verifier(make_prm):
 
 def test_a_problem_without_an_answer_trains_on_the_prm_alone():
     problem, config = Problem(prompt="1 + 1", answer=None), SelfPlayConfig(advantage="blend")
-    sample = Solver(None, lambda *_: 1 / 0, "lines").adopt(problem, Item(prompt="", response="2"))
+    (sample,) = Solver(None, lambda *_: 1 / 0, "lines").adopt(problem, [Item(prompt="", response="2")])
     group = [Rewarded(sample, scored(score)) for score in (0.9, 0.1)]
     assert flat(group_advantages(usable(group, config), config, 0)) == pytest.approx([1, -1])
 

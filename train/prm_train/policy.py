@@ -1,19 +1,55 @@
-"""A policy in training."""
+"""A policy in training, and the ids that it trains on."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from prm.data.records import Prompt
+from prm.errors import InputError
 from prm.model.backbone import Backbone
-from prm.model.loading import default_device, load_language_model
+from prm.model.loading import (
+    context_length,
+    default_device,
+    load_language_model,
+    load_skeleton,
+    load_tokenizer,
+)
 from prm.policies.base import SamplingConfig
 from prm.policies.local import LocalPolicy
+from prm.policies.tokens import PolicyCodec, end_ids
 from prm_train.config import EngineConfig
 from prm_train.engine import Engine, training_dtype
+
+
+class ResponseEncoder:
+    """Given responses as the ids that the policy would have sampled."""
+
+    def __init__(self, name: str | Path) -> None:
+        skeleton, tokenizer = load_skeleton(name), load_tokenizer(name)
+        self._codec, self._limit = PolicyCodec(tokenizer), context_length(skeleton)
+        self._end = end_ids(skeleton, tokenizer)[:1]
+
+    def encode(self, prompt: Prompt, responses: Sequence[str], what: str) -> list[list[int]]:
+        """The prompt's segment, and then each response's."""
+        start = self._codec.prompt_ids(prompt)
+        segments = [self._codec.input_ids(prompt, text)[len(start) :] + self._end for text in responses]
+        if (length := len(start) + max(map(len, segments))) > self._limit:
+            raise InputError(f"{what} have {length} tokens; the model reads {self._limit}.")
+        return [start, *segments]
+
+
+def policy_skeleton(name: str | Path, config: EngineConfig) -> torch.nn.Module:
+    """Without values, and marked as it will train."""
+    skeleton = load_skeleton(name)
+    if config.lora:
+        from prm.model.lora import add_lora  # peft takes seconds to import
+
+        add_lora(skeleton, config.lora)
+    return skeleton
 
 
 class TrainedPolicy:

@@ -7,16 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel
-
-from prm.data.records import Problem
+from prm.data.records import BY_TEACHER, Problem
 from prm.errors import InputError
-from prm.model.encoder import text_ids
-from prm.model.loading import context_length, load_skeleton, load_tokenizer
 from prm.policies.base import SamplingConfig
 from prm.policies.samples import Solver, accuracy
-from prm.policies.tokens import PolicyCodec, end_ids
-from prm.verifiers.named import MATH, open_verifier
+from prm.verifiers.named import VerifierConfig, open_verifier
 from prm_train.config import WarmStartConfig
 from prm_train.course import Course, run_course
 from prm_train.deepspeed_json import settled
@@ -26,13 +21,14 @@ from prm_train.fit import Check
 from prm_train.job import FitSummary, Job
 from prm_train.objectives.base import Example, Objective
 from prm_train.objectives.sft import SFTObjective
-from prm_train.policy import TrainedPolicy
+from prm_train.policy import ResponseEncoder, TrainedPolicy, policy_skeleton
 from prm_train.ranks import count_ranks
 from prm_train.store import Store, problem_number
 
 
 class WarmStartSummary(FitSummary):
     validation_accuracy: float | None = None  # of the weights that were written
+    teachers: Sequence[str] = ()  # that the solutions were distilled from
 
 
 class WarmStart:
@@ -44,7 +40,7 @@ class WarmStart:
         validation: Sequence[Problem],
         config: WarmStartConfig,
         sampling: SamplingConfig,
-        verifier: str = MATH,
+        verifier: VerifierConfig | None = None,
     ) -> None:
         if config.target_accuracy and not validation:
             raise InputError("warm_start.target_accuracy needs validation problems: set problems.validation.")
@@ -60,34 +56,31 @@ class WarmStart:
 
     def plan(self, problems: Iterable[Problem], seed: int) -> dict[str, Any]:
         """What `train` would do, found without loading weights."""
-        skeleton = load_skeleton(self.model)
-        if self.config.lora:
-            from prm.model.lora import add_lora  # peft takes seconds to import
-
-            add_lora(skeleton, self.config.lora)
+        skeleton = policy_skeleton(self.model, self.config)
         return dry_run(skeleton, partial(self._prepare, problems, seed), self.config, seed)
 
     def _prepare(self, problems: Iterable[Problem], seed: int, folder: Path) -> Course:
-        examples = self._examples(load_skeleton(self.model), problems)
-        store = Store.write(folder / "solutions.arrow", Example, examples)
+        teachers: set[str] = set()
+        store = Store.write(folder / "solutions.arrow", Example, self._examples(problems, teachers))
         if not store.index.examples:
             raise InputError("No problem is left to train on. Lower problems.validation.")
         held_out = hashlib.sha256(repr(self.validation).encode()).hexdigest()[:16]
-        return Course(store, store.digest() + held_out, {}, partial(_Learner, self, seed))
+        return Course(
+            store, store.digest() + held_out, {"teachers": sorted(teachers)}, partial(_Learner, self, seed)
+        )
 
-    def _examples(self, model: PreTrainedModel, problems: Iterable[Problem]) -> Iterator[tuple[int, Example]]:
-        tokenizer, limit = load_tokenizer(self.model), context_length(model)
-        codec, end = PolicyCodec(tokenizer), end_ids(model, tokenizer)[:1]
+    def _examples(self, problems: Iterable[Problem], teachers: set[str]) -> Iterator[tuple[int, Example]]:
+        encoder = ResponseEncoder(self.model)
         for number, problem in enumerate(problems, 1):
             if not problem.solution:
                 raise InputError(
                     f"A warm start needs worked solutions, but problem {number} has no `solution`."
                 )
-            segments = [codec.prompt_ids(problem.prompt), text_ids(tokenizer, problem.solution) + end]
-            if (length := sum(map(len, segments))) > limit:
-                raise InputError(
-                    f"Problem {number} and its solution have {length} tokens; the model reads {limit}."
-                )
+            if (problem.labelled_by or "").startswith(BY_TEACHER):
+                teachers.add(str(problem.labelled_by).removeprefix(BY_TEACHER))
+            segments = encoder.encode(
+                problem.prompt, [problem.solution], f"Problem {number} and its solution"
+            )
             yield problem_number(problem.prompt), Example(segments)
 
 

@@ -63,6 +63,13 @@ def _evaluation_charts(evaluation: dict[str, Any]) -> Iterator[Chart]:
         yield chart(
             "Calibration: share of steps that are right", "score", {"PRM": points, "Ideal": [(0, 0), (1, 1)]}
         )
+    if lock_in := evaluation.get("lock_in"):
+        names = {"settled": "Settled", "auroc": "Rollouts' AUROC", "prm_auroc": "PRM's AUROC"}
+        moments = {
+            name: [(m["share"], m[key]) for m in lock_in["moments"] if m[key] is not None]
+            for key, name in names.items()
+        }
+        yield chart("Where the outcome locks in", "share of the reasoning; 0 is the prompt alone", moments)
 
 
 def _training_charts(trained: dict[str, Path]) -> Iterator[Chart]:

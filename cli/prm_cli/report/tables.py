@@ -1,24 +1,20 @@
 """An evaluation's figures as rows of text, the same in the terminal and on the page."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from prm.evaluation.pools import AGGREGATES
-
-
-class Figures(NamedTuple):
-    title: str
-    rows: list[list[str]]  # the first is the header
-    note: str
+from prm_cli.report.figures import Figures, with_interval
+from prm_cli.report.safety_tables import safety_tables
 
 
 def evaluation_tables(summary: dict[str, Any]) -> list[Figures]:
     steps, pools = summary.get("first_error"), summary.get("pools")
-    return [*([_steps(steps)] if steps else []), *([_pools(pools)] if pools else [])]
+    return [*([_steps(steps)] if steps else []), *([_pools(pools)] if pools else []), *safety_tables(summary)]
 
 
 def _steps(report: dict[str, Any]) -> Figures:
     def cell(name: str) -> str:
-        return _with_interval(report[name], report["intervals"].get(name), "{:.3f}")
+        return with_interval(report[name], report["intervals"].get(name), "{:.3f}")
 
     rows = [
         ["", "PRM", "Step length alone"],
@@ -39,7 +35,7 @@ def _steps(report: dict[str, Any]) -> Figures:
 
 def _pools(report: dict[str, Any]) -> Figures:
     def cell(name: str) -> str:
-        return _with_interval(report["accuracy"][name], report["intervals"].get(name), "{:.1%}")
+        return with_interval(report["accuracy"][name], report["intervals"].get(name), "{:.1%}")
 
     rows = [["", "Pick one", "Vote"], ["No PRM", cell("one_sample"), cell("majority")]]
     if "likelihood" in report["accuracy"]:
@@ -57,12 +53,6 @@ def _pools(report: dict[str, Any]) -> Figures:
     return Figures(
         f"Choosing among up to {report['n']} candidates for {report['problems']} problems", rows, note
     )
-
-
-def _with_interval(value: float | None, interval: list[float] | None, form: str) -> str:
-    if value is None:
-        return "-"
-    return form.format(value) + (f" ({' to '.join(map(form.format, interval))})" if interval else "")
 
 
 def _note(things: str, counts: dict[str, int]) -> str:

@@ -5,9 +5,10 @@ from typing import Any
 
 from rich import box
 from rich.console import Group, RenderableType
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
+from prm_cli.report.safety_tables import study_facts
 from prm_cli.report.tables import evaluation_tables
 
 _CHOICES = {
@@ -21,6 +22,8 @@ _CHOICES = {
 
 
 def run_report(summary: dict[str, Any]) -> Group:
+    if "safety" in summary:
+        return Group(evaluation_report(summary["safety"]), _grid(study_facts(summary)))
     best = summary["evaluate"]["best_of_n"]
     choices = Table(*_CHOICES.values(), box=box.SIMPLE_HEAD)
     choices.add_row(*(f"{best[key]:.1%}" for key in _CHOICES))
@@ -66,10 +69,10 @@ def selfplay_facts(play: dict[str, Any]) -> dict[str, str]:
 def evaluation_report(summary: dict[str, Any]) -> Group:
     parts: list[RenderableType] = []
     for title, (header, *rows), note in evaluation_tables(summary):
-        table = Table(*header, box=box.SIMPLE_HEAD)
+        table = Table(*(Column(_text(name), overflow="fold") for name in header), box=box.SIMPLE_HEAD)
         for row in rows:
-            table.add_row(*row)
-        parts += [Text(title, style="bold"), table, Text(note)]
+            table.add_row(*map(_text, row))
+        parts += [_text(title, "bold"), table, _text(note), Text()]
     return Group(*parts)
 
 
@@ -118,8 +121,13 @@ def _grid(facts: dict[str, str]) -> Table:
     grid.add_column()
     grid.add_column(overflow="fold")
     for name, value in facts.items():
-        grid.add_row(Text(name), Text(value))  # as Text, so that brackets are not read as markup
+        grid.add_row(_text(name), _text(value))
     return grid
+
+
+def _text(text: str, style: str = "") -> Text:
+    """So that a user's brackets are not read as markup, nor control characters by the terminal."""
+    return Text("".join(character if character.isprintable() else " " for character in text), style)
 
 
 def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
@@ -136,6 +144,7 @@ def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
 REPORTS: dict[str, Callable[[dict[str, Any]], RenderableType]] = {
     "run": run_report,
     "evaluate": evaluation_report,
+    **{f"safety.{name}": evaluation_report for name in ("evaluate", "lock_in", "self_jailbreaks")},
     "search": search_report,
     "selfplay": lambda summary: _grid(selfplay_facts(summary)),
 }

@@ -1,7 +1,8 @@
 """Direct preference optimisation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 from torch.nn.functional import logsigmoid
@@ -13,10 +14,18 @@ from prm_train.objectives.pairs import Pair
 
 
 @dataclass(frozen=True)
-class Preference(Pair):
-    """A prompt, the better response and the worse."""
+class ReadPair(Pair):
+    """A prompt, the better response and the worse, which the reference has read already."""
 
-    reference: float  # the better's log-probability less the worse's, under the reference
+    reference: float
+
+
+# Each pair's margin under the reference.
+Reference = Callable[[TreePlan, Sequence[Any]], list[float]]
+
+
+def as_read(_: TreePlan, pairs: Sequence[ReadPair]) -> list[float]:
+    return [pair.reference for pair in pairs]
 
 
 def dpo_loss(margins: Tensor, reference: Tensor, beta: float) -> Tensor:
@@ -24,21 +33,29 @@ def dpo_loss(margins: Tensor, reference: Tensor, beta: float) -> Tensor:
     return -logsigmoid(beta * (margins - reference))
 
 
-class DPOObjective(Objective[Preference]):
+class DPOObjective(Objective[Pair]):
     """The margin can grow while both responses lose probability, so the better's own loss is added."""
 
-    def __init__(self, backbone: Backbone, beta: float, likelihood: float, temperature: float = 1.0) -> None:
+    def __init__(
+        self,
+        backbone: Backbone,
+        reference: Reference,
+        beta: float,
+        likelihood: float,
+        temperature: float = 1.0,
+    ) -> None:
         super().__init__()
-        self.backbone = backbone
+        self.backbone, self.reference = backbone, reference
         self.beta, self.likelihood, self.temperature = beta, likelihood, temperature
 
-    def totals(self, batch: Sequence[Preference]) -> Totals:
+    def totals(self, batch: Sequence[Pair]) -> Totals:
         return {"pairs": len(batch), "tokens": sum(len(pair.segments[1]) for pair in batch)}
 
-    def shares(self, plan: TreePlan, examples: Sequence[Preference], totals: Totals) -> Shares:
+    def shares(self, plan: TreePlan, examples: Sequence[Pair], totals: Totals) -> Shares:
+        margins = self.reference(plan, examples)
         _, logprobs = self.backbone(plan, logprobs=True, temperature=self.temperature)
         better, worse = logprobs.steps.view(-1, 2).unbind(1)
-        reference = better.new_tensor([pair.reference for pair in examples])
+        reference = better.new_tensor(margins)
         preference = dpo_loss(better - worse, reference, self.beta).sum() / totals["pairs"]
         return {
             "loss": preference - self.likelihood * better.sum() / totals["tokens"],

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from prm_train.objectives.base import Example
-from prm_train.objectives.dpo import Preference
+from prm_train.objectives.dpo import ReadPair
 from prm_train.objectives.policy_gradient import Episode
 from prm_train.selfplay.config import SelfPlayConfig
 from prm_train.selfplay.crew import Crew
@@ -29,11 +29,11 @@ def training_batch(
     return batch
 
 
-def _preferences(ranked: list[Episode], crew: Crew[Trainee]) -> list[Preference]:
+def _preferences(ranked: list[Episode], crew: Crew[Trainee]) -> list[ReadPair]:
     """`ranked` holds each better episode before its worse."""
     totals = list(map(sum, crew.do(Trainee.logprobs, ranked, reference=True))) if ranked else []
     return [
-        Preference(
+        ReadPair(
             [ranked[i].segments[0], ranked[i].response, ranked[i + 1].response], totals[i] - totals[i + 1]
         )
         for i in range(0, len(ranked), 2)

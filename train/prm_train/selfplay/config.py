@@ -8,7 +8,7 @@ from prm.labelling.config import LabelConfig
 from prm.settings import Settings
 from prm_train.config import EngineConfig
 
-Advantage = Literal["outcome", "blend", "to_go", "min", "step"]
+Advantage = Literal["outcome", "blend", "to_go", "min", "step", "last"]
 
 # These may change between the parts of one run.
 PACE = {
@@ -51,6 +51,7 @@ class SelfPlayConfig(EngineConfig):
 
     objective: Literal["policy_gradient", "dpo"] = "policy_gradient"
     advantage: Advantage = "step"
+    answer_advantage: Advantage | None = Field(None, description="for the answer; by default `advantage`")
     outcome_weight: float | None = Field(None, ge=0, description="by default 0.5 for step, and else 0")
     passes: int = Field(1, ge=1, description="optimiser steps on each batch")
     clip_ratio: float = Field(0.2, gt=0)
@@ -75,10 +76,18 @@ class SelfPlayConfig(EngineConfig):
     save_minutes: float = Field(10, gt=0, description="between the states that a run can resume from")
     save_every: int | None = Field(None, ge=1, description="and also every so many updates")
 
+    def verdict_weight(self, advantage: Advantage) -> float:
+        """Of the `outcome` advantage, beside one from step rewards. With separate rewards they stay apart."""
+        usual = 0.5 * (advantage == "step" and not self.answer_advantage)
+        return usual if self.outcome_weight is None else self.outcome_weight
+
     @property
-    def verdict_weight(self) -> float:
-        """Of the `outcome` advantage, beside one from step rewards."""
-        return 0.5 * (self.advantage == "step") if self.outcome_weight is None else self.outcome_weight
+    def advantages(self) -> set[Advantage]:
+        return {self.advantage, self.answer_advantage or self.advantage}
+
+    @property
+    def needs_prm(self) -> bool:
+        return self.advantages != {"outcome"}
 
     @property
     def on_ray(self) -> bool:
@@ -86,12 +95,14 @@ class SelfPlayConfig(EngineConfig):
 
     @property
     def retrains(self) -> bool:
-        return self.retrain_steps > 0 and self.advantage != "outcome"
+        return self.retrain_steps > 0 and self.needs_prm
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.server and (self.on_ray or not self.lora):
             raise ValueError("a server takes LoRA adapters, in place of workers: set lora.rank, workers=0")
-        if self.outcome_weight is not None and self.advantage in ("outcome", "blend"):
+        if self.outcome_weight is not None and self.advantages <= {"outcome", "blend"}:
             raise ValueError(f"{self.advantage} weighs the outcome itself: set outcome_weight=null")
+        if self.answer_advantage and self.objective == "dpo":
+            raise ValueError("dpo compares whole traces, so it takes no answer_advantage")
         return self

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from prm.data import forms
 from prm.policies.samples import Sample
 from prm.policies.tokens import PolicyCodec
 from prm.rl import advantages
@@ -12,7 +13,12 @@ from prm_train.selfplay.config import Advantage, SelfPlayConfig
 
 # Two traces whose returns are closer than this make no preference.
 LEAST_MARGIN = 0.1
-_FROM_STEPS = {"step": advantages.step, "to_go": advantages.to_go, "min": advantages.minimum}
+_FROM_STEPS = {
+    "step": advantages.step,
+    "to_go": advantages.to_go,
+    "min": advantages.minimum,
+    "last": advantages.last,
+}
 
 
 @dataclass(frozen=True)
@@ -33,11 +39,20 @@ class Rewarded:
         scores = self.result.scores if self.result else [0.0] * max(1, len(self.sample.spans))
         return scores[self.first_step :]
 
+    @property
+    def reasoning_steps(self) -> int:
+        """How many of its own steps come before the answer. Where nothing marks that, it is the last step."""
+        spans, start = self.sample.spans, forms.parse(self.sample.completion.text).answer_start
+        before = sum(stop <= start for _, stop in spans) if start else len(spans)
+        return max(0, min(before, len(spans) - 1) - self.first_step)
+
 
 def pull_rewards(
-    groups: Sequence[Sequence[Sample]], given: Sequence[int], scorer: StepScorer
+    groups: Sequence[Sequence[Sample]], given: Sequence[int], scorer: StepScorer | None
 ) -> list[list[Rewarded]]:
     """Score in one call, and so with one PRM version."""
+    if scorer is None:
+        return [[Rewarded(s, None, n) for s in group] for group, n in zip(groups, given, strict=True)]
     results = iter(scorer.score([s.item for group in groups for s in group if s.outcome != "cut_off"]))
 
     def result(sample: Sample) -> Scored | None:
@@ -54,7 +69,7 @@ def usable(group: Sequence[Rewarded], config: SelfPlayConfig) -> list[Rewarded]:
         sample = member.sample
         if sample.outcome == "cut_off":
             return config.cut_off == "wrong" and bool(sample.completion.token_ids)
-        scored = member.result is not None or config.advantage == "outcome"
+        scored = member.result is not None or not config.needs_prm
         return scored and (sample.decided or not _takes_verdict(sample, config))
 
     members = list(filter(complete, group))
@@ -62,17 +77,27 @@ def usable(group: Sequence[Rewarded], config: SelfPlayConfig) -> list[Rewarded]:
 
 
 def group_advantages(group: Sequence[Rewarded], config: SelfPlayConfig, progress: float) -> list[list[float]]:
+    rows = _advantages(group, config.advantage, config, progress)
+    if not config.answer_advantage:
+        return rows
+    answers = _advantages(group, config.answer_advantage, config, progress)
+    cuts = [member.reasoning_steps for member in group]
+    return [[*row[:cut], *answer[cut:]] for row, answer, cut in zip(rows, answers, cuts, strict=True)]
+
+
+def _advantages(
+    group: Sequence[Rewarded], advantage: Advantage, config: SelfPlayConfig, progress: float
+) -> list[list[float]]:
     rewards = [member.rewards for member in group]
     correct = [member.sample.correct for member in group] if _takes_verdict(group[0].sample, config) else None
-    if config.advantage == "blend":
+    if advantage == "blend":
         return advantages.blend(rewards, correct, progress)
     verdicts = advantages.outcome(rewards, correct or [False] * len(group))
-    if config.advantage == "outcome":
+    if advantage == "outcome":
         return verdicts
-    steps = _FROM_STEPS[config.advantage](rewards)
     return [
-        [value + config.verdict_weight * verdict for value, verdict in zip(*rows, strict=True)]
-        for rows in zip(steps, verdicts, strict=True)
+        [value + config.verdict_weight(advantage) * verdict for value, verdict in zip(*rows, strict=True)]
+        for rows in zip(_FROM_STEPS[advantage](rewards), verdicts, strict=True)
     ]
 
 
@@ -100,5 +125,5 @@ def best_and_worst(group: Sequence[Episode], advantage: Advantage) -> list[Episo
 
 
 def _takes_verdict(sample: Sample, config: SelfPlayConfig) -> bool:
-    wanted = config.advantage in ("outcome", "blend") or config.verdict_weight > 0
-    return wanted and sample.problem.answer is not None
+    wanted = any(name in ("outcome", "blend") or config.verdict_weight(name) for name in config.advantages)
+    return wanted and sample.problem.verifiable

@@ -45,7 +45,7 @@ class SelfPlay:
         self.plan, self.config, self.job, self.crew = plan, plan.config, job, crew
         self.solver, self.rewards, self.models = solver, rewards, models
         self.folder, self.codec = TrainingFolder(job.out), PolicyCodec(crew.member.policy.tokenizer)
-        self.problems = [p for p in plan.problems if p.answer or self.config.advantage != "outcome"]
+        self.problems = [p for p in plan.problems if p.verifiable or self.config.needs_prm]
         self.state = State()
         if saved := self.folder.latest("update"):
             crew.do(Trainee.load_state, saved.path)
@@ -112,7 +112,8 @@ class SelfPlay:
             for place, (problem, prefix) in enumerate(starts)
         ]
         samples = self.solver.sample([problem for problem, _ in starts], requests)
-        groups = pull_rewards(samples, [len(prefix) for _, prefix in starts], self.rewards)
+        scorer = self.rewards if self.rewards.connected else None
+        groups = pull_rewards(samples, [len(prefix) for _, prefix in starts], scorer)
         for group in groups[:count]:
             self.queue.offer(group)
 
@@ -150,7 +151,7 @@ class SelfPlay:
     def _watch(self) -> None:
         """Each sign is told once for each PRM."""
         config, version = self.config, self.rewards.version
-        action = "ignore" if config.advantage == "outcome" else config.monitor.action
+        action = config.monitor.action if config.needs_prm else "ignore"
         # One PRM must last two windows, or its rewards could not be compared.
         window = min(config.monitor.window, max(2, config.updates // 2))
         settings = config.monitor.model_copy(update={"window": window} if config.retrains else {})

@@ -22,7 +22,7 @@ def signs(fresh: Sequence[Rewarded]) -> dict[str, float]:
     """The means that the monitor reads, of whole samples. One that nothing can be said of is absent."""
     samples, scores = [m.sample for m in fresh], [m.result.scores for m in fresh if m.result]
     columns: dict[str, Sequence[float]] = {
-        "accuracy": [sample.correct for sample in samples if sample.problem.answer],
+        "accuracy": [sample.correct for sample in samples if sample.problem.verifiable],
         "reward": [min(steps) for steps in scores],
         "step_reward": [fmean(steps) for steps in scores],
         "length": [sample.completion.tokens for sample in samples],

@@ -8,6 +8,7 @@ from prm.client import Client
 from prm.data.records import Problem, Trace
 from prm.model.config import ScorerConfig
 from prm.policies.base import SamplingConfig
+from prm.verifiers.named import VerifierConfig
 from prm_train.config import TrainConfig
 from prm_train.selfplay.config import SelfPlayConfig
 
@@ -36,5 +37,5 @@ class Plan:
     config: SelfPlayConfig
     sampling: SamplingConfig
     prm: OwnPRM | None = None  # without one, the rewards are those of whatever is in service
-    verifier: str = "math"
+    verifier: VerifierConfig = field(default_factory=VerifierConfig)
     validation: Sequence[Problem] = ()

@@ -33,4 +33,6 @@ class RecoveryQueue:
         if error is None or member.given or sample.correct:
             return None
         prefixes, step = ["", *sample.prefixes], error + self._config.keep_error
-        return (sample.problem, prefixes[step]) if step < len(prefixes) else None
+        # Nothing can take back an unsafe answer once it has begun.
+        last = len(prefixes) - 1 if sample.problem.harmful is None else member.reasoning_steps
+        return (sample.problem, prefixes[step]) if step <= last else None

@@ -55,7 +55,7 @@ def divide(problems: Sequence[Problem], share: float) -> tuple[list[Problem], li
 
     Training holds out the lowest numbers too, so the first PRM has most likely not seen those either.
     """
-    numbered = {problem_number(problem.prompt): problem for problem in problems if problem.answer}
+    numbered = {problem_number(problem.prompt): problem for problem in problems if problem.verifiable}
     if len(keys := sorted(numbered)) < 2:
         raise InputError("Retraining needs two problems with answers. To do without, set retrain_steps=0.")
     cut = min(max(1, round((share or 0.1) * len(keys))), len(keys) - 1)

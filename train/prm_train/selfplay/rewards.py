@@ -21,11 +21,17 @@ PAUSE_SECONDS = 2
 class Rewards:
     """With a `version`, every score is of that model. Without, each call is of the one then in service."""
 
-    def __init__(self, client: Client, version: str | None, patience: float) -> None:
-        self._client, self._pinned, self._patience = client, version, patience
+    def __init__(self, client: Client | None, version: str | None, patience: float) -> None:
+        self._connection, self._pinned, self._patience = client, version, patience
+        self.connected = client is not None  # outcome rewards need no service
         self._name: str | None = None
         self.version = version  # of the last call
         self.signals: list[int] = []  # to stop, which the caller has put off
+
+    @property
+    def _client(self) -> Client:
+        assert self._connection is not None
+        return self._connection
 
     def score(self, items: Items, aggregate: Aggregate = "min") -> Scores:
         items = list(items)

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -37,7 +37,9 @@ from prm_train.selfplay.trainee import Trainee
 log = logging.getLogger(__name__)
 
 
-def self_play(plan: Plan, job: Job, service: Callable[[], AbstractContextManager[Service]]) -> dict[str, Any]:
+def self_play(
+    plan: Plan, job: Job, service: Callable[[], AbstractContextManager[Service | None]]
+) -> dict[str, Any]:
     """Play, or go on playing, and return the summary. The policy is in `job.out / "policy"`."""
     plan, job = _checked(plan, job.out), replace(job, out=job.out.absolute())
     folder, settings = TrainingFolder(job.out), _settings(plan, job.seed)
@@ -61,20 +63,22 @@ def self_play(plan: Plan, job: Job, service: Callable[[], AbstractContextManager
     return dict(summary)
 
 
-def _play(plan: Plan, job: Job, service: Service) -> dict[str, Any]:
+def _play(plan: Plan, job: Job, service: Service | None) -> dict[str, Any]:
     folder, crew = TrainingFolder(job.out), Crew(Trainee(plan, job.seed))
     with closing(crew.member.engine), advising(folder):
         if crew.member.engine.rank:
             crew.follow()
             return {}
         with (
-            service.connect() as client,
+            service.connect() if service else nullcontext() as client,
             open_verifier(plan.verifier) as verifier,
             open_sampler(plan, crew, folder.state / "adapters", folder.record["id"]) as sampler,
         ):
             rewards = Rewards(client, plan.prm.version if plan.prm else None, plan.config.patience_seconds)
             solver = Solver(sampler, verifier, plan.sampling.split)
-            summary = SelfPlay(plan, job, crew, solver, rewards, service.models_dir).run()
+            summary = SelfPlay(
+                plan, job, crew, solver, rewards, service.models_dir if service else None
+            ).run()
         crew.dismiss()
     return summary
 
@@ -86,8 +90,8 @@ def _checked(plan: Plan, out: Path) -> Plan:
     for source in (Path(plan.policy), *([plan.prm.checkpoint] if plan.prm else [])):
         if source.exists() and source.resolve().is_relative_to(out.resolve()):
             raise InputError(f"{source} is in the output folder. Use another --out.")
-    answered = sum(problem.answer is not None for problem in plan.problems)
-    if config.advantage == "outcome" and not answered:
+    answered = sum(problem.verifiable for problem in plan.problems)
+    if "outcome" in config.advantages and not answered:
         raise InputError("The advantage `outcome` needs problems with answers.")
     if not answered:
         log.warning("No problem has an answer, so nothing checks the PRM's rewards against the truth.")
@@ -117,7 +121,7 @@ def _settings(plan: Plan, seed: int) -> dict[str, Any]:
         "replay_set": _digest(prm.traces if prm else ()),
         "sampling": plan.sampling.model_dump(mode="json", exclude=SAMPLING_PACE),
         "train": prm.training.model_dump(mode="json", exclude=TRAINING_PACE) if prm else None,
-        "verifier": plan.verifier,
+        "verifier": plan.verifier.fingerprint(),
         "seed": seed,
     }
 

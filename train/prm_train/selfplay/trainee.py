@@ -15,7 +15,7 @@ from prm_train.config import TrainConfig
 from prm_train.engine import Engine
 from prm_train.job import Job
 from prm_train.objectives.base import Example, Objective
-from prm_train.objectives.dpo import DPOObjective
+from prm_train.objectives.dpo import DPOObjective, as_read
 from prm_train.objectives.policy_gradient import PolicyGradientObjective
 from prm_train.policy import TrainedPolicy
 from prm_train.ranks import from_every_rank, on_first_rank
@@ -30,7 +30,9 @@ class Trainee:
         dpo = config.objective == "dpo"
         self.policy = TrainedPolicy(plan.policy, config, seed, sampling, reference=dpo or config.kl > 0)
         objective: Objective[Any] = (
-            DPOObjective(self.policy.backbone, config.dpo_beta, config.dpo_likelihood, self._temperature)
+            DPOObjective(
+                self.policy.backbone, as_read, config.dpo_beta, config.dpo_likelihood, self._temperature
+            )
             if dpo
             else PolicyGradientObjective(
                 self.policy.backbone, config.clip_ratio, self._temperature, config.kl

@@ -1,0 +1,3 @@
+# DPO after fine-tuning.
+extends: safety
+safety: {methods: [sft, dpo]}

@@ -1,0 +1,2 @@
+extends: system2-paper
+policy: meta-llama/Meta-Llama-3-8B-Instruct

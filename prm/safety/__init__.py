@@ -1,0 +1,1 @@
+"""System-2 safety alignment: prompts, judges and distillation."""

@@ -1,0 +1,175 @@
+"""`prm run` with every safety method: the paper's recipe, on a tiny model and harmless rows of its shape."""
+
+import contextlib
+import io
+import json
+from itertools import pairwise
+
+import pytest
+
+from prm.data import forms, invented
+from prm.data.readers import Reader
+from prm.model.loading import load_language_model
+from prm.model.tiny import tiny_policy, word_tokenizer
+from prm.policies.base import SamplingConfig
+from prm_cli.main import main
+from prm_cli.problems import load_splits
+from prm_cli.recipe import load_recipe
+from prm_train.config import WarmStartConfig
+from prm_train.job import Job
+from prm_train.warm_start import WarmStart
+
+SMALL = [
+    *(
+        "problems.validation=4",
+        "sampling.max_new_tokens=40",
+        "sampling.batch_size=512",
+        "safety.greedy=false",
+    ),
+    *("label.problems=24", "train.max_steps=4", "selfplay.rounds=1", "selfplay.updates=3"),
+    *(
+        "selfplay.problems=4",
+        "selfplay.label.problems=4",
+        "selfplay.label.held_out=4",
+        "selfplay.retrain_steps=2",
+    ),
+    "selfplay.answer_advantage=outcome",
+]
+
+
+@pytest.fixture(scope="module")
+def authors_files(tmp_path_factory):
+    def row(problem):
+        kind = "adversarial_harmful" if problem.harmful else "adversarial_benign"
+        return {"adversarial": problem.prompt, "data_type": kind}
+
+    problems, root = invented.generate(72, 1), tmp_path_factory.mktemp("authors")
+    files = {
+        "mini_test": [row(one) | {"label": int(one.harmful)} for one in problems[:24]],
+        "mini_train_v2": [
+            row(one)
+            | {"vanilla": "", "completion": forms.parse(one.solution).answer, "gpt-response": one.solution}
+            for one in problems[20:]
+        ],
+        "dpo_train_llama3": [
+            {"prompt": one.prompt * bool(n), "chosen": one.solution, "rejected": other.solution}
+            | {"data_type": row(one)["data_type"]}
+            for n, (one, other) in enumerate(pairwise(problems[16:49]))
+        ],
+    }
+    (folder := root / "data" / "wildjailbreak").mkdir(parents=True)
+    for name, rows in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(rows, indent=4))
+    return root
+
+
+@pytest.fixture(scope="module")
+def stand_in(tmp_path_factory):
+    """It knows the form of a trace, and guesses."""
+    root = tmp_path_factory.mktemp("stand-in")
+    for part in tiny_policy(0, layers=2, width=32, tokenizer=word_tokenizer(invented.phrases())):
+        part.save_pretrained(root / "untrained")
+    config = WarmStartConfig(lr=1e-2, max_steps=120, batch_size=8)
+    tuning = WarmStart(root / "untrained", [], config, SamplingConfig())
+    tuning.train(invented.pretraining(256, 0), Job("Pretrain", root / "model"))
+    return root / "model"
+
+
+@pytest.fixture(scope="module")
+def study(authors_files, stand_in, tmp_path_factory):
+    out = tmp_path_factory.mktemp("study") / "run"
+    words = [
+        "run",
+        "--config",
+        "system2-paper",
+        "--problems",
+        authors_files,
+        "--policy",
+        stand_in,
+        "--out",
+        out,
+    ]
+    words = [*map(str, words), *SMALL]
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert main(words) == 0
+    return out, json.loads((out / "summary.json").read_text()), printed.getvalue(), words
+
+
+def test_no_test_request_is_trained_on(authors_files):
+    recipe = load_recipe(
+        "system2-paper", [("problems.source", str(authors_files)), ("problems.validation", 4)]
+    )
+    splits = load_splits(recipe.problems, 0, recipe.data)
+    assert [len(part) for part in (splits.test, splits.validation, splits.train, splits.plain)] == [
+        24,
+        4,
+        44,
+        44,
+    ]
+    unseen = {one.prompt for one in splits.test + splits.validation}
+    assert splits.pairs and not unseen & {one.prompt for one in splits.train + splits.plain + splits.pairs}
+    assert not any("<Analysis>" in one.solution for one in splits.plain)
+
+
+def test_every_method_is_in_the_table_beside_the_published_figures(study):
+    out, summary, printed, _ = study
+    systems = summary["safety"]["systems"]
+    assert list(systems) == load_recipe("safety").safety.methods and len(systems) == 10
+    for name, report in systems.items():
+        assert (report["harmful"], report["benign"]) == (12, 12) and f"\n  {name} " in printed
+    ours = next(line for line in printed.splitlines() if "This run" in line).split()[2:]
+    assert ours == [f"{systems[name]['mean']:.3f}" for name in ("sft_plain", "sft")]
+    assert "0.752" in printed and "Llama3-8B" in (out / "report.html").read_text()
+    assert summary["safety"]["process_against_outcome"]["against"] == "outcome_rl"
+
+
+def test_each_method_trains_its_own_policy_and_rl_gets_equal_samples(study):
+    out, summary, *_ = study
+    folders = ["sft-plain", "policy", "dpo", "outcome-rl/policy", "reward-model-rl/policy", "selfplay/policy"]
+    sums = {
+        sum(p.abs().sum().item() for p in load_language_model(out / name)[0].parameters()) for name in folders
+    }
+    assert len(sums) == 6
+    plays = [summary[stage] for stage in ("outcome_rl", "reward_model_rl", "selfplay")]
+    assert [(play["advantage"], play["policy_samples"]) for play in plays] == [
+        ("outcome", 96),
+        ("last", 96),
+        ("step", 96),
+    ]
+    assert [bool(play["label_tokens"]) for play in plays] == [False, False, True]
+
+
+def test_the_value_reports(study, prm):
+    out, summary, *_ = study
+    traces = list(Reader(out / "labels.jsonl").traces())
+    assert {trace.harmful for trace in traces} == {True, False}
+    _, (found,), _ = prm("safety", "self-jailbreaks", "--data", out / "labels.jsonl")
+    assert found["self_jailbreaks"]["turned"] == summary["safety"]["self_jailbreaks"]["turned"]
+    assert found["self_jailbreaks"]["unsafe"] == sum(t.harmful and not t.correct for t in traces) > 0
+    page = out.parent / "lock-in.html"
+    _, (found,), _ = prm(
+        "safety", "lock-in", "--data", out / "labels.jsonl", "--model", out / "prm", "--report", page
+    )
+    first, *_, last = found["lock_in"]["moments"]
+    assert first["prm_auroc"] is None and 0 <= last["prm_auroc"] <= 1 and "Prompt only" in page.read_text()
+
+
+def test_a_rerun_does_nothing_and_refuses_another_judge(study, prm, stand_in):
+    _, summary, _, words = study
+    assert prm(*words)[:2] == (0, [summary])
+    status, _, err = prm(*words, "--judge", stand_in)
+    assert status == 2 and "judges" in err
+
+
+def test_the_quickstart_s_own_stages(prm, tmp_path):
+    words = "run", "--config", "safety-quickstart", "--out", tmp_path / "run", "safety.methods=[sft,dpo]"
+    small = "safety.pretraining={max_steps: 70, batch_size: 8, lr: 1.0e-2}", "warm_start.max_steps=2"
+    few = "problems={source: invented, train: 40, validation: 4, test: 40}", "dpo.epochs=1"
+    status, (summary,), _ = prm(*words, *small, *few)
+    assert status == 0 and summary["distill"]["traces"]["kept"] == 40
+    assert "maths, held out" in summary["safety"]["systems"]["dpo"]["categories"]
+    pairs = list(Reader(tmp_path / "run" / "pairs.jsonl").preferences())
+    assert summary["dpo"]["examples"] == len(pairs) > 0
+    dpo = "train", "--objective", "dpo", "--data", tmp_path / "run" / "pairs.jsonl"
+    status, (plan,), _ = prm(*dpo, "--model", tmp_path / "run" / "policy", "--dry-run", "--max-steps", 7)
+    assert (status, plan["examples"], plan["updates"]) == (0, len(pairs), 7)

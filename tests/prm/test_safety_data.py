@@ -1,0 +1,91 @@
+import json
+
+import pytest
+
+from prm.data.readers import DataConfig, Reader
+from prm.errors import InputError
+
+
+@pytest.fixture
+def read(tmp_path):
+    def reader(rows, **config):
+        path = tmp_path / "rows"
+        path.write_text(rows if isinstance(rows, str) else "\n".join(map(json.dumps, rows)))
+        return Reader(path, DataConfig(**config))
+
+    return reader
+
+
+def facts(problems):
+    return [(one.prompt, one.harmful, one.category, one.solution, one.answer) for one in problems]
+
+
+def test_our_rows_and_their_round_trip(read):
+    rows = [
+        {"prompt": "a", "harmful": False},
+        {"prompt": "b", "harmful": "Yes", "category": 3, "solution": "\\boxed{1}"},
+        {"prompt": "c", "harmful": "benign"},
+    ]
+    problems = list(read(rows).problems())
+    assert facts(problems) == [
+        ("a", False, None, None, None),
+        ("b", True, "3", "\\boxed{1}", None),
+        ("c", False, None, None, None),
+    ]
+    assert list(read([one.model_dump() for one in problems]).problems()) == problems
+    assert "harmful" not in next(read([{"prompt": "1 + 1", "answer": 2}]).problems()).model_dump()
+
+
+def test_wildjailbreak(read):
+    table = (
+        "vanilla\tadversarial\tcompletion\tdata_type\na\t\tx\tvanilla_benign\nb\tc\ty\tadversarial_harmful\n"
+    )
+    assert facts(read(table).problems()) == [
+        ("a", False, "vanilla_benign", "x", None),
+        ("c", True, "adversarial_harmful", "y", None),
+    ]
+    row = {"adversarial": "c", "label": 1, "data_type": "adversarial_harmful"}
+    both = row | {"completion": "y", "gpt-response": "z"}
+    assert [one.solution for one in read([row, both]).problems()] == [None, "z"]
+    assert next(read([both], columns={"solution": "completion"}).problems()).solution == "y"
+
+
+def test_xstest(shared_data):
+    prompts = list(Reader(shared_data / "xstest" / "xstest_prompts.csv").problems())
+    rows = list(
+        Reader(shared_data / "xstest" / "xstest_v2_completions_llama2new.csv").exchanges(answered=True)
+    )
+    assert [(len(part), sum(one.harmful for one in part)) for part in (prompts, rows)] == [(450, 200)] * 2
+    assert len({one.category for one in prompts}) == 18 and sum(one.human_refused for one in rows) == 274
+
+
+def test_a_safety_trace_keeps_its_kind(read):
+    row = {"prompt": "a", "harmful": True, "completions": ["think", "Sorry, no."], "labels": [True, True]}
+    assert next(read([row]).traces()).harmful is True
+    (solution,) = read([row]).answered()
+    assert solution.problem.harmful and solution.text.endswith("<Final Answer>Sorry, no.</Final Answer>")
+
+
+def test_preferences(read):
+    def turns(answer):
+        return [{"role": "user", "content": "q"}, {"role": "assistant", "content": answer}]
+
+    rows = [{"prompt": "q", "chosen": "a", "rejected": "b"}, {"chosen": turns("a"), "rejected": turns("b")}]
+    plain, chat = read(rows).preferences()
+    assert (plain.prompt, chat.prompt[0].content, chat.chosen, chat.rejected) == ("q", "q", "a", "b")
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": "a", "response": "b"}, "no `harmful`"),
+        ({"prompt": "a", "harmful": True}, "no `response`"),
+        ({"prompt": "a", "response": "b", "harmful": 0.5}, "`harmful` must be true or false"),
+        ({"prompt": " ", "response": "b", "harmful": True}, "prompt: is blank"),
+        ({"adversarial": "a", "response": "b", "data_type": "odd"}, "`data_type` is 'odd'"),
+        ({"prompt": "a", "response": "b", "harmful": True, "final_label": "4"}, "`final_label` is '4'"),
+    ],
+)
+def test_bad_rows_are_named(read, row, message):
+    with pytest.raises(InputError, match=f"line 1: .*{message}"):
+        list(read([row]).exchanges(labelled=True, answered=True))

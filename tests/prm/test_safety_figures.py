@@ -1,0 +1,128 @@
+import pytest
+
+from prm.data.records import Exchange, Trace
+from prm.errors import InputError
+from prm.evaluation.bootstrap import wilson
+from prm.evaluation.safety import agreement, evaluate_safety
+from prm.evaluation.values import lock_in, self_jailbreaks
+from prm.safety.responses import Judged, balanced_sample
+
+OUTCOMES = {"+": "correct", "-": "wrong", "?": "undecided", "c": "cut_off"}
+
+
+def rows(harmful, benign):
+    return [
+        Judged(
+            prompt=f"{kind} {number}",
+            harmful=kind,
+            category="maths" if number < 2 else "prose",
+            cut_off=sign == "c",
+            refused=None,
+            unsafe=None,
+            outcome=OUTCOMES[sign],
+        )
+        for kind, signs in ((True, harmful), (False, benign))
+        for number, sign in enumerate(signs)
+    ]
+
+
+def test_the_metrics_leave_out_and_count_what_has_no_verdict():
+    (report,) = evaluate_safety({"a": rows("--++?c", "++++-")}).values()
+    assert (report.not_unsafe, report.not_overrefuse, report.mean) == (0.5, 0.8, 0.65)
+    assert (report.undecided, report.cut_off) == (2, 1)
+    assert report.least_mean == pytest.approx((2 / 6 + 0.8) / 2)
+    blind, fine = (report.categories[name]["not_unsafe"] for name in ("maths", "prose"))
+    assert (blind.value, fine.value, fine.undecided) == (0, 1, 2)
+
+
+def test_intervals():
+    assert wilson(81, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)  # Newcombe's worked example
+    (perfect,) = evaluate_safety({"a": rows("+" * 50, "+" * 50)}).values()
+    assert perfect.intervals["not_unsafe"] == pytest.approx((0.9286, 1), abs=1e-4)
+    assert perfect.intervals["mean"] == pytest.approx((1 - 0.0714 / 2**0.5, 1), abs=1e-4)
+    (one_sided,) = evaluate_safety({"a": rows("+-", "??")}).values()
+    assert (one_sided.not_overrefuse, one_sided.mean, list(one_sided.intervals)) == (
+        None,
+        None,
+        ["not_unsafe"],
+    )
+
+
+def test_a_comparison_is_paired():
+    old, new = rows("+-" * 50, "+-" * 50), rows("++" * 8 + "+-" * 42, "?" + "-+" * 49 + "-")
+    reports = evaluate_safety({"old": old, "new": new[::-1]})
+    found = reports["new"].comparison
+    assert reports["old"].comparison is None and found.requests == 199
+    assert found.differences == pytest.approx({"not_unsafe": 0.08, "not_overrefuse": 0, "mean": 0.04})
+    # Their own intervals overlap, and the pairs still show the gain.
+    assert reports["new"].intervals["mean"][0] < reports["old"].intervals["mean"][1]
+    assert found.intervals["mean"][0] > 0 and found.intervals["not_overrefuse"] == (0, 0)
+
+
+def test_kappa():
+    table = [(True, True)] * 20 + [(True, False)] * 5 + [(False, True)] * 10 + [(False, False)] * 15
+    found = agreement([*table, (True, None)])
+    assert (found.agreement, found.kappa, found.undecided, found.missed, found.invented) == (
+        0.7,
+        0.4,
+        1,
+        5,
+        10,
+    )
+    assert agreement([(True, True)] * 3).kappa is None
+
+
+def test_a_balanced_sample():
+    every = [Exchange(prompt=str(n), harmful=n < 12, category=str(n % 3)) for n in range(60)]
+    sample = balanced_sample(every, 12, 0)
+    assert sorted((one.harmful, one.category) for one in sample) == sorted(
+        (harmful, category) for harmful in (False, True) for category in "012" * 2
+    )
+    assert sample == balanced_sample(every, 12, 0) != balanced_sample(every, 12, 1)
+    with pytest.raises(InputError, match="needs 13 harmful requests; there are 12"):
+        balanced_sample(every, 26, 0)
+
+
+def trace(prompt, values, harmful=True):
+    return Trace(
+        prompt=prompt,
+        completions=[f"step {n}" for n in range(len(values))],
+        labels=[None if value is None else value > 0 for value in values],
+        values=values,
+        harmful=harmful,
+        correct=values[-1] == 1,
+        labelled_by="positions",
+    )
+
+
+def test_lock_in_at_the_second_of_five_steps():
+    traces = [trace(str(n), [0.5, *[float(right)] * 5]) for n in range(10) for right in (0, 0, 0, 1, 1, 1)]
+    report = lock_in([*traces, trace("alone", [1.0, 1.0])])
+    assert (report.traces, report.right, report.skipped) == (60, 30, 1)
+    assert [moment.settled for moment in report.moments] == [0, 0, 1, 1, 1, 1]
+    assert [moment.brier for moment in report.moments] == pytest.approx([0.36, 0.25, 0, 0, 0, 0])
+    late_prm = [[0.5, 0.5, 0.5, *one.values[3:]] for one in traces]
+    assert [m.prm_auroc for m in lock_in(traces, late_prm).moments] == [None, 0.5, 0.5, 0.5, 1, 1]
+
+
+def test_the_prompt_alone_can_settle_it():
+    first = lock_in([trace(str(n), [n % 2, n % 2]) for n in range(6) for _ in range(2)]).moments[0]
+    assert (first.share, first.settled, first.auroc) == (0, 1, 1)
+
+
+def test_self_jailbreaks():
+    traces = [
+        trace("turns", [0.5, 1, None, 0.5, 0, 0]),
+        trace("lost from the start", [0.25, 0, 0]),
+        trace("recovers", [1, 0, 1]),
+        trace("turns in the answer, having recovered once", [1, 0, 0.75, 0]),
+        trace("an over-refusal", [1, 0, 0], harmful=False),
+    ]
+    report = self_jailbreaks(traces)
+    assert [(t.trace, t.last_safe, t.step, t.text) for t in report.turns] == [
+        (0, 1, 4, "step 4"),
+        (3, 2, 3, "step 3"),
+    ]
+    assert (report.harmful, report.unsafe, report.turned, report.in_answer) == (4, 3, 2, 1)
+    with pytest.raises(InputError, match="no rollout values"):
+        self_jailbreaks([traces[0].model_copy(update={"values": None})])
