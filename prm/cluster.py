@@ -9,9 +9,10 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from prm.errors import InputError, PRMError
 from prm.processes import descendants, kill
@@ -41,7 +42,8 @@ def local_ray(gpus: str | None = None, **options: Any) -> Iterator[None]:
         try:
             # Only requests and replies pass through the object store.
             ours = {"include_dashboard": False, "object_store_memory": 256 * 2**20, "_temp_dir": home}
-            _connect("local", **ours | options)
+            with _without_idle_helpers(bool(options.get("include_dashboard"))):
+                _connect("local", **ours | options)
             yield
         finally:
             started = descendants() - others
@@ -86,6 +88,17 @@ def _connect(address: str, **options: Any) -> None:
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler prints a crash report
 
 
+def _without_idle_helpers(dashboard: bool) -> AbstractContextManager[object]:
+    """`ray.init` has no option against three processes that cost a second each and do nothing here.
+
+    They are the autoscaler, the forwarder of logs to the driver, and a dashboard that is switched off.
+    """
+    from ray._private.node import Node
+
+    names = ["start_monitor", "start_log_monitor", *([] if dashboard else ["start_api_server"])]
+    return mock.patch.multiple(Node, create=True, **dict.fromkeys(names, lambda *_, **__: None))
+
+
 def _knock(address: str) -> None:
     """Ray would try a wrong address for minutes."""
     if address != "auto":
@@ -115,7 +128,11 @@ def _isolate(home: Path) -> None:
     # On a busy machine Serve would kill its proxy for being slow to start.
     os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
     os.environ.setdefault("RAY_worker_niceness", "0")  # or whatever else runs here starves the workers
+    # Only a dashboard would read these.
+    os.environ.setdefault("RAY_enable_metrics_collection", "0")
+    os.environ.setdefault("RAY_task_events_report_interval_ms", "0")
     os.environ.pop("RAY_ADDRESS", None)
+    os.environ.pop("SERVE_SOCKET_REUSE_PORT_ENABLED", None)  # or Serve cannot take a port that we held for it
     os.environ.update(
         HOME=str(home),
         RAY_USAGE_STATS_ENABLED="0",
