@@ -114,12 +114,24 @@ def _host(config: ServeConfig, keys: Keys) -> str:
     return host
 
 
+def free_port(host: str = "127.0.0.1", port: int = 0) -> int:
+    """That port, or any for 0. For a minute, the system gives it only to a server that asks for it by number.
+
+    Ray opens dozens of ports before Serve listens, and could otherwise be handed this one.
+    """
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.create_server((host, port), family=family) as probe, socket.socket(family) as caller:
+        for end in (probe, caller):
+            end.settimeout(1)
+        with suppress(OSError):  # a firewall may object
+            caller.connect(probe.getsockname())
+            probe.accept()[0].close()  # the end that closes first lingers, and holds the port
+        return int(probe.getsockname()[1])
+
+
 def _on_this_machine(config: ServeConfig, host: str) -> ServeConfig:
     try:
-        with socket.create_server(
-            (host, config.port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        ) as probe:
-            changes: dict[str, object] = {"port": probe.getsockname()[1]}
+        changes: dict[str, object] = {"port": free_port(host, config.port)}
     except OSError as error:
         raise InputError(f"Cannot listen on {host}, port {config.port}: {error.strerror}.") from None
     if not config.threads and (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit():

@@ -1,6 +1,7 @@
 """Parts of the service that need no Ray."""
 
 import asyncio
+import socket
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +16,7 @@ from prm_serve.batching import as_work, score_together
 from prm_serve.fleet import Fleet
 from prm_serve.pointer import Source
 from prm_serve.pulse import Pulse
+from prm_serve.server import free_port
 from prm_serve.transcripts import split_query
 from tests.serve.conftest import ITEM
 
@@ -136,3 +138,10 @@ def test_a_request_that_breaks_the_model_fails_alone(local, monkeypatch):
         [next(as_work(scorer, [scorer.encode(item)], "min")) for item in items]
     )
     assert (first[0][0], last[0][0]) == (expected[0], expected[2]) and "no memory" in str(bad)
+
+
+def test_a_free_port_is_held_for_the_server_that_asks_for_it():
+    address = "127.0.0.1", free_port()
+    with socket.socket() as other, pytest.raises(OSError, match="in use"):
+        other.bind(address)
+    socket.create_server(address).close()
