@@ -1,11 +1,84 @@
+import gc
 import os
 import random
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["WANDB_MODE"] = "offline"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"  # threads that spin while they wait would starve the other workers
+
+TESTS = Path(__file__).parent
+# Longest first, so that the workers end together. Each runs on one worker, as does any other file.
+SLOW = [
+    "serve",
+    "cli/test_serve.py",
+    "cli/test_selfplay_command.py",
+    "cli/test_train.py",
+    "train/test_selfplay_runs.py",
+    "cli/test_label_runs.py",
+    "cli/test_stopping.py",
+    "cli/test_pipeline.py",
+    "train/test_ranks.py",
+    "train/test_training.py",
+    "kernels",
+]
+
+
+def pytest_collection_modifyitems(config, items):
+    """Tests that share a costly fixture stay on one worker."""
+    if not hasattr(config, "workerinput"):
+        return
+
+    def group(item):
+        path = item.path.relative_to(TESTS)
+        return path.parts[0] if path.parts[0] in SLOW else path.as_posix()
+
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group(item)))
+    items.sort(key=lambda item: SLOW.index(group(item)) if group(item) in SLOW else len(SLOW))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_collections():
+    """Training collects garbage often, and would walk everything that was ever imported each time."""
+    gc.collect()
+    gc.freeze()
+
+
+# Collections during torch's import, and the last ones at exit, are a quarter of a short process's time.
+# The quickstart and a launcher's ranks end as a user's do, to show any crash at exit.
+# Each of Serve's workers would import pandas only because it is there; the `serve` extra has none.
+SITECUSTOMIZE = """
+import atexit, gc, os, sys
+gc.set_threshold(50_000)
+if "RANK" not in os.environ:
+    atexit.register(gc.freeze)
+if any(word.endswith("default_worker.py") for word in sys.orig_argv[:2]):
+    sys.modules["pandas"] = None
+"""
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_processes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    (folder / "sitecustomize.py").write_text(SITECUSTOMIZE)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        yield
+
+
+def missing(what):
+    """Skips the test. CI has everything, so there a skip would hide a fault."""
+    __tracebackhide__ = True
+    if os.environ.get("PRM_TEST_REQUIRE_ALL"):
+        pytest.fail(f"needs {what}, and PRM_TEST_REQUIRE_ALL is set", pytrace=False)
+    pytest.skip(f"needs {what}")
+
 
 # The project is imported inside the fixtures, because the kernel tests must run with torch and Triton alone.
 
@@ -16,6 +89,45 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("needs the real data in ../shared/data")
     return folder
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    return shutil.which("chromium") or shutil.which("google-chrome") or missing("Chromium")
+
+
+@pytest.fixture(scope="session")
+def strace():
+    return shutil.which("strace") or missing("strace")
+
+
+@pytest.fixture(scope="session")
+def peer():
+    """Gives the folder of another project, by its name in tests/peers."""
+
+    def find(name):
+        folder = Path(sys.prefix) / "peers" / name
+        return folder if folder.is_dir() else missing(f"{name}, which `make test` installs")
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """For a test that downloads a model. The Hub's own client would retry for minutes."""
+    import httpx
+    from huggingface_hub import constants, hf_hub_url
+
+    if constants.HF_HUB_OFFLINE:
+        missing("the model hub, but HF_HUB_OFFLINE is set")
+    url = hf_hub_url("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json")
+    try:
+        httpx.head(url, follow_redirects=True, timeout=httpx.Timeout(60, connect=5)).raise_for_status()
+    except httpx.HTTPError as error:
+        reason = repr(error)
+    else:
+        return
+    missing(f"the model hub at {constants.ENDPOINT}: {reason}")
 
 
 @pytest.fixture(scope="session")

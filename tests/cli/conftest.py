@@ -50,7 +50,7 @@ def problems_file(tmp_path_factory):
 @pytest.fixture
 def wait_until():
     def wait(ready, process):
-        deadline = time.monotonic() + 240
+        deadline = time.monotonic() + 600
         while not ready():
             assert process.poll() is None, process.communicate()
             assert time.monotonic() < deadline

@@ -1,9 +1,6 @@
 import json
 import os
-import shutil
 import subprocess
-
-import pytest
 
 HOSTILE = (
     "</span><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">{{ 7 * 7 }}"
@@ -29,8 +26,7 @@ def test_candidates_in_rows_or_in_lists_give_the_same_figures(prm, make_prm, tmp
     assert "Best of N" in (tmp_path / "rows.html").read_text()
 
 
-def test_the_report_in_a_browser_shows_users_text_as_text(prm, make_prm, tmp_path):
-    browser = shutil.which("chromium") or shutil.which("google-chrome") or pytest.skip("needs Chromium")
+def test_the_report_in_a_browser_shows_users_text_as_text(chromium, prm, make_prm, tmp_path):
     rows = [
         {"problem": HOSTILE + str(label), "steps": ["1 + 1 = 2", HOSTILE], "label": label}
         for label in (-1, 1)
@@ -52,7 +48,7 @@ def test_the_report_in_a_browser_shows_users_text_as_text(prm, make_prm, tmp_pat
     ]
     flags += ["--no-sandbox"] * (os.geteuid() == 0)
     dom = subprocess.run(
-        [browser, *flags, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=120
+        [chromium, *flags, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=120
     ).stdout
     assert "<title>A PRM on &lt;b&gt;.json</title>" in dom and "<script" not in dom and "<img" not in dom
     assert dom.count("{{ 7 * 7 }}") == dom.count('class="step"') == 4 and "<polyline" in dom

@@ -6,7 +6,6 @@ import random
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -17,6 +16,7 @@ import pytest
 from prm.data import arithmetic
 from prm.data.files import write_records
 from prm.data.readers import Reader
+from prm_serve.server import free_port
 
 
 @pytest.fixture
@@ -224,9 +224,7 @@ def test_against_transformers_serve(prm, policy, problems_file, out, tmp_path, w
     model = shutil.copytree(policy, tmp_path / "model")
     path = model / "generation_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"do_sample": True}))
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [sys.executable, "-m", "transformers.cli.transformers", "serve", model, "--host", "127.0.0.1"]
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
     server = subprocess.Popen([*command, "--port", str(port)], env=environment)

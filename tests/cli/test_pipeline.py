@@ -33,7 +33,7 @@ def run(tmp_path_factory):
     home.mkdir()
     command = [sys.executable, "-m", "prm_cli", "quickstart", "--json", *SMALL]
     # With no PATH there is no compiler.
-    environment = {"HOME": str(home), "PATH": "", "LANG": "C.UTF-8"}
+    environment = {"HOME": str(home), "PATH": "", "LANG": "C.UTF-8", "OMP_NUM_THREADS": "1"}
     if strace := shutil.which("strace"):
         command = [
             strace,
@@ -72,10 +72,11 @@ def test_self_play_changes_the_policy_and_swaps_in_each_prm_that_is_no_worse(run
     assert not before.lm_head.weight.equal(after.lm_head.weight)
 
 
-def test_only_loopback_is_contacted_and_no_file_is_left_at_home(run):
+def test_no_file_is_left_at_home(run):
     assert [path for path in run.home.rglob("*") if path.is_file()] == []
-    if not run.calls.exists():
-        pytest.skip("needs strace to see the connections")
+
+
+def test_only_loopback_is_contacted(strace, run):
     calls = run.calls.read_text()
     addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"(?:::ffff:)?([^"]+)"', calls))
     assert addresses and all(ipaddress.ip_address(address).is_loopback for address in addresses)

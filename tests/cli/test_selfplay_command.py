@@ -7,7 +7,7 @@ import pytest
 
 from prm import Client
 from prm.data import arithmetic
-from tests.cli.test_serve import free_port
+from prm_serve.server import free_port
 from tests.train.plays import assert_same_policy, play
 from tests.train.runs import metrics
 
@@ -57,7 +57,7 @@ def assert_same_run(out, unbroken):
     assert_same_policy(out, unbroken, 2e-5)
 
 
-def test_ray_workers_and_kill_9(start, words, unbroken, survivors, wait_until, tmp_path):
+def test_ray_workers_and_kill_9(start, prm, words, unbroken, survivors, wait_until, tmp_path):
     process, out = start(*words, "--workers", 2), tmp_path / "out"
     wait_until(lambda: rows(out) > 2, process)
     next(p for p in survivors() if "ray::SamplingWorker" in " ".join(p.info["cmdline"])).kill()
@@ -65,8 +65,8 @@ def test_ray_workers_and_kill_9(start, words, unbroken, survivors, wait_until, t
     process.kill()
     assert process.wait() == -signal.SIGKILL and survivors(wait=120) == [] and rows(out) < 24
 
-    summary, err = start(*words).communicate(timeout=300)
-    assert "Resuming after update" in err and json.loads(summary)["policy_samples"] == 24 * 16
+    _, (summary,), err = prm(*words)
+    assert "Resuming after update" in err and summary["policy_samples"] == 24 * 16
     assert_same_run(out, unbroken)
     assert "reward against accuracy" in (out / "report.html").read_text() and survivors() == []
 

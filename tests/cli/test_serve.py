@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import yaml
 from prm import Client, InputError
 from prm_serve.background import background_service
 from prm_serve.config import ServeConfig
+from prm_serve.server import free_port
 from tests.serve.conftest import ITEM, deployed, metric
 
 BODY = {"items": [ITEM]}
@@ -100,13 +102,24 @@ def test_a_model_that_cannot_load_is_named_and_leaves_no_process(make_prm, survi
     assert survivors() == []
 
 
-def test_a_replica_restarts_from_the_same_weights_or_requests_get_503(make_prm, tmp_path):
+def test_scoring_by_url_a_replica_s_restarts_and_ctrl_c(
+    start, prm, make_prm, policy, problems_file, survivors, tmp_path
+):
+    """One after another, since a service is slow to start."""
     first, link = make_prm(tmp_path / "first", 0), tmp_path / "latest"
     link.symlink_to(first)
-    with (
-        background_service(link, ServeConfig(port=0, outage_seconds=1)) as service,
-        connect(service.url) as http,
-    ):
+    service = start("serve", "--model", link, "--port", 0, "--json", "serve.outage_seconds=1")
+    url = json.loads(service.stdout.readline())["url"]
+
+    (tmp_path / "items.jsonl").write_text('{"prompt": "1", "response": "2\\n3"}')
+    _, (result,), _ = prm("score", "--model", url, "--data", tmp_path / "items.jsonl")
+    assert len(result["scores"]) == 2
+    words = "search", "--problems", problems_file, "--policy", policy, "sampling.max_new_tokens=48", "--model"
+    (remote,), (local,) = (prm(*words, source)[1] for source in (url, first))
+    assert remote["curve"] == local["curve"] and remote["model_version"] == local["model_version"]
+
+    # A replica comes back with the same weights, or else requests get 503.
+    with connect(url) as http:
         version = http.get("/health").json()["model_version"]
         link.unlink()
         link.symlink_to(make_prm(tmp_path / "second", 1))
@@ -119,6 +132,10 @@ def test_a_replica_restarts_from_the_same_weights_or_requests_get_503(make_prm, 
         assert (reply.status_code, reply.headers["Retry-After"]) == (503, "1")
         (tmp_path / "gone").rename(first)
         eventually(lambda: http.post("/v1/score", json=BODY).json().get("model_version") == version)
+
+    os.killpg(service.pid, signal.SIGINT)
+    _, err = service.communicate(timeout=60)
+    assert (service.returncode, survivors()) == (130, []) and "Traceback" not in err
 
 
 # Runs in each new Python. When the file appears, the one that holds a model starts to hang or to fail.
@@ -135,7 +152,7 @@ threading.Thread(target=wait, daemon=True).start()
 
 def test_a_replica_that_hangs_or_keeps_failing_is_replaced(make_prm, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(FAULT)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("FAULT_FILE", str(fault := tmp_path / "fault"))
     config = ServeConfig(port=0, stall_seconds=2, drain_seconds=1)
     with background_service(make_prm(), config) as service, connect(service.url) as http:
@@ -161,11 +178,6 @@ with local_ray("3,5", num_gpus=2, include_dashboard=True, dashboard_port=int(sys
 """
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 def test_the_user_s_own_ray_with_serve_deploy_and_beside_it(
     start, make_prm, survivors, monkeypatch, tmp_path
 ):
@@ -184,6 +196,7 @@ def test_the_user_s_own_ray_with_serve_deploy_and_beside_it(
             "device": "cpu",
             "gpus": 0.75,
             "autoscale": scale,
+            "batch_wait_ms": 500,  # requests stay in flight without taking the cores from the new replica
         }
         (tmp_path / "serve.yaml").write_text(yaml.safe_dump(file))
         deploy = [Path(sys.executable).with_name("serve"), "deploy", tmp_path / "serve.yaml"]

@@ -1,6 +1,5 @@
 """However a command ends, none of its processes stay."""
 
-import json
 import os
 import signal
 
@@ -41,20 +40,3 @@ def test_a_signal_while_ray_starts(self_play, survivors, wait_until, number, gra
     os.killpg(process.pid, number)
     process.wait(timeout=60)
     assert [p.info["cmdline"] for p in survivors(wait=grace)] == []
-
-
-def test_serve_scores_by_url_until_interrupted(
-    start, prm, make_prm, policy, problems_file, survivors, tmp_path
-):
-    process = start("serve", "--model", model := make_prm(), "--port", 0, "--json")
-    url = json.loads(process.stdout.readline())["url"]
-    (tmp_path / "items.jsonl").write_text('{"prompt": "1", "response": "2\\n3"}')
-    _, (result,), _ = prm("score", "--model", url, "--data", tmp_path / "items.jsonl")
-    assert len(result["scores"]) == 2
-    words = "search", "--problems", problems_file, "--policy", policy, "sampling.max_new_tokens=48", "--model"
-    (remote,), (local,) = (prm(*words, source)[1] for source in (url, model))
-    assert remote["curve"] == local["curve"] and remote["model_version"] == local["model_version"]
-    os.killpg(process.pid, signal.SIGINT)
-    _, err = process.communicate(timeout=60)
-    assert (process.returncode, survivors()) == (130, [])
-    assert "Traceback" not in err

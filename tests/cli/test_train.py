@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +14,7 @@ import torch
 from prm import Scorer
 from prm.data.files import write_records
 from prm_cli.main import main
+from prm_serve.server import free_port
 from tests.train.runs import metrics, weights
 
 BIN = Path(sys.executable).parent
@@ -79,11 +79,6 @@ def test_one_rank_saves_at_sigterm(start, prm, words, unbroken, wait_until, tmp_
     assert f"Stopped after update {process.wait(60) and rows(tmp_path)}" in process.communicate()[1]
     assert prm(*words, "--out", tmp_path)[0] == 0
     assert_same(tmp_path, unbroken)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def two_nodes(launcher, words, folder):

@@ -6,7 +6,6 @@ import pickle
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import sentencepiece
@@ -31,7 +30,6 @@ from prm_train.reward_model import train_prm
 QUESTION = "Ann has 12 eggs. She eats 3. How many are left?"
 STEPS = ["She has 12 eggs.", "12 - 3 = 9", "(So 9 are left.)\nThe answer is \\boxed{9}, or 9π/π."]
 CORPUS = [f"{QUESTION}\n", "\n\n".join(STEPS), "system user assistant\n\n", "Step 1: so + - ки\nStep 2:"] * 9
-TRL = Path(sys.prefix) / "peers" / "trl"
 
 CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
 LLAMA = (
@@ -289,8 +287,7 @@ for name, separator in (("default", "\\n"), ("blank-line", "\\n\\n")):
 """
 
 
-@pytest.mark.skipif(not TRL.is_dir(), reason="needs TRL 1.13.0, which `make test` installs")
-def test_a_checkpoint_that_trl_trained(small_model, tmp_path):
+def test_a_checkpoint_that_trl_trained(peer, small_model, tmp_path):
     tokenizer, row = (
         qwen_tokenizer(),
         {"prompt": QUESTION, "completions": STEPS, "labels": [True, False, True]},
@@ -298,7 +295,7 @@ def test_a_checkpoint_that_trl_trained(small_model, tmp_path):
     for part in (tokenizer, small_model("qwen2", vocab_size=len(tokenizer))):
         part.save_pretrained(tmp_path / "base")
     command = [sys.executable, "-c", TRAIN_WITH_TRL, tmp_path / "base", tmp_path, json.dumps(row)]
-    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(TRL), "LOCAL_RANK": "-1"}, check=True)
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(peer("trl")), "LOCAL_RANK": "-1"}, check=True)
 
     for name, settings in (("default", {}), ("blank-line", {"separator": "\n\n"})):
         seen = json.loads((tmp_path / f"{name}.json").read_text())

@@ -1,7 +1,5 @@
 import os
-import shutil
 
-import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.serve.conftest import API_KEY
@@ -20,11 +18,10 @@ QUIET = [
 ]
 
 
-def test_the_page_in_a_browser(service, local):
-    program = shutil.which("chromium") or shutil.which("google-chrome") or pytest.skip("needs Chromium")
+def test_the_page_in_a_browser(chromium, service, local):
     (result,) = local["a"].score([{"prompt": "7 + 5 - 3", "steps": STEPS}])
     with sync_playwright() as driver:
-        page, asked = driver.chromium.launch(executable_path=program, args=QUIET).new_page(), []
+        page, asked = driver.chromium.launch(executable_path=chromium, args=QUIET).new_page(), []
         page.on("request", lambda request: asked.append(request.url))
         expect.set_options(timeout=60_000)
         page.goto(service.url)

@@ -26,10 +26,9 @@ def expected(local):
     return local["a"].score([ITEM])[0]
 
 
-def in_peer(name, script, *words):
-    if not (folder := Path(sys.prefix) / "peers" / name).is_dir():
-        pytest.skip(f"needs {name}, which `make test` installs")
-    environment = os.environ | {"PYTHONPATH": str(folder), "LOCAL_RANK": "-1"}
+def in_peer(folder, script, *words):
+    path = f"{folder}{os.pathsep}{os.environ['PYTHONPATH']}"
+    environment = os.environ | {"PYTHONPATH": path, "LOCAL_RANK": "-1"}
     command = [sys.executable, "-P", Path(__file__).parents[1] / "peers" / script, *map(str, words)]
     run = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True, timeout=600)
     return json.loads(run.stdout.splitlines()[-1])
@@ -123,9 +122,9 @@ def test_the_trl_reward(keyed_url, expected):
         TRLReward(keyed_url, unscorable=None)(prompts=["1"], completions=[""])
 
 
-def test_trl_s_grpo_trainer_takes_steps(keyed_url, http, tiny_folder, tmp_path):
+def test_trl_s_grpo_trainer_takes_steps(peer, keyed_url, http, tiny_folder, tmp_path):
     before = metric(http, "prm_requests_total", route="/v1/score", status="200")
-    result = in_peer("trl-grpo", "grpo.py", tiny_folder, keyed_url, tmp_path)
+    result = in_peer(peer("trl-grpo"), "grpo.py", tiny_folder, keyed_url, tmp_path)
     assert metric(http, "prm_requests_total", route="/v1/score", status="200") == before + 30
     rewards = [row["rewards/prm/mean"] for row in result["log"]]
     assert len(rewards) == 30 and sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.03
@@ -139,10 +138,10 @@ def test_verl_s_compute_score_needs_the_problem(keyed_url):
 
 
 def test_verl_s_trainer_gets_advantages_that_differ_within_a_response(
-    keyed_url, local, expected, tiny_folder, survivors
+    peer, keyed_url, local, expected, tiny_folder, survivors
 ):
     responses = [RESPONSE, "7 + 5 = 11", ""]
-    result = in_peer("verl", "verl_step.py", tiny_folder, keyed_url, ITEM["prompt"], *responses)
+    result = in_peer(peer("verl"), "verl_step.py", tiny_folder, keyed_url, ITEM["prompt"], *responses)
     (other,) = local["a"].score([{"prompt": ITEM["prompt"], "response": responses[1]}])
     assert result["single"] == pytest.approx(expected.reward, abs=1e-5)
     assert result["with_outcome"] == pytest.approx(expected.reward + 2, abs=1e-5)
