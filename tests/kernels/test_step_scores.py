@@ -92,6 +92,12 @@ def test_triton_matches_the_twin(case, run_triton, run_twin, assert_same):
     assert_same(run_triton("step_scores", arguments), run_twin("step_scores", arguments))
 
 
+def test_more_steps_than_any_block_holds(run_triton, run_twin, assert_same):
+    arguments = make(counts=(3, 130), width=32, aggregate="mean")
+    actual = run_triton("step_scores", arguments, constants={"SEARCH": 128})
+    assert_same(actual, run_twin("step_scores", arguments))
+
+
 @pytest.mark.parametrize("output", StepScores._fields)
 def test_each_output_alone_carries_gradients(output, run, run_plain, assert_same):
     assert_same(run("step_scores", make(), [output]), run_plain(plain, make(), [output]))

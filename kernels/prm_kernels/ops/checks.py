@@ -24,10 +24,10 @@ def check_tensor(
     """Check an optional tensor. A string in `shape` names a dimension that may have any size."""
     if tensor is None:
         return
-    if tensor.ndim != len(shape) or any(
-        not isinstance(wanted, str) and wanted != size
-        for wanted, size in zip(shape, tensor.shape, strict=True)
-    ):
+    fits = tensor.ndim == len(shape)
+    for wanted, size in zip(shape, tensor.shape, strict=False):
+        fits = fits and (isinstance(wanted, str) or wanted == size)
+    if not fits:
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(tensor.shape)}")
     if tensor.dtype not in dtypes:
         raise ValueError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {tensor.dtype}")

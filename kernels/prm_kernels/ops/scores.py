@@ -2,7 +2,6 @@
 
 from typing import Literal, NamedTuple, get_args
 
-import torch
 from torch import Tensor
 
 from prm_kernels.ops import checks
@@ -56,30 +55,27 @@ def step_scores(
     checks.check_tensor("hidden", hidden, ("T", "H"), device)
     checks.check_tensor("positions", positions, ("S",), device, checks.INDICES)
     checks.check_tensor("offsets", offsets, ("B + 1",), device, checks.INDICES)
-    checks.check_tensor("weight", weight, (hidden.shape[1],), device)
+    checks.check_tensor("weight", weight, hidden.shape[1:], device)
     checks.check_tensor("bias", bias, (1,), device)
-    checks.check_tensor("norm_weight", norm_weight, (hidden.shape[1],), device)
+    checks.check_tensor("norm_weight", norm_weight, hidden.shape[1:], device)
     for name, tensor in (("shift", shift), ("targets", targets), ("loss_weights", loss_weights)):
-        checks.check_tensor(name, tensor, (len(positions),), device)
+        checks.check_tensor(name, tensor, positions.shape, device)
     checks.check_positive("temperature", temperature)
     checks.check_positive("eps", eps)
     if aggregate not in get_args(Aggregate):
         raise ValueError(f"aggregate must be one of {get_args(Aggregate)}, got {aggregate!r}")
-
-    if targets is not None:
-        targets = targets.detach().float()
-        loss_weights = torch.ones_like(targets) if loss_weights is None else loss_weights.detach().float()
-        targets = targets.masked_fill(loss_weights == 0, 0.0)
-    elif loss_weights is not None:
+    if targets is None and loss_weights is not None:
         raise ValueError("loss_weights needs targets")
+
     if check_values:
         conditions = [
             checks.indexes("positions", positions, "hidden", hidden),
             checks.partitions(offsets, len(positions)),
         ]
         if targets is not None:
-            in_range = ((targets >= 0) & (targets <= 1)).all()
-            conditions.append(("targets must lie in [0, 1]; give an unlabelled step loss weight 0", in_range))
+            valid = (targets >= 0) & (targets <= 1)
+            valid = (valid if loss_weights is None else valid | (loss_weights == 0)).all()
+            conditions.append(("targets must lie in [0, 1]; give an unlabelled step loss weight 0", valid))
         positions = checks.check_values(positions, *conditions)
 
     if choose_backend(backend, device) == "triton":
@@ -87,9 +83,5 @@ def step_scores(
     else:
         from prm_kernels.ops.scores_torch import score_steps
 
-    with torch.autocast(device.type, enabled=False):
-        logits, scores, rewards, losses = score_steps(
-            hidden, weight, bias, norm_weight, shift, positions, offsets, targets, loss_weights,
-            float(eps), float(temperature), aggregate,
-        )  # fmt: skip
-    return StepScores(logits, scores, rewards, None if targets is None else losses.sum())
+    inputs = hidden, positions, offsets, targets, loss_weights, weight, norm_weight, bias, shift
+    return StepScores(*score_steps(*inputs, float(eps), float(temperature), aggregate))

@@ -10,33 +10,28 @@ from prm_kernels.ops.layout import gather_fp32, segment_ids, segment_sums
 
 
 def score_steps(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    norm_weight: Tensor | None,
-    shift: Tensor | None,
-    positions: Tensor,
-    offsets: Tensor,
-    targets: Tensor | None,
-    loss_weights: Tensor | None,
-    eps: float,
-    temperature: float,
-    aggregate: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Logits, scores, rewards and each step's weighted loss, which is empty without targets."""
-    rows = gather_fp32(hidden, positions)
-    if norm_weight is not None:
-        rows = rows * torch.rsqrt(rows.square().mean(1, keepdim=True) + eps) * norm_weight.float()
-    logits = (rows * weight.float()).sum(1) + bias.float()
-    if shift is not None:
-        logits = logits + shift.float()
-    logits = logits / temperature
+    hidden: Tensor, positions: Tensor, offsets: Tensor, targets: Tensor | None, loss_weights: Tensor | None,
+    weight: Tensor, norm_weight: Tensor | None, bias: Tensor, shift: Tensor | None,
+    eps: float, temperature: float, aggregate: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:  # fmt: skip
+    """Logits, scores, rewards and the loss."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        rows = gather_fp32(hidden, positions)
+        if norm_weight is not None:
+            rows = rows * torch.rsqrt(rows.square().mean(1, keepdim=True) + eps) * norm_weight.float()
+        logits = (rows * weight.float()).sum(1) + bias.float()
+        if shift is not None:
+            logits = logits + shift.float()
+        logits = logits / temperature
+        loss = None if targets is None else _loss(logits, targets.detach().float(), loss_weights)
+        return logits, logits.sigmoid(), _rewards(logits, offsets, aggregate), loss
 
-    losses = logits.new_empty(0)
-    if targets is not None and loss_weights is not None:
-        unmasked = logits.masked_fill(loss_weights == 0, 0.0)
-        losses = loss_weights * F.binary_cross_entropy_with_logits(unmasked, targets, reduction="none")
-    return logits, logits.sigmoid(), _rewards(logits, offsets, aggregate), losses
+
+def _loss(logits: Tensor, targets: Tensor, weights: Tensor | None) -> Tensor:
+    if weights is not None:
+        weights = weights.detach().float()
+        logits, targets = (values.masked_fill(weights == 0, 0.0) for values in (logits, targets))
+    return F.binary_cross_entropy_with_logits(logits, targets, weights, reduction="sum")
 
 
 def _rewards(logits: Tensor, offsets: Tensor, aggregate: str) -> Tensor:
