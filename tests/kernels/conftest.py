@@ -37,7 +37,7 @@ def run_op(backend, op, arguments, through=None, constants=None, mode=None):
     """`constants` replaces tile sizes in the backend's module, so that a small input spans several tiles."""
     if backend == "triton" and torch.cuda.is_available():
         arguments = {
-            name: value.cuda() if torch.is_tensor(value) else value for name, value in arguments.items()
+            name: on_gpu(value) if torch.is_tensor(value) else value for name, value in arguments.items()
         }
     module = importlib.import_module(f"prm_kernels.ops.{op.removeprefix('step_')}_{backend}")
     function, arguments = getattr(ops, op), {**arguments, "backend": backend}
@@ -50,6 +50,12 @@ def run_op(backend, op, arguments, through=None, constants=None, mode=None):
         torch.compiler.set_stance("fail_on_recompile") if mode == "compiled" else contextlib.nullcontext(),
     ):
         return differentiate(function, arguments, through)
+
+
+def on_gpu(tensor):
+    """With its strides, which `cuda()` would drop."""
+    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cuda")
+    return copy.copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
 
 
 def far_rows(hidden, positions):

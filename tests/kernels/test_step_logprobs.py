@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from prm_kernels.ops import StepLogprobs, logprobs_torch, step_logprobs
 
 SMALL_TWIN = {"TILE_TOKENS": 50, "TILE_VOCAB": 70}
-SMALL_TRITON = {"TILE_TOKENS": 128, "TILE_VOCAB": 128, "MAX_SPLITS": 2}
+SMALL_TRITON = {"TILE_TOKENS": 128, "TILE_VOCAB": 128, "ALIGNMENT": 128, "MAX_SPLITS": 2}
 
 
 def make(
@@ -90,14 +90,23 @@ def test_triton_matches_the_twin(case, run_triton, run_twin, assert_same):
     assert_same(actual, run_twin("step_logprobs", arguments), gradients=gradient_tolerance(arguments))
 
 
-@pytest.mark.parametrize(("size", "choice"), [(2, 1), (2, 2), (4, 1)])
+@pytest.mark.parametrize(("size", "choice"), [(2, 1), (2, 2), (2, 3), (4, 1)])
 def test_every_block_shape_that_tuning_may_choose(size, choice, run_triton, run_twin, assert_same):
-    from prm_kernels.ops.logprobs_triton import BLOCKS
+    from prm_kernels.ops.logprobs_triton import BLOCKS, WIDE_BLOCKS
 
-    assert [len(blocks) for blocks in BLOCKS.values()] == [3, 2]
+    blocks = {2: BLOCKS[2] + WIDE_BLOCKS, 4: BLOCKS[4]}
+    assert list(map(len, blocks.values())) == [4, 2]
     arguments = make(**TILED, dtype=torch.bfloat16 if size == 2 else torch.float32)
-    actual = run_triton("step_logprobs", arguments, constants={"BLOCKS": {size: [BLOCKS[size][choice]]}})
+    actual = run_triton("step_logprobs", arguments, constants={"BLOCKS": {size: [blocks[size][choice]]}})
     assert_same(actual, run_twin("step_logprobs", arguments), gradients=gradient_tolerance(arguments))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="only a GPU tunes")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_a_batch_that_is_tuned_on_and_spans_the_real_tiles(dtype, run_triton, run_twin, assert_same):
+    arguments = make(counts=(8200, 77), vocab=4099, width=128, dtype=dtype)
+    actual, expected = run_triton("step_logprobs", arguments), run_twin("step_logprobs", arguments)
+    assert_same(actual, expected, gradients=gradient_tolerance(arguments))
 
 
 def test_a_vocabulary_of_152k(run, run_plain, assert_same):
@@ -106,7 +115,6 @@ def test_a_vocabulary_of_152k(run, run_plain, assert_same):
     # Large blocks, because the interpreter takes as long for each.
     blocks = {
         "BLOCKS": dict.fromkeys((2, 4), ((256, 256, 128, 4, 1),)),
-        "ALIGNMENT": 256,
         "TILE_VOCAB": 2**15,
     }
     interpreted = run.__name__ == "on_triton" and not torch.cuda.is_available()

@@ -16,11 +16,16 @@ def _logit_block(
 ):  # fmt: skip
     """Final logits for `rows` of hidden by `words` of the vocabulary. The caller masks words beyond V."""
     words = tl.minimum(words, V - 1)
+    left_rows, right_rows = hidden + rows[:, None] * H, weight + words[None, :].to(tl.int64) * H
     logits = tl.zeros((rows.shape[0], words.shape[0]), tl.float32)
     for start in range(0, H, DEPTH):
         columns = start + tl.arange(0, DEPTH)
-        left = tl.load(hidden + rows[:, None] * H + columns[None, :], mask=columns[None, :] < H, other=0.0)
-        right = tl.load(weight + words[None, :] * H + columns[:, None], mask=columns[:, None] < H, other=0.0)
+        lefts, rights = left_rows + columns[None, :], right_rows + columns[:, None]
+        if H % DEPTH == 0:
+            left, right = tl.load(lefts), tl.load(rights)
+        else:
+            left = tl.load(lefts, mask=columns[None, :] < H, other=0.0)
+            right = tl.load(rights, mask=columns[:, None] < H, other=0.0)
         if UPCAST:
             logits = tl.dot(left.to(tl.float32), right.to(tl.float32), logits, input_precision="ieee")
         else:
@@ -43,10 +48,10 @@ def partial_lse_kernel(
 ):  # fmt: skip
     """Online log-sum-exp of a block of tokens over one span of the vocabulary, and the targets within it."""
     tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    split = tl.program_id(1).to(tl.int64)
+    split = tl.program_id(1)
     live = tokens < count
     rows = tl.load(positions + tokens, mask=live, other=0)
-    wanted = tl.load(targets + tokens, mask=live, other=0)
+    wanted = tl.load(targets + tokens, mask=live, other=0).to(tl.int32)
 
     # A finite floor, since a bias of -inf may ban a whole block and -inf minus -inf is NaN.
     peak = tl.full((ROWS,), -3e38, tl.float32)
@@ -54,7 +59,7 @@ def partial_lse_kernel(
     found = tl.zeros((ROWS,), tl.float32)
     first = split * SPAN
     for start in range(first, tl.minimum(first + SPAN, V), COLUMNS):
-        words = start + tl.arange(0, COLUMNS).to(tl.int64)
+        words = start + tl.arange(0, COLUMNS)
         logits = _logit_block(hidden, weight, bias, rows, words, gain, cap, V, H, DEPTH, UPCAST)
         logits = tl.where(words[None, :] < V, logits, float("-inf"))
         found += tl.sum(tl.where(words[None, :] == wanted[:, None], logits, 0.0), 1)
@@ -100,22 +105,23 @@ def logit_grad_kernel(
     STRIDE: tl.constexpr, V: tl.constexpr, H: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, UPCAST: tl.constexpr,
 ):  # fmt: skip
-    """One block of a tile of the raw logits' gradient. Blocks are written whole, padded with zeros."""
-    tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    columns = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
-    words = first_word + columns
-    live = tokens < count
-    rows = tl.load(positions + tokens, mask=live, other=0)
+    """One block of a tile of the raw logits' gradient.
+
+    Blocks are written whole. Their padding repeats the last token or word, and is later multiplied by zeros.
+    """
+    lines = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    tokens, words = tl.minimum(lines, count - 1), first_word + columns
+    rows = tl.load(positions + tokens)
     logits = _logit_block(hidden, weight, bias, rows, words, gain, cap, V, H, DEPTH, UPCAST)
 
-    chosen = words[None, :] == tl.load(targets + tokens, mask=live, other=0)[:, None]
-    probabilities = tl.exp(logits - tl.load(lse + tokens, mask=live, other=float("inf"))[:, None])
-    upstream = tl.load(grad + tokens, mask=live, other=0.0) * gain
-    block = (chosen.to(tl.float32) - probabilities) * upstream[:, None]
+    wanted = tl.load(targets + tokens).to(tl.int32) - first_word
+    block = -tl.exp(logits - tl.load(lse + tokens)[:, None])
+    block = tl.where(columns[None, :] == wanted[:, None], block + 1, block)
+    block *= (tl.load(grad + tokens) * gain)[:, None]
     if cap is not None:
         block *= cap - logits * logits / cap
-    block = tl.where(live[:, None] & (words[None, :] < V), block, 0.0)
-    tl.store(tile + tokens[:, None] * STRIDE + columns[None, :], block)
+    tl.store(tile + lines[:, None] * STRIDE + columns[None, :], block)
 
 
 @triton.jit(do_not_specialize=["height", "depth"])
@@ -125,12 +131,15 @@ def add_product_kernel(
     ROWS: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr, UPCAST: tl.constexpr,
     PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """`out[height, H] += tile[height, depth] @ right[depth, H]`. The tile's padding spares it a mask."""
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    """`out[height, H] += tile[height, depth] @ right[depth, H]`. The tile's padding spares it a mask.
+
+    No operand has more rows than a tile's side, so 32 bits hold every offset.
+    """
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     product = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, tl.cdiv(depth, DEPTH)):
-        inner = start * DEPTH + tl.arange(0, DEPTH).to(tl.int64)
+        inner = start * DEPTH + tl.arange(0, DEPTH)
         left = tl.load(tile + rows * STRIDE_M + inner[None, :] * STRIDE_K)
         inside = (inner[:, None] < depth) & (columns < H)
         block = tl.load(right + inner[:, None] * H + columns, mask=inside, other=0.0)

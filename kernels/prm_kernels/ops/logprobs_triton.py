@@ -22,7 +22,7 @@ MAX_SPLITS = 32
 TILE_TOKENS = 4096
 TILE_VOCAB = 4096
 # Every block size divides this, and this divides the tile's sides.
-ALIGNMENT = 128
+ALIGNMENT = 256
 
 # A block's rows, columns and depth, warps, and pipeline stages, for operands of two and of four bytes.
 # The first of each fits any GPU.
@@ -30,6 +30,8 @@ BLOCKS = {
     2: [(128, 128, 32, 8, 3), (128, 128, 64, 8, 3), (64, 128, 64, 8, 3)],
     4: [(64, 64, 16, 8, 3), (128, 64, 16, 8, 3)],
 }
+# For two-byte operands from the H100 on. They need more shared memory than older GPUs have.
+WIDE_BLOCKS = [(128, 256, 64, 8, 4)]
 # A model's first batch of this many tokens times the candidates. A smaller one would mislead the choice.
 TUNING_TOKENS = 512
 
@@ -73,13 +75,15 @@ def backward(
     narrow = half and weight.dtype == torch.bfloat16
     shape = min(_aligned(count), TILE_TOKENS), min(_aligned(vocab), TILE_VOCAB)
     buffer = lse.new_empty(shape, dtype=torch.bfloat16 if narrow else torch.float32)
+    # With a soft cap, a wide block no longer fits the registers.
+    logit_grad = _tuned(kernels.logit_grad_kernel, half, count, wide=cap is None)
 
     with torch.cuda.device_of(hidden):
         for words in spans(vocab, TILE_VOCAB):
             d_head = None if d_weight is None else lse.new_zeros(words.stop - words.start, width)
             for part in spans(count, TILE_TOKENS):
                 tile = buffer[: part.stop - part.start, : words.stop - words.start]
-                _tuned(kernels.logit_grad_kernel, half, count)[_covering(*map(_aligned, tile.shape))](
+                logit_grad[_covering(*map(_aligned, tile.shape))](
                     hidden, weight, bias, positions[part], targets[part], lse[part], grad[part], buffer,
                     len(tile), words.start, gain, cap, STRIDE=shape[1], **_logit_constants(hidden, weight),
                 )  # fmt: skip
@@ -108,9 +112,13 @@ def _logit_constants(hidden: Tensor, weight: Tensor) -> dict[str, Any]:
     return {"V": weight.shape[0], "H": weight.shape[1], "UPCAST": upcast}
 
 
-def _tuned(kernel: Any, half: bool, count: int) -> Any:
+def _tuned(kernel: Any, half: bool, count: int, wide: bool = True) -> Any:
     blocks = BLOCKS[2 if half else 4]
-    return _autotuner(kernel, tuple(blocks if count >= TUNING_TOKENS and not interpreting() else blocks[:1]))
+    if count < TUNING_TOKENS or interpreting():
+        return _autotuner(kernel, (blocks[0],))
+    target = triton.runtime.driver.active.get_current_target()
+    wide = wide and half and target.backend == "cuda" and target.arch >= 90
+    return _autotuner(kernel, (*blocks, *(WIDE_BLOCKS if wide else ())))
 
 
 @functools.cache
