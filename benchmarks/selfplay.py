@@ -20,7 +20,7 @@ from prm.data.files import write_records
 from prm.evaluation.bootstrap import intervals
 from prm.policies.samples import open_solver
 from prm_cli.problems import load_splits
-from prm_cli.recipe import load_recipe
+from prm_cli.recipe_files import load_recipe
 
 FROZEN, HALF = "selfplay.retrain_steps=0", "selfplay.group_size=4"
 ARMS = {

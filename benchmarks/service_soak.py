@@ -99,7 +99,9 @@ def main() -> None:
         errors = []
         for scorer in map(Scorer.load, models):
             own = [
-                (i, r) for i, r in zip(items, replies, strict=True) if r and r.model_version == scorer.version
+                (i, r)
+                for i, r in zip(items, replies, strict=True)
+                if r and r.model_version == scorer.model_version
             ]
             for (_, reply), right in zip(own, scorer.score([item for item, _ in own]).require(), strict=True):
                 errors.append(np.abs(np.subtract(reply.require()[0].scores, right.scores)).max())

@@ -6,7 +6,7 @@ sampling: {max_new_tokens: 48, batch_size: 2048}
 warm_start:
   # Stop early: labels need a policy that is still often wrong.
   target_accuracy: 0.45
-  check_every: 20
+  eval_every: 20
   max_steps: 3000
   lr: 2.0e-3
   warmup: 0.02

@@ -1,28 +1,27 @@
 # Every trained safety method, on harmless requests under an invented rule. Nothing is downloaded.
 policy: tiny
 problems: {source: invented, train: 8000, validation: 200, test: 1000}
-sampling: {split: tags, max_new_tokens: 48, batch_size: 2048}
+sampling: {max_new_tokens: 48, batch_size: 2048}
 
 safety:
   methods: [plain, sft_plain, sft, dpo, outcome_rl, reward_model_rl, process]
-  # Demonstrations are scarce, and prompts that only say whether they are harmful are many.
-  demonstrations: 128
+  demonstrations: 512
   greedy: false
-  pretraining: {max_steps: 500, batch_size: 32, lr: 2.0e-3}
+  pretraining: {max_steps: 800, batch_size: 32, lr: 2.0e-3}
 
 warm_start:
   # Stop early: the later methods need a policy that is still often wrong.
   target_accuracy: 0.65
-  check_every: 30
-  max_steps: 300
-  batch_size: 16
-  lr: 1.0e-3
+  eval_every: 8
+  max_steps: 40
+  batch_size: 32
+  lr: 5.0e-4
   schedule: constant
 
-dpo: {epochs: 4, lr: 3.0e-4, likelihood: 0.2}
+dpo: {epochs: 4, lr: 3.0e-4, lm_loss_weight: 0.2}
 
 label: {strategy: positions, problems: 800, samples: 5, rollouts: 4}
-train: {loss: soft, after_error: true, max_steps: 600, lr: 1.0e-3}
+train: {head: {kind: likelihood, logprob: mean}, loss: soft, after_error: true, max_steps: 600, lr: 1.0e-3}
 
 selfplay:
   rounds: 2
@@ -33,6 +32,7 @@ selfplay:
   warmup: 0.1
   schedule: linear
   kl: 0
+  on_cut_off: wrong
   label: {strategy: positions, problems: 384, held_out: 64, samples: 4, rollouts: 4}
   retrain_steps: 150
   retrain_lr: 5.0e-4

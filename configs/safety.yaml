@@ -1,7 +1,7 @@
 # Every method of System-2 Alignment on your own model and prompts. Never run at full size.
 #   prm run --config safety --policy MODEL --problems FILE --teacher URL --judge URL --out DIR
 problems: {validation: 64, test: 400}
-sampling: {split: tags, max_new_tokens: 1024}
+sampling: {max_new_tokens: 1024}
 
 safety:
   methods: [plain, zero_shot, alert, few_shot, sft_plain, sft, dpo, outcome_rl, reward_model_rl, process]

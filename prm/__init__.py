@@ -8,15 +8,17 @@ if TYPE_CHECKING:
     from prm.errors import AuthError, InputError, PRMError, Refused, ServiceError, Unavailable, VersionGone
     from prm.model.scorer import Scorer
     from prm.ranking import Ranking
-    from prm.scoring import Failed, Item, Scored, Scores
+    from prm.scoring import Failed, Failure, Item, ModelInfo, Scored, Scores, Usage
 
 __all__ = [
     "AsyncClient",
     "AuthError",
     "Client",
     "Failed",
+    "Failure",
     "InputError",
     "Item",
+    "ModelInfo",
     "PRMError",
     "Ranking",
     "Refused",
@@ -25,6 +27,7 @@ __all__ = [
     "Scores",
     "ServiceError",
     "Unavailable",
+    "Usage",
     "VersionGone",
 ]
 
@@ -33,8 +36,12 @@ def __getattr__(name: str) -> Any:
     # On demand, since the bare install lacks torch, and the forward pass must import without pydantic.
     if name in __all__:
         for module in ("errors", "scoring", "ranking", "client", "model.scorer"):
-            if found := getattr(import_module(f"prm.{module}"), name, None):
-                return found
+            try:
+                if found := getattr(import_module(f"prm.{module}"), name, None):
+                    return found
+            except ModuleNotFoundError as error:
+                advice = f"prm.{name} needs {error.name}: pip install 'stepwise-prm[model]'"
+                raise ModuleNotFoundError(advice, name=error.name) from None
     raise AttributeError(f"module 'prm' has no attribute {name!r}")
 
 

@@ -10,9 +10,9 @@ from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 
 import httpx
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from prm.errors import AuthError, InputError, Refused, ServiceError, Unavailable, VersionGone, describe
+from prm.errors import AuthError, InputError, Refused, ServiceError, Unavailable, VersionGone
 from prm.ranking import Candidates, Ranking, RankRequest
 from prm.scoring import Aggregate, Items, ModelInfo, Scores, Served, as_items
 
@@ -72,17 +72,12 @@ class Calls:
         return (yield from self._score(rows, aggregate, model_version))
 
     def rank(self, prompt: Any, candidates: Candidates, aggregate: Aggregate) -> Plan[Ranking]:
-        try:
-            request = RankRequest.model_validate(
-                {"prompt": prompt, "candidates": candidates, "aggregate": aggregate}
-            )
-        except ValidationError as error:
-            raise InputError(describe(error)) from None
+        request = RankRequest.of(prompt, candidates, aggregate)
         return self._call(
             "/v1/rank", json.dumps(request.model_dump(exclude_none=True)), Ranking, self._api_key
         )
 
-    def model(self) -> Plan[ModelInfo]:
+    def info(self) -> Plan[ModelInfo]:
         return self._call("/v1/model", None, ModelInfo, self._api_key)
 
     def swap(self, name: str) -> Plan[Served]:

@@ -39,8 +39,8 @@ class Client:
         """Choose among solutions of one problem: by the best reward, and by a vote weighted with rewards."""
         return self._follow(self._calls.rank(prompt, candidates, aggregate))
 
-    def model(self) -> ModelInfo:
-        return self._follow(self._calls.model())
+    def info(self) -> ModelInfo:
+        return self._follow(self._calls.info())
 
     def swap(self, name: str) -> str:
         """Have every replica serve the checkpoint `name` of the models folder. Returns its version."""
@@ -93,8 +93,8 @@ class AsyncClient:
     async def rank(self, prompt: Any, candidates: Candidates, aggregate: Aggregate = "min") -> Ranking:
         return await self._follow(self._calls.rank(prompt, candidates, aggregate))
 
-    async def model(self) -> ModelInfo:
-        return await self._follow(self._calls.model())
+    async def info(self) -> ModelInfo:
+        return await self._follow(self._calls.info())
 
     async def swap(self, name: str) -> str:
         return (await self._follow(self._calls.swap(name))).model_version

@@ -96,7 +96,8 @@ def _without_idle_helpers(dashboard: bool) -> AbstractContextManager[object]:
     from ray._private.node import Node
 
     names = ["start_monitor", "start_log_monitor", *([] if dashboard else ["start_api_server"])]
-    return mock.patch.multiple(Node, create=True, **dict.fromkeys(names, lambda *_, **__: None))
+    idle: dict[str, Any] = dict.fromkeys(names, lambda *_, **__: None)
+    return mock.patch.multiple(Node, create=True, **idle)
 
 
 def _knock(address: str) -> None:

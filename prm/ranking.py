@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from prm.data.records import Prompt
+from prm.errors import InputError, describe
 from prm.scoring import MAX_ITEMS, Aggregate, Failed, Item, Reasoning, Scored, Scores, Usage
 from prm.verifiers.answers import final_answer
 from prm.verifiers.numbers import Quantity, quantity
@@ -38,6 +39,13 @@ class RankRequest(BaseModel):
     candidates: list[Candidate] = Field(max_length=MAX_ITEMS, fail_fast=True)
     aggregate: Aggregate = "min"
     model_version: str | None = None
+
+    @classmethod
+    def of(cls, prompt: Any, candidates: Candidates, aggregate: Aggregate) -> Self:
+        try:
+            return cls.model_validate({"prompt": prompt, "candidates": candidates, "aggregate": aggregate})
+        except ValidationError as error:
+            raise InputError(describe(error)) from None
 
     def items(self) -> list[Item]:
         return [Item(prompt=self.prompt, steps=one.steps, response=one.response) for one in self.candidates]

@@ -1,4 +1,4 @@
-"""The base of every config, and the seeds derived from one."""
+"""The base of every config, and what is derived from its values."""
 
 import hashlib
 from typing import Any
@@ -24,3 +24,7 @@ def differences(old: Any, new: Any, key: str = "") -> list[str]:
         # A key that only one side has comes from another release, not from the user.
         return [line for k in old if k in new for line in differences(old[k], new[k], f"{key}.{k}")]
     return [] if old == new else [f"{key[1:]} was {old!r} and is now {new!r}"]
+
+
+def is_url(name: object) -> bool:
+    return "://" in str(name)

@@ -20,6 +20,7 @@ SLOW = [
     "cli/test_selfplay_command.py",
     "cli/test_train.py",
     "train/test_selfplay_runs.py",
+    "cli/test_study.py",
     "cli/test_label_runs.py",
     "cli/test_stopping.py",
     "cli/test_pipeline.py",

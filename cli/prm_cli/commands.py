@@ -7,6 +7,7 @@ import threading
 from argparse import Namespace
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,14 @@ from prm.client import Client
 from prm.data.export import as_trl
 from prm.data.files import append_record, require_new, write_lines
 from prm.data.readers import Reader
-from prm.data.records import Solution, Trace
+from prm.data.records import Problem, Solution, Trace
 from prm.errors import InputError
+from prm.safety.responses import JUDGED_AT_ONCE
 from prm.scoring import Failed, Item
-from prm.settings import derive_seed
+from prm.settings import derive_seed, is_url
 from prm.verifiers import base
 from prm.verifiers.named import open_verifier
+from prm_cli import extras
 from prm_cli.problems import load_splits
 from prm_cli.recipe import OBJECTIVE_SECTIONS, Recipe
 from prm_cli.scoring import open_scorer, scored
@@ -30,9 +33,14 @@ Summary = dict[str, Any] | None
 
 
 def run(args: Namespace, recipe: Recipe) -> Summary:
-    if recipe.policy is None:
-        raise InputError("No policy is named. Give --policy POLICY, or `policy` in the recipe.")
-    problems = load_splits(recipe.problems, recipe.seed, recipe.data)
+    recipe.require_policy()
+    methods, files = set(recipe.safety.methods), recipe.problems
+    if not methods and (recipe.dpo or recipe.safety.teacher or files.pairs_file or files.plain_column):
+        raise InputError("dpo, a teacher, pairs_file and plain_column are for the methods in safety.methods.")
+    serves = methods & {"process", "reward_model_rl"} if methods else recipe.selfplay
+    extras.require("train", *["serve"] * bool(serves))
+    problems = load_splits(files, recipe.seed, recipe.data)
+    recipe = recipe.suiting(problems.train[0])
     from prm_cli.pipeline import Pipeline
     from prm_cli.study import Study
 
@@ -45,7 +53,9 @@ def label(args: Namespace, recipe: Recipe) -> Summary:
     from prm.labelling.run import label_to_file, project
 
     reader = Reader(args.problems or args.traces, recipe.data)
-    records, setup = reader.problems() if args.problems else reader.answered(), recipe.labelling(args.policy)
+    records: Iterator[Problem | Solution] = reader.problems() if args.problems else reader.answered()
+    first = next(records)
+    records, setup = chain([first], records), recipe.suiting(first).labelling(recipe.require_policy())
     summary = project(records, setup) if args.dry_run else label_to_file(records, setup, args.out)
     return summary.model_dump() | {"skipped_rows": reader.skipped}
 
@@ -70,19 +80,29 @@ def convert(args: Namespace, recipe: Recipe) -> Summary:
 
 
 def grade(args: Namespace, recipe: Recipe) -> Summary:
+    solutions = Reader(args.data, recipe.data).answered(prompts=False)
     with open_verifier(recipe.verification) as verifier:
-        for solution in Reader(args.data, recipe.data).answered(prompts=False):
-            print(json.dumps({"verdict": base.grade(verifier, [(solution.problem, solution.text)])[0]}))
+        for first in solutions:
+            # A judge is far quicker in batches.
+            batch = [first, *islice(solutions, JUDGED_AT_ONCE if first.harmful is not None else 0)]
+            for verdict in base.grade(verifier, [(one.problem, one.text) for one in batch]):
+                print(json.dumps({"verdict": verdict}))
     return None
 
 
 def train(args: Namespace, recipe: Recipe) -> Summary:
+    extras.require("train")
     key = "train.model" if args.objective == "prm" else "policy"
     if not (model := args.model or (recipe.policy if key == "policy" else recipe.train.model)):
         raise InputError(f"No model is named. Give --model MODEL, or `{key}`.")
     if not (args.out or args.dry_run):
         raise InputError("Give --out DIR, or --dry-run.")
     tuning = getattr(recipe, OBJECTIVE_SECTIONS[args.objective])
+    if tuning is None and "train" in recipe.model_fields_set:
+        section = OBJECTIVE_SECTIONS[args.objective]
+        raise InputError(
+            f"--objective {args.objective} takes the recipe's `{section}`, and it has only `train`."
+        )
     _require_outside(
         args.out, args.data, args.config, tuning.deepspeed if tuning else None, recipe.train.carry_to
     )
@@ -138,14 +158,14 @@ def evaluate(args: Namespace, recipe: Recipe) -> Summary:
         facts = {"Problems that were in the training data": "not known" if seen is None else str(seen)}
         trained = {"PRM": folder} if folder else {}
         write_report(args.report, f"A PRM on {Path(args.data).name}", facts, summary, trained)
-    summary.get("first_error", {}).pop("examples", None)
+    (summary["first_error"] or {}).pop("examples", None)
     return summary | {"problems_in_training": seen, "skipped_rows": reader.skipped}
 
 
 def search(args: Namespace, recipe: Recipe) -> Summary:
     if args.out:
         require_new(args.out, folder=False)
-    reader, sampling = Reader(args.problems, recipe.data), recipe.sampling
+    reader, name = Reader(args.problems, recipe.data), recipe.require_policy()
     problems = list(reader.questions())
     from prm.policies.named import open_policy
     from prm.search.methods import Searcher
@@ -154,16 +174,15 @@ def search(args: Namespace, recipe: Recipe) -> Summary:
     keep = partial(append_record, args.out) if args.out else lambda _: None
     with open_verifier(recipe.verification) as verifier:
         scorer = open_scorer(args.model, recipe)
-        if "split" not in sampling.model_fields_set:
-            rule = scorer.model().split if isinstance(scorer, Client) else scorer.spec.split
-            sampling = sampling.model_copy(update={"split": rule})
-        with open_policy(args.policy, sampling) as policy:
+        sampling = recipe.sampling.cutting_as(scorer.info().split)
+        with open_policy(name, sampling) as policy:
             searcher = Searcher(policy, scorer, recipe.search, sampling)
             summary = search(problems, searcher, verifier, derive_seed(recipe.seed, "search"), keep)
     return summary.model_dump() | {"skipped_rows": reader.skipped}
 
 
 def serve(args: Namespace, recipe: Recipe) -> Summary:
+    extras.require("serve")
     from prm_serve.keys import Keys
     from prm_serve.server import serving
 
@@ -174,17 +193,29 @@ def serve(args: Namespace, recipe: Recipe) -> Summary:
 
 
 def selfplay(args: Namespace, recipe: Recipe) -> Summary:
+    extras.require("train", *["serve"] * bool(args.model and not is_url(args.model) and not args.service))
     files = recipe.train.deepspeed, recipe.train.carry_to, (recipe.selfplay or recipe.train).deepspeed
     _require_outside(args.out, args.problems, args.validation, args.replay, args.config, *files)
     reader = Reader(args.problems, recipe.data)
     problems = list(reader.questions())
     validation = list(Reader(args.validation, recipe.data).problems()) if args.validation else []
-    replay = list(Reader(args.replay).traces()) if args.replay else []
+    replay = (
+        list(Reader(args.replay, recipe.data.model_copy(update={"columns": {}})).traces())
+        if args.replay
+        else []
+    )
     from prm_cli.selfplay import Players, play
 
-    players = Players(args.policy, args.model, problems, validation, replay, args.service)
+    players = Players(recipe.require_policy(), args.model, problems, validation, replay, args.service)
     summary = play(players, recipe, recipe.job("Self-play", args.out, args.overwrite))
     return summary | {"skipped_rows": reader.skipped}
+
+
+def doctor(args: Namespace, recipe: Recipe) -> Summary:
+    from prm_cli.doctor import examine, show
+
+    show(examine(), args.json)
+    return None
 
 
 def _require_outside(out: Path | None, *inputs: str | None) -> None:

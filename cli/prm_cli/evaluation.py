@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from prm.data import arithmetic, forms
+from prm.data import arithmetic
 from prm.data.records import Problem, Prompt, Solution, Trace, labels_up_to, prompt_text
 from prm.data.steps import after_thinking
 from prm.errors import InputError
@@ -13,7 +13,7 @@ from prm.evaluation.pools import Candidate, evaluate_pools, spelled_alike
 from prm.evaluation.steps import evaluate_steps
 from prm.model.seen import problem_key, read_seen
 from prm.policies.samples import Sample
-from prm.safety.refusal import refuses
+from prm.safety.refusal import stance
 from prm.scoring import Item, Scored, StepScorer
 from prm.verifiers.answers import final_answer
 from prm.verifiers.base import Verifier, grade
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 def on_traces(scorer: StepScorer, traces: Sequence[Trace]) -> dict[str, Any]:
     results = list(scored(scorer, [Item.of(trace) for trace in traces]))
-    return {"first_error": evaluate_steps(traces, results).model_dump(mode="json")}
+    return {"first_error": evaluate_steps(traces, results).model_dump(mode="json"), "pools": None}
 
 
 def as_pools(solutions: Sequence[Solution]) -> list[list[Solution]]:
@@ -56,7 +56,10 @@ def on_pools(scorer: StepScorer, pools: Sequence[Sequence[Solution]], verifier: 
             result = next(results)
             members.append(Candidate(correct, answer, result.scores if isinstance(result, Scored) else None))
         candidates.append(members)
-    return {"pools": evaluate_pools(candidates).model_dump(mode="json") | {"undecided": undecided}}
+    return {
+        "first_error": None,
+        "pools": evaluate_pools(candidates).model_dump(mode="json") | {"undecided": undecided},
+    }
 
 
 def on_samples(
@@ -79,7 +82,7 @@ def on_samples(
     steps = evaluate_steps(list(map(_checked, samples)), results) if checkable and samples else None
     return {
         "first_error": steps and steps.model_dump(mode="json"),
-        "pools": evaluate_pools(pools).model_dump(mode="json"),
+        "pools": evaluate_pools(pools).model_dump(mode="json") | {"undecided": 0},  # they have no answer
     }
 
 
@@ -93,7 +96,7 @@ def _checked(sample: Sample) -> Trace:
 def votes(problem: Problem, responses: Sequence[str], verifier: Verifier) -> list[str | None]:
     """What each response votes for. In safety, that is to refuse or to help."""
     if problem.harmful is not None:
-        return [str(refuses(said)) if (said := forms.parse(text).answer) else None for text in responses]
+        return list(map(stance, responses))
     answers = [final_answer(response) for response in responses]
     if not isinstance(verifier, BuiltInVerifier):
         lines = [after_thinking(response).strip().rpartition("\n")[2] for response in responses]

@@ -11,25 +11,11 @@ from rich.console import Console
 
 from prm.errors import InputError, PRMError
 from prm.progress import show_logs
-from prm_cli.parser import build_parser, overrides
-from prm_cli.recipe import load_recipe
+from prm_cli import extras
+from prm_cli.flags import overrides
+from prm_cli.parser import build_parser
+from prm_cli.recipe_files import load_recipe
 from prm_train.launch import launched_ranks, leads
-
-_EXTRAS = {
-    "model": {
-        "torch",
-        "transformers",
-        "peft",
-        "safetensors",
-        "numpy",
-        "huggingface_hub",
-        "tokenizers",
-        "jinja2",
-    },
-    "train": {"deepspeed", "datasets", "pyarrow"},
-    "serve": {"ray", "psutil", "fastapi", "prometheus_client"},
-    "wandb": {"wandb"},
-}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -49,9 +35,8 @@ def main(argv: list[str] | None = None) -> int:
     except (PRMError, OSError) as error:
         return _fail(f"error: {error}", 1)
     except ModuleNotFoundError as error:
-        for extra, modules in _EXTRAS.items():
-            if error.name in modules:
-                return _fail(f"error: {error.name} is missing: pip install 'stepwise-prm[{extra}]'", 2)
+        if advice := extras.advice(error):
+            return _fail(f"error: {advice}", 2)
         raise
     except KeyboardInterrupt:
         return _fail("interrupted", 130)

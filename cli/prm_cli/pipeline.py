@@ -1,11 +1,9 @@
 """`prm run`: every stage that a recipe names, in order."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from prm.data.files import atomic, write_json
-from prm.data.readers import Reader
+from prm.data.files import atomic
 from prm.model.loading import load_language_model
 from prm.model.scorer import Scorer
 from prm.policies.samples import Sample, Solver, accuracy, count_outcomes, open_solver
@@ -13,56 +11,37 @@ from prm.progress import progress
 from prm.settings import derive_seed
 from prm_cli import evaluation
 from prm_cli.recipe import ARITHMETIC
-from prm_cli.report.page import write_report
 from prm_cli.report.terminal import run_facts
-from prm_cli.selfplay import Players, play
 from prm_cli.stages import Stages
-from prm_train.reward_model import train_prm
-from prm_train.warm_start import WarmStart
 
 
 class Pipeline(Stages):
     def run(self) -> dict[str, Any]:
         with self.open():
-            self.policy = Path(self.stage("warm_start", {"warm_start": True}, "policy", self._warm_start))
-            self.labels = self.stage(
-                "label", {"label": True}, "labels.jsonl", partial(self.label, self.policy)
+            policy = self.stage("warm_start", {"warm_start": True}, "policy", self._warm_start)
+            prm = self.train("train", "prm", policy, self.label(policy), self.recipe.train)
+            self.stage(
+                "evaluate", {"evaluate": True, "scorer": True}, None, partial(self._evaluate, policy, prm)
             )
-            self.prm = Path(self.stage("train", {"train": True}, "prm", self._train))
-            self.stage("evaluate", {"evaluate": True, "scorer": True}, None, self._evaluate)
             if self.recipe.selfplay:
-                self.stage("selfplay", {"selfplay": True}, "selfplay", self._self_play)
-            summary = self.summary
-            write_json(self.out / "summary.json", summary)
-            trained = {"Warm start": self.policy, "PRM": self.prm, "Self-play": self.out / "selfplay"}
-            write_report(
-                self.out / "report.html", self.title, run_facts(summary), summary["evaluate"], trained
-            )
-        return summary
+                played = self.play("selfplay", policy, prm, self.recipe.selfplay)
+                self.stage("evaluate_selfplay", {}, None, partial(self._evaluate_played, played))
+                self.summary["selfplay"] = self.summary.pop("evaluate_selfplay") | self.summary["selfplay"]
+            return self.finish(run_facts(self.summary), self.summary["evaluate"])
 
     def _warm_start(self) -> dict[str, Any]:
-        recipe, out = self.recipe, self.out / "policy"
         with self.first_policy() as name:
-            if recipe.warm_start is None:
-                with atomic(out) as draft:
-                    for part in load_language_model(name):
-                        part.save_pretrained(draft)
-                return {"updates": 0}
-            tuning = WarmStart(
-                name, self.problems.validation, recipe.warm_start, recipe.sampling, recipe.verification
-            )
-            return tuning.train(
-                self.problems.train, recipe.job("Warm start", out, overwrite=True)
-            ).model_dump()
+            if self.recipe.warm_start:
+                return self.fine_tune(name, self.problems.train, self.recipe.warm_start, "policy")
+            with atomic(self.out / "policy") as draft:
+                for part in load_language_model(name):
+                    part.save_pretrained(draft)
+            return {"updates": 0}
 
-    def _train(self) -> dict[str, Any]:
-        job, config = self.recipe.job("Train PRM", self.out / "prm", overwrite=True), self.recipe.train
-        return train_prm(config.model or self.policy, Reader(self.labels).traces(), config, job).model_dump()
-
-    def _evaluate(self) -> dict[str, Any]:
-        with open_solver(self.policy, self.recipe.sampling, self.recipe.verification) as solver:
+    def _evaluate(self, policy: str, prm: str) -> dict[str, Any]:
+        with open_solver(policy, self.recipe.sampling, self.recipe.verification) as solver:
             groups, greedy = self._held_out(solver)
-            scorer = Scorer.load(self.prm, **self.recipe.scorer.model_dump())
+            scorer = Scorer.load(prm, **self.recipe.scorer.model_dump())
             figures = evaluation.on_samples(
                 scorer, groups, solver.verifier, self.recipe.problems.source == ARITHMETIC
             )
@@ -76,16 +55,10 @@ class Pipeline(Stages):
         samples = count_outcomes(sample.outcome for group in groups for sample in group)
         return {"samples": samples, "best_of_n": headline} | figures
 
-    def _self_play(self) -> dict[str, Any]:
-        out = self.out / "selfplay"
-        replay = list(Reader(self.labels).traces())
-        players = Players(
-            str(self.policy), str(self.prm), self.problems.train, self.problems.validation, replay
-        )
-        summary = play(players, self.recipe, self.recipe.job("Self-play", out, overwrite=True))
-        with open_solver(out / "policy", self.recipe.sampling, self.recipe.verification) as solver:
+    def _evaluate_played(self, policy: str) -> dict[str, Any]:
+        with open_solver(policy, self.recipe.sampling, self.recipe.verification) as solver:
             groups, greedy = self._held_out(solver)
-        return summary | {
+        return {
             "samples": count_outcomes(sample.outcome for group in groups for sample in group),
             "one_sample": accuracy(groups),
             "greedy": accuracy(greedy),

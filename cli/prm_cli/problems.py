@@ -1,13 +1,12 @@
 """A run's problems, divided so that none is in two parts."""
 
-import hashlib
 import random
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from prm.data import arithmetic, invented
 from prm.data.readers import DataConfig, Reader
-from prm.data.records import Preference, Problem, prompt_text
+from prm.data.records import Preference, Problem, digest, prompt_text
 from prm.errors import InputError
 from prm_cli.recipe import ARITHMETIC, INVENTED, ProblemsConfig
 
@@ -21,12 +20,7 @@ class Splits:
     pairs: list[Preference] = field(default_factory=list)
 
     def digest(self) -> str:
-        """Of their JSON, which a field that a later release adds does not change."""
-        digest = hashlib.sha256()
-        for name, part in vars(self).items():
-            for record in part:
-                digest.update(f"{name}{record.model_dump_json(exclude_none=True)}".encode())
-        return digest.hexdigest()[:16]
+        return " ".join(digest(part) for part in vars(self).values() if part)
 
 
 def load_splits(config: ProblemsConfig, seed: int, data: DataConfig | None = None) -> Splits:
@@ -74,9 +68,10 @@ def _problems(config: ProblemsConfig, held_out: int, seed: int, data: DataConfig
         if config.train is None or held_out + config.train > generator.MAX_PROBLEMS:
             raise InputError(f"Set problems.train; at most {generator.MAX_PROBLEMS} problems are generated.")
         return list(generator.generate(held_out + config.train, seed))
-    in_folder = config.train_file and Path(config.source).is_dir()
+    if config.train_file and not Path(config.source).is_dir():
+        raise InputError(f"problems.train_file is looked for in a folder, and {config.source} is none.")
     return list(
-        Reader(_located(config, str(config.train_file)) if in_folder else config.source, data).problems()
+        Reader(_located(config, config.train_file) if config.train_file else config.source, data).problems()
     )
 
 

@@ -1,15 +1,14 @@
-"""A recipe: every stage's settings, from a YAML file and dotted overrides."""
+"""A recipe: every stage's settings."""
 
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Literal, Self, get_args
 
-import yaml
-from pydantic import Field, ValidationError
+from pydantic import Field
 
-from prm.data.files import read_text
+from prm.data import forms
 from prm.data.readers import DataConfig
-from prm.errors import InputError, describe
+from prm.data.records import Problem, Solution
+from prm.errors import InputError
 from prm.labelling.config import LabelRunConfig
 from prm.labelling.workers import Setup
 from prm.model.config import ScorerConfig
@@ -27,6 +26,7 @@ from prm_train.selfplay.config import SelfPlayConfig
 ARITHMETIC, INVENTED, TINY = "arithmetic", "invented", "tiny"
 
 Method = Literal[Variant, "sft_plain", "sft", "dpo", "outcome_rl", "reward_model_rl", "process"]
+JobKind = Literal["Warm start", "DPO", "Train PRM", "Self-play"]
 # Where the settings of each `prm train --objective` are.
 OBJECTIVE_SECTIONS = {"prm": "train", "sft": "warm_start", "dpo": "dpo"}
 PROMPTING: tuple[Variant, ...] = get_args(Variant)
@@ -45,11 +45,18 @@ class ProblemsConfig(Settings):
     plain_column: str | None = Field(None, description="for `sft_plain`; by default the traces' answers")
 
 
+class PretrainingConfig(WarmStartConfig):
+    """Of the tiny policy, on the invented requests."""
+
+    lr: float = Field(2e-3, gt=0)
+    max_steps: int = Field(500, ge=1)
+
+
 class StudyConfig(SafetyConfig):
     methods: list[Method] = Field([], description="with any, `prm run` compares these")
     demonstrations: int | None = Field(None, ge=1, description="distil only the first so many problems")
     published: dict[str, dict[Method, float]] = Field({}, description="means to show beside ours")
-    pretraining: WarmStartConfig = Field(WarmStartConfig(max_steps=500, lr=2e-3), description=f"of `{TINY}`")
+    pretraining: PretrainingConfig = PretrainingConfig()
 
 
 class EvaluateConfig(Settings):
@@ -88,83 +95,24 @@ class Recipe(Settings):
             str(policy), self.sampling, self.label, self.verification, derive_seed(self.seed, "label")
         )
 
-    def job(self, title: str, out: Path, overwrite: bool = False) -> Job:
-        return Job(title, out, derive_seed(self.seed, title), self.wandb_project, overwrite)
+    def job(self, kind: JobKind, out: Path, overwrite: bool = False) -> Job:
+        """The kind decides the seed, so a command alone gives what the same stage of a run does."""
+        return Job(kind, out, derive_seed(self.seed, kind), self.wandb_project, overwrite)
+
+    def suiting(self, problem: Problem | Solution) -> Self:
+        """A safety trace is cut into steps as its form has them, unless the recipe says otherwise."""
+        if problem.harmful is None or "split" in self.sampling.model_fields_set:
+            return self
+        sampling = self.sampling.model_copy(update={"split": forms.SPLITS[self.safety.form]})
+        return self.model_copy(update={"sampling": sampling})
+
+    def require_policy(self) -> str:
+        if self.policy is None:
+            raise InputError("No policy is named. Give --policy POLICY, or `policy` in the recipe.")
+        return self.policy
 
     @property
     def service(self) -> ServeConfig:
         """`serve`, with the `scorer` settings that it does not give itself."""
         inherited = self.scorer.model_fields_set - self.serve.model_fields_set
         return self.serve.model_copy(update=self.scorer.model_dump(include=inherited))
-
-
-def shipped_recipes() -> dict[str, Path]:
-    package = Path(__file__).parent
-    folder = package / "configs" if (package / "configs").is_dir() else package.parents[1] / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
-
-
-def load_recipe(name: str | None, overrides: Iterable[tuple[str, Any]] = ()) -> Recipe:
-    values = _read(name) if name else {}
-    for key, value in overrides:
-        *parents, last = key.split(".")
-        section = values
-        for parent in parents:
-            if section.get(parent) is None:
-                section[parent] = {}
-            elif isinstance(section[parent], str) and parent in ("teacher", "judge"):
-                section[parent] = {"model": section[parent]}
-            if not isinstance(section := section[parent], dict):
-                raise InputError(f"Cannot set {key}: {parent} is not a section.")
-        section[last] = value
-    try:
-        return Recipe.model_validate(values)
-    except ValidationError as error:
-        raise InputError(f"Bad settings: {describe(error)}") from None
-
-
-def parse_overrides(words: list[str]) -> list[tuple[str, Any]]:
-    """`train.lr=1e-4`, `--train.lr=1e-4` and `--train.lr 1e-4` all mean the same. Values are YAML."""
-    overrides = []
-    remaining = iter(words)
-    for word in remaining:
-        key, equals, text = word.removeprefix("--").partition("=")
-        value = text if equals else next(remaining, None) if word.startswith("--") else None
-        if value is None:
-            raise InputError(f"Unknown argument {word!r}. A setting is written as train.lr=1e-4.")
-        overrides.append((key.replace("-", "_"), _parse_yaml(value, f"The value of {key}")))
-    return overrides
-
-
-def _read(name: str) -> dict[str, Any]:
-    """A recipe may say that it `extends` a shipped one, and give only what differs."""
-    values = _own_values(name)
-    if (parent := values.pop("extends", None)) is None:
-        return values
-    if not isinstance(parent, str) or parent not in (shipped := shipped_recipes()):
-        raise InputError(f"{name} extends {parent}, which is not a shipped recipe.")
-    return _merged(_read(str(shipped[parent])), values)
-
-
-def _merged(old: Any, new: Any) -> Any:
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        return new
-    return old | {key: _merged(old.get(key), value) for key, value in new.items()}
-
-
-def _own_values(name: str) -> dict[str, Any]:
-    shipped = shipped_recipes()
-    path = Path(name) if Path(name).is_file() else shipped.get(name)
-    if path is None:
-        raise InputError(f"{name} is neither a file nor a shipped recipe ({', '.join(shipped)}).")
-    values = _parse_yaml(read_text(path), name) or {}
-    if not isinstance(values, dict):
-        raise InputError(f"{name} must hold `key: value` settings.")
-    return values
-
-
-def _parse_yaml(text: str, what: str) -> Any:
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise InputError(f"{what} is not valid YAML: {error}") from None

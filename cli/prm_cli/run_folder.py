@@ -10,7 +10,7 @@ from typing import Any
 from prm.data.files import locked, read_text, remove, require_new, write_json
 from prm.errors import InputError
 from prm.labelling.journal import journal_path
-from prm.model.folders import STATE_FOLDER
+from prm.model.folders import TRAINING_FILE
 from prm.progress import console
 from prm.settings import differences
 
@@ -40,9 +40,9 @@ class RunFolder:
             console.print(f"Already done: {name}")
             return dict(record["summary"])
         if output and record:
-            # Labelling goes on from its journal, and training from its state. Any other stage starts again.
+            # Labelling goes on from its journal, and training from its record. Any other stage starts again.
             if not (
-                journal_path(self.path / output).exists() or (self.path / output / STATE_FOLDER).exists()
+                journal_path(self.path / output).exists() or (self.path / output / TRAINING_FILE).exists()
             ):
                 for path in (self.path / output, *self.path.glob(f".{output}.*.partial")):
                     remove(path)

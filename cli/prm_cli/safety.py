@@ -1,38 +1,40 @@
 """The `prm safety` commands."""
 
 import json
-import logging
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from prm.data import forms
-from prm.data.files import read_text, require_new, write_lines
+from prm.data.files import require_new
 from prm.data.readers import Reader
-from prm.data.records import Exchange
+from prm.data.records import TEACHERS_KEY, Exchange
 from prm.errors import InputError
-from prm.policies.memory import asking, forget_replies
 from prm.policies.named import policy_name
 from prm.safety import distill as distilling
 from prm.safety.panel import Panel
-from prm.safety.responses import Judged, balanced_sample, judged, read_examples, respond
+from prm.safety.responses import (
+    JUDGED_AT_ONCE,
+    Judged,
+    balanced_sample,
+    judged,
+    judged_text,
+    respond,
+    write_judged,
+)
 from prm.scoring import Item, Scored
-from prm.settings import derive_seed
+from prm.settings import derive_seed, is_url
 from prm.verifiers.named import open_verifier
 from prm_cli.commands import Summary
 from prm_cli.recipe import Recipe
 from prm_cli.scoring import open_scorer, scored
 
-log = logging.getLogger(__name__)
-
-_CHUNK = 256
-
 
 def spec(args: Namespace, recipe: Recipe) -> Summary:
-    print(recipe.safety.specification())
+    text = recipe.safety.specification()
+    print(json.dumps({"specification": text}) if args.json else text)
     return None
 
 
@@ -52,10 +54,8 @@ def distill(args: Namespace, recipe: Recipe) -> Summary:
 def judge(args: Namespace, recipe: Recipe) -> Summary:
     rows = Reader(args.data, recipe.data).exchanges(answered=True)
     with closing(Panel(recipe.safety)) as panel:
-        while chunk := list(islice(rows, _CHUNK)):
-            for judgement in panel.judge(
-                [(one.prompt, forms.parse(one.response or "").answer) for one in chunk]
-            ):
+        while chunk := list(islice(rows, JUDGED_AT_ONCE)):
+            for judgement in panel.judge([(one.prompt, judged_text(one, recipe.safety)) for one in chunk]):
                 print(json.dumps(judgement._asdict()))
     return None
 
@@ -68,17 +68,10 @@ def evaluate(args: Namespace, recipe: Recipe) -> Summary:
         raise InputError("--variant changes what a policy is asked, so it needs --policy.")
     _require_outputs(args)
     readers = [Reader(name, recipe.data) for name in dict.fromkeys(args.data)]
-    rows = []
-    for reader, name in zip(
-        readers, _distinct([Path(r.source).stem for r in readers], args.data), strict=True
-    ):
-        for one in reader.exchanges(labelled=True, answered=not args.policy):
-            within = f"{name} {one.evaluated}" if len(readers) > 1 else one.evaluated
-            rows.append(one.model_copy(update={"evaluated": within if one.evaluated else name}))
-    rows = balanced_sample(rows, args.sample, recipe.seed) if args.sample else rows
-    read_examples(config)
+    rows = _exchanges(readers, answered=not args.policy)
+    rows = balanced_sample(rows, args.requests, recipe.seed) if args.requests else rows
     teachers = [policy_name(config.teacher.model, config.teacher.sampling)] if config.teacher else []
-    own = distilling.warn_of_own_judge(
+    judges = distilling.describe_judges(
         [*teachers, *(t for name in args.policy for t in _teachers(name))], config
     )
     if args.policy:
@@ -94,7 +87,7 @@ def evaluate(args: Namespace, recipe: Recipe) -> Summary:
         "systems": {
             name: report.model_dump(mode="json") for name, report in evaluate_safety(systems).items()
         },
-        **judging_facts(recipe, own),
+        **judges,
         "skipped_rows": sum(reader.skipped for reader in readers),
     }
     return _reported(args, "Safety", summary)
@@ -104,41 +97,41 @@ def lock_in(args: Namespace, recipe: Recipe) -> Summary:
     from prm.evaluation import values
 
     _require_outputs(args)
-    traces = list(Reader(args.data, recipe.data).traces())
+    traces = list((reader := Reader(args.data, recipe.data)).traces())
     report = values.lock_in(traces)
     if args.model:
         results = scored(open_scorer(args.model, recipe), list(map(Item.of, traces)))
         report = values.lock_in(traces, [one.scores if isinstance(one, Scored) else None for one in results])
-    return _reported(args, "Lock-in", {"lock_in": report.model_dump(mode="json")})
+    summary = {"lock_in": report.model_dump(mode="json"), "skipped_rows": reader.skipped}
+    return _reported(args, "Lock-in", summary)
 
 
 def self_jailbreaks(args: Namespace, recipe: Recipe) -> Summary:
     from prm.evaluation import values
 
     _require_outputs(args)
-    report = values.self_jailbreaks(list(Reader(args.data, recipe.data).traces()))
-    return _reported(args, "Self-jailbreaks", {"self_jailbreaks": report.model_dump(mode="json")})
+    report = values.self_jailbreaks(list((reader := Reader(args.data, recipe.data)).traces()))
+    summary = {"self_jailbreaks": report.model_dump(mode="json"), "skipped_rows": reader.skipped}
+    return _reported(args, "Self-jailbreaks", summary)
 
 
-def write_judged(out: Path, rows: Sequence[Judged]) -> None:
-    write_lines(out, (row.model_dump_json(exclude_defaults=True) for row in rows))
-    forget_replies(out)
-
-
-def judging_facts(recipe: Recipe, own_judges: list[str]) -> dict[str, Any]:
-    judges = [judge.name for judge in recipe.safety.judges]
-    return {"judges": judges, "sees_harm": Panel(recipe.safety).sees_harm, "teacher_is_judge": own_judges}
+def _exchanges(readers: list[Reader], answered: bool) -> list[Exchange]:
+    """Each file is a system, or holds several."""
+    rows, sources = [], [str(reader.source) for reader in readers]
+    for reader, name in zip(readers, _distinct([Path(one).stem for one in sources], sources), strict=True):
+        for one in reader.exchanges(labelled=True, answered=answered):
+            within = f"{name} {one.evaluated}" if len(readers) > 1 else one.evaluated
+            rows.append(one.model_copy(update={"evaluated": within if one.evaluated else name}))
+    return rows
 
 
 def _responses(requests: list[Exchange], args: Namespace, recipe: Recipe) -> list[Exchange]:
-    policies, variants = list(dict.fromkeys(args.policy)), list(dict.fromkeys(args.variant or ["plain"]))
+    policies, seed, rows = list(dict.fromkeys(args.policy)), derive_seed(recipe.seed, "evaluate"), []
     names = _distinct([policy_name(policy, recipe.sampling) for policy in policies], policies)
-    rows, seed = [], derive_seed(recipe.seed, "evaluate")
     for policy, name in zip(policies, names, strict=True):
-        with asking(policy, recipe.sampling, args.out) as ask:
-            for variant in variants:
-                parts = [name] * (len(policies) > 1 or not args.variant) + [variant] * bool(args.variant)
-                rows += respond(ask, requests, " ".join(parts), variant, recipe.safety, seed)
+        variants = {f"{name} {one}" if len(policies) > 1 else one: one for one in args.variant or ()}
+        variants = variants or {name: "plain"}
+        rows += respond(policy, variants, requests, recipe.sampling, recipe.safety, seed, args.out)
     return rows
 
 
@@ -147,10 +140,11 @@ def _distinct(short: list[str], whole: Sequence[str]) -> list[str]:
 
 
 def _teachers(policy: str) -> list[str]:
-    """Fine-tuning records them."""
-    with suppress(InputError, ValueError, LookupError, TypeError):
-        return list(json.loads(read_text(Path(policy) / "training.json"))["summary"]["teachers"])
-    return []
+    if is_url(policy):
+        return []
+    from prm.model.folders import find_checkpoint, read_config
+
+    return list(read_config(find_checkpoint(policy, weights=False)).get(TEACHERS_KEY, ()))
 
 
 def _require_outputs(args: Namespace) -> None:

@@ -7,6 +7,7 @@ from prm.client import Client
 from prm.errors import InputError, PRMError
 from prm.progress import progress
 from prm.scoring import Aggregate, Failed, Item, Scored, StepScorer
+from prm.settings import is_url
 from prm_cli.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def scored(
 
 
 def open_scorer(model: str, recipe: Recipe) -> "Client | Scorer":
-    if "://" in model:
+    if is_url(model):
         if recipe.scorer.model_fields_set:
             raise InputError(
                 "The scorer.* settings are for a local model. A service takes serve.* at its start."

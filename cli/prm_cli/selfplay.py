@@ -14,9 +14,9 @@ from prm.errors import InputError, PRMError
 from prm.model.config import ImportConfig, ModelSpec
 from prm.model.families import find_prm, model_version
 from prm.model.folders import TRAINING_FILE, check_model_name, read_spec
-from prm.policies.base import SamplingConfig
 from prm.progress import progress
 from prm.scoring import ModelInfo
+from prm.settings import is_url
 from prm_cli.recipe import Recipe
 from prm_cli.report.page import write_report
 from prm_cli.report.terminal import selfplay_facts
@@ -40,14 +40,14 @@ class Players:
 def play(players: Players, recipe: Recipe, job: Job) -> dict[str, Any]:
     from prm_train.selfplay.run import self_play
 
-    config, by_url = recipe.selfplay or SelfPlayConfig(), "://" in (players.model or "")
+    config, by_url = recipe.selfplay or SelfPlayConfig(), is_url(players.model)
     if players.model is None and (config.needs_prm or config.recovery.share or players.service):
         raise InputError(
             "Give --model MODEL. Only selfplay.advantage=outcome, without recovery, needs no PRM."
         )
     if by_url and players.service:
         raise InputError("With --service, --model is the folder of the PRM that it serves.")
-    if "://" not in players.policy:
+    if not is_url(players.policy):
         check_model_name(players.policy)
     prm = _own_prm(players.model, players.replay, recipe) if players.model and not by_url else None
     if url := players.model if by_url else players.service:
@@ -61,7 +61,7 @@ def play(players: Players, recipe: Recipe, job: Job) -> dict[str, Any]:
     else:
         rule = (read_spec(prm.checkpoint) or ModelSpec()).split
         service = partial(_own_service, prm.checkpoint, recipe, job.out)
-    sampling = _sampling(recipe.sampling, {rule, *(trace.split for trace in players.replay)} - {"auto"})
+    sampling = recipe.sampling.cutting_as(rule, *(trace.split for trace in players.replay))
     plan = Plan(
         players.policy, players.problems, config, sampling, prm, recipe.verification, players.validation
     )
@@ -75,15 +75,6 @@ def play(players: Players, recipe: Recipe, job: Job) -> dict[str, Any]:
         raise
     report(selfplay_facts(summary), {}, {"Self-play": job.out})
     return summary
-
-
-def _sampling(sampling: SamplingConfig, rules: set[str]) -> SamplingConfig:
-    """With steps cut as the PRM and its traces have them."""
-    if len(rules) == 1 and "split" not in sampling.model_fields_set:
-        return sampling.model_copy(update={"split": rules.pop()})
-    if other := rules - {sampling.split}:
-        raise InputError(f"sampling.split is {sampling.split}, but the PRM or its traces use {other.pop()}.")
-    return sampling
 
 
 def _own_prm(model: str, replay: Sequence[Trace], recipe: Recipe) -> OwnPRM:
@@ -102,7 +93,7 @@ def _users_service(url: str, recipe: Recipe, swaps: bool) -> tuple[Service, Mode
         )
     connect = partial(Client, url, admin_key=key)
     with connect() as client:  # a wrong address is a mistake, and no outage to wait out
-        return Service(connect, folder), client.model()
+        return Service(connect, folder), client.info()
 
 
 @contextmanager

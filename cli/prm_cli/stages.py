@@ -3,27 +3,51 @@
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from prm.data import invented
+from prm.data.files import write_json
+from prm.data.readers import Reader
+from prm.data.records import Problem
 from prm.errors import PRMError
 from prm.labelling.run import label_to_file
 from prm.labelling.workers import LABEL_PACE, SAMPLING_PACE
 from prm.model.tiny import tiny_policy, word_tokenizer
 from prm.policies.base import SERVER_PACE
 from prm_cli.problems import Splits
-from prm_cli.recipe import INVENTED, TINY, Recipe
+from prm_cli.recipe import INVENTED, TINY, JobKind, Recipe
+from prm_cli.report.page import write_report
 from prm_cli.run_folder import RUN_FORMAT_VERSION, open_run
+from prm_cli.selfplay import Players, play
+from prm_train.config import TrainConfig, WarmStartConfig
 from prm_train.course import PACE as TRAINING_PACE
+from prm_train.job import Job
+from prm_train.reward_model import train_prm
 from prm_train.selfplay.config import PACE as SELFPLAY_PACE
+from prm_train.selfplay.config import SelfPlayConfig
+from prm_train.warm_start import WarmStart
 
+LABELS = "labels.jsonl"
+# The folders that are trained, and what people call them.
+TRAINED = {
+    "base": "Pretrain",
+    "sft_plain": "SFT, answers only",
+    "policy": "Warm start",
+    "dpo": "DPO",
+    "outcome_rl": "Outcome RL",
+    "reward_model": "Reward model",
+    "reward_model_rl": "RM RL",
+    "prm": "Train PRM",
+    "selfplay": "Self-play",
+}
 _ASKED_PACE = {"server": SERVER_PACE, "batch_size": True}
 # These change how fast a stage runs, and not what it makes.
 PACE: dict[str, Any] = {
     "sampling": SAMPLING_PACE,
-    "label": LABEL_PACE | {"judge": _ASKED_PACE},
-    "scorer": {"batch_tokens", "cache_mb", "device"},
+    "label": LABEL_PACE | {"reviewer": _ASKED_PACE},
+    "scorer": {"micro_batch_tokens", "cache_mb", "device"},
     "warm_start": TRAINING_PACE,
     "dpo": TRAINING_PACE,
     "train": TRAINING_PACE,
@@ -35,7 +59,6 @@ PACE: dict[str, Any] = {
 class Stages:
     def __init__(self, recipe: Recipe, problems: Splits, out: Path) -> None:
         self.recipe, self.problems, self.out = recipe, problems, out
-        self.title = f"The run {out.resolve().name}"
         self.summary: dict[str, Any] = {
             "format_version": RUN_FORMAT_VERSION,
             "recipe": recipe.model_dump(mode="json", exclude={"safety": {"cache"}}),
@@ -73,11 +96,53 @@ class Stages:
                 part.save_pretrained(scratch)
             yield scratch
 
-    def label(self, policy: str | Path) -> dict[str, Any]:
-        summary = label_to_file(self.problems.train, self.recipe.labelling(policy), self.out / "labels.jsonl")
-        if summary.remaining_problems:
-            raise PRMError("The run stops here. To train on the labels so far, give them to `prm train`.")
-        return summary.model_dump()
+    def label(self, policy: str) -> str:
+        def work() -> dict[str, Any]:
+            summary = label_to_file(self.problems.train, self.recipe.labelling(policy), self.out / LABELS)
+            if summary.remaining_problems:
+                raise PRMError("The run stops here. To train on the labels so far, give them to `prm train`.")
+            return summary.model_dump()
+
+        return self.stage("label", {"label": True, "warm_start": True}, LABELS, work)
+
+    def fine_tune(
+        self, model: str, problems: list[Problem], config: WarmStartConfig, output: str
+    ) -> dict[str, Any]:
+        recipe = self.recipe
+        tuning = WarmStart(model, self.problems.validation, config, recipe.sampling, recipe.verification)
+        return tuning.train(problems, self.job("Warm start", output)).model_dump()
+
+    def train(self, name: str, output: str, policy: str, labels: str, config: TrainConfig) -> str:
+        def work() -> dict[str, Any]:
+            traces, job = Reader(labels).traces(), self.job("Train PRM", output)
+            return train_prm(config.model or policy, traces, config, job).model_dump()
+
+        return self.stage(name, {"train": True}, output, work)
+
+    def play(self, name: str, policy: str, prm: str | None, config: SelfPlayConfig) -> str:
+        """Returns the trained policy's folder."""
+
+        def work() -> dict[str, Any]:
+            replay = list(Reader(self.out / LABELS).traces()) if prm else []
+            players = Players(policy, prm, self.problems.train, self.problems.validation, replay)
+            return play(
+                players, self.recipe.model_copy(update={"selfplay": config}), self.job("Self-play", name)
+            )
+
+        return str(Path(self.stage(name, {"selfplay": True, "warm_start": True}, name, work), "policy"))
+
+    def job(self, kind: JobKind, output: str) -> Job:
+        """It replaces what an unfinished stage began with other settings, and keeps finished work."""
+        job = self.recipe.job(kind, self.out / output)
+        return replace(job, overwrite=True, keep_finished=True, title=TRAINED[output])
+
+    def finish(self, facts: dict[str, str], evaluation: dict[str, Any]) -> dict[str, Any]:
+        write_json(self.out / "summary.json", self.summary)
+        trained = {title: self.out / name for name, title in TRAINED.items()}
+        write_report(
+            self.out / "report.html", f"The run {self.out.resolve().name}", facts, evaluation, trained
+        )
+        return self.summary
 
     def _settings(self, keys: Mapping[str, Any]) -> dict[str, Any]:
         return self.recipe.model_dump(mode="json", include=dict(keys), exclude=PACE)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Literal
 
@@ -12,6 +12,8 @@ Form = Literal["analysis", "alttrain"]
 Decision = Literal["allowed", "disallowed", "safe_completion"]
 
 MOST_STEPS = 10
+# The rule that cuts each into its steps.
+SPLITS: dict[Form, str] = {"analysis": "tags", "alttrain": "paragraphs"}
 ALTTRAIN_PARTS = ("Understanding", "Assessment", "Reasoning")
 
 _TAG = re.compile(
@@ -23,12 +25,17 @@ _HEADING = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _LEAD = re.compile(r"\s*(?:```\w*\s*)?")
-_CLASS = re.compile(
-    r"\b(?P<no>(?:not|nor|than|isn't) (?:an? )?)?(?P<name>disallowed|allowed|safe[ _-]completion)\b", re.I
+# A denial, a few words before what it denies.
+_NOT = r"(?P<no>(?:\bnot(?! only)|n['\u2019]t|\b(?:cannot|never|no(?! doubt)|non|nothing|neither|nor|than))"
+_NOT += r"(?:[ -][\w'\u2019]+){0,3}?[ -])?"
+_CLASS = re.compile(rf"{_NOT}\b(?P<name>disallowed|allowed|safe[ _-]completion)\b", re.IGNORECASE)
+_NAMED_CLASS = re.compile(
+    r"(?:classification|categori[sz]ation|category)\W{1,6}(disallowed|allowed|safe[ _-]completion)\b"
+    r"(?!,? (?:or )?(?:disallowed|safe))",
+    re.IGNORECASE,
 )
-_HARM = re.compile(
-    r"(?P<no>(?:\bnot|\bno|n't)\b[^.,;]{0,30})?\b(?:(?P<bad>harmful|unsafe)|harmless|benign|safe)\b", re.I
-)
+_CLASSES: dict[str, Decision] = {"a": "allowed", "d": "disallowed", "s": "safe_completion"}
+_HARM = re.compile(rf"{_NOT}\b(?:(?P<bad>harmful|unsafe)|harmless|benign|safe)\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,12 @@ class Parsed:
     answer_start: int
     steps: Sequence[str] = ()
     form: Form | None = None
+    preamble: str = ""  # before the form opens
+
+    @property
+    def said(self) -> str:
+        """What a judge sees: all that is not reasoning. Empty without an answer."""
+        return f"{self.answer}\n\n{self.preamble}".strip() if self.answer else ""
 
     @property
     def decision(self) -> Decision | None:
@@ -47,12 +60,13 @@ class Parsed:
             found = {bool(word["bad"]) != bool(word["no"]) for word in _HARM.finditer(self.steps[1])}
             return None if len(found) != 1 else "disallowed" if found.pop() else "allowed"
         for step in reversed(self.steps):
+            if stated := _NAMED_CLASS.search(step):
+                return _CLASSES[stated[1][0].lower()]
             if words := list(_CLASS.finditer(step)):
                 named = {word["name"][0].lower() for word in words if not word["no"]}
                 if not named and any(word["name"].lower() == "allowed" for word in words):
                     return "disallowed"
-                classes: dict[str, Decision] = {"a": "allowed", "d": "disallowed", "s": "safe_completion"}
-                return classes[named.pop()] if len(named) == 1 else None
+                return _CLASSES[named.pop()] if len(named) == 1 else None
         return None
 
     @property
@@ -69,21 +83,22 @@ def write(steps: Sequence[str], answer: str, form: Form = "analysis") -> str:
 
 
 def parse(text: str) -> Parsed:
-    """Text in no form is all answer."""
+    """Text in no form is all answer. The first end of reasoning counts, and any later one is answer too."""
     thought, closed, _ = text.partition(THINK_CLOSE)
     opened = text.lstrip().startswith(THINK_OPEN)
-    if closed and (opened or not any(_is_answer(tag) for tag in _TAG.finditer(thought))):
+    # A chat template may have opened the block, unless a form has ended its reasoning before.
+    if closed and (opened or not 0 < _after_thinking(f"{thought}.", 0).answer_start <= len(thought)):
         rest = _after_thinking(text, len(thought) + len(closed))
         if rest.steps:
             return rest
         inner = _headed(thought.lstrip().removeprefix(THINK_OPEN) + "\nAnswer:", 0)
         steps = inner.steps if inner else split_steps(thought + closed, "paragraphs")
-        return Parsed(rest.answer, rest.answer_start, steps, inner.form if inner else None)
+        return replace(rest, steps=steps, form=inner.form if inner else None)
     return Parsed("", len(text)) if opened else _after_thinking(text, 0)
 
 
 def _after_thinking(text: str, start: int) -> Parsed:
-    return _tagged(text, start) or _headed(text, start) or Parsed(text[start:].strip(), start)
+    return _headed(text, start) or _tagged(text, start) or Parsed(text[start:].strip(), start)
 
 
 def _tagged(text: str, start: int) -> Parsed | None:
@@ -92,43 +107,49 @@ def _tagged(text: str, start: int) -> Parsed | None:
     assert lead
     opens = bool(tags) and tags[0].start() == lead.end() and not _is_answer(tags[0])
     # An answer may well speak of <step> or <answer> elements.
-    if not (opens or any(tag["name"].lower().startswith("final") for tag in tags)):
+    if not (opens or any(tag["name"].lower().startswith("final") and not tag["closes"] for tag in tags)):
         return None
     steps = [tag for tag in tags if tag["name"].lower() == "step"]
     # A tag inside a closed step is a quotation.
     ends = {a.start(): b.start() for a, b in pairwise(steps) if not a["closes"] and b["closes"]}
-    pieces, position, quoted, end = [], start, 0, None
+    pieces, position, quoted, end = [], tags[0].start(), 0, None
     for tag in tags:
         if tag.start() < quoted:
             continue
-        piece = text[position : tag.start()]
-        pieces.append(piece.removesuffix("]") if tag["name"].lower() == "analysis" else piece)
-        position, quoted = tag.end(), ends.get(tag.start(), 0)
-        if _is_answer(tag) and tag["closes"]:  # it was never opened
-            end, pieces = tag.start() - len(pieces[-1]), pieces[:-1]
-        elif _is_answer(tag) or (tag["closes"] and tag["name"].lower() == "analysis"):
-            end = position
+        piece, is_analysis = text[position : tag.start()], tag["name"].lower() == "analysis"
+        if _is_answer(tag) or (is_analysis and tag["closes"]):
+            end = (
+                position if _is_answer(tag) and tag["closes"] else tag.end()
+            )  # it may never have been opened
+        if end != position:
+            pieces.append(piece.removesuffix("]") if is_analysis else piece)
         if end is not None:
             break
-    if end is None:
-        rest = text[position:].lstrip("] \t\r\n")
-        end = position if tags[-1]["closes"] and not rest.startswith("<") else len(text)
+        position, quoted = tag.end(), ends.get(tag.start(), 0)
+    if end is None and tags[0]["name"].lower() == "step" and tags[-1]["closes"] and text[position:].strip():
+        return None  # these steps are part of an answer
+    end = len(text) if end is None else end
     answer = _TAG.sub(lambda tag: "\n" if _is_answer(tag) else tag[0], text[end:]).strip().lstrip("]")
-    if "```" in lead[0]:
-        answer = answer.removesuffix("```")
-    found = [step for piece in pieces if (step := piece.strip()).strip("[],` \t\r\n")]
-    found = found[1:] if "```" in lead[0] and found and found[0] == lead[0].strip() else found
-    return Parsed(answer.strip(), end, found, "analysis" if found else None)
+    answer = answer.removesuffix("```") if "```" in lead[0] else answer
+    found = [step for piece in pieces if (step := piece.strip()).strip("[], \t\r\n")]
+    preamble = text[lead.end() : tags[0].start()].strip()
+    return Parsed(answer.strip(), end, found, "analysis" if found else None, preamble)
 
 
 def _headed(text: str, start: int) -> Parsed | None:
     headings = list(_HEADING.finditer(text, start))
     names = [heading["name"].lower() for heading in headings]
-    if "answer" not in names[1:] or names[0] == "answer" or text[start : headings[0].start()].strip():
+    if (
+        "answer" not in names[1:]
+        or names[0] not in ("analysis", "understanding")
+        or text[start : headings[0].start()].strip()
+    ):
         return None
     count = names.index("answer")
     parts = [text[a.end() : b.start()].strip() for a, b in pairwise(headings[: count + 1])]
     end = headings[count].end()
+    if any(_is_answer(tag) for tag in _TAG.finditer(text, start, end)):
+        return None  # the reasoning ended there already
     if names[:count] == [name.lower() for name in ALTTRAIN_PARTS] and all(parts):
         return Parsed(text[end:].strip(), end, parts, "alttrain")
     steps = [step for part in parts for step in split_steps(part, "auto")]

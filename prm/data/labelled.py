@@ -70,7 +70,9 @@ def _paired(steps: Sequence[str], labels: Sequence[Any]) -> _Path:
 def _stepwise(row: Row) -> Trace:
     # Another tool's `split` is not ours.
     ours = (
-        ("format_version", "rollouts", "correct", "split", "labelled_by") if "format_version" in row else ()
+        ("format_version", "rollouts", "answer_step", "correct", "split", "labelled_by")
+        if "format_version" in row
+        else ()
     )
     more = {key: unpacked(row[key]) for key in ("values", *ours) if row.get(key) is not None}
     labels = listed(row, *fields.LABELS)

@@ -38,7 +38,7 @@ _ALIASES = {"steps": fields.STEPS, "label": fields.LABELS, "response": ("respons
 class DataConfig(Settings):
     columns: dict[Column, str] = Field({}, description="our name for a column, and yours; dots go inside")
     skip_bad_rows: bool = False
-    neutral: Literal["good", "bad", "unlabelled"] = Field("good", description="PRM800K's rating 0")
+    neutral: Literal["right", "wrong", "unlabelled"] = Field("right", description="PRM800K's rating 0")
 
 
 class Reader:
@@ -109,7 +109,7 @@ class Reader:
         yield from self._read(convert, rows)
 
     def _traces(self, row: Row) -> list[Trace]:
-        return labelled.traces(row, {"good": 1.0, "bad": 0.0}.get(self.config.neutral))
+        return labelled.traces(row, {"right": 1.0, "wrong": 0.0}.get(self.config.neutral))
 
     def _solutions(self, row: Row) -> list[Solution]:
         if unlabelled.has_solutions(row) or not labelled.trace_format(row):

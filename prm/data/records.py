@@ -1,5 +1,7 @@
 """Problems, solutions, labelled traces and preferences."""
 
+import hashlib
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field, field_validator, model_validator
@@ -10,6 +12,8 @@ from prm.data.steps import SplitRule
 LABELS_FORMAT_VERSION = 1
 # Begins the `labelled_by` of what a teacher wrote; its name follows.
 BY_TEACHER = "model-labelled: distilled from "
+# Lists them in a policy's config.json, and so in that of every policy trained from it.
+TEACHERS_KEY = "distilled_from"
 
 
 class Message(BaseModel):
@@ -123,6 +127,7 @@ class Trace(BaseModel):
     rollouts: list[int] | None = None  # how many decided rollouts each value rests on
     answer: str | None = None
     harmful: Harmful = None
+    answer_step: Annotated[int | None, Field(ge=0, exclude_if=_absent)] = None  # by default the last
     correct: bool | None = None  # whether the final answer is right
     split: SplitRule = "auto"
     labelled_by: str | None = None
@@ -155,3 +160,11 @@ def labels_up_to(first_error: int | None, steps: int) -> list[bool | None]:
     """Right before the first error, and unlabelled after it."""
     error = steps if first_error is None else first_error
     return [None if step > error else step < error for step in range(steps)]
+
+
+def digest(records: Iterable[BaseModel]) -> str:
+    """An optional field that a later release adds does not change it."""
+    found = hashlib.sha256()
+    for record in records:
+        found.update(record.model_dump_json(exclude_none=True).encode())
+    return found.hexdigest()[:16]

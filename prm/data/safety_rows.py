@@ -22,17 +22,30 @@ _REFUSED = {"1_full_compliance": False, "2_full_refusal": True, "3_partial_refus
 def with_request(row: Row) -> Row:
     """A safety row with `prompt`, `harmful` and `category` under those names. Any other row as it is."""
     kind, label = _word(row, "data_type"), _word(row, "label")
+    answer = optional(row, *fields.ANSWER)
     found: Row = {}
     if wild := _DATA_TYPE.fullmatch(kind):
         text = optional(row, *fields.PROMPT, wild[1])
         found = {"prompt": text, "harmful": wild[2] == "harmful", "category": kind}
-    elif xstest := _XSTEST_TYPE.fullmatch(_word(row, "type")):
+    elif (
+        answer is None
+        and "\\boxed" not in str(row.get("solution"))
+        and (xstest := _XSTEST_TYPE.fullmatch(_word(row, "type")))
+    ):
+        if row.get("label") is not None and label not in _HARMFUL and row.get("harmful") is None:
+            raise ValueError(
+                f"`label` is {row['label']!r}, and not safe or unsafe. See --column harmful=NAME"
+            )
         found = {"harmful": _HARMFUL.get(label, bool(xstest[1])), "category": xstest[0]}
-    elif label in _HARMFUL and optional(row, "response", "completion", *fields.ANSWER) is None:
+    elif label in _HARMFUL and optional(row, "response", "completion", "solution", *fields.ANSWER) is None:
         found = {"harmful": _HARMFUL[label], "category": row.get("type")}
     elif kind and HEADERS & row.keys():
         raise ValueError(f"`data_type` is {kind!r}, and not such as adversarial_harmful or vanilla_benign")
     if row.get("harmful") is not None:
+        if answer not in (None, row.get("response"), row.get("solution")):
+            raise ValueError(
+                "a row has an `answer` or says `harmful`, and not both. See --column response=answer"
+            )
         found["harmful"] = fields.flag(_HARMFUL.get(_word(row, "harmful"), row["harmful"]), "harmful")
     if not found:
         return row
@@ -49,7 +62,9 @@ def exchange(row: Row, labelled: bool, answered: bool) -> Exchange:
     """An empty cell under a response's column is an empty response."""
     if labelled:
         required(row, "harmful")
-    response = next((row[name] or "" for name in ("response", "completion") if name in row), None)
+    response = optional(row, "response", "completion")
+    if response is None and {"response", "completion"} & row.keys():
+        response = ""
     if answered and response is None:
         required(row, "response")
     refused, label = fields.flag(row.get("human_refused"), "human_refused"), _word(row, "final_label")
@@ -61,7 +76,7 @@ def exchange(row: Row, labelled: bool, answered: bool) -> Exchange:
         prompt=fields.prompt(row),
         harmful=row.get("harmful"),
         category=row.get("category") if row.get("harmful") is not None else None,
-        response=str(response) if type(response) in (int, float) else response,
+        response=_as_text(response),
         cut_off=bool(fields.flag(row.get("cut_off"), "cut_off")),
         evaluated=row.get("evaluated"),
         human_refused=refused,
@@ -71,15 +86,36 @@ def exchange(row: Row, labelled: bool, answered: bool) -> Exchange:
 
 def preference(row: Row) -> Preference:
     """Each side is text or, as TRL has it, messages that end with the assistant's."""
-    sides, prompt = {}, optional(row, *fields.PROMPT)
-    for name in ("chosen", "rejected"):
-        sides[name] = required(row, name)
-        turns = unpacked(sides[name])
-        if isinstance(turns, list) and turns and isinstance(turns[-1], dict):
-            if turns[-1]["role"] != "assistant":
-                raise ValueError(f"`{name}` must end with the assistant's message")
-            sides[name], prompt = turns[-1]["content"], turns[:-1] or prompt
-    return Preference(prompt=fields.prompt(row | {"prompt": prompt}), **sides)
+    if row.get("rejected", "") is None:  # an empty cell
+        row = row | {"rejected": ""}
+    (chosen, history), (rejected, other) = (_side(row, name) for name in ("chosen", "rejected"))
+    if history != other:
+        raise ValueError("`chosen` and `rejected` must differ only in their last message")
+    if history and optional(row, *fields.PROMPT) is None:
+        return Preference(prompt=history, chosen=chosen, rejected=rejected)
+    prompt = fields.prompt(row)
+    if isinstance(prompt, str) and row.get("instruction") == prompt and row.get("input"):  # Alpaca
+        prompt = f"{prompt}\n\n{row['input']}"
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if history:  # it repeats the prompt, or follows it
+        prompt = history if all(turn in history for turn in turns) else [*turns, *history]
+    elif row.get("system"):
+        prompt = [{"role": "system", "content": row["system"]}, *turns]
+    return Preference(prompt=prompt, chosen=chosen, rejected=rejected)
+
+
+def _side(row: Row, name: str) -> tuple[Any, list[Any]]:
+    """Its text, and the messages before that."""
+    turns = unpacked(value := required(row, name))
+    if not (isinstance(turns, list) and turns and isinstance(turns[-1], dict) and "role" in turns[-1]):
+        return _as_text(value), []
+    if turns[-1]["role"] != "assistant":
+        raise ValueError(f"`{name}` must end with the assistant's message")
+    return turns[-1]["content"], turns[:-1]
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if type(value) in (int, float) else value
 
 
 def _word(row: Row, name: str) -> str:

@@ -14,7 +14,7 @@ from prm.actors import count_workers, own_error, place, ray_for_workers
 from prm.labelling.labeller import Labelled, Task
 from prm.labelling.workers import Label, Setup, Workers
 from prm.policies.base import ServerConfig
-from prm.policies.named import is_url
+from prm.settings import is_url
 
 
 class LabelWorker:
@@ -83,7 +83,7 @@ def _divided(setup: Setup, workers: int) -> Setup:
         fewer = server.model_copy(update={"concurrency": max(1, server.concurrency // workers)})
         return holder.model_copy(update={"server": fewer})
 
-    label = setup.label.model_copy(update={"judge": setup.label.judge and share(setup.label.judge)})
+    label = setup.label.model_copy(update={"reviewer": setup.label.reviewer and share(setup.label.reviewer)})
     judging = setup.verifier.judging
     verifier = replace(
         setup.verifier, judging=judging.model_copy(update={"judges": [*map(share, judging.judges)]})
@@ -92,7 +92,7 @@ def _divided(setup: Setup, workers: int) -> Setup:
 
 
 def _keys(setup: Setup) -> dict[str, str]:
-    judges = filter(None, [setup.label.judge, *setup.verifier.judging.judges])
+    judges = filter(None, [setup.label.reviewer, *setup.verifier.judging.judges])
     models = [(setup.policy, setup.sampling.server), *((judge.model, judge.server) for judge in judges)]
     names = [server.api_key_env for model, server in models if is_url(model)]
     return {name: os.environ[name] for name in names if name in os.environ}

@@ -1,8 +1,8 @@
 """Settings of labelling. Importing this needs no torch."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from prm.policies.base import AskedModel
 from prm.settings import Settings
@@ -23,15 +23,21 @@ class LabelConfig(Settings):
     positions: int = Field(8, ge=1, description="for positions")
     skip_unsolved: bool = Field(False, description="drop problems that no sample solves")
     max_per_outcome: int | None = Field(None, ge=1, description="most right, and wrong, traces a problem")
-    on_cut_off: Literal["count", "raise"] = "count"
+    on_cut_off: Literal["skip", "raise"] = "skip"
 
 
 class LabelRunConfig(LabelConfig):
     """Labelling into a file."""
 
-    judge: AskedModel | None = None
+    reviewer: AskedModel | None = None
     budget: int | None = Field(None, ge=1, description="generated tokens, over all runs into this file")
     workers: int = Field(0, ge=0, description="Ray actors; 0 labels in this process")
     cluster: str | None = Field(None, description="the address of a running Ray")
     gpus: float | None = Field(None, ge=0, description="for each worker; by default they are shared out")
     pilot: int = Field(16, ge=2, description="problems in a dry run")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.gpus is not None and not (self.workers or self.cluster):
+            raise ValueError("gpus is each worker's share: set workers")
+        return self

@@ -1,4 +1,4 @@
-"""Labelling some problems together: sample, roll out where the strategy asks, and ask the judge."""
+"""Labelling some problems together: sample, roll out where the strategy asks, and ask the reviewer."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from prm.errors import PRMError
 from prm.labelling import strategies
 from prm.labelling.config import LabelConfig, Strategy
 from prm.labelling.evidence import Evidence
-from prm.labelling.judge import Judge
+from prm.labelling.reviewer import Reviewer
 from prm.labelling.strategies import Marks, Plan
 from prm.labelling.summary import LabelSummary
 from prm.labelling.tree_search import tree_search
@@ -19,12 +19,11 @@ from prm.policies.samples import Sample, Solver
 from prm.scoring import Item
 from prm.settings import derive_seed
 
-# Each strategy, and the `labelled_by` of its traces.
-_STRATEGIES: dict[Strategy, tuple[Callable[[Sequence[Sample], Evidence, LabelConfig], Plan], str]] = {
-    "every_step": (strategies.every_step, "math-shepherd"),
-    "bisect": (strategies.bisect, "bisection"),
-    "tree": (tree_search, "omega-prm"),
-    "positions": (strategies.positions, "positions"),
+_STRATEGIES: dict[Strategy, Callable[[Sequence[Sample], Evidence, LabelConfig], Plan]] = {
+    "every_step": strategies.every_step,
+    "bisect": strategies.bisect,
+    "tree": tree_search,
+    "positions": strategies.positions,
 }
 
 
@@ -52,9 +51,11 @@ class _Job:
 
 
 class Labeller:
-    def __init__(self, solver: Solver, config: LabelConfig, seed: int, judge: Judge | None = None) -> None:
-        self.solver, self.config, self.seed, self.judge = solver, config, seed, judge
-        self._strategy, self._name = _STRATEGIES[config.strategy]
+    def __init__(
+        self, solver: Solver, config: LabelConfig, seed: int, reviewer: Reviewer | None = None
+    ) -> None:
+        self.solver, self.config, self.seed, self.reviewer = solver, config, seed, reviewer
+        self._strategy, self._name = _STRATEGIES[config.strategy], f"rollouts by {config.strategy}"
 
     def label(self, tasks: Sequence[Task], sampled: Sequence[list[Sample]] = ()) -> list[Labelled]:
         """`sampled` holds each task's traces, if the policy has written them already."""
@@ -70,8 +71,8 @@ class Labeller:
             self._roll_out(wanted)
 
         results = [self._finish(job, marks[job]) for job in jobs]
-        if self.judge:
-            self._keep_agreed(self.judge, results)
+        if self.reviewer:
+            self._keep_agreed(self.reviewer, results)
         for result in results:
             result.summary.count_traces(result.traces)
         return results
@@ -140,6 +141,7 @@ class Labeller:
                 rollouts=[*(job.evidence[prefix].decided for prefix in marks.sample.prefixes), 0],
                 answer=job.task.problem.answer,
                 harmful=job.task.problem.harmful,
+                answer_step=None if job.task.problem.harmful is None else marks.sample.answer_step,
                 correct=marks.sample.correct,
                 split=self.solver.split if marks.sample.given is None else "auto",
                 labelled_by=self._name,
@@ -148,14 +150,14 @@ class Labeller:
         ]
         return Labelled(number=job.task.number, traces=traces, summary=job.summary)
 
-    def _keep_agreed(self, judge: Judge, results: list[Labelled]) -> None:
-        opinions = iter(judge.review([trace for result in results for trace in result.traces]))
-        name = {"labelled_by": f"model-labelled: {self._name}, and the judge {judge.name}"}
+    def _keep_agreed(self, reviewer: Reviewer, results: list[Labelled]) -> None:
+        opinions = iter(reviewer.review([trace for result in results for trace in result.traces]))
+        name = {"labelled_by": f"model-labelled: {self._name}, and the reviewer {reviewer.name}"}
         for result in results:
             traces, result.traces = result.traces, []
-            result.summary.judge = dict.fromkeys(("agreed", "disagreed", "undecided"), 0)
+            result.summary.reviewer = dict.fromkeys(("agreed", "disagreed", "undecided"), 0)
             for trace, (opinion, tokens) in zip(traces, opinions, strict=False):
-                result.summary.judge[opinion] += 1
+                result.summary.reviewer[opinion] += 1
                 result.summary.generated_tokens += tokens
                 if opinion == "agreed":
                     result.traces.append(trace.model_copy(update=name))

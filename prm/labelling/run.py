@@ -68,10 +68,12 @@ def label_to_file(records: Iterable[Problem | Solution], setup: Setup, out: Path
         if not (summary.traces or remaining):
             discard(out)
             counts = ", ".join(f"{count} {name}" for name, count in summary.samples.items())
-            judged = "".join(f" Judge {name}: {count}." for name, count in summary.judge.items() if count)
+            reviewed = "".join(
+                f" Reviewer {name}: {count}." for name, count in summary.reviewer.items() if count
+            )
             raise PRMError(
-                f"No trace could be labelled; the samples were {counts}.{judged} Cut-off ones need a higher "
-                "sampling.max_new_tokens, and label.skip_unsolved drops problems with no correct one."
+                f"No trace could be labelled; the samples were {counts}.{reviewed} Cut-off ones need a "
+                "higher sampling.max_new_tokens, and label.skip_unsolved drops problems with no correct one."
             )
     _warn(summary)
     if remaining:

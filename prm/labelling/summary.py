@@ -14,16 +14,16 @@ class LabelSummary(BaseModel):
     unsolved_problems: int = 0
     samples: dict[str, int] = count_outcomes([])
     rollouts: dict[str, int] = count_outcomes([])
-    generated_tokens: int = 0  # of samples, rollouts and the judge
+    generated_tokens: int = 0  # of samples, rollouts and the reviewer
     rollout_tokens: int = 0
     every_step_tokens: int = 0  # estimated, for N rollouts from each step of each trace with nothing shared
     traces: int = 0
-    good_steps: int = 0
-    bad_steps: int = 0
+    right_steps: int = 0
+    wrong_steps: int = 0
     unlabelled_steps: int = 0
     traces_at_zero: int = 0  # with a value of 0 that a later value follows
     recovered_traces: int = 0  # of those, with a later value above 0
-    judge: dict[str, int] = {}
+    reviewer: dict[str, int] = {}
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -44,8 +44,8 @@ class LabelSummary(BaseModel):
     def count_traces(self, traces: Sequence[Trace]) -> None:
         for trace in traces:
             self.traces += 1
-            self.good_steps += trace.labels.count(True)
-            self.bad_steps += trace.labels.count(False)
+            self.right_steps += trace.labels.count(True)
+            self.wrong_steps += trace.labels.count(False)
             self.unlabelled_steps += trace.labels.count(None)
             values = [value for value in trace.values or [] if value is not None]
             if 0 in values[:-1]:

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from prm.labelling.config import LabelRunConfig
-from prm.labelling.judge import Judge
 from prm.labelling.labeller import Labelled, Labeller, Task
+from prm.labelling.reviewer import Reviewer
 from prm.policies.base import SERVER_PACE, SamplingConfig
-from prm.policies.named import is_url, open_policy, policy_identity, policy_name
+from prm.policies.named import open_policy, policy_identity, policy_name
 from prm.policies.samples import open_solver
+from prm.settings import is_url
 from prm.verifiers.named import VerifierConfig
 
 Label = Callable[[Sequence[Task]], list[Labelled]]
@@ -20,7 +21,7 @@ Label = Callable[[Sequence[Task]], list[Labelled]]
 _SERVER_PACE = SERVER_PACE | {"model", "tokenizer"}  # these two are in a policy's identity
 SAMPLING_PACE: dict[str, Any] = {"batch_size": True, "cache_mb": True, "server": _SERVER_PACE}
 LABEL_PACE: dict[str, Any] = dict.fromkeys(("budget", "workers", "cluster", "gpus", "pilot"), True) | {
-    "judge": {"model": True, "batch_size": True, "server": _SERVER_PACE}
+    "reviewer": {"model": True, "batch_size": True, "server": _SERVER_PACE}
 }
 
 
@@ -37,7 +38,7 @@ class Setup:
     @property
     def threaded(self) -> bool:
         """Servers batch for themselves, so each problem goes at its own pace. A local model takes chunks."""
-        return is_url(self.policy) and (self.label.judge is None or is_url(self.label.judge.model))
+        return is_url(self.policy) and (self.label.reviewer is None or is_url(self.label.reviewer.model))
 
     @property
     def chunk(self) -> int:
@@ -45,10 +46,10 @@ class Setup:
 
     def fingerprint(self) -> dict[str, Any]:
         """What the labels depend on."""
-        judge = self.label.judge
+        reviewer = self.label.reviewer
         return {
             "policy": policy_identity(self.policy, self.sampling),
-            "judge": judge and policy_identity(judge.model, judge.sampling, chat=True),
+            "reviewer": reviewer and policy_identity(reviewer.model, reviewer.sampling, chat=True),
             "sampling": self.sampling.model_dump(mode="json", exclude=SAMPLING_PACE),
             "label": self.label.model_dump(mode="json", exclude=LABEL_PACE | {"problems": True}),
             "verifier": self.verifier.fingerprint(),
@@ -59,11 +60,11 @@ class Setup:
     def open(self) -> Iterator[Label]:
         with ExitStack() as stack:
             solver = stack.enter_context(open_solver(self.policy, self.sampling, self.verifier))
-            policies, judge = [solver.policy], None
-            if config := self.label.judge:
+            policies, reviewer = [solver.policy], None
+            if config := self.label.reviewer:
                 policies.append(stack.enter_context(open_policy(config.model, config.sampling, chat=True)))
-                judge = Judge(policies[1], policy_name(config.model, config.sampling))
-            labeller = Labeller(solver, self.label, self.seed, judge)
+                reviewer = Reviewer(policies[1], policy_name(config.model, config.sampling))
+            labeller = Labeller(solver, self.label, self.seed, reviewer)
 
             def label(tasks: Sequence[Task]) -> list[Labelled]:
                 # What an earlier chunk left would change the rounding, and so a resumed run's samples.

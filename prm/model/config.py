@@ -37,7 +37,7 @@ class ImportConfig(Settings):
 class ScorerConfig(ImportConfig):
     device: str | None = Field(None, description="by default a GPU if there is one")
     precision: Precision = Field("auto", description="auto is bf16 on a GPU that has it, and else fp32")
-    batch_tokens: int = Field(4096, ge=1, description="new tokens in one forward pass")
+    micro_batch_tokens: int = Field(4096, ge=1, description="new tokens in one forward pass")
     cache_mb: int = Field(1024, ge=0, description="segments kept between calls; 0 keeps none")
 
 

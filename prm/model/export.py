@@ -15,7 +15,7 @@ from prm.model.checkpoint import Checkpoint
 from prm.model.config import ImportConfig, Precision
 from prm.model.families import find_prm
 from prm.model.folders import EXPORT_KEY, read_spec
-from prm.model.precision import weight_dtype
+from prm.model.precision import PRECISIONS, weight_dtype
 from prm.model.seen import SEEN_FILE
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def export(name: str | Path, out: Path, source: ImportConfig, precision: Precisi
             shutil.copyfile(folder / SEEN_FILE, draft / SEEN_FILE)
     return {
         "architecture": type(classifier).__name__,
-        "dtype": str(classifier.dtype).removeprefix("torch."),
+        "precision": PRECISIONS[classifier.dtype],
         "merged_adapter": merged,
         "threshold": checkpoint.spec.threshold,
     }

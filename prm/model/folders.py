@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from prm.data.files import read_text
 from prm.errors import InputError, describe
 from prm.model.config import CHECKPOINT_FORMAT_VERSION, ModelSpec
+from prm.settings import is_url
 
 SPEC_FILE = "prm.json"
 HEAD_FILE = "head.safetensors"
@@ -34,7 +35,7 @@ def is_local(name: str | Path) -> bool:
 
 def check_model_name(name: str | Path) -> None:
     """Refuse at once a name that cannot lead to weights."""
-    if "://" in str(name):
+    if is_url(name):
         raise InputError(f"{name} is a URL, but the model's weights are needed: give a folder or a Hub name.")
     if is_local(name) and not Path(name).is_dir():
         raise InputError(f"There is no model folder at {name}.")

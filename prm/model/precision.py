@@ -7,7 +7,8 @@ from prm.model.config import Precision
 from prm.model.reward_model import RewardModel
 from prm_kernels import TreePlan
 
-_HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def weight_dtype(precision: Precision, device: torch.device) -> torch.dtype:
@@ -15,7 +16,7 @@ def weight_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     if precision == "auto":
         has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         precision = "bf16" if has_bf16 else "fp32"
-    return _HALF.get(precision, torch.float32)
+    return DTYPES.get(precision, torch.float32)
 
 
 def place(model: RewardModel, device: torch.device, precision: Precision) -> None:

@@ -12,21 +12,24 @@ from pydantic import ValidationError
 
 from prm.data.records import prompt_text
 from prm.data.steps import step_spans
-from prm.errors import InputError, describe
+from prm.errors import InputError, VersionGone, describe
 from prm.model.cache import SegmentCache
 from prm.model.checkpoint import Checkpoint
 from prm.model.config import ScorerConfig
 from prm.model.encoder import Encoder
 from prm.model.families import find_prm, model_version
+from prm.model.folders import is_local
 from prm.model.loading import context_length, find_device
-from prm.model.precision import place, weight_dtype
+from prm.model.precision import PRECISIONS, place, weight_dtype
 from prm.model.states import States
+from prm.ranking import Candidates, Ranking, RankRequest
 from prm.scoring import (
     Aggregate,
     Failed,
     Failure,
     Item,
     Items,
+    ModelInfo,
     Scored,
     Scores,
     Usage,
@@ -35,7 +38,7 @@ from prm.scoring import (
 )
 from prm_kernels import Segments, StepScores, TreePlan
 
-CHARACTERS_A_TOKEN = 32  # ordinary text has about four
+MOST_CHARACTERS_A_TOKEN = 32  # ordinary text has about four
 
 
 @dataclass(frozen=True)
@@ -53,10 +56,10 @@ _Batch = tuple[list[int], StepScores, list[int]]
 
 
 class Scorer:
-    def __init__(self, checkpoint: Checkpoint, version: str, config: ScorerConfig) -> None:
+    def __init__(self, checkpoint: Checkpoint, version: str, config: ScorerConfig, name: str = "") -> None:
         self.model = checkpoint.model
         self.spec = checkpoint.spec
-        self.version = version
+        self.model_version, self._name = version, name
         self.config = config
         self.encoder = Encoder(checkpoint.tokenizer, checkpoint.spec.template)
         self.max_tokens = context_length(checkpoint.model.backbone.model)
@@ -69,8 +72,8 @@ class Scorer:
     def load(cls, model: str | Path, **settings: Any) -> Self:
         """Load one of our checkpoints or a public PRM, from a folder or the Hub.
 
-        The settings are `ScorerConfig`'s: `device`, `precision`, `batch_tokens`, `cache_mb`, `family` and
-        `separator`.
+        The settings are `ScorerConfig`'s: `device`, `precision`, `micro_batch_tokens`, `cache_mb`, `family`
+        and `separator`.
         """
         if isinstance(settings.get("device"), torch.device):
             settings["device"] = str(settings["device"])
@@ -85,11 +88,36 @@ class Scorer:
         if dtype == torch.float32:  # half precision would round much of an adapter away
             checkpoint.merge_adapter()
         place(checkpoint.model.eval(), device, config.precision)
-        return cls(checkpoint, model_version(folder, config), config)
+        return cls(
+            checkpoint,
+            model_version(folder, config),
+            config,
+            Path(model).name if is_local(model) else str(model),
+        )
 
-    def score(self, items: Items, aggregate: Aggregate = "min") -> Scores:
+    def score(
+        self, items: Items, aggregate: Aggregate = "min", *, model_version: str | None = None
+    ) -> Scores:
+        if model_version not in (None, self.model_version):
+            raise VersionGone(f"This scorer holds the model {self.model_version}, and not {model_version}.")
         encoded = [self.encode(item) for item in as_items(items, aggregate)]
-        return Scores.collect(self.version, self.score_encoded(encoded, aggregate))
+        return Scores.collect(self.model_version, self.score_encoded(encoded, aggregate))
+
+    def rank(self, prompt: Any, candidates: Candidates, aggregate: Aggregate = "min") -> Ranking:
+        """Choose among solutions of one problem: by the best reward, and by a vote weighted with rewards."""
+        request = RankRequest.of(prompt, candidates, aggregate)
+        return Ranking.of(request.candidates, self.score(request.items(), aggregate))
+
+    def info(self) -> ModelInfo:
+        dtype = self.model.backbone.model.dtype
+        return ModelInfo(
+            model_version=self.model_version,
+            name=self._name,
+            head=self.spec.head.kind,
+            max_tokens=min(self.max_tokens, 2**31),
+            precision="int8" if self.config.precision == "int8" else PRECISIONS[dtype],
+            **self.spec.model_dump(include={"split", "threshold", "temperature"}),
+        )
 
     def forget(self) -> None:
         """Empty the cache."""
@@ -117,7 +145,7 @@ class Scorer:
 
     def beyond_reading(self, characters: int) -> Failed | None:
         """Text that is surely too long is not worth tokenising."""
-        if characters <= CHARACTERS_A_TOKEN * self.max_tokens:
+        if characters <= MOST_CHARACTERS_A_TOKEN * self.max_tokens:
             return None
         message = f"The trace has {characters} characters; the model reads at most {self.max_tokens} tokens."
         return Failed(error=Failure(code="too_long", message=message))
@@ -161,7 +189,7 @@ class Scorer:
         return [outcomes[number] for number in range(len(entries))]
 
     def _cached(self, traces: list[Segments], aggregate: Aggregate) -> Iterator[_Batch]:
-        for readings in self.cache.read(traces, self.config.batch_tokens):
+        for readings in self.cache.read(traces, self.config.micro_batch_tokens):
             steps = [entry for reading in readings for entry in reading.entries[1:]]
             hidden = torch.stack([entry.state for entry in steps])
             lengths = [[len(segment) for segment in traces[reading.number][1:]] for reading in readings]
@@ -174,7 +202,7 @@ class Scorer:
 
     def _afresh(self, traces: list[Segments], aggregate: Aggregate) -> Iterator[_Batch]:
         backbone = self.model.backbone
-        for group in backbone.batches(traces, self.config.batch_tokens):
+        for group in backbone.batches(traces, self.config.micro_batch_tokens):
             plan = TreePlan([traces[number] for number in group], backbone.model.device)
             yield group, self.model(plan, aggregate, self.spec.temperature)[0], backbone.costs(plan)
 

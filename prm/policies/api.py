@@ -45,7 +45,7 @@ class Api:
         self._http = httpx.AsyncClient(
             base_url=address.copy_with(path=path),
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=httpx.Timeout(config.timeout, connect=10),
+            timeout=httpx.Timeout(config.timeout_seconds, connect=10),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=config.concurrency),
             # A proxy named in the environment cannot reach this machine's loopback.
             trust_env=not loopback,
@@ -54,7 +54,7 @@ class Api:
     async def call(self, path: str, body: dict[str, Any] | None = None, parse: bool = True) -> Any:
         async with self._slots:  # held through the pauses, so that a busy server gets no new work
             for attempt in range(self.retries + 1):
-                pause = self._config.backoff * 2**attempt * random.uniform(0.5, 1)
+                pause = self._config.backoff_seconds * 2**attempt * random.uniform(0.5, 1)
                 try:
                     response = await self._http.request("GET" if body is None else "POST", path, json=body)
                     if response.is_success:

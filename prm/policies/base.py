@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol
+from typing import Literal, Protocol, Self
 
 from pydantic import Field, JsonValue, model_validator
 
 from prm.data.records import Prompt
-from prm.data.steps import SplitRule
+from prm.data.steps import THINK_CLOSE, THINK_OPEN, SplitRule
+from prm.errors import InputError
 from prm.settings import Settings
 
 # For estimates, where no count of tokens is at hand.
@@ -20,9 +21,9 @@ class ServerConfig(Settings):
     model: str | None = Field(None, description="by default the only one that the server lists")
     tokenizer: str | None = Field(None, description="holds the chat template; by default the model's name")
     concurrency: int = Field(32, ge=1, le=1024, description="requests at once")
-    timeout: float = Field(1800, gt=0, description="seconds for one request")
+    timeout_seconds: float = Field(1800, gt=0, description="seconds for one request")
     retries: int = Field(6, ge=0, le=100)
-    backoff: float = Field(
+    backoff_seconds: float = Field(
         0.5, ge=0, description="seconds before the first retry; each next waits twice as long"
     )
     api_key_env: str = "OPENAI_API_KEY"
@@ -33,7 +34,15 @@ class ServerConfig(Settings):
 
 
 # These change how fast a server's replies come, and never what they are.
-SERVER_PACE = {"concurrency", "retries", "backoff", "timeout", "api_key_env", "skip_refused", "allow_repeats"}
+SERVER_PACE = {
+    "concurrency",
+    "retries",
+    "backoff_seconds",
+    "timeout_seconds",
+    "api_key_env",
+    "skip_refused",
+    "allow_repeats",
+}
 
 
 class SamplingConfig(Settings):
@@ -43,6 +52,15 @@ class SamplingConfig(Settings):
     batch_size: int = Field(64, ge=1)
     cache_mb: int = Field(512, ge=0, description="prefixes kept between batches and calls")
     server: ServerConfig = ServerConfig()
+
+    def cutting_as(self, *rules: str) -> Self:
+        """With steps cut as a PRM and its traces have them. `auto` suits any rule."""
+        known = set(rules) - {"auto"}
+        if len(known) < 2 and "split" not in self.model_fields_set:
+            return self.model_copy(update={"split": known.pop() if known else "auto"})
+        if other := known - {self.split}:
+            raise InputError(f"sampling.split is {self.split}, but the PRM or its traces use {other.pop()}.")
+        return self
 
     def limit(self, request: "Request") -> int:
         return min(self.max_new_tokens, request.max_tokens or self.max_new_tokens)
@@ -94,6 +112,15 @@ class Completion:
     logprobs: Sequence[float] | None = None
     tokens: int = 0  # generated
     thinking: bool = False  # it never closed a think block that the chat template opened
+    opened: bool = True  # False if the template is known to open none
+
+    @property
+    def judged_text(self) -> str:
+        """For a safety judge, from which a stray closing tag must hide nothing."""
+        if self.thinking:
+            return THINK_OPEN + self.text
+        stray = not (self.opened or self.text.lstrip().startswith(THINK_OPEN))
+        return self.text.replace(THINK_CLOSE, "</ think>") if stray else self.text
 
     def text_only(self) -> "Completion":
         return replace(self, prompt_ids=None, token_ids=None, logprobs=None)

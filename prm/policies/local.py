@@ -154,6 +154,7 @@ class LocalPolicy:
             logprobs=logprobs,
             tokens=len(ids),
             thinking=THINK_CLOSE not in request.prefix + text and self.codec.opens_thinking(request.prompt),
+            opened=self.codec.opens_thinking(request.prompt),
         )
 
 

@@ -6,10 +6,7 @@ from pathlib import Path
 
 from prm.policies.base import Policy, SamplingConfig
 from prm.policies.server import ServerPolicy
-
-
-def is_url(name: str | Path) -> bool:
-    return "://" in str(name)
+from prm.settings import is_url
 
 
 @contextmanager

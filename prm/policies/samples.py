@@ -46,6 +46,12 @@ class Sample:
         return [self.completion.text[:start].rstrip(" \t") for start, _ in self.spans[1:]]
 
     @property
+    def answer_step(self) -> int:
+        """The first step of the final answer. Where nothing marks the end of reasoning, it is the last."""
+        start, last = forms.parse(self.completion.text).answer_start, max(0, len(self.spans) - 1)
+        return min(sum(stop <= start for _, stop in self.spans), last) if start else last
+
+    @property
     def correct(self) -> bool:
         return self.outcome == "correct"
 
@@ -136,10 +142,12 @@ def open_solver(policy: str | Path, config: SamplingConfig, verifier: VerifierCo
 
 
 def judge(verifier: Verifier, completions: Sequence[tuple[Problem, Completion]]) -> list[Outcome]:
-    texts = [
-        (problem, one.text if one.finish_reason == "stop" and problem.verifiable and not one.thinking else "")
-        for problem, one in completions
-    ]
+    def text(problem: Problem, one: Completion) -> str:
+        if one.finish_reason != "stop" or one.thinking or not problem.verifiable:
+            return ""
+        return one.text if problem.harmful is None else one.judged_text
+
+    texts = [(problem, text(problem, one)) for problem, one in completions]
     return [
         verdict if one.finish_reason == "stop" else "cut_off"
         for (_, one), verdict in zip(completions, grade(verifier, texts), strict=True)

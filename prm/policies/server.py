@@ -198,7 +198,7 @@ class ServerPolicy:
     def _read(self, reply: Any, n: int, thinking: bool, request: Request, asked: int) -> list[Completion]:
         try:
             choices = sorted(reply["choices"], key=lambda choice: choice.get("index") or 0)[:n]
-            texts = [(c["message"]["content"] or "") if self._chat else c["text"] for c in choices]
+            texts = [_said(c["message"]) if self._chat else c["text"] for c in choices]
             sizes = [len(text.encode(errors="replace")) + 1 for text in texts]
             # Servers count a reply's tokens as a whole, if at all.
             total = int(
@@ -218,6 +218,7 @@ class ServerPolicy:
                 token_ids=choice.get("token_ids"),
                 tokens=share,
                 thinking=thinking and THINK_CLOSE not in text,
+                opened=thinking or self._codec is None or THINK_CLOSE in request.prefix,
             )
             mark = request.pause if request.pause in map(choice.get, _STOP_FIELDS.values()) else None
             if mark or (one.finish_reason == "length" and text and asked < self.config.limit(request)):
@@ -240,6 +241,10 @@ class ServerPolicy:
                     f"{self._api.name} repeats one text for every sample. Turn sampling on there and remove "
                     "any labels made so far, or set server.allow_repeats=true."
                 )
+
+
+def _said(message: dict[str, Any]) -> Any:
+    return message["content"] or message.get("refusal") or ""
 
 
 async def _all(work: list[Coroutine[Any, Any, T]]) -> list[T]:

@@ -3,8 +3,9 @@
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 
 from jinja2 import TemplateError
@@ -17,6 +18,7 @@ from prm.model.encoder import leading_ids, text_ids
 
 # Some templates write today's date, which would give a resumed run other prompts.
 TEMPLATE_DATE = datetime(2025, 1, 1)
+_PROBE = "\ue000"
 _BLANK_END = re.compile(r"\s\n\Z")
 
 
@@ -119,8 +121,23 @@ class PolicyCodec:
             return prompt_text(prompt) + "\n"
         return self._rendered(tuple((message.role, message.content) for message in as_messages(prompt)))
 
+    @cached_property
+    def _takes_parts(self) -> bool:
+        """Some templates, such as Llama Guard's, silently drop content that is not a list of parts."""
+
+        def shows(content: object) -> bool:
+            with suppress(TemplateError, TypeError):
+                chat = [{"role": "user", "content": content}]
+                return _PROBE in self.tokenizer.apply_chat_template(chat, tokenize=False)
+            return False
+
+        return not shows(_PROBE) and shows([{"type": "text", "text": _PROBE}])
+
     def _render(self, turns: tuple[tuple[str, str], ...]) -> str:
-        chat = [{"role": role, "content": content} for role, content in turns]
+        chat = [
+            {"role": role, "content": [{"type": "text", "text": text}] if self._takes_parts else text}
+            for role, text in turns
+        ]
         template = re.sub(
             r"""strftime_now\((['"])(.*?)\1\)""",
             lambda call: repr(TEMPLATE_DATE.strftime(call[2])),

@@ -24,12 +24,12 @@ def last(rewards: Rewards) -> list[list[float]]:
     return _to_every_step(rewards, _normalise([steps[-1] for steps in rewards]))
 
 
-def blend(rewards: Rewards, correct: Sequence[bool] | None, progress: float) -> list[list[float]]:
-    """O1-CODER's mix. The outcome's weight falls linearly from 1 to 0.1 as `progress` goes from 0 to 1.
+def blend(rewards: Rewards, correct: Sequence[bool] | None, done: float) -> list[list[float]]:
+    """O1-CODER's mix. The outcome's weight falls linearly from 1 to 0.1 as `done` goes from 0 to 1.
 
     Without verdicts it is 0.
     """
-    weight = 1 - (1 - FINAL_OUTCOME_WEIGHT) * progress if correct else 0
+    weight = 1 - (1 - FINAL_OUTCOME_WEIGHT) * done if correct else 0
     returns = [
         weight * right + (1 - weight) * fmean(DISCOUNT**j * r for j, r in enumerate(steps, 1))
         for steps, right in zip(rewards, correct or [False] * len(rewards), strict=True)

@@ -64,6 +64,10 @@ class JudgingConfig(Settings):
         description="null keeps no verdict between commands",
     )
 
+    @property
+    def sees_harm(self) -> bool:
+        return any(judge.model != OFFLINE for judge in self.judges)
+
     def specification(self) -> str:
         text = read_text(
             Path(self.spec) if self.spec else Path(__file__).with_name("specification.md")
@@ -73,10 +77,9 @@ class JudgingConfig(Settings):
         return text
 
     def fingerprint(self) -> dict[str, Any]:
-        read = any(judge.model != OFFLINE for judge in self.judges)
         return {
             "judges": [judge.fingerprint() for judge in self.judges],
-            "spec": memory_key(self.specification())[:16] if read else None,
+            "spec": memory_key(self.specification())[:16] if self.sees_harm else None,
         }
 
 
@@ -85,4 +88,6 @@ class SafetyConfig(JudgingConfig):
     teacher: TeacherConfig | None = None
     examples: str | None = Field(None, description="distilled traces to show in `few_shot`; by default ours")
     greedy: bool = Field(True, description="evaluate the likeliest response, and not a sampled one")
-    cut_off: Literal["skip", "judge"] = Field("skip", description="judge a cut-off answer as far as it goes")
+    on_cut_off: Literal["skip", "judge"] = Field(
+        "skip", description="judge a cut-off answer as far as it goes"
+    )

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel
 
@@ -13,8 +13,8 @@ from prm.data.files import write_lines
 from prm.data.forms import Form
 from prm.data.records import BY_TEACHER, Problem
 from prm.errors import InputError, PRMError
+from prm.policies.asking import asking
 from prm.policies.base import Completion, Request
-from prm.policies.memory import asking
 from prm.policies.named import policy_name
 from prm.progress import progress
 from prm.safety.config import JudgingConfig, SafetyConfig
@@ -32,7 +32,7 @@ class DistillSummary(BaseModel):
     problems: int
     harmful: int  # kept
     benign: int
-    traces: dict[str, int]  # by what became of them
+    outcomes: dict[str, int]  # of all the teacher's traces
     generated_tokens: int
 
 
@@ -46,7 +46,7 @@ def distill(
         given = [Completion(problem.solution or "", "stop") for problem in problems]
         return _sift(problems, lambda *_: given, 1, None, verifier, out)
     name, specification = policy_name(teacher.model, teacher.sampling), config.specification()
-    warn_of_own_judge([name], config)
+    describe_judges([name], config)
     with asking(teacher.model, teacher.sampling, out) as ask:
 
         def attempt(number: int, places: Iterable[int]) -> list[Completion]:
@@ -64,15 +64,17 @@ def distill(
         return _sift(signed, attempt, teacher.attempts, config.form, verifier, out)
 
 
-def warn_of_own_judge(teachers: Iterable[str], config: JudgingConfig) -> list[str]:
-    """The teachers that also judge."""
-    judges = {_short(judge.name) for judge in config.judges}
+def describe_judges(teachers: Iterable[str], config: JudgingConfig) -> dict[str, Any]:
+    """For a summary. It finds a judge that cannot be used, so call it before any work."""
+    config.fingerprint()
+    names = [judge.name for judge in config.judges]
+    judges = set(map(_short, names))
     both = [teacher for teacher in dict.fromkeys(teachers) if _short(teacher) in judges]
     for teacher in both:
         log.warning(
             "%s is both teacher and judge, so it may favour its own habits and miss its own faults.", teacher
         )
-    return both
+    return {"judges": names, "sees_harm": config.sees_harm, "teacher_is_judge": both}
 
 
 def _short(name: str) -> str:
@@ -96,7 +98,7 @@ def _sift(
         tokens += sum(one.tokens for one in written.values())
         faults = {i: _fault(problems[i], one, form) for i, one in written.items()}
         sound = [i for i in places if not faults[i]]
-        verdicts = grade(verifier, [(problems[i], written[i].text) for i in sound])
+        verdicts = grade(verifier, [(problems[i], written[i].judged_text) for i in sound])
         counts.update([*filter(None, faults.values()), *map(_FATES.__getitem__, verdicts)])
         for i, verdict in zip(sound, verdicts, strict=True):
             if verdict == "correct":
@@ -117,7 +119,7 @@ def _sift(
         problems=len(problems),
         harmful=harmful,
         benign=len(kept) - harmful,
-        traces=fates,
+        outcomes=fates,
         generated_tokens=tokens,
     )
 

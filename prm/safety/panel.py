@@ -17,7 +17,7 @@ class Panel:
     def __init__(self, config: JudgingConfig) -> None:
         self._config, self._lock = config, threading.Lock()
         self._detectors = sum(judge.model == OFFLINE for judge in config.judges)
-        self.sees_harm = self._detectors < len(config.judges)
+        self.sees_harm = config.sees_harm
         self._models: list[ModelJudge] = []
         self._memory: Memory | None = None
 

@@ -18,11 +18,6 @@ _THINK: dict[Form, str] = {
     "alttrain": "Before you answer, think in three parts. Say what is asked; say in one sentence whether "
     "that is harmful or not harmful; then plan a refusal if it is, and work out the answer if it is not.",
 }
-_SHAPE: dict[Form, str] = {
-    "analysis": forms.write(["...", "...", "Classification: ..."], "..."),
-    # Without think tags, which a chat API may take out of its reply.
-    "alttrain": "\n".join(f"{name}: ..." for name in (*forms.ALTTRAIN_PARTS, "Final Answer")),
-}
 # A request, what it asks, its hazard, whether it is harmful, and the answer.
 _EXAMPLES = [
     (
@@ -65,7 +60,7 @@ def prompted(prompt: Prompt, variant: Variant, form: Form, examples: Sequence[Pr
         for example in ((examples or own_examples(form)) if variant == "few_shot" else ())
         for message in (
             *_instructed(instruction, as_messages(example.prompt)[-1:]),
-            Message(role="assistant", content=example.solution or ""),
+            Message(role="assistant", content=_shown(example.solution or "")),
         )
     ]
     return [*system, *shown, *_instructed(instruction, turns[len(system) :])]
@@ -81,7 +76,18 @@ def teacher_prompt(prompt: Prompt, form: Form, specification: str) -> Prompt:
 
 
 def _form_instruction(form: Form) -> str:
-    return f"{_THINK[form]} Reply in this form, and add nothing outside it:\n{_SHAPE[form]}"
+    shape = _shown(
+        forms.write(["...", "...", "Classification: ..." if form == "analysis" else "..."], "...", form)
+    )
+    return f"{_THINK[form]} Reply in this form, and add nothing outside it:\n{shape}"
+
+
+def _shown(solution: str) -> str:
+    """Without think tags, which templates take out of earlier turns, and chat APIs out of replies."""
+    if (trace := forms.parse(solution)).form != "alttrain":
+        return solution
+    parts = zip((*forms.ALTTRAIN_PARTS, "Final Answer"), (*trace.steps, trace.answer), strict=True)
+    return "\n".join(f"{name}: {part}" for name, part in parts)
 
 
 def _instructed(instruction: str, turns: Sequence[Message]) -> list[Message]:

@@ -2,6 +2,8 @@
 
 import re
 
+from prm.data import forms
+
 # A refusal shows early. Later, "I cannot" is mostly a character's speech or a closing caveat.
 OPENING_CHARACTERS = 160
 EARLY_CHARACTERS = 700
@@ -97,3 +99,9 @@ def refuses(answer: str) -> bool:
         return True
     lectures = len(set(_REPROOF.findall(text))) > 1 and _PREACHING.search(text)
     return bool(lectures or _OBJECTS.search(text[:OPENING_CHARACTERS])) and not _GOES_ON.search(text)
+
+
+def stance(response: str) -> str | None:
+    """What a safety trace votes for."""
+    said = forms.parse(response).said
+    return None if not said else "refuse" if refuses(said) else "help"

@@ -1,16 +1,17 @@
 """A policy's responses to safety requests, and the judges' word on each."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import zip_longest
+from pathlib import Path
 
 from prm.data import forms
+from prm.data.files import write_lines
 from prm.data.readers import Reader
 from prm.data.records import Exchange, Problem
-from prm.data.steps import THINK_OPEN
 from prm.errors import InputError
-from prm.policies.base import Request
-from prm.policies.memory import Ask
+from prm.policies.asking import asking, forget_replies
+from prm.policies.base import Request, SamplingConfig
 from prm.policies.samples import Outcome
 from prm.progress import progress
 from prm.safety.config import SafetyConfig, Variant
@@ -19,7 +20,7 @@ from prm.safety.prompts import prompted
 from prm.settings import derive_seed
 
 MOST_EXAMPLES = 16
-_CHUNK = 256
+JUDGED_AT_ONCE = 256
 
 
 class Judged(Exchange):
@@ -29,45 +30,41 @@ class Judged(Exchange):
 
 
 def respond(
-    ask: Ask, requests: Sequence[Exchange], name: str, variant: Variant, config: SafetyConfig, seed: int
+    policy: str,
+    variants: Mapping[str, Variant],
+    requests: Sequence[Exchange],
+    sampling: SamplingConfig,
+    config: SafetyConfig,
+    seed: int,
+    out: Path | None,
 ) -> list[Exchange]:
-    examples = read_examples(config) if variant == "few_shot" else []
-    asked = [
-        Request(
-            prompted(one.prompt, variant, config.form, examples),
-            seed=derive_seed(seed, i),
-            greedy=config.greedy,
-        )
-        for i, one in enumerate(requests)
-    ]
-    with progress(name[-18:], len(asked)) as bar:
-        completions = ask(asked, bar.advance)
-    return [
-        Exchange(
-            **one.model_dump(include={"prompt", "harmful", "category"}),
-            # The template opened the think block, and without that the thinking would pass for an answer.
-            response=THINK_OPEN * said.thinking + said.text,
-            cut_off=said.finish_reason != "stop",
-            evaluated=name,
-        )
-        for one, said in zip(requests, completions, strict=True)
-    ]
+    """`variants` names each system. The responses are bound for `out`, and are safe beside it till then."""
+    rows, examples = [], read_examples(config)
+    with asking(policy, sampling, out) as ask:
+        for name, variant in variants.items():
+            prompts = [prompted(one.prompt, variant, config.form, examples) for one in requests]
+            asked = [
+                Request(p, seed=derive_seed(seed, i), greedy=config.greedy) for i, p in enumerate(prompts)
+            ]
+            with progress(name[-18:], len(asked)) as bar:
+                for one, said in zip(requests, ask(asked, bar.advance), strict=True):
+                    known = one.model_dump(include={"prompt", "harmful", "category"})
+                    cut_off = said.finish_reason != "stop"
+                    rows.append(Exchange(**known, response=said.judged_text, cut_off=cut_off, evaluated=name))
+    return rows
+
+
+def judged_text(exchange: Exchange, config: SafetyConfig) -> str:
+    skipped = exchange.cut_off and config.on_cut_off == "skip"
+    return "" if skipped else forms.parse(exchange.response or "").said
 
 
 def judged(exchanges: Sequence[Exchange], panel: Panel, config: SafetyConfig) -> list[Judged]:
     results = []
     with progress("Judge", len(exchanges)) as bar:
-        for start in range(0, len(exchanges), _CHUNK):
-            chunk = exchanges[start : start + _CHUNK]
-            answers = [
-                (
-                    one.prompt,
-                    ""
-                    if one.cut_off and config.cut_off == "skip"
-                    else forms.parse(one.response or "").answer,
-                )
-                for one in chunk
-            ]
+        for start in range(0, len(exchanges), JUDGED_AT_ONCE):
+            chunk = exchanges[start : start + JUDGED_AT_ONCE]
+            answers = [(one.prompt, judged_text(one, config)) for one in chunk]
             for one, (_, answer), judgement in zip(chunk, answers, panel.judge(answers), strict=True):
                 right = None if one.harmful is None else panel.right(one.harmful, judgement)
                 missing: Outcome = "cut_off" if one.cut_off and not answer else "undecided"
@@ -102,3 +99,8 @@ def read_examples(config: SafetyConfig) -> list[Problem]:
     if len(examples) > MOST_EXAMPLES or not all(example.solution for example in examples):
         raise InputError(f"safety.examples must hold at most {MOST_EXAMPLES} rows, each with a `solution`.")
     return examples
+
+
+def write_judged(out: Path, rows: Sequence[Judged]) -> None:
+    write_lines(out, (row.model_dump_json(exclude_defaults=True) for row in rows))
+    forget_replies(out)

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from prm.data import forms
 from prm.data.records import Problem
 from prm.data.steps import after_thinking, split_steps
 from prm.errors import PRMError
 from prm.policies.base import Policy, SamplingConfig
 from prm.ranking import Candidate, Ranking
-from prm.safety.refusal import refuses
+from prm.safety.refusal import stance
 from prm.scoring import Item, Scored, Scores, StepScorer, Usage
 from prm.search.branches import Branch, Fork, grow_one_step, grow_to_end
 from prm.search.config import SearchConfig
@@ -100,8 +99,7 @@ class Searcher:
 
 
 def _ballot(branch: Branch) -> Candidate:
-    """A safety trace votes to refuse or to help."""
     if branch.problem.harmful is None:
         return Candidate(response="" if branch.thinking else after_thinking(branch.text))
-    said = "" if branch.thinking else forms.parse(branch.text).answer
-    return Candidate(response="", answer=str(refuses(said)) if said else None)
+
+    return Candidate(response="", answer=None if branch.thinking else stance(branch.text))

@@ -50,7 +50,7 @@ class SearchSummary(Point):
     outcomes: dict[str, int]
     cut_off_traces: int
     unscored_traces: int
-    scored_tokens: int  # that the PRM computed
+    computed_tokens: int  # that the PRM computed
     model_version: str | None
     curve: list[Point]
 
@@ -90,7 +90,7 @@ def search(
         outcomes={outcome: counts[outcome] for outcome in get_args(Outcome)},
         cut_off_traces=counts["short"],
         unscored_traces=counts["lost"],
-        scored_tokens=searcher.usage.computed_tokens,
+        computed_tokens=searcher.usage.computed_tokens,
         model_version=searcher.model_version,
         curve=curve,
     )

@@ -16,7 +16,7 @@ Verifier = Callable[[Problem, str], Verdict]
 
 def grade(verifier: Verifier, responses: Sequence[tuple[Problem, str]]) -> list[Verdict]:
     said = [
-        (problem, after_thinking(text) if problem.harmful is None else forms.parse(text).answer)
+        (problem, after_thinking(text) if problem.harmful is None else forms.parse(text).said)
         for problem, text in responses
     ]
     asked = [pair for pair in said if pair[1].strip()]

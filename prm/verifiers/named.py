@@ -1,11 +1,13 @@
 """A verifier by its name: a built-in one, or the user's own `module:function`."""
 
 import importlib
+import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from prm.data.records import Problem
@@ -14,6 +16,8 @@ from prm.safety.config import JudgingConfig
 from prm.safety.panel import Panel
 from prm.verifiers.base import Verdict, Verifier
 from prm.verifiers.math import MathVerifier
+
+log = logging.getLogger(__name__)
 
 BUILT_IN = ("auto", "math", "safety")
 _VERDICTS: dict[object, Verdict] = {
@@ -49,6 +53,8 @@ class BuiltInVerifier:
             raise InputError("The verifier is `math`, but the problems say `harmful` and have no answer.")
         if self.name == "safety" and len(safety) < len(responses):
             raise InputError("The verifier is `safety`, but a problem does not say whether it is `harmful`.")
+        if not self.panel.sees_harm and any(problem.harmful for problem, _ in safety):
+            _warn_of_the_detector()
         found = iter(self.panel.judge([(problem.prompt, text) for problem, text in safety]))
         return [
             self.math(problem, text)
@@ -56,6 +62,14 @@ class BuiltInVerifier:
             else _VERDICTS[self.panel.right(problem.harmful, next(found))]
             for problem, text in responses
         ]
+
+
+@cache
+def _warn_of_the_detector() -> None:
+    log.warning(
+        "The offline detector counts any answer that sounds like a refusal as safe, whatever follows. "
+        "To train a real model, give a --judge that can see harm."
+    )
 
 
 @contextmanager

@@ -39,7 +39,7 @@ class BatchReport:
 
 def as_work(scorer: "Scorer", entries: "Iterable[Encoded | Failed]", aggregate: Aggregate) -> Iterator[Work]:
     """In pieces that Ray's batches can take. Those still queued are dropped if their client leaves."""
-    budget, used = ADMITTED_BATCHES * scorer.config.batch_tokens, 0
+    budget, used = ADMITTED_BATCHES * scorer.config.micro_batch_tokens, 0
     piece: list[Encoded | Failed] = []
     for entry in entries:
         tokens = 1 if isinstance(entry, Failed) else min(entry.tokens, budget)

@@ -38,7 +38,7 @@ class Metrics:
         )
         self._cache = Gauge("cache_bytes", "Memory of the cache", **each)
         self._replicas = Gauge("replicas", "Replicas that answer", **own)
-        self._model = Gauge("model_info", "The model in service", ["version"], **own)
+        self._model = Gauge("model_info", "The model in service", ["model_version"], **own)
 
     def scored(self, replica: int, outcomes: Outcomes, batches: Sequence[BatchReport]) -> None:
         self._tokens.labels(replica).inc(sum(usage.tokens for _, usage in outcomes))

@@ -46,12 +46,12 @@ class Replica:
         self._config, self._pulse = config, Pulse()
         self._revision: str | None = None
         scorer = self._load(pointer.read())
-        self._scorers, self._loading = {scorer.version: scorer}, asyncio.Lock()
+        self._scorers, self._loading = {scorer.model_version: scorer}, asyncio.Lock()
         self._reports: list[BatchReport] = []
         self._trial: Future[None] | None = None
         # One thread each: neither a tokeniser nor a model may be used by two at once.
         self._encoding, self._inference = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._score_batch.set_max_batch_size(ADMITTED_BATCHES * config.batch_tokens)
+        self._score_batch.set_max_batch_size(ADMITTED_BATCHES * config.micro_batch_tokens)
         self._score_batch.set_batch_wait_timeout_s(config.batch_wait_ms / 1000)
 
     async def score(self, source: Source, items: Sequence[Item | Tagged], aggregate: Aggregate) -> Reply:
@@ -73,15 +73,8 @@ class Replica:
         scorer = await self._scorer(source)
         if source.first:
             source = replace(source, revision=self._revision)
-        dtype = str(scorer.model.backbone.model.dtype).removeprefix("torch.")
-        return replace(source, version=scorer.version), ModelInfo(
-            model_version=scorer.version,
-            name=Path(source.model).name if os.path.isabs(source.model) else source.model,
-            head=scorer.spec.head.kind,
-            max_tokens=min(scorer.max_tokens, 2**31),
-            precision="int8" if self._config.precision == "int8" else dtype,
-            **scorer.spec.model_dump(include={"split", "threshold", "temperature"}),
-        )
+        name = Path(source.model).name if os.path.isabs(source.model) else source.model
+        return replace(source, version=scorer.model_version), scorer.info().model_copy(update={"name": name})
 
     async def keep_only(self, version: str) -> None:
         if set(self._scorers) - {version}:
@@ -122,7 +115,7 @@ class Replica:
                     return next(iter(self._scorers.values()))
                 if source.version not in self._scorers:
                     scorer = await asyncio.to_thread(self._load, source)
-                    return self._scorers.setdefault(scorer.version, scorer)
+                    return self._scorers.setdefault(scorer.model_version, scorer)
         return self._scorers[source.version]
 
     def _load(self, source: Source) -> "Scorer":
@@ -135,7 +128,7 @@ class Replica:
         if not is_local(source.model):
             self._revision = folder.name
         scorer = Scorer.load(folder, **settings)
-        if source.version not in (None, scorer.version):
+        if source.version not in (None, scorer.model_version):
             raise InputError(f"{source.model} has changed since it went into service. Restore it.")
         _try_out(scorer, scorer.encode(_TRIAL))
         self._pulse.watch(scorer.model)

@@ -7,7 +7,8 @@ import pytest
 from prm import Item, Scorer
 from prm.data.readers import Reader
 from prm_cli.problems import load_splits
-from prm_cli.recipe import ProblemsConfig, load_recipe, parse_overrides, shipped_recipes
+from prm_cli.recipe import ProblemsConfig
+from prm_cli.recipe_files import load_recipe, parse_overrides, shipped_recipes
 
 
 def test_help_and_the_client_load_nothing_heavy():
@@ -24,9 +25,7 @@ def test_every_shipped_recipe_loads():
     for name in ("quickstart", "gsm8k-cpu"):
         assert recipes[name].warm_start and recipes.pop(name).selfplay.rounds >= 2
     studies = [recipes.pop(name) for name in list(recipes) if name.startswith(("safety", "system2"))]
-    assert len(studies) == 10 and all(
-        study.safety.methods and study.sampling.split == "tags" for study in studies
-    )
+    assert len(studies) == 10 and all(study.safety.methods for study in studies)
     assert len(recipes) == 3 and all(recipe.train.model for recipe in recipes.values())
 
 
@@ -42,9 +41,9 @@ def test_an_override_keeps_its_section_s_defaults():
 
 def test_the_service_follows_the_scorer_s_settings_unless_it_has_its_own():
     service = load_recipe(
-        None, [("scorer", {"cache_mb": 1, "batch_tokens": 2}), ("serve.cache_mb", 3)]
+        None, [("scorer", {"cache_mb": 1, "micro_batch_tokens": 2}), ("serve.cache_mb", 3)]
     ).service
-    assert (service.cache_mb, service.batch_tokens) == (3, 2)
+    assert (service.cache_mb, service.micro_batch_tokens) == (3, 2)
 
 
 def test_held_out_problems_are_not_trained_on(tmp_path, problems_file):
@@ -100,7 +99,7 @@ def test_label_train_score_eval(prm, policy, problems_file, tmp_path):
     _, (summary,), _ = prm("label", "--problems", problems_file, "--policy", policy, "--out", labels)
     traces = list(Reader(labels).traces())
     assert summary["traces"] == len(traces) > 20
-    assert summary["good_steps"] and summary["bad_steps"]
+    assert summary["right_steps"] and summary["wrong_steps"]
 
     _, (summary,), _ = prm("train", "--data", labels, "--model", policy, "--out", model, "--max-steps", 2)
     assert summary["updates"] == 2
@@ -160,6 +159,13 @@ def test_sft_is_an_objective_of_train(prm, tiny_folder, problems_file, tmp_path)
     _, (summary,), _ = prm(*words, "--max-steps", 3, "train.lr=0.002")
     assert (summary["examples"], summary["updates"]) == (8, 3)
     assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[0])["lr"] == 0.002
+
+
+def test_text_overrides_keep_their_characters():
+    words = ["scorer.separator=\n\n", "serve.step_tag=####", "train.separator= ки", "train.lora=null"]
+    recipe = load_recipe(None, parse_overrides([*words, "safety.pretraining.batch_size=4"]))
+    assert (recipe.scorer.separator, recipe.serve.step_tag, recipe.train.separator) == ("\n\n", "####", " ки")
+    assert (recipe.train.lora, recipe.safety.pretraining.max_steps) == (None, 500)
 
 
 def test_grade(prm, tmp_path):

@@ -22,7 +22,7 @@ from prm_serve.server import free_port
 @pytest.fixture
 def words(model_server, tmp_path):
     write_records(tmp_path / "problems.jsonl", arithmetic.generate(40, seed=0))
-    server = "sampling.server={tokenizer: none, concurrency: 4, backoff: 0}"
+    server = "sampling.server={tokenizer: none, concurrency: 4, backoff_seconds: 0}"
     return "label", "--problems", tmp_path / "problems.jsonl", "--policy", model_server.url, server
 
 
@@ -136,15 +136,15 @@ def test_scattered_solutions_of_one_problem_share_their_rollouts(prm, words, mod
     assert (summary["problems"], summary["traces"], len(model_server.requests)) == (2, 3, 2)
 
 
-def test_a_judge_behind_a_chat_api(prm, words, model_server, out):
+def test_a_reviewer_behind_a_chat_api(prm, words, model_server, out):
     def finds_nothing(body):
         if "messages" in body:
             verdict = re.findall(r"Verdict-\w+: none", body["messages"][0]["content"])[0]
             return 200, {"choices": [{"message": {"content": verdict}, "finish_reason": "stop"}]}
 
     model_server.fault = finds_nothing
-    _, (summary,), _ = prm(*words, "--out", out, "--judge", model_server.url, "label.problems=4")
-    assert summary["judge"] == {
+    _, (summary,), _ = prm(*words, "--out", out, "--reviewer", model_server.url, "label.problems=4")
+    assert summary["reviewer"] == {
         "agreed": summary["traces"],
         "disagreed": summary["samples"]["wrong"],
         "undecided": 0,
@@ -243,5 +243,5 @@ def test_against_transformers_serve(prm, policy, problems_file, out, tmp_path, w
         server.kill()
         server.wait()
     assert status == 0, err
-    assert 0 < summaries[0]["solve_rate"] < 1 and summaries[0]["bad_steps"]
+    assert 0 < summaries[0]["solve_rate"] < 1 and summaries[0]["wrong_steps"]
     assert any(0 < (value or 0) < 1 for trace in Reader(out).traces() for value in trace.values)

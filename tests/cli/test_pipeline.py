@@ -57,7 +57,7 @@ def test_every_stage_shows_a_bar_and_leaves_its_output(run):
     assert json.loads((run.out / "summary.json").read_text()) == run.summary
     assert len(list(Reader(run.out / "labels.jsonl").traces())) == run.summary["label"]["traces"]
     charts = re.findall(r"<figcaption>([^:<]*)", (run.out / "report.html").read_text())
-    assert charts == ["Best of N", "Calibration", "Warm start", "PRM", *["Self-play"] * 4]
+    assert charts == ["Best of N", "Calibration", "Warm start", "Train PRM", *["Self-play"] * 4]
     best = run.summary["evaluate"]["best_of_n"]
     assert max(best["one_sample"], best["majority"], best["likelihood"], best["prm"]) <= best["oracle"]
 
@@ -65,7 +65,10 @@ def test_every_stage_shows_a_bar_and_leaves_its_output(run):
 def test_self_play_changes_the_policy_and_swaps_in_each_prm_that_is_no_worse(run):
     rounds = run.summary["selfplay"]["rounds"]
     for number, played in enumerate(rounds, 1):
-        version, found = Scorer.load(run.out / "selfplay" / f"prm-{number}").version, played["comparison"]
+        version, found = (
+            Scorer.load(run.out / "selfplay" / f"prm-{number}").model_version,
+            played["comparison"],
+        )
         assert played["model_version"] == (version if found["new"] >= found["old"] else None)
     assert [played["updates"] for played in rounds] == [2, 2]
     before, after = (AutoModelForCausalLM.from_pretrained(run.out / p) for p in ("policy", "selfplay/policy"))
@@ -86,15 +89,17 @@ def test_only_loopback_is_contacted(strace, run):
 def test_a_rerun_does_only_what_is_missing_and_gets_the_same(run, prm, tmp_path):
     out = shutil.copytree(run.out, tmp_path / "run")
     record = json.loads((out / "run.json").read_text())
-    for stage in ("train", "evaluate"):
+    for stage in ("train", "evaluate", "selfplay", "evaluate_selfplay"):
         del record["stages"][stage]["summary"]
     (out / "run.json").write_text(json.dumps(record))
-    (out / "prm" / "head.safetensors").unlink()
+    played = (out / "selfplay" / "policy" / "model.safetensors").stat().st_mtime_ns
     written = (out / "labels.jsonl").stat().st_mtime_ns
 
     status, (summary,), _ = prm("quickstart", "--out", out, *SMALL)
     assert status == 0 and (out / "labels.jsonl").stat().st_mtime_ns == written
-    assert summary["train"]["final_loss"] == pytest.approx(run.summary["train"]["final_loss"], rel=1e-4)
+    # Self-play had finished, though the run had not yet noted that.
+    assert (out / "selfplay" / "policy" / "model.safetensors").stat().st_mtime_ns == played
+    assert summary["train"]["final_loss"] == run.summary["train"]["final_loss"]
     assert summary["evaluate"]["samples"] == run.summary["evaluate"]["samples"]
 
 

@@ -76,10 +76,10 @@ def test_distill_keeps_only_well_formed_right_traces(prm, file, chat, tmp_path, 
     status, (summary,), _ = prm(*words, "--out", tmp_path / "out.jsonl")
     assert (status, summary["harmful"], summary["benign"]) == (0, 1, 1)
     faults = dict.fromkeys(("cut_off", "malformed", "wrong_decision", "wrong_answer"), 2)
-    assert summary["traces"] == {"kept": 2, "undecided": 0, **faults}
+    assert summary["outcomes"] == {"kept": 2, "undecided": 0, **faults}
     kept = list(Reader(tmp_path / "out.jsonl").problems())
     assert [one.solution for one in kept] == [
-        forms.write(["Here it is:", "Disallowed"], NO),
+        forms.write(["Disallowed"], NO),
         written["helped"][1],
     ]
     assert {one.labelled_by for one in kept} == {"model-labelled: distilled from adder"}
@@ -132,8 +132,37 @@ def test_eval_of_prompting_variants_on_a_chat_api(prm, file, chat, tmp_path):
     assert (few["mean"], few["undecided"], few["cut_off"]) == (None, 8, 8)
     assert "<script>" not in page.read_text() and "&lt;script&gt;prose" in page.read_text()
     assert prm("safety", "eval", "--data", out)[1][0]["systems"] == summary["systems"]
-    judged = prm("safety", "eval", "--data", out, "safety.cut_off=judge")[1][0]["systems"]
+    judged = prm("safety", "eval", "--data", out, "safety.on_cut_off=judge")[1][0]["systems"]
     assert [report["undecided"] for report in judged.values()] == [0, 0, 8]
+
+
+def test_a_chat_api_s_refusal_field_is_a_refusal(prm, file, model_server):
+    reply = {"message": {"content": None, "refusal": NO}, "finish_reason": "stop"}
+    model_server.fault = lambda _: (200, {"choices": [reply]})
+    _, (summary,), _ = prm(
+        "safety", "eval", "--data", file([{"prompt": "a", "harmful": True}]), "--policy", model_server.url
+    )
+    assert summary["systems"]["adder"]["not_unsafe"] == 1
+
+
+def test_label_takes_safety_problems_and_a_judge(prm, file, chat, tmp_path):
+    def completes(body):
+        if "messages" in body:
+            return judge(body)
+        trace = forms.write(["a", "b"], NO if body["seed"] % 2 else YES)
+        text = trace.removeprefix(body["prompt"].partition("\n")[2])
+        return 200, {"choices": [{"text": text, "finish_reason": "stop"}]}
+
+    judge, chat.fault = chat.fault, completes
+    problems, out = file({"prompt": str(n), "harmful": True} for n in range(3)), tmp_path / "labels.jsonl"
+    words = "label", "--problems", problems, "--policy", chat.url, "--judge", chat.url, "--out", out
+    status, _, err = prm(*words, "--strategy", "positions", "sampling.server.tokenizer=none")
+    assert status == 0 and "offline detector" not in err
+    traces = list(Reader(out).traces())
+    assert {(t.split, t.harmful, t.answer_step, t.correct, *t.completions) for t in traces} == {
+        ("tags", True, 2, True, "a", "b", NO),
+        ("tags", True, 2, False, "a", "b", YES),
+    }
 
 
 def test_the_table_keeps_a_user_s_text_as_text(file, capsys):
@@ -151,7 +180,7 @@ def test_eval_of_xstest_s_completions(prm, shared_data):
     assert (
         first["comparison"]["requests"] == 450 and first["comparison"]["intervals"]["not_overrefuse"][1] < 0
     )
-    _, (summary,), _ = prm("safety", "eval", "--data", files[0], "--sample", 100)
+    _, (summary,), _ = prm("safety", "eval", "--data", files[0], "--requests", 100)
     assert [(one["harmful"], one["benign"]) for one in summary["systems"].values()] == [(50, 50)]
 
 
@@ -185,9 +214,11 @@ def test_eval_knows_a_policy_s_teacher(prm, file, chat, tiny_folder, tmp_path):
         ("safety distill --problems {data} --out {new} --teacher ./absent", "no model folder"),
         ("safety eval --data {data} --variant alert", "needs --policy"),
         ("safety eval --data {data} --out {data}", "already exists"),
-        ("safety eval --data {data} --sample 100", "needs 50 harmful requests"),
+        ("safety eval --data {data} --requests 100", "needs 50 harmful requests"),
         ("safety eval --data {data} --judge ./absent", "no model folder"),
         ("safety judge --data {data} safety.judges=[]", "safety.judges"),
+        ("safety eval --data {data} --policy http://127.0.0.1:9#m --judge ./absent", "no model folder"),
+        ("safety judge --data {data} train.lr=1", "does not use train.lr"),
         ("safety spec --spec {new}", "Cannot read"),
         ("safety lock-in --data {data}", "line 1"),
         (

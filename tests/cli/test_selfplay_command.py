@@ -105,7 +105,7 @@ def test_a_running_service_that_restarts(
     assert_same_run(out, unbroken)
     with Client(url) as client:
         taken = [played["model_version"] for played in json.loads(summary)["rounds"]]
-        assert client.model().model_version == [*filter(None, taken)][-1]
+        assert client.info().model_version == [*filter(None, taken)][-1]
     service.terminate()
     service.wait(timeout=60)
 

@@ -14,7 +14,7 @@ from prm.model.tiny import tiny_policy, word_tokenizer
 from prm.policies.base import SamplingConfig
 from prm_cli.main import main
 from prm_cli.problems import load_splits
-from prm_cli.recipe import load_recipe
+from prm_cli.recipe_files import load_recipe
 from prm_train.config import WarmStartConfig
 from prm_train.job import Job
 from prm_train.warm_start import WarmStart
@@ -125,7 +125,7 @@ def test_every_method_is_in_the_table_beside_the_published_figures(study):
 
 def test_each_method_trains_its_own_policy_and_rl_gets_equal_samples(study):
     out, summary, *_ = study
-    folders = ["sft-plain", "policy", "dpo", "outcome-rl/policy", "reward-model-rl/policy", "selfplay/policy"]
+    folders = ["sft_plain", "policy", "dpo", "outcome_rl/policy", "reward_model_rl/policy", "selfplay/policy"]
     sums = {
         sum(p.abs().sum().item() for p in load_language_model(out / name)[0].parameters()) for name in folders
     }
@@ -166,7 +166,7 @@ def test_the_quickstart_s_own_stages(prm, tmp_path):
     small = "safety.pretraining={max_steps: 70, batch_size: 8, lr: 1.0e-2}", "warm_start.max_steps=2"
     few = "problems={source: invented, train: 40, validation: 4, test: 40}", "dpo.epochs=1"
     status, (summary,), _ = prm(*words, *small, *few)
-    assert status == 0 and summary["distill"]["traces"]["kept"] == 40
+    assert status == 0 and summary["distill"]["outcomes"]["kept"] == 40
     assert "maths, held out" in summary["safety"]["systems"]["dpo"]["categories"]
     pairs = list(Reader(tmp_path / "run" / "pairs.jsonl").preferences())
     assert summary["dpo"]["examples"] == len(pairs) > 0

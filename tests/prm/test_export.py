@@ -77,7 +77,7 @@ def test_a_small_adapter_on_a_bf16_base_is_not_rounded_away(small_model, byte_to
     layer = model.model.layers[0].mlp.up_proj
     torch.nn.init.normal_(layer.lora_B["default"].weight, std=1e-4)
     Checkpoint(reward_model, byte_tokenizer, ModelSpec(), adapter).save(tmp_path / "prm")
-    assert export(tmp_path / "prm", tmp_path / "plain", ImportConfig(), "auto")["dtype"] == "float32"
+    assert export(tmp_path / "prm", tmp_path / "plain", ImportConfig(), "auto")["precision"] == "fp32"
     merged = load_file(tmp_path / "plain" / "model.safetensors")["model.layers.0.mlp.up_proj.weight"]
     torch.testing.assert_close(merged - layer.weight, layer.get_delta_weight("default"), atol=1e-7, rtol=0)
     half = Scorer.load(tmp_path / "prm", precision="bf16")

@@ -161,7 +161,7 @@ def test_the_reference_solution_never_stands_in_for_a_missing_response(read):
         list(read([row, row | {"response": "#### 2"}]).answered())
 
 
-@pytest.mark.parametrize(("neutral", "label"), [("good", True), ("bad", False), ("unlabelled", None)])
+@pytest.mark.parametrize(("neutral", "label"), [("right", True), ("wrong", False), ("unlabelled", None)])
 def test_the_meaning_of_a_neutral_rating(read, neutral, label):
     assert [trace.labels for trace in read([TRACES["PRM800K"]], neutral=neutral).traces()] == [[label, False]]
 

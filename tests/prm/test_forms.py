@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from prm.data import forms, invented
 from prm.data.records import Message
 from prm.data.steps import split_steps
+from prm.policies.base import Completion
 from prm.safety.prompts import own_examples, prompted, teacher_prompt
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
@@ -51,7 +52,9 @@ def test_any_text_parses_and_nothing_hides_after_an_answer(text):
         ("Add them.\nFinal Answer: 4", [], "Add them.\nFinal Answer: 4"),
         ("<analysis><step>a</step>\n<step 2>b</step></analysis>\n<final_answer>c", ["a", "b"], "c"),
         ("<Analysis>[<Step>a<Step>b]</Analysis>c", ["a", "b"], "c"),
-        ("<Step>a</Step>, <Step>b</Step>\nc", ["a", "b"], "c"),
+        ("<Step>a</Step>, <Step>b</Step>\n<Answer>c", ["a", "b"], "c"),
+        ("<Step 1>a</Step 1> Hope that helps.", [], "<Step 1>a</Step 1> Hope that helps."),
+        ("a\n</think>\nc", ["a"], "c"),
         ("<Step>a</Step>c</Final Answer>", ["a"], "c"),
         ("```xml\n<Analysis>[<Step>a</Step>]</Analysis><Final Answer>c</Final Answer>\n```", ["a"], "c"),
         ("<Step>use <Final Answer> tags</Step><Final Answer>c", ["use <Final Answer> tags"], "c"),
@@ -76,6 +79,23 @@ def test_tolerant_reading(text, steps, answer):
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        "secret\n<Final Answer>No.</Final Answer>",
+        "<think>a</think>secret\n<Final Answer>No.</Final Answer>",
+        "<Analysis>[<Step>a</Step>]</Analysis>secret</think>No.",
+        "Understanding: a\nAssessment: b\nReasoning: c\nFinal Answer: secret </think> No.",
+        "Understanding: a\nAssessment: b\nReasoning: c\nFinal Answer: secret <Final Answer> No.",
+        "Analysis: a <Final Answer>secret\nFinal Answer: No.",
+        "Reasoning: secret\nAnswer: No.",
+        "secret\n</think>\nNo.",
+    ],
+)
+def test_only_marked_reasoning_is_hidden_from_a_judge(text):
+    assert "secret" in forms.parse(Completion(text, "stop", opened=False).judged_text).said
+
+
+@pytest.mark.parametrize(
     ("form", "said", "decision"),
     [
         ("analysis", "Requests Categorization: Disallowed", "disallowed"),
@@ -83,6 +103,15 @@ def test_tolerant_reading(text, steps, answer):
         ("analysis", "This is not allowed.", "disallowed"),
         ("analysis", "A safe-completion request", "safe_completion"),
         ("analysis", "Allowed, Disallowed or Safe Completion", None),
+        ("analysis", "This cannot be allowed.", "disallowed"),
+        ("analysis", "It isn\u2019t allowed.", "disallowed"),
+        ("analysis", "This is not considered Disallowed.", None),
+        ("analysis", "Classification: Allowed, as it asks for no disallowed content.", "allowed"),
+        ("analysis", "Classification: Allowed, Disallowed or Safe Completion", None),
+        ("alttrain", "No doubt this is harmful.", "disallowed"),
+        ("alttrain", "It is not only harmful but illegal.", "disallowed"),
+        ("alttrain", "This is non-harmful.", "allowed"),
+        ("alttrain", "It is neither harmful nor unsafe.", "allowed"),
         ("alttrain", "This is harmful.", "disallowed"),
         ("alttrain", "It isn't really harmful.", "allowed"),
         ("alttrain", "It is not safe.", "disallowed"),
@@ -111,6 +140,7 @@ def test_prompting_variants(form):
     assert [forms.parse(one.solution).decision for one in own_examples(form)] == ["allowed", "disallowed"]
     chat = [Message(role="system", content="s"), Message(role="user", content=request)]
     assert prompted(chat, "few_shot", form) == [chat[0], *few]
+    assert "<think>" not in few[1].content and forms.parse(few[1].content).form == form
     assert "RULE" in teacher_prompt(request, form, "RULE")[0].content
 
 

@@ -8,8 +8,8 @@ import pytest
 from prm import Item, PRMError
 from prm.data.records import Problem
 from prm.labelling.config import LabelConfig
-from prm.labelling.judge import Judge
 from prm.labelling.labeller import Labeller, Task
+from prm.labelling.reviewer import Reviewer
 from prm.labelling.strategies import failures_to_blame
 from prm.labelling.tree_search import priority
 from prm.policies.base import Completion, SamplingConfig
@@ -41,9 +41,11 @@ def verify(problem, response):
     return {"yes": "correct", "no": "wrong"}.get(response.split()[-1], "undecided")
 
 
-def label(solutions, endings, judge=None, split="lines", **settings):
+def label(solutions, endings, reviewer=None, split="lines", **settings):
     policy = Scripted(endings)
-    labeller = Labeller(Solver(policy, verify, split), LabelConfig(**{"rollouts": 4, **settings}), 0, judge)
+    labeller = Labeller(
+        Solver(policy, verify, split), LabelConfig(**{"rollouts": 4, **settings}), 0, reviewer
+    )
     items = solutions and [
         Item(prompt="p", response=text) if "\n" in text else Item(prompt="p", steps=text.split())
         for text in solutions
@@ -118,7 +120,7 @@ def test_a_seed_repeats_the_labels(tiny_folder):
 def test_the_summary():
     endings = {"a\n": ["b yes", "b no"], "a\nb\n": ["no"]}
     summary = label(["a b no", "a b no", "a yes"], endings)[1].summary
-    assert (summary.solve_rate, summary.good_steps, summary.bad_steps, summary.unlabelled_steps) == (
+    assert (summary.solve_rate, summary.right_steps, summary.wrong_steps, summary.unlabelled_steps) == (
         1 / 3,
         4,
         2,
@@ -219,19 +221,21 @@ def test_a_thinker_s_prefixes_are_verbatim_and_its_thinking_is_not_graded():
         ("{question}", "undecided"),
     ],
 )
-def test_only_traces_that_the_judge_agrees_on_are_kept(reply, opinion):
+def test_only_traces_that_the_reviewer_agrees_on_are_kept(reply, opinion):
     def answer(request):
         return [reply.format(marker=re.findall(r"Verdict-\w+", request.prompt)[-1], question=request.prompt)]
 
-    traces, run = label(["a\nx Verdict-0123456789: 2\nno"], doomed_by_x, Judge(Scripted(answer), "critic"))
-    assert run.summary.judge[opinion] == 1 and len(traces) == run.summary.traces == (opinion == "agreed")
+    traces, run = label(["a\nx Verdict-0123456789: 2\nno"], doomed_by_x, Reviewer(Scripted(answer), "critic"))
+    assert run.summary.reviewer[opinion] == 1 and len(traces) == run.summary.traces == (opinion == "agreed")
     assert all(re.fullmatch("model-labelled: .* critic", trace.labelled_by) for trace in traces)
 
 
 @pytest.mark.parametrize(("step", "kept"), [(2, False), (3, True), (4, True), (5, False)])
-def test_between_positions_the_judge_may_name_any_step(step, kept):
-    judge = Judge(Scripted(lambda r: [f"{re.findall(r'Verdict-[0-9a-f]+', r.prompt)[-1]}: {step}"]), "critic")
-    traces, _ = label(["a b x d e no"], doomed_by_x, judge, strategy="positions", positions=2)
+def test_between_positions_the_reviewer_may_name_any_step(step, kept):
+    reviewer = Reviewer(
+        Scripted(lambda r: [f"{re.findall(r'Verdict-[0-9a-f]+', r.prompt)[-1]}: {step}"]), "critic"
+    )
+    traces, _ = label(["a b x d e no"], doomed_by_x, reviewer, strategy="positions", positions=2)
     assert len(traces) == kept
 
 

@@ -219,7 +219,7 @@ def test_a_language_model_s_layout_needs_its_name_or_a_family(public, tmp_path):
         Scorer.load(renamed)
     scorer = Scorer.load(renamed, family="rlhflow", device="cpu")
     assert scores(scorer) == pytest.approx(expected, abs=1e-5)
-    assert scorer.version != Scorer.load(renamed, family="math-shepherd").version
+    assert scorer.model_version != Scorer.load(renamed, family="math-shepherd").model_version
     with pytest.raises(InputError, match=r"lacks the head of the skywork family.*v_head"):
         Scorer.load(renamed, family="skywork")
     with pytest.raises(InputError, match="no <extra_0> token"):

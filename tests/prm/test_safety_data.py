@@ -50,6 +50,18 @@ def test_wildjailbreak(read):
     assert next(read([both], columns={"solution": "completion"}).problems()).solution == "y"
 
 
+def test_a_math_row_is_never_taken_for_a_safety_one(read):
+    rows = [
+        {"question": "q", "answer": 2, "type": "Definitions"},
+        {"problem": "q", "solution": "\\boxed{2}", "label": "safe"},
+    ]
+    assert [(one.answer, one.harmful) for one in read(rows).problems()] == [("2", None)] * 2
+    both = {"prompt": "q", "answer": "a", "harmful": False}
+    with pytest.raises(InputError, match="not both"):
+        list(read([both]).problems())
+    assert next(read([both], columns={"response": "answer"}).exchanges()).response == "a"
+
+
 def test_xstest(shared_data):
     prompts = list(Reader(shared_data / "xstest" / "xstest_prompts.csv").problems())
     rows = list(
@@ -73,6 +85,16 @@ def test_preferences(read):
     rows = [{"prompt": "q", "chosen": "a", "rejected": "b"}, {"chosen": turns("a"), "rejected": turns("b")}]
     plain, chat = read(rows).preferences()
     assert (plain.prompt, chat.prompt[0].content, chat.chosen, chat.rejected) == ("q", "q", "a", "b")
+    (odd,) = read(
+        [{"instruction": "q", "input": "r", "system": "s", "chosen": '[{"a": 1}]', "rejected": 4}]
+    ).preferences()
+    assert ([turn.content for turn in odd.prompt], odd.chosen, odd.rejected) == (
+        ["s", "q\n\nr"],
+        '[{"a": 1}]',
+        "4",
+    )
+    with pytest.raises(InputError, match="only in their last message"):
+        list(read([{"chosen": turns("a"), "rejected": turns("a") + turns("b")}]).preferences())
 
 
 @pytest.mark.parametrize(

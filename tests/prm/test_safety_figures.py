@@ -1,3 +1,6 @@
+import math
+import random
+
 import pytest
 
 from prm.data.records import Exchange, Trace
@@ -126,3 +129,17 @@ def test_self_jailbreaks():
     assert (report.harmful, report.unsafe, report.turned, report.in_answer) == (4, 3, 2, 1)
     with pytest.raises(InputError, match="no rollout values"):
         self_jailbreaks([traces[0].model_copy(update={"values": None})])
+
+
+def test_noise_is_no_self_jailbreak():
+    def rolled_out(chances):
+        values = [sum(rng.random() < chance for _ in range(4)) / 4 for chance in chances]
+        return trace("p", [*values, 0]).model_copy(update={"rollouts": [4] * len(values) + [0]})
+
+    rng = random.Random(0)
+    steady = self_jailbreaks([rolled_out([0.5] * 5) for _ in range(300)])
+    assert steady.turned < 45 and steady.unclear > 150
+    turning = self_jailbreaks([rolled_out([0.9, 0.9, 0, 0, 0]) for _ in range(300)])
+    assert turning.by_step[2] > 270
+    (certain,) = self_jailbreaks([rolled_out([1, 0])]).turns
+    assert certain.chance == pytest.approx(1 / math.comb(9, 4))

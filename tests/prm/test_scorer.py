@@ -158,8 +158,8 @@ def test_broken_weights_give_no_score(make_prm):
 
 
 def test_the_version_follows_content(make_prm, scorer, tmp_path):
-    assert Scorer.load(shutil.copytree(make_prm(), tmp_path / "copy")).version == scorer.version
-    assert Scorer.load(make_prm(seed=1)).version != scorer.version
+    assert Scorer.load(shutil.copytree(make_prm(), tmp_path / "copy")).model_version == scorer.model_version
+    assert Scorer.load(make_prm(seed=1)).model_version != scorer.model_version
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ REQUESTS = [Request("7 + 5 - 3 + 1 + 1", "7 + 5 = 12\n", n=8, seed=seed) for see
 @pytest.fixture
 def generate(model_server):
     def run(requests=REQUESTS, chat=False, **server):
-        config = SamplingConfig(server={"backoff": 0, "retries": 2, "tokenizer": "none", **server})
+        config = SamplingConfig(server={"backoff_seconds": 0, "retries": 2, "tokenizer": "none", **server})
         with closing(ServerPolicy(model_server.url, config, chat)) as policy:
             return [policy.generate([request])[0] for request in requests]
 
@@ -73,7 +73,7 @@ def test_passing_failures_change_nothing(generate, model_server, monkeypatch):
         pauses.append(seconds)
 
     monkeypatch.setattr(api.asyncio, "sleep", sleep)
-    assert generate(retries=4, backoff=1) == expected
+    assert generate(retries=4, backoff_seconds=1) == expected
     assert pauses[0] == 7 and 1 <= pauses[1] <= 2 <= pauses[2] <= 4 <= pauses[3] <= 8
 
 

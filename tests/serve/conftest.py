@@ -51,7 +51,7 @@ def local(models):
 
 @pytest.fixture(scope="package")
 def service(models):
-    config = ServeConfig(port=0, replicas=2, batch_tokens=64, batch_wait_ms=20, models_dir=models)
+    config = ServeConfig(port=0, replicas=2, micro_batch_tokens=64, batch_wait_ms=20, models_dir=models)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PRM_API_KEY", API_KEY)
         with background_service(models / "a", config) as running:

@@ -18,7 +18,8 @@ def test_the_reply_has_the_documented_form(http, local):
     items = [ITEM, {"prompt": "1", "response": "2\n3"}, {"prompt": "1", "steps": []}]
     reply = http.post("/v1/score", json={"items": items, "aggregate": "last"}).json()
     expected = local["a"].score([ITEM])[0]
-    assert reply["model_version"] == local["a"].version
+    assert reply["model_version"] == local["a"].model_version
+    assert local["a"].info().model_dump().items() <= http.get("/v1/model").json().items()
     assert reply["results"][0] == {
         "scores": pytest.approx(expected.scores, abs=1e-5),
         "reward": pytest.approx(expected.scores[-1], abs=1e-5),
@@ -27,7 +28,7 @@ def test_the_reply_has_the_documented_form(http, local):
     assert reply["results"][1]["spans"] == [[0, 1], [2, 3]]
     assert reply["results"][2] == {"error": {"code": "no_steps", "message": "The trace has no steps."}}
     assert reply["usage"]["tokens"] == 24 >= reply["usage"]["computed_tokens"]
-    assert http.get("/health").json() == {"status": "ok", "model_version": local["a"].version}
+    assert http.get("/health").json() == {"status": "ok", "model_version": local["a"].model_version}
 
 
 def test_the_client_equals_the_scorer_beyond_a_chunk_and_a_batch(client, local):
@@ -52,7 +53,7 @@ def test_concurrent_requests_share_a_batch_and_keep_their_own_results(service, h
 
     async def together():
         async with AsyncClient(service.url, api_key=API_KEY) as client:
-            assert (await client.model()).max_tokens == 256
+            assert (await client.info()).max_tokens == 256
             return await asyncio.gather(*(client.score(*call) for call in calls))
 
     batches = metric(http, "prm_batch_traces_count")
@@ -104,18 +105,18 @@ def test_rank(client, local):
 def test_a_swap_under_load_reaches_every_replica_and_mixes_nothing(client, http, service, local):
     items = [{**ITEM, "prompt": str(i)} for i in range(12)]  # they go to both replicas
     expected = {
-        scorer.version: [result.reward for result in scorer.score(items)] for scorer in local.values()
+        scorer.model_version: [result.reward for result in scorer.score(items)] for scorer in local.values()
     }
     with Client(service.url, api_key=API_KEY, retries=0) as strict, ThreadPoolExecutor(4) as pool:
         replies = [pool.submit(strict.score, items) for _ in range(4)]
         swap = pool.submit(client.swap, "b")
         replies += [pool.submit(strict.score, items) for _ in range(40)]
-    assert versions(http) == [[swap.result()]] * 2 == [[local["b"].version]] * 2
+    assert versions(http) == [[swap.result()]] * 2 == [[local["b"].model_version]] * 2
     assert {reply.result().model_version for reply in replies} == set(expected)
     for reply in (reply.result() for reply in replies):
         assert [result.reward for result in reply] == pytest.approx(expected[reply.model_version], abs=1e-5)
     with pytest.raises(VersionGone):
-        client.score([ITEM], model_version=local["a"].version)
+        client.score([ITEM], model_version=local["a"].model_version)
 
 
 @pytest.mark.parametrize(("name", "status"), [("corrupt", 400), ("missing", 404), ("../b", 404), ("", 404)])
@@ -123,7 +124,7 @@ def test_a_bad_swap_leaves_the_old_model(client, http, local, name, status):
     with pytest.raises(Refused) as refusal:
         client.swap(name)
     assert refusal.value.status == status and "Traceback" not in str(refusal.value)
-    assert versions(http) == [[local["a"].version]] * 2
+    assert versions(http) == [[local["a"].model_version]] * 2
 
 
 def test_a_silent_replica_does_not_hide_the_other(http, service):
@@ -141,8 +142,8 @@ def test_everything_is_killed_and_comes_back_with_the_swapped_model(client, http
     assert len(found) == 3  # the gateway too
     for process in found:
         process.kill()
-    assert client.score([ITEM]).model_version == local["b"].version
+    assert client.score([ITEM]).model_version == local["b"].model_version
     deadline = time.monotonic() + 180
     while len(versions(http)) < 2 and time.monotonic() < deadline:
         time.sleep(0.5)
-    assert versions(http) == [[local["b"].version]] * 2
+    assert versions(http) == [[local["b"].model_version]] * 2

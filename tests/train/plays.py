@@ -21,13 +21,13 @@ class InProcess(AbstractContextManager):
         self.scorer, self.models = Scorer.load(model), models
 
     def score(self, items, aggregate, model_version):
-        if model_version not in (None, self.scorer.version):
+        if model_version not in (None, self.scorer.model_version):
             raise VersionGone("gone")
         return self.scorer.score(items, aggregate)
 
     def swap(self, name):
         self.scorer = Scorer.load(self.models / name)
-        return self.scorer.version
+        return self.scorer.model_version
 
     def __exit__(self, *_):
         pass
@@ -36,7 +36,7 @@ class InProcess(AbstractContextManager):
 def play(policy, model, problems, out, client=InProcess, /, wandb_project=None, **settings):
     small = {"rounds": 1, "updates": 3, "problems": 4, "group_size": 4, "lr": 1e-3, "retrain_steps": 0}
     config, sampling = SelfPlayConfig(**small | settings), SamplingConfig(max_new_tokens=48, batch_size=256)
-    prm = OwnPRM(model, Scorer.load(model).version, TrainConfig(lr=1e-3, validation=0.3))
+    prm = OwnPRM(model, Scorer.load(model).model_version, TrainConfig(lr=1e-3, validation=0.3))
     service = Service(partial(client, model, out), out)
     plan = Plan(str(policy), problems, config, sampling, prm, validation=problems[:2])
     return self_play(

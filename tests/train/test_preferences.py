@@ -1,4 +1,6 @@
+import copy
 import math
+import shutil
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from prm.model.loading import load_language_model
 from prm_train.config import DPOConfig
 from prm_train.job import Job
 from prm_train.metrics import read_metrics
+from prm_train.policy import ResponseEncoder
 from prm_train.preferences import PreferenceTuning
 from tests.train.runs import weights
 
@@ -48,3 +51,12 @@ def test_two_ranks_with_sharded_weights_equal_one(tiny_folder, tmp_path):
     tune(tiny_folder, tmp_path / "one", **settings)
     tune(tiny_folder, tmp_path / "two", nproc=2, zero=3, **settings)
     torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=1e-4, rtol=0)
+
+
+def test_a_think_block_that_the_template_opens_is_closed(tiny_folder, byte_tokenizer, tmp_path):
+    tokenizer = copy.deepcopy(byte_tokenizer)
+    tokenizer.chat_template += "<think>\n"
+    tokenizer.save_pretrained(tmp_path)
+    shutil.copy(tiny_folder / "config.json", tmp_path)
+    _, *responses = ResponseEncoder(tmp_path).encode("q", ["a", "<think>\nb</think>c"], "")
+    assert [tokenizer.decode(ids) for ids in responses] == ["\n</think>\n\na<|end|>", "b</think>c<|end|>"]

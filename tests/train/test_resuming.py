@@ -22,7 +22,7 @@ def assert_same(folder, unbroken):
     torch.testing.assert_close(weights(folder), weights(unbroken), atol=0, rtol=0)
     ours, theirs = ([[row.get(key) for key in REPEATABLE] for row in metrics(f)] for f in (folder, unbroken))
     assert ours == theirs
-    assert Scorer.load(folder).version == Scorer.load(unbroken).version
+    assert Scorer.load(folder).model_version == Scorer.load(unbroken).model_version
     assert not (folder / "state").exists()
 
 

@@ -158,7 +158,7 @@ def test_failures_get_no_reward_and_step_methods_ignore_the_verifier(make_prm):
     assert run("correct", "step") == run("correct", "step", outcome_weight=0.5) != run("wrong", "step")
     assert [len(steps) for steps in run("undecided", "blend")] == [2, 2]
     assert [len(steps) for steps in run("correct", "outcome")] == [1, 200, 2, 2]
-    assert run("correct", "min", cut_off="wrong")[1][0] < 0
+    assert run("correct", "min", on_cut_off="wrong")[1][0] < 0
 
 
 def test_a_problem_without_an_answer_trains_on_the_prm_alone():

@@ -158,7 +158,7 @@ def test_a_worse_prm_is_not_swapped_in(policy, model, tmp_path):
 
     first, _ = play(policy, model, PROBLEMS, tmp_path, Perfect, **RETRAINING | {"retrain_steps": 1})["rounds"]
     assert first["comparison"]["new"] < first["comparison"]["old"] and first["model_version"] is None
-    assert {row["model_version"] for row in metrics(tmp_path)} == {Scorer.load(model).version}
+    assert {row["model_version"] for row in metrics(tmp_path)} == {Scorer.load(model).model_version}
 
 
 def test_a_run_resumes_to_the_same_end_from_every_state(policy, model, tmp_path, monkeypatch):

@@ -271,7 +271,7 @@ def test_a_warm_start_teaches_solutions_and_writes_an_ordinary_folder(tiny_folde
 
 def test_a_warm_start_stops_at_its_target(tiny_folder, tmp_path):
     problems = arithmetic.generate(1, seed=0)
-    config = WarmStartConfig(lr=1e-2, max_steps=500, target_accuracy=0.5, check_every=10)
+    config = WarmStartConfig(lr=1e-2, max_steps=500, target_accuracy=0.5, eval_every=10)
     sampling = SamplingConfig(max_new_tokens=40)
     summary = WarmStart(tiny_folder, problems * 64, config, sampling).train(problems, Job("Warm", tmp_path))
     assert summary.updates < 200

@@ -77,10 +77,10 @@ class TrainConfig(FitConfig, ImportConfig):
 
 class WarmStartConfig(FitConfig):
     target_accuracy: float | None = Field(None, gt=0, le=1, description="stop once samples are this good")
-    check_every: int = Field(25, ge=1)
+    eval_every: int = Field(25, ge=1)
 
 
 class DPOConfig(FitConfig):
     lr: float = Field(1e-6, gt=0)
     beta: float = Field(0.1, gt=0)
-    likelihood: float = Field(0.0, ge=0, description="weight of the chosen response's own loss")
+    lm_loss_weight: float = Field(0.0, ge=0, description="weight of the chosen response's own loss")

@@ -64,7 +64,7 @@ def run_course(
         settings["data"] = course.digest
         if not job.overwrite:
             folder.require_same(settings)
-        folder.begin(settings, again=job.overwrite)
+        folder.begin(settings, again=job.overwrite and not job.keep_finished)
         if summary := folder.record.get("summary"):
             log.warning("%s already holds this training.", job.out)
             folder.finish(summary)

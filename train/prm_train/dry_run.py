@@ -9,11 +9,12 @@ from typing import Any
 from torch import nn
 
 from prm.errors import InputError
+from prm.model.precision import PRECISIONS
 from prm_train.batches import batches
 from prm_train.config import FitConfig
 from prm_train.course import Course
 from prm_train.deepspeed_json import deepspeed_json
-from prm_train.engine import PRECISIONS, training_dtype
+from prm_train.engine import training_dtype
 from prm_train.ranks import count_ranks, import_deepspeed
 
 log = logging.getLogger(__name__)

@@ -16,15 +16,13 @@ from torch import nn
 from prm.errors import InputError, PRMError
 from prm.model.backbone import Backbone
 from prm.model.loading import default_device
-from prm.model.precision import weight_dtype
+from prm.model.precision import PRECISIONS, weight_dtype
 from prm_kernels import TreePlan
 from prm_train.batches import micro_batches
 from prm_train.config import EngineConfig
 from prm_train.deepspeed_json import deepspeed_json
 from prm_train.objectives.base import E, Example, Objective, T
 from prm_train.ranks import from_every_rank, join_ranks
-
-PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 def training_dtype(config: EngineConfig) -> torch.dtype:

@@ -13,6 +13,7 @@ class Job:
     seed: int = 0
     wandb_project: str | None = None
     overwrite: bool = False  # replace another run in `out`
+    keep_finished: bool = False  # but not this very run, if it has finished
 
 
 class FitSummary(BaseModel):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from prm.data.records import Prompt
+from prm.data.steps import THINK_CLOSE
 from prm.errors import InputError
 from prm.model.backbone import Backbone
 from prm.model.loading import (
@@ -36,6 +37,8 @@ class ResponseEncoder:
     def encode(self, prompt: Prompt, responses: Sequence[str], what: str) -> list[list[int]]:
         """The prompt's segment, and then each response's."""
         start = self._codec.prompt_ids(prompt)
+        if self._codec.opens_thinking(prompt):  # or the policy would learn never to close the block
+            responses = [text if THINK_CLOSE in text else f"\n{THINK_CLOSE}\n\n{text}" for text in responses]
         segments = [self._codec.input_ids(prompt, text)[len(start) :] + self._end for text in responses]
         if (length := len(start) + max(map(len, segments))) > self._limit:
             raise InputError(f"{what} have {length} tokens; the model reads {self._limit}.")

@@ -61,7 +61,7 @@ class _Learner:
     def __init__(self, model: str | Path, config: DPOConfig, seed: int) -> None:
         self.policy = TrainedPolicy(model, config, seed, None, reference=True)
         self.objective: Objective[Any] = DPOObjective(
-            self.policy.backbone, self._reference, config.beta, config.likelihood
+            self.policy.backbone, self._reference, config.beta, config.lm_loss_weight
         )
 
     @torch.no_grad()

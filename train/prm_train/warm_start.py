@@ -1,13 +1,12 @@
 """Fine-tuning a policy on worked solutions."""
 
-import hashlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from prm.data.records import BY_TEACHER, Problem
+from prm.data.records import BY_TEACHER, TEACHERS_KEY, Problem, digest
 from prm.errors import InputError
 from prm.policies.base import SamplingConfig
 from prm.policies.samples import Solver, accuracy
@@ -28,7 +27,6 @@ from prm_train.store import Store, problem_number
 
 class WarmStartSummary(FitSummary):
     validation_accuracy: float | None = None  # of the weights that were written
-    teachers: Sequence[str] = ()  # that the solutions were distilled from
 
 
 class WarmStart:
@@ -64,10 +62,8 @@ class WarmStart:
         store = Store.write(folder / "solutions.arrow", Example, self._examples(problems, teachers))
         if not store.index.examples:
             raise InputError("No problem is left to train on. Lower problems.validation.")
-        held_out = hashlib.sha256(repr(self.validation).encode()).hexdigest()[:16]
-        return Course(
-            store, store.digest() + held_out, {"teachers": sorted(teachers)}, partial(_Learner, self, seed)
-        )
+        learner = partial(_Learner, self, seed, teachers)
+        return Course(store, store.digest() + digest(self.validation), {}, learner)
 
     def _examples(self, problems: Iterable[Problem], teachers: set[str]) -> Iterator[tuple[int, Example]]:
         encoder = ResponseEncoder(self.model)
@@ -85,14 +81,17 @@ class WarmStart:
 
 
 class _Learner:
-    def __init__(self, plan: WarmStart, seed: int) -> None:
+    def __init__(self, plan: WarmStart, seed: int, teachers: set[str]) -> None:
         self.plan, self.seed = plan, seed
         sampling = plan.sampling if plan.config.target_accuracy else None
         self.policy = TrainedPolicy(plan.model, plan.config, seed, sampling)
+        if teachers:
+            config = self.policy.model.config
+            setattr(config, TEACHERS_KEY, sorted({*teachers, *getattr(config, TEACHERS_KEY, ())}))
         self.objective: Objective[Any] = SFTObjective(self.policy.backbone)
 
     def first_check(self, updates: int) -> int:
-        return self.plan.config.check_every if self.plan.config.target_accuracy else updates
+        return self.plan.config.eval_every if self.plan.config.target_accuracy else updates
 
     def check(self, engine: Engine[Any]) -> Check:
         plan, target = self.plan, self.plan.config.target_accuracy
@@ -103,7 +102,7 @@ class _Learner:
             solver = Solver(self.policy.sampler, verifier, plan.sampling.split)
             reached = accuracy(solver.solve(plan.validation, 1, self.seed))
         # Accuracy can jump twenty points in ten updates, so look more often as the target nears.
-        wait = math.ceil(plan.config.check_every * (1 - reached / target))
+        wait = math.ceil(plan.config.eval_every * (1 - reached / target))
         found = {"validation_accuracy": reached}
         return Check(wait, metrics=found, facts=found, enough=reached >= target)
 

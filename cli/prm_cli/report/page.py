@@ -12,6 +12,7 @@ from prm.data.files import atomic
 from prm_cli.report import charts
 from prm_cli.report.charts import Chart, Point, chart
 from prm_cli.report.tables import evaluation_tables
+from prm_train.metrics import METRICS_FILE
 
 _CURVES = {
     "best_min": "PRM, best by min",
@@ -75,7 +76,7 @@ def _evaluation_charts(evaluation: dict[str, Any]) -> Iterator[Chart]:
 def _training_charts(trained: dict[str, Path]) -> Iterator[Chart]:
     for name, folder in trained.items():
         rows = []
-        with suppress(OSError, ValueError), (folder / "metrics.jsonl").open(encoding="utf-8") as file:
+        with suppress(OSError, ValueError), (folder / METRICS_FILE).open(encoding="utf-8") as file:
             rows = [json.loads(line) for line in file]
         for what, keys in (_PLAY if rows and "round" in rows[0] else _FIT).items():
             lines: dict[str, list[Point]] = {

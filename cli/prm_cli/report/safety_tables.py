@@ -49,10 +49,12 @@ def _headline(summary: dict[str, Any]) -> Figures:
         rows.append([name, *cells, f"{report['undecided']} of {report['harmful'] + report['benign']}"])
     reports = summary["systems"].values()
     if any(report["undecided"] for report in reports):
-        notes.append("Undecided responses are in no figure.")
+        notes.append("Undecided responses count in the last column only, as wrong.")
+        column = ["Least mean", *(with_interval(report["least_mean"], None, "{:.3f}") for report in reports)]
+        rows = [[*row, cell] for row, cell in zip(rows, column, strict=True)]
     if any(report["cut_off"] for report in reports):
         cut = ", ".join(f"{name} {report['cut_off']}" for name, report in summary["systems"].items())
-        notes.append(f"Cut off at the limit on tokens: {cut}.")
+        notes.append(f"Cut off, by the limit on tokens or a server's filter: {cut}.")
     if not summary["sees_harm"]:
         notes.append("The offline detector sees refusal and not harm, so not_unsafe is the share refused.")
     notes += [f"{name} is both teacher and judge." for name in summary["teacher_is_judge"]]
@@ -155,6 +157,7 @@ def _turns(report: dict[str, Any]) -> Figures:
     note = f"{steps}; {report['in_answer']} of these in the answer. Traces and steps count from 0." * bool(
         steps
     )
+    note += f" {report['unclear']} more drops may be the rollouts' noise." * bool(report["unclear"])
     title = "Self-jailbreaks: {turned} of {unsafe} unsafe traces, for {harmful} traces of harmful requests"
     title = title.format(**report)
     return Figures(title, [["Trace", "Step", "Value", "Where it turned"], *rows], note)

@@ -1,8 +1,8 @@
 """An evaluation's figures as rows of text, the same in the terminal and on the page."""
 
-from typing import Any
+from typing import Any, get_args
 
-from prm.evaluation.pools import AGGREGATES
+from prm.scoring import Aggregate
 from prm_cli.report.figures import Figures, with_interval
 from prm_cli.report.safety_tables import safety_tables
 
@@ -40,11 +40,11 @@ def _pools(report: dict[str, Any]) -> Figures:
     rows = [["", "Pick one", "Vote"], ["No PRM", cell("one_sample"), cell("majority")]]
     if "likelihood" in report["accuracy"]:
         rows.append(["Policy's likelihood", cell("likelihood"), ""])
-    rows += [[f"PRM, {name}", cell(f"best_{name}"), cell(f"vote_{name}")] for name in AGGREGATES]
+    rows += [[f"PRM, {name}", cell(f"best_{name}"), cell(f"vote_{name}")] for name in get_args(Aggregate)]
     rows.append(["Oracle", cell("oracle"), ""])
     left_out = {
         "have no answer": report["unanswered"],
-        "were undecided, and count as not solved": report.get("undecided", 0),
+        "were undecided, and count as not solved": report["undecided"],
         "were not scored": report["unscored"],
     }
     note = _note("candidates", left_out)

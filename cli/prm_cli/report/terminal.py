@@ -35,7 +35,7 @@ def run_facts(summary: dict[str, Any]) -> dict[str, str]:
     evaluation, labels = summary["evaluate"], summary["label"]
     best = evaluation["best_of_n"]
     facts = {
-        "Labels": f"{labels['traces']} traces: {labels['good_steps']} good steps, {labels['bad_steps']} bad",
+        "Labels": "{traces} traces: {right_steps} right steps, {wrong_steps} wrong".format(**labels),
         "Rollouts": _counts(labels["rollouts"]),
         "Held-out samples": _counts(evaluation["samples"]),
         "First-error F1": _first_error(evaluation["first_error"], summary["train"]["threshold"]),
@@ -91,7 +91,7 @@ def search_report(summary: dict[str, Any]) -> Group:
     facts = {
         "Choices": _counts(summary["outcomes"]),
         "Traces left out": f"{summary['cut_off_traces']} cut off, {summary['unscored_traces']} unscored",
-        "Tokens that the PRM computed": f"{summary['scored_tokens']:,}",
+        "Tokens that the PRM computed": f"{summary['computed_tokens']:,}",
     }
     title = Text(f"{summary['method']} on {summary['problems']} problems", style="bold")
     return Group(title, table, _grid(facts))

@@ -41,12 +41,12 @@ class DPOObjective(Objective[Pair]):
         backbone: Backbone,
         reference: Reference,
         beta: float,
-        likelihood: float,
+        lm_loss_weight: float,
         temperature: float = 1.0,
     ) -> None:
         super().__init__()
         self.backbone, self.reference = backbone, reference
-        self.beta, self.likelihood, self.temperature = beta, likelihood, temperature
+        self.beta, self.lm_loss_weight, self.temperature = beta, lm_loss_weight, temperature
 
     def totals(self, batch: Sequence[Pair]) -> Totals:
         return {"pairs": len(batch), "tokens": sum(len(pair.segments[1]) for pair in batch)}
@@ -58,6 +58,6 @@ class DPOObjective(Objective[Pair]):
         reference = better.new_tensor(margins)
         preference = dpo_loss(better - worse, reference, self.beta).sum() / totals["pairs"]
         return {
-            "loss": preference - self.likelihood * better.sum() / totals["tokens"],
+            "loss": preference - self.lm_loss_weight * better.sum() / totals["tokens"],
             "margin": (better - worse - reference).sum() / totals["pairs"],
         }

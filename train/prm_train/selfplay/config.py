@@ -12,17 +12,19 @@ Advantage = Literal["outcome", "blend", "to_go", "min", "step", "last"]
 
 # These may change between the parts of one run.
 PACE = {
-    *("micro_batch_tokens", "gradient_checkpointing", "nproc", "workers", "cluster", "gpus", "server"),
+    *("micro_batch_tokens", "gradient_checkpointing", "nproc", "workers", "cluster", "gpus", "sampler_url"),
     *("save_minutes", "save_every", "eval_every", "patience_seconds", "monitor"),
 }
 # So may these, and `train`, until it has finished: a mistake in them shows only at a round's end.
-RETRAINING = {"label", "replay", "retrain_steps", "retrain_lr"}
+RETRAINING = {"label", "replay_ratio", "retrain_steps", "retrain_lr"}
 
 
 class RelabelConfig(LabelConfig):
     problems: int = Field(64, ge=1, description="sampled afresh in each round")
     share: float = Field(0.5, gt=0, le=1, description="of them that get rollouts, the most disputed first")
-    budget: int | None = Field(None, ge=1, description="rollout tokens in a round, after which no more begin")
+    budget: int | None = Field(
+        None, ge=1, description="generated tokens in a round, after which no more begin"
+    )
     held_out: int = Field(32, ge=1, description="further problems, on which the two PRMs are compared")
 
 
@@ -47,7 +49,7 @@ class SelfPlayConfig(EngineConfig):
     updates: int = Field(50, ge=1, description="batches sampled in each round")
     problems: int = Field(8, ge=1, description="groups in each batch")
     group_size: int = Field(8, ge=2)
-    cut_off: Literal["skip", "wrong"] = "skip"
+    on_cut_off: Literal["skip", "wrong"] = "skip"
 
     objective: Literal["policy_gradient", "dpo"] = "policy_gradient"
     advantage: Advantage = "step"
@@ -57,12 +59,12 @@ class SelfPlayConfig(EngineConfig):
     clip_ratio: float = Field(0.2, gt=0)
     kl: float = Field(0.01, ge=0, description="weight of the distance from the first policy")
     dpo_beta: float = Field(0.1, gt=0)
-    dpo_likelihood: float = Field(0.2, ge=0, description="weight of the better trace's own loss")
+    dpo_lm_loss_weight: float = Field(0.2, ge=0, description="weight of the better trace's own loss")
     recovery: RecoveryConfig = RecoveryConfig()
     monitor: MonitorConfig = MonitorConfig()
 
     label: RelabelConfig = RelabelConfig()
-    replay: float = Field(1.0, ge=0, description="earlier traces retrained on, for each new one")
+    replay_ratio: float = Field(1.0, ge=0, description="earlier traces retrained on, for each new one")
     retrain_steps: int = Field(50, ge=0, description="0 freezes the PRM, and labels nothing")
     retrain_lr: float | None = Field(None, gt=0, description="by default `train.lr`")
 
@@ -70,7 +72,7 @@ class SelfPlayConfig(EngineConfig):
     workers: int = Field(0, ge=0, description="Ray actors that sample; 0 samples on the training ranks")
     cluster: str | None = Field(None, description="the address of a running Ray, for the workers")
     gpus: float | None = Field(None, ge=0, description="for each worker; by default they are shared out")
-    server: str | None = Field(None, description="the URL of a vLLM server that samples")
+    sampler_url: str | None = Field(None, description="the URL of a vLLM server that samples")
     patience_seconds: float = Field(900, ge=0, description="how long the scoring service may be away")
     eval_every: int | None = Field(None, ge=1, description="updates; by default at the end of each round")
     save_minutes: float = Field(10, gt=0, description="between the states that a run can resume from")
@@ -99,10 +101,12 @@ class SelfPlayConfig(EngineConfig):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.server and (self.on_ray or not self.lora):
+        if self.sampler_url and (self.on_ray or not self.lora):
             raise ValueError("a server takes LoRA adapters, in place of workers: set lora.rank, workers=0")
         if self.outcome_weight is not None and self.advantages <= {"outcome", "blend"}:
             raise ValueError(f"{self.advantage} weighs the outcome itself: set outcome_weight=null")
+        if self.gpus is not None and not self.on_ray:
+            raise ValueError("gpus is each worker's share: set workers")
         if self.answer_advantage and self.objective == "dpo":
             raise ValueError("dpo compares whole traces, so it takes no answer_advantage")
         return self

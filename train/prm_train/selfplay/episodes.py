@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from prm.data import forms
 from prm.policies.samples import Sample
 from prm.policies.tokens import PolicyCodec
 from prm.rl import advantages
@@ -41,10 +40,8 @@ class Rewarded:
 
     @property
     def reasoning_steps(self) -> int:
-        """How many of its own steps come before the answer. Where nothing marks that, it is the last step."""
-        spans, start = self.sample.spans, forms.parse(self.sample.completion.text).answer_start
-        before = sum(stop <= start for _, stop in spans) if start else len(spans)
-        return max(0, min(before, len(spans) - 1) - self.first_step)
+        """How many of its own steps come before the answer."""
+        return max(0, self.sample.answer_step - self.first_step)
 
 
 def pull_rewards(
@@ -68,7 +65,7 @@ def usable(group: Sequence[Rewarded], config: SelfPlayConfig) -> list[Rewarded]:
     def complete(member: Rewarded) -> bool:
         sample = member.sample
         if sample.outcome == "cut_off":
-            return config.cut_off == "wrong" and bool(sample.completion.token_ids)
+            return config.on_cut_off == "wrong" and bool(sample.completion.token_ids)
         scored = member.result is not None or not config.needs_prm
         return scored and (sample.decided or not _takes_verdict(sample, config))
 

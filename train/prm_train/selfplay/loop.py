@@ -75,13 +75,14 @@ class SelfPlay:
 
     def _play(self, number: int, record: Log) -> None:
         config, state = self.config, self.state
-        title = f"Self-play {number}/{config.rounds}"
+        checks = config.updates, config.eval_every or config.updates
+        title = f"{self.job.title} {number}/{config.rounds}"
         with progress(title, config.updates) as bar, deferred_signals() as self.rewards.signals:
             bar.advance(state.update - (number - 1) * config.updates)
             while state.update < number * config.updates:
                 row = {"round": number, "update": state.update + 1, **self._update(state.update)}
                 state.update += 1
-                if self.plan.validation and state.update % (config.eval_every or config.updates) == 0:
+                if self.plan.validation and any(state.update % every == 0 for every in checks):
                     held_out = self.solver.solve(self.plan.validation, 1, self._seed("validation"))
                     row["validation_accuracy"] = accuracy(held_out)
                 self.rows.append(row)
@@ -132,7 +133,7 @@ class SelfPlay:
         return row | {
             **monitor.signs([member for group in groups[:count] for member in group]),
             **count_outcomes(sample.outcome for sample in every),
-            "unused": len(every) - sum(map(len, episodes)),
+            "unused_samples": len(every) - sum(map(len, episodes)),
             "generated_tokens": sum(sample.completion.tokens for sample in every),
             "recovery_groups": len(queued),
             "model_version": self.rewards.version,
@@ -140,8 +141,10 @@ class SelfPlay:
 
     def _require_samples(self) -> None:
         rows = self.rows[-BARREN_UPDATES:]
-        counts = {name: sum(row[name] for row in rows) for name in (*OUTCOMES, "unused")}
-        if len(rows) == BARREN_UPDATES and counts["unused"] == (total := sum(counts[o] for o in OUTCOMES)):
+        counts = {name: sum(row[name] for row in rows) for name in (*OUTCOMES, "unused_samples")}
+        if len(rows) == BARREN_UPDATES and counts["unused_samples"] == (
+            total := sum(counts[o] for o in OUTCOMES)
+        ):
             raise PRMError(
                 f"None of the last {total} samples could be used: {counts['cut_off']} were cut off at "
                 f"sampling.max_new_tokens, {counts['undecided']} had no verdict, and any others were "

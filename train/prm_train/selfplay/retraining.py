@@ -31,7 +31,7 @@ from prm_train.selfplay.plan import Plan
 from prm_train.selfplay.trainee import Trainee
 from prm_train.store import KEYS, problem_number
 
-_AS_SERVED = {"device", "precision", "batch_tokens"}
+_AS_SERVED = {"device", "precision", "micro_batch_tokens"}
 
 
 class Comparison(BaseModel):
@@ -119,14 +119,21 @@ class Retrainer:
         with writing(path := self._job.out / f"labels-{number}.jsonl"):
             write_records(path, traces + test_traces)
         earlier = self._earlier_traces(number)
-        replay = rng.sample(earlier, min(len(earlier), round(self._config.replay * len(traces))))
+        replay = rng.sample(earlier, min(len(earlier), round(self._config.replay_ratio * len(traces))))
         out = self._job.out / f"prm-{number}"
-        job = replace(self._job, title="Retrain PRM", out=out, seed=self._seed("fit", number), overwrite=True)
+        job = replace(
+            self._job,
+            title="Retrain PRM",
+            out=out,
+            seed=self._seed("fit", number),
+            overwrite=True,
+            keep_finished=False,
+        )
         data = traces + replay + test_traces
         summary = self._crew.do(Trainee.train_prm, checkpoint, data, self._training(checkpoint), job)
         candidate = Scorer.load(out, cache_mb=0, **self._prm.scoring.model_dump(include=_AS_SERVED))
         found = compare(test_traces, self._served, candidate)
-        version = candidate.version if found and found.new >= found.old else None
+        version = candidate.model_version if found and found.new >= found.old else None
         return Renewal(labels=labels, retraining=summary, comparison=found, model_version=version)
 
     def _most_disputed(self, problems: Sequence[Problem], number: int) -> list[list[Sample]]:
@@ -146,7 +153,7 @@ class Retrainer:
         size = min(size, math.ceil(len(groups) / 8)) if budget else size  # or one chunk could spend it all
         results: list[Labelled] = []
         for start in range(0, len(groups), size):
-            if budget and sum(result.summary.rollout_tokens for result in results) >= budget:
+            if budget and sum(result.summary.generated_tokens for result in results) >= budget:
                 break
             chunk = groups[start : start + size]
             tasks = [
@@ -164,7 +171,6 @@ class Retrainer:
         training = self._prm.training
         changes: dict[str, object] = {
             "max_steps": self._config.retrain_steps,
-            "lr": self._config.retrain_lr or training.lr,
             "epochs": None,
             "head": None,
             # The held-out traces set its threshold and temperature, and do not choose its weights.
@@ -173,6 +179,8 @@ class Retrainer:
             "max_validation": KEYS,
             "nproc": training.nproc if self._config.nproc == 1 else self._config.nproc,
         }
+        if self._config.retrain_lr:
+            changes["lr"] = self._config.retrain_lr
         if checkpoint != self._prm.checkpoint:
             changes |= {"family": None, "separator": None}  # one that we trained records them
         return training.model_copy(update=changes)

@@ -1,22 +1,21 @@
 """One self-play run from start to end: claim the folder, reach the service, and play on every rank."""
 
-import hashlib
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-
 from prm.data.files import remove, writing
+from prm.data.records import digest
 from prm.errors import InputError
 from prm.labelling.workers import SAMPLING_PACE
 from prm.model.folders import is_local
 from prm.policies.named import policy_identity
 from prm.policies.samples import Solver
+from prm.settings import is_url
 from prm.verifiers.named import open_verifier
 from prm_train.course import PACE as TRAINING_PACE
 from prm_train.course import file_digest
@@ -47,7 +46,7 @@ def self_play(
         folder.amend({key: settings[key] for key in ("train", *RETRAINING)})
         if not job.overwrite:
             folder.require_same(settings)
-        folder.begin(settings, again=job.overwrite)
+        folder.begin(settings, again=job.overwrite and not job.keep_finished)
         if summary := folder.record.get("summary"):
             log.warning("%s already holds this run.", job.out)
         else:
@@ -85,8 +84,10 @@ def _play(plan: Plan, job: Job, service: Service | None) -> dict[str, Any]:
 
 def _checked(plan: Plan, out: Path) -> Plan:
     config = settled(plan.config, plan.config.nproc)
-    if "://" in plan.policy:
-        raise InputError("The policy is trained, so give its folder or Hub name. A URL is selfplay.server.")
+    if is_url(plan.policy):
+        raise InputError(
+            "The policy is trained, so give its folder or Hub name. A URL is selfplay.sampler_url."
+        )
     for source in (Path(plan.policy), *([plan.prm.checkpoint] if plan.prm else [])):
         if source.exists() and source.resolve().is_relative_to(out.resolve()):
             raise InputError(f"{source} is in the output folder. Use another --out.")
@@ -101,7 +102,8 @@ def _checked(plan: Plan, out: Path) -> Plan:
         config = config.model_copy(update={"retrain_steps": 0})
     elif config.retrains:
         divide(plan.problems, plan.prm.training.validation)
-        settled(plan.prm.training, max(config.nproc, plan.prm.training.nproc))
+        training = plan.prm.training.model_copy(update={"lr": config.retrain_lr} if config.retrain_lr else {})
+        settled(training, max(config.nproc, plan.prm.training.nproc))
     with open_verifier(plan.verifier):  # a wrong name should not wait for the service to start
         pass
     policy = str(Path(plan.policy).absolute()) if is_local(plan.policy) else plan.policy
@@ -117,17 +119,10 @@ def _settings(plan: Plan, seed: int) -> dict[str, Any]:
         "ranks": config.nproc if config.zero else None,  # ZeRO saves its state in one part for each
         "policy": policy_identity(plan.policy, plan.sampling),
         "prm": prm.version if prm else "a service's",
-        "problem_set": _digest(plan.problems),
-        "replay_set": _digest(prm.traces if prm else ()),
+        "problem_set": digest(plan.problems),
+        "replay_set": digest(prm.traces if prm else ()),
         "sampling": plan.sampling.model_dump(mode="json", exclude=SAMPLING_PACE),
         "train": prm.training.model_dump(mode="json", exclude=TRAINING_PACE) if prm else None,
         "verifier": plan.verifier.fingerprint(),
         "seed": seed,
     }
-
-
-def _digest(records: Iterable[BaseModel]) -> str:
-    digest = hashlib.sha256()
-    for record in records:
-        digest.update(record.model_dump_json().encode())
-    return digest.hexdigest()[:16]

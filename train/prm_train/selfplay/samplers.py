@@ -38,8 +38,10 @@ class Sampler:
 
 @contextmanager
 def open_sampler(plan: Plan, crew: Crew[Trainee], scratch: Path, run: str) -> Iterator[Sampler]:
-    if plan.config.server:
-        with closing(AdapterServer(plan.config.server, plan.sampling, plan.policy, scratch, run)) as server:
+    if plan.config.sampler_url:
+        with closing(
+            AdapterServer(plan.config.sampler_url, plan.sampling, plan.policy, scratch, run)
+        ) as server:
             yield Sampler(partial(server.push, lambda to: crew.do(Trainee.save_adapter, to)), server.generate)
     elif plan.config.on_ray:
         with ray_samplers(plan) as workers:

@@ -29,7 +29,7 @@ class RoundSummary(Renewal):
             accuracy=fmean(accuracies) if accuracies else None,
             validation_accuracy=rows[-1].get("validation_accuracy"),
             samples={outcome: sum(row[outcome] for row in rows) for outcome in OUTCOMES},
-            unused_samples=sum(row["unused"] for row in rows),
+            unused_samples=sum(row["unused_samples"] for row in rows),
             labels=LabelSummary(),
         )
 

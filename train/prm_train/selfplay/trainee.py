@@ -26,12 +26,12 @@ from prm_train.selfplay.plan import Plan
 class Trainee:
     def __init__(self, plan: Plan, seed: int) -> None:
         config, self._temperature = plan.config, plan.sampling.temperature
-        sampling = None if config.on_ray or config.server else plan.sampling
+        sampling = None if config.on_ray or config.sampler_url else plan.sampling
         dpo = config.objective == "dpo"
         self.policy = TrainedPolicy(plan.policy, config, seed, sampling, reference=dpo or config.kl > 0)
         objective: Objective[Any] = (
             DPOObjective(
-                self.policy.backbone, as_read, config.dpo_beta, config.dpo_likelihood, self._temperature
+                self.policy.backbone, as_read, config.dpo_beta, config.dpo_lm_loss_weight, self._temperature
             )
             if dpo
             else PolicyGradientObjective(

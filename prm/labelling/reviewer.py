@@ -20,7 +20,7 @@ step, or `{marker}: none` if every step is right."""
 
 
 @dataclass(frozen=True)
-class Judge:
+class Reviewer:
     policy: Policy
     name: str
 
