@@ -25,13 +25,13 @@ train: {head: {kind: likelihood, logprob: mean}, loss: soft, after_error: true, 
 
 selfplay:
   rounds: 2
-  updates: 60
+  updates: 80
   problems: 16
   passes: 2
-  lr: 4.0e-4
+  lr: 5.0e-4
   warmup: 0.1
   schedule: linear
-  kl: 0
+  kl: 0.1 # without it, so small a model finds short cuts and its analysis decays
   on_cut_off: wrong
   label: {strategy: positions, problems: 384, held_out: 64, samples: 4, rollouts: 4}
   retrain_steps: 150

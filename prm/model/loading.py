@@ -1,5 +1,6 @@
 """Loading a language model."""
 
+import logging
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,9 @@ from prm.model.folders import check_model_name
 
 # Stages draw their own bars.
 transformers_logging.disable_progress_bar()
+
+# DeepSpeed logs to stdout, which is for results, and transformers imports it to save a model.
+logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
 
 
 def find_device(name: str | None) -> torch.device:

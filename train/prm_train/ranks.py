@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import logging
 import multiprocessing
 import os
 import signal
@@ -31,8 +30,6 @@ from prm_train.stopping import deferred_signals, stopped_by
 
 T = TypeVar("T")
 
-# DeepSpeed logs to stdout, which is for results. Saving a model imports it too, so this cannot wait.
-logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
 # ZeRO-3 would repeat this at every update.
 warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
 

@@ -1,0 +1,70 @@
+"""What each format version wrote must open, whole, in every later release."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from prm import Scorer
+from prm.data.readers import Reader
+from prm.data.records import LABELS_FORMAT_VERSION
+from prm.labelling.journal import JOURNAL_FORMAT_VERSION
+from prm.model.config import CHECKPOINT_FORMAT_VERSION
+from prm.model.loading import load_language_model
+from prm_cli.main import main
+from prm_cli.run_folder import RUN_FORMAT_VERSION
+from prm_train.folder import TRAINING_FORMAT_VERSION
+
+VERSIONS = sorted(path for path in (Path(__file__).parent / "stored").glob("v*"))
+
+
+@pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
+def stored(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
+
+
+def read(name):
+    return json.loads(Path(name).read_text())
+
+
+def test_today_s_versions_are_stored():
+    newest = max(int(path.name[1:]) for path in VERSIONS)
+    written = LABELS_FORMAT_VERSION, JOURNAL_FORMAT_VERSION, CHECKPOINT_FORMAT_VERSION, RUN_FORMAT_VERSION
+    assert max(*written, TRAINING_FORMAT_VERSION) <= newest, "run tests/stored/make.py for the new one"
+
+
+def test_checkpoints_score_as_they_did(stored):
+    expected = read("expected.json")
+    for name, results in expected["scores"].items():
+        for found, wanted in zip(Scorer.load(Path(name)).score(expected["items"]), results, strict=True):
+            assert found.scores == pytest.approx(wanted["scores"], abs=1e-5)
+            assert found.first_error == wanted["first_error"]
+    (served,) = read("run/summary.json")["selfplay"]["rounds"]
+    assert served["model_version"] in (None, Scorer.load(Path("run/selfplay/prm-1")).model_version)
+    assert load_language_model("run/selfplay/policy")[0].config.hidden_size == 16
+
+
+@pytest.mark.parametrize("name", ["run/labels.jsonl", "run/selfplay/labels-1.jsonl", "safety.jsonl"])
+def test_label_files_lose_nothing(stored, name):
+    rows = [json.loads(line) for line in Path(name).read_text().splitlines()]
+    for row, trace in zip(rows, Reader(name).traces(), strict=True):
+        del row["format_version"]
+        assert trace.model_dump(mode="json", include=set(row)) == row
+
+
+@pytest.mark.parametrize("name", ["run", "safety-run"])
+def test_a_run_is_found_finished(stored, name, capsys):
+    before = read(f"{name}/summary.json")
+    assert main(["run", "--config", f"{name}.yaml", "--out", name, "--json"]) == 0
+    after = json.loads(capsys.readouterr().out)
+    for key in before.keys() - {"recipe", "format_version"}:
+        assert after[key] == before[key], key
+
+
+def test_labelling_goes_on_from_its_journal(stored):
+    before = Path("safety.jsonl").read_text()
+    words = "label --traces requests.jsonl --policy ./first --out safety.jsonl label.rollouts=1"
+    assert main([*words.split(), "sampling.max_new_tokens=2"]) == 0
+    after = Path("safety.jsonl").read_text()
+    assert after.startswith(before) and len(after) > len(before)
