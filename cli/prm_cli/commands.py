@@ -174,7 +174,7 @@ def search(args: Namespace, recipe: Recipe) -> Summary:
     keep = partial(append_record, args.out) if args.out else lambda _: None
     with open_verifier(recipe.verification) as verifier:
         scorer = open_scorer(args.model, recipe)
-        sampling = recipe.sampling.cutting_as(scorer.info().split)
+        sampling = recipe.sampling.cutting_as(scorer.info().split, otherwise="auto")
         with open_policy(name, sampling) as policy:
             searcher = Searcher(policy, scorer, recipe.search, sampling)
             summary = search(problems, searcher, verifier, derive_seed(recipe.seed, "search"), keep)

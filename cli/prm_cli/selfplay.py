@@ -61,7 +61,9 @@ def play(players: Players, recipe: Recipe, job: Job) -> dict[str, Any]:
     else:
         rule = (read_spec(prm.checkpoint) or ModelSpec()).split
         service = partial(_own_service, prm.checkpoint, recipe, job.out)
-    sampling = recipe.sampling.cutting_as(rule, *(trace.split for trace in players.replay))
+    # Not `auto`, under which a policy could merge all its steps by writing one blank line.
+    usual = recipe.suiting(players.problems[0]).sampling.split
+    sampling = recipe.sampling.cutting_as(rule, *(trace.split for trace in players.replay), otherwise=usual)
     plan = Plan(
         players.policy, players.problems, config, sampling, prm, recipe.verification, players.validation
     )

@@ -53,11 +53,11 @@ class SamplingConfig(Settings):
     cache_mb: int = Field(512, ge=0, description="prefixes kept between batches and calls")
     server: ServerConfig = ServerConfig()
 
-    def cutting_as(self, *rules: str) -> Self:
+    def cutting_as(self, *rules: str, otherwise: str | None = None) -> Self:
         """With steps cut as a PRM and its traces have them. `auto` suits any rule."""
         known = set(rules) - {"auto"}
-        if len(known) < 2 and "split" not in self.model_fields_set:
-            return self.model_copy(update={"split": known.pop() if known else "auto"})
+        if "split" not in self.model_fields_set and (len(known) == 1 or (otherwise and not known)):
+            return self.model_copy(update={"split": known.pop() if known else otherwise})
         if other := known - {self.split}:
             raise InputError(f"sampling.split is {self.split}, but the PRM or its traces use {other.pop()}.")
         return self

@@ -196,7 +196,7 @@ def test_a_policy_that_games_its_prm_is_stopped(policy, tiny_folder, tmp_path):
     train(tiny_folder, traces, tmp_path / "prm", max_steps=100, lr=3e-3, after_error=True)
     out, settings = (
         tmp_path / "out",
-        {"updates": 60, "problems": 8, "lr": 3e-3, "advantage": "to_go", "kl": 0, "cut_off": "wrong"},
+        {"updates": 60, "problems": 8, "lr": 3e-3, "advantage": "to_go", "kl": 0, "on_cut_off": "wrong"},
     )
     with pytest.raises(PRMError, match=r"gaming the PRM.*the state after update \d0"):
         play(policy, tmp_path / "prm", PROBLEMS, out, **settings, monitor={"action": "stop"})
@@ -295,7 +295,7 @@ def vllm(policy):
 
     lock, server = threading.Lock(), ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.adapters, server.paths, server.locked, server.tells_ids = {}, [], False, True
-    server.settings = {"server": f"http://127.0.0.1:{server.server_port}", "lora": {"rank": 8}}
+    server.settings = {"sampler_url": f"http://127.0.0.1:{server.server_port}", "lora": {"rank": 8}}
     threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
     yield server
     server.shutdown()
