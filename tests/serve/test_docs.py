@@ -81,7 +81,7 @@ def desk(tmp_path, monkeypatch, policy, models, toy_traces):
 def test_commands(page, desk, capsys):
     for line in commands(page, "prm"):
         # What an earlier command of the page would have made, if it is not there.
-        words = [word for word in shlex.split(line, comments=True)[1:] if word != "..."]
+        words = [word for word in shlex.split(line.partition(" # ")[0])[1:] if word != "..."]
         pairs = zip(["", *words], words, strict=False)
         words = [
             word if flag == "--out" or Path(word).exists() else str(desk.get(word, word))
