@@ -33,10 +33,10 @@ class InProcess(AbstractContextManager):
         pass
 
 
-def play(policy, model, problems, out, client=InProcess, /, wandb_project=None, **settings):
+def play(policy, model, problems, out, client=InProcess, /, wandb_project=None, training=None, **settings):
     small = {"rounds": 1, "updates": 3, "problems": 4, "group_size": 4, "lr": 1e-3, "retrain_steps": 0}
     config, sampling = SelfPlayConfig(**small | settings), SamplingConfig(max_new_tokens=48, batch_size=256)
-    prm = OwnPRM(model, Scorer.load(model).model_version, TrainConfig(lr=1e-3, validation=0.3))
+    prm = OwnPRM(model, Scorer.load(model).model_version, training or TrainConfig(lr=1e-3, validation=0.3))
     service = Service(partial(client, model, out), out)
     plan = Plan(str(policy), problems, config, sampling, prm, validation=problems[:2])
     return self_play(

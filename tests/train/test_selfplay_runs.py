@@ -19,6 +19,7 @@ from prm.data.records import Trace
 from prm.model.loading import load_language_model
 from prm.policies.base import Request, SamplingConfig
 from prm.policies.local import LocalPolicy
+from prm_train.config import TrainConfig
 from prm_train.selfplay import loop
 from prm_train.selfplay.retraining import divide
 from tests.train.plays import InProcess, assert_same_policy, play
@@ -205,6 +206,18 @@ def test_a_policy_that_games_its_prm_is_stopped(policy, tiny_folder, tmp_path):
     first, *_, last = rows = metrics(out)
     assert last["step_reward"] > first["step_reward"] + 0.2 and last["accuracy"] < first["accuracy"] - 0.2
     assert len(rows) == 60 and [alarm["sign"] for alarm in summary["alarms"]].count("accuracy") == 1
+
+
+def test_retraining_takes_a_deepspeed_file_s_rate_and_each_round_is_validated(policy, model, tmp_path):
+    (file := tmp_path / "ds.json").write_text(
+        '{"optimizer": {"type": "AdamW", "params": {"lr": 3e-5, "torch_adam": true}}}'
+    )
+    training = TrainConfig(deepspeed=str(file), validation=0.3, warmup=0)
+    summary = play(
+        policy, model, PROBLEMS, tmp_path / "out", training=training, retrain_steps=1, eval_every=2
+    )
+    assert metrics(tmp_path / "out" / "prm-1")[0]["lr"] == pytest.approx(3e-5)
+    assert summary["rounds"][0]["validation_accuracy"] is not None
 
 
 def test_a_run_with_no_usable_sample_stops(tiny_folder, model, tmp_path):

@@ -1,5 +1,6 @@
 """The model that a PRM's training starts from: a language model, one of our PRMs or a public one."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -18,6 +19,8 @@ from prm.model.loading import context_length, load_language_model, load_skeleton
 from prm.model.reward_model import Head, RewardModel
 from prm_train.config import TrainConfig
 from prm_train.engine import training_dtype
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,16 @@ class Outline:
             spec = read_spec(folder) or ModelSpec(head=config.head or HeadConfig())
         if config.head not in (None, spec.head):
             raise InputError(f"train.head is ({config.head}), but {model} has ({spec.head}).")
+        likelihood = spec.head.kind == "likelihood"
+        unused = {
+            "head.logprob": not likelihood and spec.head.logprob != "sum",
+            "lm_loss_weight": config.lm_loss_weight != 1 and (not likelihood or config.loss == "pairwise"),
+            "lora.alpha or .targets": spec.adapter
+            and config.lora
+            and config.lora.model_fields_set - {"rank"},
+        }
+        for key in filter(unused.get, unused):
+            log.warning("train.%s has no effect with this head, loss or adapter.", key)
         return cls(folder, spec, Encoder(tokenizer, spec.template), skeleton)
 
     def limit(self, config: TrainConfig) -> int:
