@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ADDRESS = "http://127.0.0.1:8000"
 # These take a minute or more, or need a GPU or someone's API. They are parsed here, and run by other tests.
-ONLY_PARSED = re.compile(r"^prm (quickstart|run|serve|selfplay) |\.\.\.|https://|--config qwen")
+ONLY_PARSED = re.compile(r"^prm (quickstart|run|serve|selfplay) |\.\.\.|https://|--config qwen|xstest/")
 BRIEF = {
     "label": ["sampling.max_new_tokens=48", "label.rollouts=2", "label.problems=4", "label.pilot=2"],
     "search": ["sampling.max_new_tokens=48"],
