@@ -118,9 +118,8 @@ def _tagged(text: str, start: int) -> Parsed | None:
             continue
         piece, is_analysis = text[position : tag.start()], tag["name"].lower() == "analysis"
         if _is_answer(tag) or (is_analysis and tag["closes"]):
-            end = (
-                position if _is_answer(tag) and tag["closes"] else tag.end()
-            )  # it may never have been opened
+            never_opened = _is_answer(tag) and tag["closes"]
+            end = position if never_opened else tag.end()
         if end != position:
             pieces.append(piece.removesuffix("]") if is_analysis else piece)
         if end is not None:

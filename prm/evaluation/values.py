@@ -85,7 +85,10 @@ def lock_in(traces: Sequence[Trace], scores: Sequence[Sequence[float] | None] | 
         # A PRM has no score before the first step.
         read.append([row[steps - 1] if row and steps else np.nan for steps in written])
     if not owners:
-        raise InputError("No trace has rollout values and a sibling. Label with label.samples of 2 or more.")
+        raise InputError(
+            "No trace has both a value before its answer and another trace of its prompt. The policy must "
+            "write reasoning steps, and label.samples be 2 or more."
+        )
     tables = np.array(values), np.array(settled), np.array(read)
     moments = [
         _moment(part / PARTS, np.array(owners), np.array(right, float), *(table[:, part] for table in tables))

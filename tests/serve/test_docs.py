@@ -22,7 +22,12 @@ ADDRESS = "http://127.0.0.1:8000"
 # These take a minute or more, or need a GPU or someone's API. They are parsed here, and run by other tests.
 ONLY_PARSED = re.compile(r"^prm (quickstart|run|serve|selfplay) |\.\.\.|https://|--config qwen|xstest/")
 BRIEF = {
-    "label": ["sampling.max_new_tokens=48", "label.rollouts=2", "label.problems=4", "label.pilot=2"],
+    "label": [
+        "sampling={max_new_tokens: 48, split: lines}",
+        "label.rollouts=2",
+        "label.problems=4",
+        "label.pilot=2",
+    ],
     "search": ["sampling.max_new_tokens=48"],
     "train": ["train.max_steps=1"],
     "safety.evaluate": ["sampling.max_new_tokens=8"],
