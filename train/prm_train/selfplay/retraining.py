@@ -127,7 +127,6 @@ class Retrainer:
             out=out,
             seed=self._seed("fit", number),
             overwrite=True,
-            keep_finished=False,
         )
         data = traces + replay + test_traces
         summary = self._crew.do(Trainee.train_prm, checkpoint, data, self._training(checkpoint), job)
