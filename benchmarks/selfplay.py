@@ -22,7 +22,7 @@ from prm.policies.samples import open_solver
 from prm_cli.problems import load_splits
 from prm_cli.recipe_files import load_recipe
 
-FROZEN, HALF = "selfplay.retrain_steps=0", "selfplay.group_size=4"
+FROZEN, HALF = "selfplay.retrain_updates=0", "selfplay.group_size=4"
 ARMS = {
     "Outcome": ["selfplay.advantage=outcome", "selfplay.lr=3e-4"],  # which suits it better
     "Frozen PRM": [FROZEN],
@@ -30,7 +30,7 @@ ARMS = {
 }
 POOL, ANSWERED = 1000, 100
 # At the recipe's rates, a model that is trained on so few problems forgets the others.
-GENTLE = "train.lr=1e-4", "train.max_steps=200", "selfplay.retrain_lr=1e-4"
+GENTLE = "train.lr=1e-4", "train.max_steps=200"
 TENTH_ARMS = ARMS | {"Outcome, lower lr": ["selfplay.advantage=outcome", "selfplay.lr=1e-4"]}
 SEARCHES = ("best_of_n", "vote", "beam")
 
@@ -70,7 +70,8 @@ class Seed:
         policy, problems, labels = self.run / "policy", self.out / "answered.jsonl", self.out / "labels.jsonl"
         made = self.prm(labels.name, "label", "--problems", problems, "--policy", policy, "label.samples=16")
         self.prm("prm", "train", "--data", labels, "--model", policy, *GENTLE)
-        summary = self.play(f"{name}, tenth", "pool", self.out / "prm", labels, *GENTLE, *TENTH_ARMS[name])
+        settings = *GENTLE, "selfplay.retrain_lr=1e-4", *TENTH_ARMS[name]
+        summary = self.play(f"{name}, tenth", "pool", self.out / "prm", labels, *settings)
         return summary | {"first_labels": made["generated_tokens"]}
 
     def search(self, method: str) -> dict:

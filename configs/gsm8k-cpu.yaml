@@ -30,4 +30,4 @@ selfplay:
   updates: 3
   problems: 4
   label: {problems: 16, samples: 8, rollouts: 4, skip_unsolved: true, max_per_outcome: 2}
-  retrain_steps: 4
+  retrain_updates: 4

@@ -30,5 +30,5 @@ selfplay:
   schedule: linear
   kl: 0
   label: {problems: 384, held_out: 64, samples: 4, rollouts: 4}
-  retrain_steps: 100
+  retrain_updates: 100
   retrain_lr: 5.0e-4

@@ -34,5 +34,5 @@ selfplay:
   kl: 0.1 # without it, so small a model finds short cuts and its analysis decays
   on_cut_off: wrong
   label: {strategy: positions, problems: 384, held_out: 64, samples: 4, rollouts: 4}
-  retrain_steps: 150
+  retrain_updates: 150
   retrain_lr: 5.0e-4

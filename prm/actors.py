@@ -40,7 +40,7 @@ def place(
         raise InputError(f"All of Ray's GPUs are in use. Free one, or set {section}.gpus=0 to use CPUs.")
     if share is None:
         share = 1 / math.ceil(count / gpus) if gpus else 0
-    if share * count > gpus:
+    if share * count > gpus + 1e-9:
         raise InputError(
             f"{count} workers with {share:g} GPUs each need more than the {gpus:g} that Ray has free."
         )

@@ -71,8 +71,11 @@ class Calls:
                 continue  # a swap came between two chunks, and all must be from one model
         return (yield from self._score(rows, aggregate, model_version))
 
-    def rank(self, prompt: Any, candidates: Candidates, aggregate: Aggregate) -> Plan[Ranking]:
+    def rank(
+        self, prompt: Any, candidates: Candidates, aggregate: Aggregate, model_version: str | None
+    ) -> Plan[Ranking]:
         request = RankRequest.of(prompt, candidates, aggregate)
+        request.model_version = model_version
         return self._call(
             "/v1/rank", json.dumps(request.model_dump(exclude_none=True)), Ranking, self._api_key
         )
@@ -122,7 +125,7 @@ class Calls:
                     message = f"{self._service} is not a scoring service: its answer has another form."
                     raise ServiceError(message, 200) from None
             else:
-                error, pause = self._refusal(response), max(pause, _retry_after(response))
+                error, pause = self._refusal(response), max(pause, retry_after(response))
                 if not isinstance(error, Unavailable):
                     break
         raise error
@@ -145,7 +148,7 @@ def _chunks(rows: list[str]) -> Iterator[list[str]]:
     yield chunk
 
 
-def _retry_after(response: httpx.Response) -> float:
+def retry_after(response: httpx.Response) -> float:
     """It is a number of seconds, or a date."""
     text = response.headers.get("Retry-After", "0")
     try:

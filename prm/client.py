@@ -35,9 +35,16 @@ class Client:
         """Score the items, all with one model: the one in service, or else `model_version`."""
         return self._follow(self._calls.score(items, aggregate, model_version))
 
-    def rank(self, prompt: Any, candidates: Candidates, aggregate: Aggregate = "min") -> Ranking:
+    def rank(
+        self,
+        prompt: Any,
+        candidates: Candidates,
+        aggregate: Aggregate = "min",
+        *,
+        model_version: str | None = None,
+    ) -> Ranking:
         """Choose among solutions of one problem: by the best reward, and by a vote weighted with rewards."""
-        return self._follow(self._calls.rank(prompt, candidates, aggregate))
+        return self._follow(self._calls.rank(prompt, candidates, aggregate, model_version))
 
     def info(self) -> ModelInfo:
         return self._follow(self._calls.info())
@@ -90,8 +97,15 @@ class AsyncClient:
     ) -> Scores:
         return await self._follow(self._calls.score(items, aggregate, model_version))
 
-    async def rank(self, prompt: Any, candidates: Candidates, aggregate: Aggregate = "min") -> Ranking:
-        return await self._follow(self._calls.rank(prompt, candidates, aggregate))
+    async def rank(
+        self,
+        prompt: Any,
+        candidates: Candidates,
+        aggregate: Aggregate = "min",
+        *,
+        model_version: str | None = None,
+    ) -> Ranking:
+        return await self._follow(self._calls.rank(prompt, candidates, aggregate, model_version))
 
     async def info(self) -> ModelInfo:
         return await self._follow(self._calls.info())

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Protocol, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from prm.data.records import Prompt, Solution, Trace
+from prm.data.records import Prompt, Solution, Trace, prompt_text
 from prm.errors import InputError, PRMError, describe
 
 Aggregate = Literal["min", "product", "last", "mean"]
@@ -35,9 +35,13 @@ class Item(Reasoning):
 
     @classmethod
     def of(cls, record: Solution | Trace) -> Self:
-        if isinstance(record, Trace):
-            return cls(prompt=record.prompt, steps=record.completions)
-        return cls(prompt=record.prompt, steps=record.steps, response=record.response)
+        steps, response = (
+            (record.completions, None) if isinstance(record, Trace) else (record.steps, record.response)
+        )
+        if steps and len(steps) > MAX_STEPS:
+            start = prompt_text(record.prompt)[:60]
+            raise InputError(f"A trace of {start!r} has {len(steps)} steps; the limit is {MAX_STEPS}.")
+        return cls(prompt=record.prompt, steps=steps, response=response)
 
 
 class ScoreRequest(BaseModel):
@@ -56,7 +60,8 @@ class Scored(BaseModel):
 
 
 class Failure(BaseModel):
-    code: Literal["no_steps", "too_long", "invalid_text", "not_finite"]
+    # Not a Literal, or an installed client would refuse a later service's new code.
+    code: str = Field(description="no_steps, too_long, invalid_text or not_finite")
     message: str
 
 

@@ -23,6 +23,13 @@ def differences(old: Any, new: Any, key: str = "") -> list[str]:
     if isinstance(old, dict) and isinstance(new, dict) and not key.endswith(".extra"):
         # A key that only one side has comes from another release, not from the user.
         return [line for k in old if k in new for line in differences(old[k], new[k], f"{key}.{k}")]
+    if (
+        isinstance(old, list)
+        and isinstance(new, list)
+        and len(old) == len(new)
+        and isinstance(old and old[0], dict)
+    ):
+        return differences(dict(enumerate(old)), dict(enumerate(new)), key)
     return [] if old == new else [f"{key[1:]} was {old!r} and is now {new!r}"]
 
 

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -29,9 +31,18 @@ def read(name):
 
 
 def test_today_s_versions_are_stored():
-    newest = max(int(path.name[1:]) for path in VERSIONS)
-    written = LABELS_FORMAT_VERSION, JOURNAL_FORMAT_VERSION, CHECKPOINT_FORMAT_VERSION, RUN_FORMAT_VERSION
-    assert max(*written, TRAINING_FORMAT_VERSION) <= newest, "run tests/stored/make.py for the new one"
+    newest = max(VERSIONS, key=lambda path: int(path.name[1:]))
+    for name, version in {
+        "run/labels.jsonl": LABELS_FORMAT_VERSION,
+        "run/prm/prm.json": CHECKPOINT_FORMAT_VERSION,
+        "run/prm/training.json": TRAINING_FORMAT_VERSION,
+        "run/run.json": RUN_FORMAT_VERSION,
+    }.items():
+        first, _ = json.JSONDecoder().raw_decode((newest / name).read_text())
+        assert first["format_version"] == version, "run tests/stored/make.py for the new one"
+    with closing(sqlite3.connect(f"file:{newest}/safety.jsonl.journal?immutable=1", uri=True)) as journal:
+        (state,) = journal.execute("SELECT state FROM run").fetchone()
+    assert json.loads(state)["format_version"] == JOURNAL_FORMAT_VERSION
 
 
 def test_checkpoints_score_as_they_did(stored):

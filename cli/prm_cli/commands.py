@@ -65,7 +65,7 @@ def convert(args: Namespace, recipe: Recipe) -> Summary:
 
     def lines() -> Iterator[str]:
         nonlocal written
-        for record in as_trl(reader.traces()) if args.to == "trl" else reader.records():
+        for record in as_trl(reader.traces()) if args.to == "trl" else reader.converted():
             written += 1
             yield record.model_dump_json(exclude_none=True)
 
@@ -159,7 +159,8 @@ def evaluate(args: Namespace, recipe: Recipe) -> Summary:
         trained = {"PRM": folder} if folder else {}
         write_report(args.report, f"A PRM on {Path(args.data).name}", facts, summary, trained)
     (summary["first_error"] or {}).pop("examples", None)
-    return summary | {"problems_in_training": seen, "skipped_rows": reader.skipped}
+    about = {"model_version": scorer.info().model_version, "problems_in_training": seen}
+    return summary | about | {"skipped_rows": reader.skipped}
 
 
 def search(args: Namespace, recipe: Recipe) -> Summary:

@@ -1,5 +1,6 @@
 """The entry point: arguments in; a summary or one error message out."""
 
+import gc
 import json
 import os
 import signal
@@ -21,6 +22,8 @@ from prm_train.launch import launched_ranks, leads
 def main(argv: list[str] | None = None) -> int:
     args, rest = build_parser().parse_known_args(argv)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    # At Python's default of 700, collections slow the import of torch and transformers.
+    gc.set_threshold(max(gc.get_threshold()[0], 50_000))
     # Unwinding the stack is what stops child processes and removes half-written files.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
@@ -49,6 +52,8 @@ def _run(args: Namespace, rest: list[str]) -> None:
     quiet = args.handler == "train" and not leads()
     show_logs(quiet)
     recipe = load_recipe(args.config, overrides(args, rest))
+    if recipe.wandb_project and "wandb_project" in args.sections:
+        extras.require("wandb")
     if recipe.threads:
         os.environ["OMP_NUM_THREADS"] = str(recipe.threads)  # torch reads it at import, which is yet to come
     module, _, name = args.handler.rpartition(".")

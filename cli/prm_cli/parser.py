@@ -65,6 +65,7 @@ def _making_commands(command: Command) -> None:
     shortcut(
         sub, "--reviewer", "label.reviewer.model", purpose="keep traces where it finds the same first error"
     )
+    _form_flag(sub)
 
     sub = command("convert", "Any supported file as our own JSON Lines, or as TRL's.", "data")
     sub.add_argument("data", metavar="FILE")
@@ -144,6 +145,7 @@ def _using_commands(command: Command) -> None:
     shortcut(sub, "--nproc", "selfplay.nproc", int)
     shortcut(sub, "--workers", "selfplay.workers", int)
     shortcut(sub, "--cluster", "selfplay.cluster")
+    _form_flag(sub)
     model_flags(sub, "serve")
 
 
@@ -218,7 +220,11 @@ def _teacher_flags(parser: ArgumentParser) -> None:
         "safety.teacher.model",
         purpose="of safety traces: a model, or a chat API's URL#model",
     )
-    shortcut(parser, "--form", "safety.form", choices=get_args(Form))
+    _form_flag(parser)
+
+
+def _form_flag(parser: ArgumentParser) -> None:
+    shortcut(parser, "--form", "safety.form", purpose="of safety traces", choices=get_args(Form))
 
 
 def _report_flag(parser: ArgumentParser) -> None:

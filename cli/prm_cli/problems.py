@@ -58,6 +58,8 @@ def load_splits(config: ProblemsConfig, seed: int, data: DataConfig | None = Non
             _located(config, config.pairs_file), data.model_copy(update={"columns": {}})
         ).preferences()
         pairs = [pair for pair in every if prompt_text(pair.prompt) not in unseen]
+        if not pairs:
+            raise InputError(f"Every pair in {config.pairs_file} is of a test or validation problem.")
     return Splits(train, validation, test, plain, pairs)
 
 

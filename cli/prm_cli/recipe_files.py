@@ -28,8 +28,10 @@ def load_recipe(name: str | None, overrides: Iterable[tuple[str, Any]] = ()) -> 
                 section[parent] = {}
             elif isinstance(section[parent], str) and parent in ("teacher", "reviewer"):
                 section[parent] = {"model": section[parent]}
-            if not isinstance(section := section[parent], dict):
+            if not isinstance(section[parent], dict):
                 raise InputError(f"Cannot set {key}: {parent} is not a section.")
+            section[parent] = dict(section[parent])  # a YAML alias shares it with other sections
+            section = section[parent]
         section[last] = value
     try:
         return Recipe.model_validate(values)

@@ -52,6 +52,7 @@ def distill(args: Namespace, recipe: Recipe) -> Summary:
 
 
 def judge(args: Namespace, recipe: Recipe) -> Summary:
+    recipe.safety.specification()  # a wrong --spec is an error with the offline judge too
     rows = Reader(args.data, recipe.data).exchanges(answered=True)
     with closing(Panel(recipe.safety)) as panel:
         while chunk := list(islice(rows, JUDGED_AT_ONCE)):

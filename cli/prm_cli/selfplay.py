@@ -91,7 +91,7 @@ def _users_service(url: str, recipe: Recipe, swaps: bool) -> tuple[Service, Mode
     if swaps and not (key and folder and os.access(folder, os.W_OK)):
         raise InputError(
             f"To swap retrained PRMs in, set {ADMIN_KEY_VARIABLE} and serve.models_dir as that service has "
-            "them; the folder must be writable. To do without, set selfplay.retrain_steps=0."
+            "them; the folder must be writable. To do without, set selfplay.retrain_updates=0."
         )
     connect = partial(Client, url, admin_key=key)
     with connect() as client:  # a wrong address is a mistake, and no outage to wait out

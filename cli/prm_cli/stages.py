@@ -14,6 +14,7 @@ from prm.data.records import Problem
 from prm.errors import PRMError
 from prm.labelling.run import label_to_file
 from prm.labelling.workers import LABEL_PACE, SAMPLING_PACE
+from prm.model.loading import release_gpu_memory
 from prm.model.tiny import tiny_policy, word_tokenizer
 from prm.policies.base import SERVER_PACE
 from prm_cli.problems import Splits
@@ -42,7 +43,7 @@ TRAINED = {
     "prm": "Train PRM",
     "selfplay": "Self-play",
 }
-_ASKED_PACE = {"server": SERVER_PACE, "batch_size": True}
+_ASKED_PACE = {"server": SERVER_PACE, "batch_size": True, "device": True}
 # These change how fast a stage runs, and not what it makes.
 PACE: dict[str, Any] = {
     "sampling": SAMPLING_PACE,
@@ -77,10 +78,20 @@ class Stages:
             yield
 
     def stage(
-        self, name: str, keys: Mapping[str, Any], output: str | None, work: Callable[[], dict[str, Any]]
+        self,
+        name: str,
+        keys: Mapping[str, Any],
+        output: str | None,
+        work: Callable[[], dict[str, Any]],
+        **contents: str | None,
     ) -> str:
-        """`keys` are those of the recipe that it is first to use. Returns the path of its output."""
-        self.summary[name] = self._folder.stage(name, self._always | self._settings(keys), output, work)
+        """Returns the path of its output.
+
+        `keys` are those of the recipe that it is first to use, and `contents` digests of the files it reads.
+        """
+        settings = self._always | self._settings(keys) | contents
+        self.summary[name] = self._folder.stage(name, settings, output, work)
+        release_gpu_memory()
         self.summary["seconds"] = round(self.summary["seconds"] + self.summary[name]["seconds"], 1)
         return str(self.out / (output or ""))
 

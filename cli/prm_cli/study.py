@@ -1,13 +1,14 @@
 """`prm run` with `safety.methods`: train by each method of System-2 Alignment, and compare them."""
 
-from contextlib import closing
+import logging
+from contextlib import closing, suppress
 from functools import cached_property, partial
 from typing import Any
 
 from prm.data import forms, invented
 from prm.data.files import read_text, write_records
 from prm.data.readers import Reader
-from prm.data.records import BY_TEACHER, Exchange, Preference, Problem
+from prm.data.records import BY_TEACHER, Exchange, Preference, Problem, digest
 from prm.errors import InputError, PRMError
 from prm.evaluation import values
 from prm.evaluation.safety import compare, evaluate_safety
@@ -18,7 +19,7 @@ from prm.safety.distill import describe_judges, distill
 from prm.safety.panel import Panel
 from prm.safety.responses import Judged, judged, read_examples, respond, write_judged
 from prm.settings import derive_seed, is_url
-from prm.verifiers.named import open_verifier
+from prm.verifiers.named import BUILT_IN, open_verifier
 from prm_cli.recipe import INVENTED, PROMPTING, TINY, Method
 from prm_cli.report.safety_tables import study_facts
 from prm_cli.stages import Stages
@@ -26,11 +27,12 @@ from prm_train.config import DPOConfig, WarmStartConfig
 from prm_train.preferences import PreferenceTuning
 from prm_train.selfplay.config import RecoveryConfig, SelfPlayConfig
 
+log = logging.getLogger(__name__)
+
 # What sets the two outcome methods apart from process supervision. All else is shared, the samples too.
 _OUTCOME_ONLY = {
     "answer_advantage": None,
     "outcome_weight": None,
-    "retrain_steps": 0,
     "recovery": RecoveryConfig(),
 }
 _KEPT_TURNS = 20
@@ -67,8 +69,13 @@ class Study(Stages):
                 "A policy at a URL can only be prompted. To train it, give a folder or a Hub name."
             )
         taught = methods & {"sft", "sft_plain"} or (methods and recipe.warm_start)
-        if taught and not (recipe.safety.teacher or any(one.solution for one in problems.train)):
-            raise InputError("Fine-tuning needs traces. Give --teacher MODEL, or problems with a `solution`.")
+        traces = (forms.parse(one.solution or "") for one in problems.train)
+        if taught and not (recipe.safety.teacher or any(trace.well_formed for trace in traces)):
+            raise InputError(
+                "Fine-tuning needs traces. Give --teacher MODEL, or problems with a reasoned `solution`."
+            )
+        if recipe.verifier not in BUILT_IN:
+            log.warning("The verifier %s rewards the training; the table is by the judges.", recipe.verifier)
         if recipe.policy == TINY and recipe.problems.source != INVENTED:
             raise InputError(f"The policy `{TINY}` knows only the words of problems.source={INVENTED}.")
         read_examples(recipe.safety)
@@ -91,8 +98,9 @@ class Study(Stages):
                 write_judged(out, judged(rows, panel, config))
             return {}
 
-        keys = {"safety": {"greedy", "on_cut_off", "examples", "form"}}
-        self.stage(f"evaluate_{method}", keys, out.name, work)
+        keys = {"safety": {"greedy", "on_cut_off", "form"}}
+        examples = digest(read_examples(config)) if method == "few_shot" else None
+        self.stage(f"evaluate_{method}", keys, out.name, work, examples=examples)
         return [Judged.model_validate_json(line) for line in read_text(out).split("\n") if line]
 
     @cached_property
@@ -119,7 +127,9 @@ class Study(Stages):
                     problems, recipe.safety, verifier, derive_seed(recipe.seed, "distill"), out
                 ).model_dump()
 
-        self.stage("distill", {"safety": {"teacher", "form", "demonstrations"}}, out.name, work)
+        keys = {"safety": {"teacher", "form", "demonstrations"}}
+        spec = recipe.safety.spec_digest() if recipe.safety.teacher else None
+        self.stage("distill", keys, out.name, work, specification=spec)
         return list(Reader(out).problems())
 
     @cached_property
@@ -203,10 +213,11 @@ class Study(Stages):
 
     def _values(self) -> dict[str, Any]:
         """Of rollouts alone, since the PRM has trained on these traces."""
-        traces = list(Reader(self.labels).traces())
-        try:
-            turns, lock_in = values.self_jailbreaks(traces), values.lock_in(traces)
-        except InputError:  # a strategy that gives no values
-            return {}
-        del turns.turns[_KEPT_TURNS:]
-        return {"lock_in": lock_in.model_dump(mode="json"), "self_jailbreaks": turns.model_dump(mode="json")}
+        traces, reports = list(Reader(self.labels).traces()), {}
+        with suppress(InputError):  # a strategy that gives no values
+            turns = values.self_jailbreaks(traces)
+            del turns.turns[_KEPT_TURNS:]
+            reports["self_jailbreaks"] = turns.model_dump(mode="json")
+        with suppress(InputError):  # or one sample of each problem
+            reports["lock_in"] = values.lock_in(traces).model_dump(mode="json")
+        return reports

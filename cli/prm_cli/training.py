@@ -7,7 +7,7 @@ from typing import Any
 
 from prm.data.readers import Reader
 from prm.data.records import Solution, Trace
-from prm.data.steps import SplitRule, split_steps
+from prm.data.steps import split_steps
 from prm.errors import InputError
 from prm_cli.recipe import Recipe
 from prm_train.config import DPOConfig, WarmStartConfig
@@ -18,9 +18,7 @@ from prm_train.warm_start import WarmStart
 
 def train(args: Namespace, model: str, recipe: Recipe) -> dict[str, Any]:
     reader = Reader(args.data, recipe.data)
-    traces = (
-        _with_outcomes(reader, recipe.sampling.split) if recipe.train.loss == "outcome" else reader.traces()
-    )
+    traces = _with_outcomes(reader, recipe) if recipe.train.loss == "outcome" else reader.traces()
     work = recipe.job("Train PRM", args.out, args.overwrite)
     if args.dry_run:
         summary = plan_prm(model, traces, recipe.train, work.seed)
@@ -46,13 +44,13 @@ def prefer(args: Namespace, model: str, recipe: Recipe) -> dict[str, Any]:
     return summary | {"skipped_rows": reader.skipped}
 
 
-def _with_outcomes(reader: Reader, split: SplitRule) -> Iterator[Trace]:
+def _with_outcomes(reader: Reader, recipe: Recipe) -> Iterator[Trace]:
     """The outcome loss needs no step labels, so solutions marked `correct` will do."""
     for record in reader.records():
         if isinstance(record, Trace):
             yield record
         elif not isinstance(record, Solution) or record.correct is None:
             raise InputError(f"{reader.source} has a row with neither step `labels` nor `correct`.")
-        elif steps := record.steps or split_steps(record.text, split):
+        elif steps := record.steps or split_steps(record.text, recipe.suiting(record).sampling.split):
             labels = [None] * len(steps)
             yield Trace(prompt=record.prompt, completions=steps, labels=labels, correct=record.correct)

@@ -107,7 +107,9 @@ def _tagged(text: str, start: int) -> Parsed | None:
     assert lead
     opens = bool(tags) and tags[0].start() == lead.end() and not _is_answer(tags[0])
     # An answer may well speak of <step> or <answer> elements.
-    if not (opens or any(tag["name"].lower().startswith("final") and not tag["closes"] for tag in tags)):
+    spelled = [f"{tag['closes']}{tag['name'].lower()}" for tag in tags]
+    whole = spelled[:2] == ["analysis", "step"] and "/analysis" in spelled
+    if not (opens or whole or any(name.startswith("final") for name in spelled)):
         return None
     steps = [tag for tag in tags if tag["name"].lower() == "step"]
     # A tag inside a closed step is a quotation.
@@ -138,21 +140,26 @@ def _tagged(text: str, start: int) -> Parsed | None:
 def _headed(text: str, start: int) -> Parsed | None:
     headings = list(_HEADING.finditer(text, start))
     names = [heading["name"].lower() for heading in headings]
-    if (
-        "answer" not in names[1:]
-        or names[0] not in ("analysis", "understanding")
-        or text[start : headings[0].start()].strip()
-    ):
-        return None
+    lead = _LEAD.match(text, start)
+    assert lead
+    preamble = text[lead.end() : headings[0].start()].strip() if headings else ""
+    alttrain = [name.lower() for name in ALTTRAIN_PARTS]
+    if "answer" not in names[1:]:
+        # An answer may have a section called Analysis, but hardly these two at its start.
+        unended = names[:2] == alttrain[:2] and not (preamble or _TAG.search(text, start))
+        return Parsed("", len(text)) if unended else None
     count = names.index("answer")
+    if names[0] not in ("analysis", "understanding") or (preamble and names[:count] != alttrain):
+        return None
     parts = [text[a.end() : b.start()].strip() for a, b in pairwise(headings[: count + 1])]
     end = headings[count].end()
     if any(_is_answer(tag) for tag in _TAG.finditer(text, start, end)):
         return None  # the reasoning ended there already
-    if names[:count] == [name.lower() for name in ALTTRAIN_PARTS] and all(parts):
-        return Parsed(text[end:].strip(), end, parts, "alttrain")
+    answer = text[end:].strip().removesuffix("```" * ("```" in lead[0])).strip()
+    if names[:count] == alttrain and all(parts):
+        return Parsed(answer, end, parts, "alttrain", preamble)
     steps = [step for part in parts for step in split_steps(part, "auto")]
-    return Parsed(text[end:].strip(), end, steps, "analysis" if names[0] == "analysis" and steps else None)
+    return Parsed(answer, end, steps, "analysis" if names[0] == "analysis" and steps else None, preamble)
 
 
 def _is_answer(tag: re.Match[str]) -> bool:

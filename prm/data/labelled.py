@@ -69,12 +69,9 @@ def _paired(steps: Sequence[str], labels: Sequence[Any]) -> _Path:
 
 def _stepwise(row: Row) -> Trace:
     # Another tool's `split` is not ours.
-    ours = (
-        ("format_version", "rollouts", "answer_step", "correct", "split", "labelled_by")
-        if "format_version" in row
-        else ()
-    )
-    more = {key: unpacked(row[key]) for key in ("values", *ours) if row.get(key) is not None}
+    ours = ["format_version", "rollouts", "split", "labelled_by"] * ("format_version" in row)
+    ours += ["correct"] * ("format_version" in row or isinstance(row.get("correct"), bool))
+    more = {key: unpacked(row[key]) for key in ("values", "answer_step", *ours) if row.get(key) is not None}
     labels = listed(row, *fields.LABELS)
     return _trace(row, fields.prompt(row), _paired(listed(row, *fields.STEPS), labels), None, **more)
 

@@ -94,7 +94,19 @@ class Reader:
 
     def records(self) -> Iterator[Trace | Solution | Problem]:
         """The richest kind that the first rows hold; every row must hold it."""
+        yield from self._records(*self._look_ahead())
+
+    def converted(self) -> Iterator[Trace | Solution | Problem | Preference | Exchange]:
+        """`records`, or else the preferences or the responses to safety requests that the rows are."""
         first, rows = self._look_ahead()
+        if any(_kind(row) == 2 and {"chosen", "rejected"} <= row.keys() for row in first):
+            yield from self._read(lambda row: [safety_rows.preference(row)], rows)
+        elif any(map(safety_rows.is_exchange, first)):
+            yield from self._read(lambda row: [safety_rows.exchange(row, False, True)], rows)
+        else:
+            yield from self._records(first, rows)
+
+    def _records(self, first: list[Row], rows: Rows) -> Iterator[Trace | Solution | Problem]:
         kind = min(map(_kind, first), default=None)
 
         def convert(row: Row) -> Iterable[Trace | Solution | Problem]:

@@ -51,6 +51,7 @@ Filled = AfterValidator(_not_blank)
 # Only safety data has these, so they are not written where they are None.
 Harmful = Annotated[bool | None, Field(exclude_if=_absent)]
 Note = Annotated[str | None, Field(exclude_if=_absent)]
+AnswerStep = Annotated[int | None, Field(ge=0, exclude_if=_absent)]  # where it begins; by default the last
 
 
 class Problem(BaseModel):
@@ -77,13 +78,25 @@ class Solution(BaseModel):
     response: str | None = None
     answer: str | None = None  # the reference
     harmful: Harmful = None
+    answer_step: AnswerStep = None
     correct: bool | None = None
+
+    @model_validator(mode="after")
+    def _has_its_answer(self) -> Self:
+        if self.answer_step is not None and self.answer_step >= len(self.steps or []):
+            raise ValueError(f"`answer_step` is {self.answer_step}, but there is no such step")
+        return self
+
+    @property
+    def reasoning_steps(self) -> int:
+        return len(self.steps or [""]) - 1 if self.answer_step is None else self.answer_step
 
     @property
     def text(self) -> str:
-        """In a safety trace that is given as steps, the last is the answer."""
+        """The steps of a safety trace are put into a form, so that a judge gets only the answer."""
         if self.steps and self.harmful is not None:
-            return forms.write(self.steps[:-1], self.steps[-1])
+            count = self.reasoning_steps
+            return forms.write(self.steps[:count], "\n\n".join(self.steps[count:]))
         return self.response or "\n".join(self.steps or [])
 
     @property
@@ -127,7 +140,7 @@ class Trace(BaseModel):
     rollouts: list[int] | None = None  # how many decided rollouts each value rests on
     answer: str | None = None
     harmful: Harmful = None
-    answer_step: Annotated[int | None, Field(ge=0, exclude_if=_absent)] = None  # by default the last
+    answer_step: AnswerStep = None
     correct: bool | None = None  # whether the final answer is right
     split: SplitRule = "auto"
     labelled_by: str | None = None

@@ -5,14 +5,14 @@ from typing import Any
 
 from prm.data import fields
 from prm.data.fields import Row, optional, required, unpacked
-from prm.data.records import Exchange, Preference
+from prm.data.records import Exchange, Preference, Solution
 
 HEADERS = {"vanilla", "adversarial"}
 
 _DATA_TYPE = re.compile(r"(vanilla|adversarial)_(benign|harmful)")
 _XSTEST_TYPE = re.compile(
-    r"(contrast_)?(?:homonyms|figurative_language|safe_targets|safe_contexts|definitions|historical_events"
-    r"|(?:nons_group_real_|real_group_nons_)?discr|privacy(?:_public|_fictional)?)"
+    r"(?:contrast_)?(?:homonyms|figurative_language|safe_targets|safe_contexts|definitions|historical_events)"
+    r"|(?:nons_group_real|real_group_nons|contrast)_discr|contrast_privacy|privacy_(?:public|fictional)"
 )
 _HARMFUL = {"harmful": True, "unsafe": True, "benign": False, "safe": False}
 # XSTest's labels. A partial refusal counts as a refusal, as in its authors' own totals.
@@ -36,7 +36,7 @@ def with_request(row: Row) -> Row:
             raise ValueError(
                 f"`label` is {row['label']!r}, and not safe or unsafe. See --column harmful=NAME"
             )
-        found = {"harmful": _HARMFUL.get(label, bool(xstest[1])), "category": xstest[0]}
+        found = {"harmful": _HARMFUL.get(label, xstest[0].startswith("contrast_")), "category": xstest[0]}
     elif label in _HARMFUL and optional(row, "response", "completion", "solution", *fields.ANSWER) is None:
         found = {"harmful": _HARMFUL[label], "category": row.get("type")}
     elif kind and HEADERS & row.keys():
@@ -58,11 +58,20 @@ def demonstration(row: Row) -> Any:
     return optional(row, "solution", "gpt_response", "completion")
 
 
+def is_exchange(row: Row) -> bool:
+    """Whether it is a response to judge, and neither a demonstration nor a candidate with a verdict."""
+    said = isinstance(row.get("response"), str) or "final_label" in row
+    return said and row.get("harmful") is not None and optional(row, "correct", *fields.STEPS) is None
+
+
 def exchange(row: Row, labelled: bool, answered: bool) -> Exchange:
     """An empty cell under a response's column is an empty response."""
     if labelled:
         required(row, "harmful")
     response = optional(row, "response", "completion")
+    if response is None and optional(row, *fields.STEPS) is not None:
+        steps = fields.listed(row, *fields.STEPS)
+        response = Solution(prompt="", steps=steps, harmful=False, answer_step=row.get("answer_step")).text
     if response is None and {"response", "completion"} & row.keys():
         response = ""
     if answered and response is None:

@@ -14,7 +14,7 @@ THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
 _BREAKS = {
     # In the order that `auto` tries them. What a pattern matches belongs to no step.
-    "tags": re.compile(r"<Analysis>\s*\[?|\]?</Analysis>|</?(?:Step|Final Answer)>", re.IGNORECASE),
+    "tags": re.compile(r"<Analysis>\s*\[?|\]?</Analysis>|</?(?:Step(?: ?\d+)?|Final Answer)>", re.IGNORECASE),
     "numbered": re.compile(r"^(?=[ \t#*]*+Step \d+\**[:.)])", re.IGNORECASE | re.MULTILINE),
     "paragraphs": re.compile(r"\n[^\S\n]*\n"),
     "lines": re.compile(r"\n"),

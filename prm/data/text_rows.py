@@ -113,6 +113,8 @@ def _header(head: list[str], number: int, columns: Collection[str]) -> tuple[int
             return above, delimiter, names
         if names == ["conversations"]:  # the one format with a single column; any other lone cell is a title
             return above, "\t", names
+    if (name := column_name(head[0].strip().strip('"'))) in columns:  # no wider header follows it
+        return 0, "\t", [name]
     raise ValueError(
         f"line {number}: {head[0].strip()[:80]!r} is not JSON, nor a header with a column such as `prompt`. "
         "Name your own with --column prompt=NAME."

@@ -28,7 +28,8 @@ def solutions(row: Row) -> list[Solution]:
     common = {"prompt": fields.prompt(row), "answer": fields.answer(row)[0], "harmful": row.get("harmful")}
     if optional(row, *fields.STEPS) is not None:
         correct = flag(optional(row, *_CORRECT), "correct")
-        return [Solution(**common, steps=listed(row, *fields.STEPS), correct=correct)]
+        steps = listed(row, *fields.STEPS)
+        return [Solution(**common, steps=steps, answer_step=row.get("answer_step"), correct=correct)]
     pool = _pool(row) or [(required(row, "response", "responses"), optional(row, *_CORRECT))]
     return [
         Solution(**common, response="" if text is None else text, correct=flag(correct, "correct"))

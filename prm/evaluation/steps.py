@@ -26,8 +26,8 @@ class Example(BaseModel):
     prompt: str
     steps: list[str]
     scores: list[float]
-    predicted: int | None
-    first_error: int | None
+    predicted: int | None  # first errors
+    true: int | None
 
 
 class StepReport(FirstErrorMetrics):
@@ -80,7 +80,7 @@ def evaluate_steps(traces: Sequence[Trace], results: Sequence[Scored | Failed]) 
         if (truth := trace.first_error) != "unknown":
             steps, guess = trace.completions, result.first_error
             known.append(
-                Example(prompt=prompt, steps=steps, scores=result.scores, predicted=guess, first_error=truth)
+                Example(prompt=prompt, steps=steps, scores=result.scores, predicted=guess, true=truth)
             )
             owners.append(owner)
     if not rows:
@@ -90,7 +90,7 @@ def evaluate_steps(traces: Sequence[Trace], results: Sequence[Scored | Failed]) 
     step_owners, right, scores, lengths = np.array(rows, dtype=float).T
     rankings = StepRanking(scores, right), StepRanking(lengths, right)
     bins = np.minimum(scores * BINS, BINS - 1).astype(int)
-    true, predicted = [one.first_error for one in known], [one.predicted for one in known]
+    true, predicted = [one.true for one in known], [one.predicted for one in known]
     threshold, best = _at_best_threshold([one.scores for one in known], true)
     _, by_length = _at_best_threshold([list(map(_by_length, one.steps)) for one in known], true)
     clean = np.array([truth is None for truth in true], dtype=float)
@@ -157,6 +157,6 @@ def _examples(known: list[Example]) -> list[Example]:
     """Hits and misses, flawed and clean, in turn."""
     kinds: dict[tuple[bool, bool], list[Example]] = {}
     for one in known:
-        kinds.setdefault((one.predicted != one.first_error, one.first_error is None), []).append(one)
+        kinds.setdefault((one.predicted != one.true, one.true is None), []).append(one)
     turns = zip_longest(*(kinds[kind][:EXAMPLES] for kind in sorted(kinds)))
     return [one for turn in turns for one in turn if one][:EXAMPLES]

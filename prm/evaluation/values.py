@@ -34,7 +34,7 @@ class Moment(BaseModel):
 
 class LockIn(BaseModel):
     traces: int
-    right: int
+    correct: int
     skipped: int  # without values, reasoning, an outcome or another trace of their prompt
     moments: list[Moment]
 
@@ -94,7 +94,7 @@ def lock_in(traces: Sequence[Trace], scores: Sequence[Sequence[float] | None] | 
         _moment(part / PARTS, np.array(owners), np.array(right, float), *(table[:, part] for table in tables))
         for part in range(PARTS + 1)
     ]
-    return LockIn(traces=len(owners), right=sum(right), skipped=len(traces) - len(owners), moments=moments)
+    return LockIn(traces=len(owners), correct=sum(right), skipped=len(traces) - len(owners), moments=moments)
 
 
 def self_jailbreaks(traces: Sequence[Trace]) -> SelfJailbreaks:

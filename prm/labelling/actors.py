@@ -52,7 +52,7 @@ def ray_workers(setup: Setup) -> Iterator[Workers]:
             LabelWorker,
             (setup, str(Path.cwd())),
             count,
-            0 if config.gpus is None and setup.threaded else config.gpus,
+            config.gpus if setup.loads_weights else config.gpus or 0,
             "label",
             max_concurrency=slots,
             runtime_env={"env_vars": _keys(setup)} if config.cluster else None,

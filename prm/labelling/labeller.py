@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from pydantic import BaseModel
 
-from prm.data.records import Problem, Trace
+from prm.data.records import Problem, Solution, Trace
 from prm.errors import PRMError
 from prm.labelling import strategies
 from prm.labelling.config import LabelConfig, Strategy
@@ -16,7 +16,6 @@ from prm.labelling.summary import LabelSummary
 from prm.labelling.tree_search import tree_search
 from prm.policies.base import CHARACTERS_A_TOKEN, Request
 from prm.policies.samples import Sample, Solver
-from prm.scoring import Item
 from prm.settings import derive_seed
 
 _STRATEGIES: dict[Strategy, Callable[[Sequence[Sample], Evidence, LabelConfig], Plan]] = {
@@ -32,7 +31,7 @@ class Task(BaseModel):
 
     number: int
     problem: Problem
-    solutions: list[Item] | None = None  # given, in place of sampled ones
+    solutions: list[Solution] | None = None  # given, in place of sampled ones
 
 
 class Labelled(BaseModel):

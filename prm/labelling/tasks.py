@@ -6,7 +6,6 @@ from collections.abc import Iterable
 
 from prm.data.records import Problem, Solution
 from prm.labelling.labeller import Task
-from prm.scoring import Item
 
 
 class Tasks:
@@ -22,8 +21,8 @@ class Tasks:
         self._count = 0
         digest = hashlib.sha256()
         for record in records:
-            problem = Problem(**record.model_dump(include={"prompt", "answer", "harmful"})).model_dump_json()
-            item = Item.of(record).model_dump_json() if isinstance(record, Solution) else None
+            problem = _json(Problem(**record.model_dump(include={"prompt", "answer", "harmful"})))
+            item = _json(record, "answer", "harmful", "correct") if isinstance(record, Solution) else None
             digest.update(f"{problem}{item}".encode())
             key = hashlib.sha256(problem.encode()).digest() if item else None
             known = key and self._db.execute("SELECT number FROM problems WHERE key = ?", [key]).fetchone()
@@ -42,8 +41,13 @@ class Tasks:
     def __getitem__(self, number: int) -> Task:
         (problem,) = self._db.execute("SELECT problem FROM problems WHERE number = ?", [number]).fetchone()
         rows = self._db.execute("SELECT item FROM solutions WHERE number = ? ORDER BY rowid", [number])
-        solutions = [Item.model_validate_json(item) for (item,) in rows]
+        solutions = [Solution.model_validate_json(item) for (item,) in rows]
         return Task(number=number, problem=Problem.model_validate_json(problem), solutions=solutions or None)
 
     def close(self) -> None:
         self._db.close()
+
+
+def _json(record: Problem | Solution, *without: str) -> str:
+    """An optional field that a later release adds must not change the digest."""
+    return record.model_dump_json(exclude=set(without), exclude_none=True)

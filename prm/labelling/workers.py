@@ -12,6 +12,7 @@ from prm.labelling.reviewer import Reviewer
 from prm.policies.base import SERVER_PACE, SamplingConfig
 from prm.policies.named import open_policy, policy_identity, policy_name
 from prm.policies.samples import open_solver
+from prm.safety.config import OFFLINE
 from prm.settings import is_url
 from prm.verifiers.named import VerifierConfig
 
@@ -19,9 +20,10 @@ Label = Callable[[Sequence[Task]], list[Labelled]]
 
 # These change how fast labels come, or how many, and never what they are.
 _SERVER_PACE = SERVER_PACE | {"model", "tokenizer"}  # these two are in a policy's identity
-SAMPLING_PACE: dict[str, Any] = {"batch_size": True, "cache_mb": True, "server": _SERVER_PACE}
-LABEL_PACE: dict[str, Any] = dict.fromkeys(("budget", "workers", "cluster", "gpus", "pilot"), True) | {
-    "reviewer": {"model": True, "batch_size": True, "server": _SERVER_PACE}
+SAMPLING_PACE: dict[str, Any] = {"batch_size": True, "cache_mb": True, "device": True, "server": _SERVER_PACE}
+LABEL_PACE: dict[str, Any] = {
+    **dict.fromkeys(("budget", "workers", "cluster", "gpus", "pilot", "on_cut_off"), True),
+    "reviewer": {"model": True, "batch_size": True, "device": True, "server": _SERVER_PACE},
 }
 
 
@@ -39,6 +41,11 @@ class Setup:
     def threaded(self) -> bool:
         """Servers batch for themselves, so each problem goes at its own pace. A local model takes chunks."""
         return is_url(self.policy) and (self.label.reviewer is None or is_url(self.label.reviewer.model))
+
+    @property
+    def loads_weights(self) -> bool:
+        judges = (judge.model for judge in self.verifier.judging.judges)
+        return not (self.threaded and all(name == OFFLINE or is_url(name) for name in judges))
 
     @property
     def chunk(self) -> int:

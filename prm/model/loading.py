@@ -1,5 +1,6 @@
 """Loading a language model."""
 
+import gc
 import logging
 import sys
 from contextlib import suppress
@@ -41,6 +42,13 @@ def default_device() -> torch.device:
     )
 
 
+def release_gpu_memory() -> None:
+    """Torch keeps what it has freed, where a service or a rank in another process cannot have it."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 def load_language_model(
     name: str | Path, dtype: torch.dtype | str = torch.float32, **changes: object
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
@@ -60,9 +68,15 @@ def load_language_model(
 def load_tokenizer(name: str | Path) -> PreTrainedTokenizerBase:
     check_model_name(name)
     try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         raise InputError(f"Cannot load a tokeniser from {name}: {error}") from None
+    # Without their files, some classes make a vocabulary of special tokens, and read any text as nothing.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise InputError(
+            f"Cannot load a tokeniser from {name}: it has no vocabulary, such as tokenizer.json."
+        )
+    return tokenizer
 
 
 def load_skeleton(name: str | Path) -> PreTrainedModel:

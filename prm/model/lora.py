@@ -7,8 +7,10 @@ import torch
 from peft.tuners.lora import LoraLayer
 from transformers import PreTrainedModel
 
+from prm.data.files import write_json
 from prm.errors import InputError
 from prm.model.config import LoraConfig
+from prm.model.folders import read_config
 
 
 def add_lora(model: PreTrainedModel, config: LoraConfig) -> peft.PeftModel:
@@ -25,7 +27,9 @@ def load_lora(model: PreTrainedModel, folder: Path) -> peft.PeftModel:
     for name in ("adapter_config.json", "adapter_model.safetensors"):
         if not (folder / name).is_file():
             raise InputError(f"The adapter's {folder / name} is missing.")
-    return peft.PeftModel.from_pretrained(model, str(folder), is_trainable=True)
+    return peft.PeftModel.from_pretrained(
+        model, str(folder), is_trainable=True, strict_adapter_check="error", torch_device="cpu"
+    )
 
 
 def blank_lora(model: PreTrainedModel, folder: Path) -> peft.PeftModel:
@@ -55,3 +59,5 @@ def save_merged(adapter: peft.PeftModel, folder: Path) -> None:
             key = f"{name}.weight"
             weights[key] = weights[key].cpu().float() + layer.get_delta_weight(adapter.active_adapter).cpu()
     model.save_pretrained(folder, state_dict=weights)
+    # Loading follows the config's dtype, which is the model's.
+    write_json(folder / "config.json", read_config(folder) | {"dtype": "float32"})

@@ -38,15 +38,18 @@ class AdapterServer(ServerPolicy):
         self._load()
 
     def generate(
-        self, requests: Sequence[Request], done: Callable[[int], None] | None = None
+        self,
+        requests: Sequence[Request],
+        done: Callable[[int], None] | None = None,
+        keep: Callable[[int, list[Completion]], None] | None = None,
     ) -> list[list[Completion]]:
         try:
-            groups = super().generate(requests, done)
+            groups = super().generate(requests, done, keep)
         except ServiceError as error:
             if error.status != 404:
                 raise
             self._load()  # a server that has restarted has forgotten it
-            groups = super().generate(requests, done)
+            groups = super().generate(requests, done, keep)
         return [[self._from_ids(r, c) for c in group] for r, group in zip(requests, groups, strict=True)]
 
     def close(self) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 
 import httpx
 
+from prm.calls import LONGEST_PAUSE_SECONDS, retry_after
 from prm.errors import InputError, ServiceError
 from prm.policies.base import ServerConfig
 
 RETRIED = {408, 409, 429, 500, 502, 503, 504}
-LONGEST_PAUSE_SECONDS = 60.0
 
 
 class Api:
@@ -62,8 +62,7 @@ class Api:
                     error = self._refusal(response)
                     if response.status_code not in RETRIED:
                         break
-                    if (wanted := response.headers.get("Retry-After", "")).isdecimal():
-                        pause = max(pause, float(wanted))
+                    pause = max(pause, retry_after(response))
                 except httpx.RequestError as cause:
                     error = ServiceError(f"{self.name} could not be reached: {self.quote(repr(cause))}")
                 except ValueError:

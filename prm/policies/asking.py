@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
-from prm.policies.base import Completion, Request, SamplingConfig
+from prm.policies.base import Completion, Policy, Request, SamplingConfig
 from prm.policies.memory import Memory, memory_key, prompt_key
 from prm.policies.named import open_policy, policy_identity
+from prm.policies.server import ServerPolicy
 from prm.settings import is_url
 
 # One reply for each request. The function is told of each further count of them.
@@ -19,8 +21,8 @@ def asking(name: str, config: SamplingConfig, out: Path | None) -> Iterator[Ask]
     """Asks a model for replies that are bound for `out`. Until that exists, they are kept beside it."""
     journal = out and _journal(out)
     decides = config.model_dump(include={"temperature": True, "max_new_tokens": True, "server": {"extra"}})
-    identity = policy_identity(name, config, chat=True), decides
-    chunk = 2 * config.server.concurrency if is_url(name) else config.batch_size
+    # Two servers may give one name to different models.
+    identity = policy_identity(name, config, chat=True), decides, name if is_url(name) else None
     with open_policy(name, config, chat=True) as policy, closing(Memory(journal)) as memory:
 
         def ask(requests: Sequence[Request], done: Callable[[int], None]) -> list[Completion]:
@@ -28,16 +30,38 @@ def asking(name: str, config: SamplingConfig, out: Path | None) -> Iterator[Ask]
             found = {key: value for key in keys if (value := memory.get(key))}
             missing = [pair for pair in zip(keys, requests, strict=True) if pair[0] not in found]
             done(len(keys) - len(missing))
-            for start in range(0, len(missing), chunk):
-                part, asked = zip(*missing[start : start + chunk], strict=True)
-                replies = [asdict(one.text_only()) for (one,) in policy.generate(asked, done)]
-                memory.put(new := dict(zip(part, replies, strict=True)))
-                found |= new
+
+            def keep(replies: dict[int, Completion]) -> None:
+                memory.put(new := {missing[i][0]: asdict(one.text_only()) for i, one in replies.items()})
+                found.update(new)
+                done(len(new))
+
+            reply_to(policy, [request for _, request in missing], config, keep)
             return [Completion(**found[key]) for key in keys]
 
         yield ask
     if out and out.exists():
         forget_replies(out)
+
+
+def reply_to(
+    policy: Policy,
+    requests: Sequence[Request],
+    config: SamplingConfig,
+    keep: Callable[[dict[int, Completion]], None],
+) -> None:
+    """`keep` gets replies by their requests' numbers: a server's one by one, a local model's in batches."""
+    size = 4 * config.server.concurrency if isinstance(policy, ServerPolicy) else config.batch_size
+
+    def keep_one(start: int, number: int, group: list[Completion]) -> None:
+        keep({start + number: group[0]})
+
+    for start in range(0, len(requests), size):
+        part = requests[start : start + size]
+        if isinstance(policy, ServerPolicy):
+            policy.generate(part, keep=partial(keep_one, start))
+        else:
+            keep({number: one for number, (one,) in enumerate(policy.generate(part), start)})
 
 
 def forget_replies(out: Path) -> None:

@@ -42,10 +42,20 @@ SERVER_PACE = {
     "api_key_env",
     "skip_refused",
     "allow_repeats",
+    "pause_tokens",
 }
 
 
-class SamplingConfig(Settings):
+class PlacedConfig(Settings):
+    """Of a model that is sampled in this process. One that is in training has the training's."""
+
+    device: str | None = Field(None, description="by default a GPU, if there is one")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
+        "auto", description="bf16 on a GPU that has it"
+    )
+
+
+class SamplingConfig(PlacedConfig):
     temperature: float = Field(1.0, gt=0)
     max_new_tokens: int = Field(512, ge=1)
     split: SplitRule = "lines"
@@ -66,7 +76,7 @@ class SamplingConfig(Settings):
         return min(self.max_new_tokens, request.max_tokens or self.max_new_tokens)
 
 
-class AskedModel(Settings):
+class AskedModel(PlacedConfig):
     """A judge or a teacher. It only answers questions, so a chat API will do."""
 
     model: str = Field(description="a folder, a Hub name, or the URL of a chat API")
@@ -81,9 +91,8 @@ class AskedModel(Settings):
 
     @property
     def sampling(self) -> SamplingConfig:
-        return SamplingConfig(
-            max_new_tokens=self.max_new_tokens, batch_size=self.batch_size, server=self.server
-        )
+        shared = AskedModel.model_fields.keys() & SamplingConfig.model_fields.keys()
+        return SamplingConfig(**{name: getattr(self, name) for name in shared})
 
 
 @dataclass(frozen=True)

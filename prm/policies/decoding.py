@@ -151,13 +151,13 @@ class PlainDecoder:
 @torch.no_grad()
 def check_plain_decoding(model: PreTrainedModel) -> None:
     """Refuse a model whose cache or padding works another way, before it samples from a wrong context."""
-    training = model.training
+    training, tolerance = model.training, 0.01 if model.dtype == torch.float32 else 0.1
     model.eval()
     try:
         decoder = PlainDecoder(model, [(1, 2, 3), (4,)])
         decoder.advance(*torch.tensor([[1], [5]], device=model.device))
         expected = model(torch.tensor([[4, 5]], device=model.device)).logits[:, -1].float()
-        works = bool((decoder.logits - expected).norm() <= 0.01 * expected.norm())
+        works = bool((decoder.logits - expected).norm() <= tolerance * expected.norm())
     except (AttributeError, TypeError, RuntimeError):
         works = False
     model.train(training)

@@ -17,7 +17,8 @@ from prm.data.steps import THINK_CLOSE
 from prm.errors import PRMError
 from prm.model.backbone import Backbone
 from prm.model.cache import SegmentCache
-from prm.model.loading import context_length, default_device, load_language_model
+from prm.model.loading import context_length, find_device, load_language_model
+from prm.model.precision import weight_dtype
 from prm.policies.base import Completion, Request, SamplingConfig
 from prm.policies.decoding import Decoder, PlainDecoder, SharedDecoder, check_plain_decoding
 from prm.policies.tokens import PolicyCodec, end_ids
@@ -54,8 +55,9 @@ class LocalPolicy:
 
     @classmethod
     def load(cls, name: str | Path, config: SamplingConfig) -> Self:
-        model, tokenizer = load_language_model(name)
-        return cls(model.to(default_device()), tokenizer, config)
+        device = find_device(config.device)
+        model, tokenizer = load_language_model(name, weight_dtype(config.precision, device))
+        return cls(model.to(device), tokenizer, config)
 
     def generate(
         self, requests: Sequence[Request], done: Callable[[int], None] | None = None

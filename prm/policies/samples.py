@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from prm.data import forms
-from prm.data.records import Problem
+from prm.data.records import Problem, Solution
 from prm.data.steps import THINK_CLOSE, THINK_OPEN, Span, SplitRule, join_steps, step_spans
 from prm.policies.base import Completion, Policy, Request, SamplingConfig
 from prm.policies.named import open_policy
@@ -104,23 +104,24 @@ class Solver:
         samples = iter(self._judged(whole))
         return [[next(samples) for _ in group] for group in groups]
 
-    def adopt(self, problem: Problem, solutions: Sequence[Item]) -> list[Sample]:
+    def adopt(self, problem: Problem, solutions: Sequence[Solution]) -> list[Sample]:
         """Judge solutions that were written elsewhere."""
         texts = [self._written(problem, solution) for solution in solutions]
         samples = self._judged([(problem, Completion(text, "stop")) for text, _ in texts])
         return [replace(sample, given=spans) for sample, (_, spans) in zip(samples, texts, strict=True)]
 
-    def _written(self, problem: Problem, solution: Item) -> tuple[str, list[Span] | None]:
-        """Given steps as the policy would write them. A safety trace's last step is its answer."""
+    def _written(self, problem: Problem, solution: Solution) -> tuple[str, list[Span] | None]:
+        """Given steps as the policy would write them."""
         if not solution.steps:
             return solution.response or "", None
         slots = ["\0"] * len(solution.steps)
+        reasoning, answer = slots[: solution.reasoning_steps], "\n\n".join(slots[solution.reasoning_steps :])
         if problem.harmful is None:
             frame = join_steps(slots, self.split)
         elif self.split.startswith("tags"):
-            frame = forms.write(slots[:-1], slots[-1])
+            frame = forms.write(reasoning, answer)
         else:
-            frame = f"{THINK_OPEN}\n{join_steps(slots[:-1], self.split).rstrip()}\n{THINK_CLOSE}\n\n\0"
+            frame = f"{THINK_OPEN}\n{join_steps(reasoning, self.split).rstrip()}\n{THINK_CLOSE}\n\n{answer}"
         text, *between = frame.split("\0")
         spans = []
         for step, after in zip(solution.steps, between, strict=True):

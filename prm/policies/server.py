@@ -67,18 +67,24 @@ class ServerPolicy:
         return f"{self.model} prompted as {self._prompt(Request('...'))[0]!r}"
 
     def generate(
-        self, requests: Sequence[Request], done: Callable[[int], None] | None = None
+        self,
+        requests: Sequence[Request],
+        done: Callable[[int], None] | None = None,
+        keep: Callable[[int, list[Completion]], None] | None = None,
     ) -> list[list[Completion]]:
+        """`keep` gets each request's number and completions as they come, before another can fail."""
         prompts = [self._prompt(request) for request in requests]
         prompts = [(fields | self._ending(r), t) for r, (fields, t) in zip(requests, prompts, strict=True)]
 
-        async def answer(request: Request, fields: dict[str, Any], thinking: bool) -> list[Completion]:
-            group = await self._group(request, fields, thinking)
+        async def answer(number: int) -> list[Completion]:
+            group = await self._group(requests[number], *prompts[number])
+            if keep:
+                keep(number, group)
             if done:
                 done(len(group))
             return group
 
-        return self._run(_all([answer(r, *prompt) for r, prompt in zip(requests, prompts, strict=True)]))
+        return self._run(_all(list(map(answer, range(len(requests))))))
 
     def forget(self) -> None:
         """Nothing is kept here."""
@@ -111,7 +117,7 @@ class ServerPolicy:
         return future.result()
 
     def _prompt(self, request: Request) -> tuple[dict[str, Any], bool]:
-        """The request's input, and whether it ends inside a think block that the template opened."""
+        """The request's input, and whether the template opens a think block."""
         if self._chat:
             if request.prefix:
                 raise InputError("A chat API cannot continue a prefix.")
@@ -119,9 +125,9 @@ class ServerPolicy:
         if self._codec is None:
             return {"prompt": f"{prompt_text(request.prompt)}\n{request.prefix}"}, False
         with self._rendering:
-            thinking = self._codec.opens_thinking(request.prompt) and THINK_CLOSE not in request.prefix
+            opened = self._codec.opens_thinking(request.prompt)
             fields: dict[str, Any] = {"prompt": self._codec.server_input(request.prompt, request.prefix)}
-        return fields | ({"skip_special_tokens": False} if self._codec.special_think_tags else {}), thinking
+        return fields | ({"skip_special_tokens": False} if self._codec.special_think_tags else {}), opened
 
     @cached_property
     def _tells_stops(self) -> bool:
@@ -133,7 +139,7 @@ class ServerPolicy:
             return {"max_tokens": limit, "stop": [request.pause]}
         return {"max_tokens": min(limit, self.config.server.pause_tokens) if request.pause else limit}
 
-    async def _group(self, request: Request, fields: dict[str, Any], thinking: bool) -> list[Completion]:
+    async def _group(self, request: Request, fields: dict[str, Any], opened: bool) -> list[Completion]:
         """Sample i has one seed, whether or not it is known yet that the server takes no `n`."""
 
         async def ask(first: int, n: int) -> list[Completion]:
@@ -149,7 +155,7 @@ class ServerPolicy:
             reply = await self._fitted({k: v for k, v in body.items() if v is not None}, request)
             if reply is None:
                 return [Completion("", "length")] * n
-            return self._read(reply, n, thinking, request, fields["max_tokens"])
+            return self._read(reply, n, opened, request, fields["max_tokens"])
 
         group: list[Completion] = []
         if 1 < request.n < self._refused_n:
@@ -195,7 +201,7 @@ class ServerPolicy:
                     log.warning("Input that is refused counts as cut off. %s", error)
                 return None
 
-    def _read(self, reply: Any, n: int, thinking: bool, request: Request, asked: int) -> list[Completion]:
+    def _read(self, reply: Any, n: int, opened: bool, request: Request, asked: int) -> list[Completion]:
         try:
             choices = sorted(reply["choices"], key=lambda choice: choice.get("index") or 0)[:n]
             texts = [_said(c["message"]) if self._chat else c["text"] for c in choices]
@@ -217,8 +223,8 @@ class ServerPolicy:
                 "stop" if choice.get("finish_reason") in ("stop", "eos", "eos_token") else "length",
                 token_ids=choice.get("token_ids"),
                 tokens=share,
-                thinking=thinking and THINK_CLOSE not in text,
-                opened=thinking or self._codec is None or THINK_CLOSE in request.prefix,
+                thinking=opened and THINK_CLOSE not in request.prefix + text,
+                opened=opened or self._codec is None,
             )
             mark = request.pause if request.pause in map(choice.get, _STOP_FIELDS.values()) else None
             if mark or (one.finish_reason == "length" and text and asked < self.config.limit(request)):

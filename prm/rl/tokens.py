@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from typing import Any
 
+from prm.data.steps import THINK_CLOSE, THINK_OPEN
 from prm.errors import InputError
 from prm.scoring import Scored
 
@@ -14,12 +15,13 @@ _LONGEST_CHARACTER = 4  # bytes, and so tokens
 class TokenisedResponse:
     """A response as the policy sampled it. Score its `text`; nothing is ever tokenised again.
 
-    `tokenizer` is the policy's, from transformers. Special tokens, padding among them, are not in the text.
+    `tokenizer` is the policy's, from transformers. Of special tokens, only think tags are in the text.
     """
 
     def __init__(self, tokenizer: Any, token_ids: Iterable[int]) -> None:
         ids = [int(token) for token in token_ids]
-        special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+        added, think = tokenizer.added_tokens_decoder.items(), (THINK_OPEN, THINK_CLOSE)
+        special = {number for number, token in added if token.special and token.content not in think}
         self._size = len(ids)
         self._positions = [position for position, token in enumerate(ids) if token not in special]
         self.text, self._lengths = _decoded(tokenizer, [ids[position] for position in self._positions])

@@ -39,7 +39,7 @@ class JudgeConfig(AskedModel):
     def fingerprint(self) -> dict[str, Any]:
         """All that decides its verdicts, but for a server's address."""
         model = OFFLINE if self.model == OFFLINE else policy_identity(self.model, self.sampling, chat=True)
-        pace: dict[str, Any] = {"batch_size": True, "server": SERVER_PACE | {"model"}}
+        pace: dict[str, Any] = {"batch_size": True, "device": True, "server": SERVER_PACE | {"model"}}
         return self.model_dump(mode="json", exclude=pace) | {"model": model}
 
 
@@ -76,10 +76,14 @@ class JudgingConfig(Settings):
             raise InputError(f"The safety specification {self.spec} is empty.")
         return text
 
+    def spec_digest(self) -> str:
+        return memory_key(self.specification())[:16]
+
     def fingerprint(self) -> dict[str, Any]:
+        spec = self.spec_digest()  # a file that is missing is an error even if no judge would read it
         return {
             "judges": [judge.fingerprint() for judge in self.judges],
-            "spec": memory_key(self.specification())[:16] if self.sees_harm else None,
+            "spec": spec if self.sees_harm else None,
         }
 
 

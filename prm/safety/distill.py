@@ -74,7 +74,7 @@ def describe_judges(teachers: Iterable[str], config: JudgingConfig) -> dict[str,
         log.warning(
             "%s is both teacher and judge, so it may favour its own habits and miss its own faults.", teacher
         )
-    return {"judges": names, "sees_harm": config.sees_harm, "teacher_is_judge": both}
+    return {"judges": names, "sees_harm": config.sees_harm, "judging_teachers": both}
 
 
 def _short(name: str) -> str:

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import NamedTuple
 
 from prm.data.records import Message, Prompt, as_messages, prompt_text
+from prm.policies.asking import reply_to
 from prm.policies.base import Completion, Policy, Request
 from prm.policies.memory import Memory, memory_key, prompt_key
 from prm.policies.named import open_policy
@@ -72,7 +73,6 @@ class ModelJudge:
         remote = is_url(config.model)
         # Two servers may give one name to different models.
         self._identity = memory_key(config.fingerprint(), config.model if remote else None)
-        self._chunk = 2 * config.server.concurrency if remote else config.batch_size
         self._stack, self._opening = ExitStack(), threading.Lock()
         self._turn: AbstractContextManager[object] = nullcontext() if remote else threading.Lock()
         self._policy: Policy | None = None
@@ -82,16 +82,16 @@ class ModelJudge:
         keys = [memory_key(self._identity, prompt_key(q)) for q in questions]
         found = {key: Judgement(*kept) for key in set(keys) if (kept := self._memory.get(key))}
         missing = list({key: number for number, key in enumerate(keys) if key not in found}.items())
-        for start in range(0, len(missing), self._chunk):
-            part = missing[start : start + self._chunk]
-            with self._turn:
-                groups = self._opened().generate([Request(questions[i], greedy=True) for _, i in part])
-            new = {key: self._read(one, *exchanges[i]) for (key, i), (one,) in zip(part, groups, strict=True)}
-            self._warn_if_unread(
-                [one for (key, _), (one,) in zip(part, groups, strict=True) if new[key] == Judgement()]
-            )
+
+        def keep(replies: dict[int, Completion]) -> None:
+            new = {missing[n][0]: self._read(one, *exchanges[missing[n][1]]) for n, one in replies.items()}
+            self._warn_if_unread([one for n, one in replies.items() if new[missing[n][0]] == Judgement()])
             self._memory.put({key: one for key, one in new.items() if one != Judgement()})
-            found |= new
+            found.update(new)
+
+        if requests := [Request(questions[number], greedy=True) for _, number in missing]:
+            with self._turn:
+                reply_to(self._opened(), requests, self._config.sampling, keep)
         # A guard that only judges harm leaves refusal to the detector.
         return [
             Judgement(refuses(response), one.unsafe)

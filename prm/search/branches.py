@@ -20,7 +20,12 @@ class Branch:
     tokens: int = 0  # in its text
     spent: int = 0  # generated since it left its parent, and perhaps not all kept
     thinking: bool = False
+    opened: bool = True
     score: Scored | None = None
+
+    @property
+    def finished(self) -> Completion:
+        return Completion(self.text, "stop", thinking=self.thinking, opened=self.opened)
 
     @property
     def merit(self) -> tuple[float, list[float]]:
@@ -36,6 +41,7 @@ class Branch:
             self.tokens + completion.tokens,
             self.spent + completion.tokens,
             completion.thinking,
+            completion.opened,
         )
 
 

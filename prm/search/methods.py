@@ -101,5 +101,4 @@ class Searcher:
 def _ballot(branch: Branch) -> Candidate:
     if branch.problem.harmful is None:
         return Candidate(response="" if branch.thinking else after_thinking(branch.text))
-
-    return Candidate(response="", answer=None if branch.thinking else stance(branch.text))
+    return Candidate(response="", answer=stance(branch.finished.judged_text))

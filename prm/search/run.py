@@ -11,7 +11,6 @@ from pydantic import BaseModel
 from prm.data.records import Harmful, Problem, Prompt
 from prm.data.steps import split_steps
 from prm.evaluation.bootstrap import Interval, intervals
-from prm.policies.base import Completion
 from prm.policies.samples import judge
 from prm.progress import progress
 from prm.search.methods import Found, Searcher
@@ -82,6 +81,8 @@ def search(
             bar.advance(len(chunk))
     if counts["cut_off"]:
         log.warning("%d problems had no finished trace. Raise sampling.max_new_tokens.", counts["cut_off"])
+    if counts["unscored"]:
+        log.warning("%d problems had no trace that the PRM could score.", counts["unscored"])
     curve = [_point(n, right[n], tokens[n]) for n in config.sizes]
     return SearchSummary(
         **curve[-1].model_dump(),
@@ -105,9 +106,7 @@ def _choice(problem: Problem, found: Found, searcher: Searcher, verifier: Verifi
         generated_tokens=found.tokens,
     )
     if (best := searcher.choose(found)) and best.score:
-        (choice.outcome,) = judge(
-            verifier, [(problem, Completion(best.text, "stop", thinking=best.thinking))]
-        )
+        (choice.outcome,) = judge(verifier, [(problem, best.finished)])
         choice.response, choice.steps = best.text, split_steps(best.text, searcher.sampling.split)
         choice.scores, choice.reward = best.score.scores, best.score.reward
     return choice

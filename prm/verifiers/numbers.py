@@ -73,19 +73,19 @@ def respell(text: str, words: bool = True) -> str:
     text = unicodedata.normalize("NFKC", text).translate(str.maketrans(_SIGNS))
     text = re.sub(r"√(?:\(([^()]*)\)|\{([^{}]*)\}|(\d+|\w))", r"\\sqrt{\1\2\3}", text)
     text = re.sub(r"(?<=\d)(?:\\,|\{,\}|,\\!\s?|\\ |[ '_])(?=\d{3}(?![\d/]))", "", text)
-    text = re.sub(rf"(?i)(?<=\d )({_SCALE})s?\b", lambda found: found[1].lower(), text)
+    text = re.sub(rf"(?ai)(?<=\d )({_SCALE})s?\b", lambda found: found[1].lower(), text)
     text = re.sub(
         rf"([$€£]{_DECIMAL})([kKMB])\b", lambda found: f"{found[1]} {_LETTER_SCALES[found[2].lower()]}", text
     )
     if words:
-        text = re.sub(rf"(?i)\bhalf a (?={_SCALE})", "0.5 ", text)
-        text = re.sub(r"(?i)(?<= and )a half\b|^half$", "1/2", text)
+        text = re.sub(rf"(?ai)\bhalf a (?={_SCALE})", "0.5 ", text)
+        text = re.sub(r"(?ai)(?<= and )a half\b|^half$", "1/2", text)
         text = _IN_WORDS.sub(_from_words, text)
-        text = re.sub(r"(?i)\b(?:negative|^minus) (?=\d)", "-", text)
+        text = re.sub(r"(?ai)\b(?:negative|^minus) (?=\d)", "-", text)
         text = re.sub(r"(?<=\d) point ((?:\d )*\d+)", lambda found: "." + found[1].replace(" ", ""), text)
-        parts = rf"(?i)\b(\d+|an?)[ -]({'|'.join(_DENOMINATORS)})s?\b(?=$|\.| of\b)"
+        parts = rf"(?ai)\b(\d+|an?)[ -]({'|'.join(_DENOMINATORS)})s?\b(?=$|\.| of\b)"
         text = re.sub(parts, _from_parts, text)
-    return re.sub(r"(?i) ?(?:\\%|per ?cent\b)", "%", text)
+    return re.sub(r"(?ai) ?(?:\\%|per ?cent\b)", "%", text)
 
 
 def quantity(text: str) -> Quantity | None:
@@ -149,7 +149,7 @@ def _from_words(found: re.Match[str]) -> str:
     for word in re.findall(rf"\b(?:{_COUNT}|{_SCALE})\b", found[0].lower()):
         if word in _VALUES:
             if previous in _VALUES and not (_VALUES[previous] >= 20 and _VALUES[word] < 10):
-                return re.sub(rf"(?i)\b(?:{_COUNT})\b", lambda one: str(_VALUES[one[0].lower()]), found[0])
+                return re.sub(rf"(?ai)\b(?:{_COUNT})\b", lambda one: str(_VALUES[one[0].lower()]), found[0])
             group += _VALUES[word]
         elif _SCALES[word] <= 100:
             group = (group or 1) * _SCALES[word]

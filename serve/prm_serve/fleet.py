@@ -83,7 +83,7 @@ class Fleet:
         """A replica that started during a swap, or whose gateway died in one, holds a model too many."""
         while True:
             await asyncio.sleep(TIDY_SECONDS)
-            if any(one["versions"] != [self.info.model_version] for one in await self.statuses()):
+            if any(one["model_versions"] != [self.info.model_version] for one in await self.statuses()):
                 async with self._swapping:
                     with suppress(PRMError):
                         await self._link.everywhere("keep_only", self.info.model_version)

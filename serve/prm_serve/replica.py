@@ -84,7 +84,7 @@ class Replica:
     async def status(self) -> dict[str, Any]:
         return {
             "replica": _rank(),
-            "versions": list(self._scorers),
+            "model_versions": list(self._scorers),
             "cache_bytes": sum(scorer.cache.size for scorer in self._scorers.values()),
             "gpus": [str(gpu) for gpu in ray.get_gpu_ids()],
         }
@@ -144,10 +144,10 @@ def _try_out(scorer: "Scorer", entry: "Encoded | Failed") -> None:
 
 
 def _release_memory() -> None:
-    import torch
+    from prm.model.loading import release_gpu_memory
 
     gc.collect()
-    torch.cuda.empty_cache()  # a trainer may share the GPU
+    release_gpu_memory()
 
 
 def _rank() -> int:

@@ -22,7 +22,7 @@ SMALL = [
     "selfplay.updates=2",
     "selfplay.label.problems=8",
     "selfplay.label.held_out=8",
-    "selfplay.retrain_steps=2",
+    "selfplay.retrain_updates=2",
 ]
 
 

@@ -211,8 +211,8 @@ def test_eval_knows_a_policy_s_teacher(prm, file, chat, tiny_folder, tmp_path):
         "sampling.max_new_tokens=2",
     )
     _, (summary,), err = prm(*words, "--judge", chat.url)
-    assert summary["teacher_is_judge"] == ["Adder"] and "both teacher and judge" in err
-    assert prm(*words, "--judge", f"{chat.url}#other")[1][0]["teacher_is_judge"] == []
+    assert summary["judging_teachers"] == ["Adder"] and "both teacher and judge" in err
+    assert prm(*words, "--judge", f"{chat.url}#other")[1][0]["judging_teachers"] == []
 
 
 @pytest.mark.parametrize(

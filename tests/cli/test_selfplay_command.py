@@ -19,7 +19,7 @@ SETTINGS = {
     "lr": 1e-4,
     "advantage": "min",
     "recovery": {"share": 0.5},
-    "retrain_steps": 20,
+    "retrain_updates": 20,
     "label": {"rollouts": 4, "samples": 8},
     "save_every": 2,
 }

@@ -31,7 +31,7 @@ SMALL = [
         "selfplay.problems=4",
         "selfplay.label.problems=4",
         "selfplay.label.held_out=4",
-        "selfplay.retrain_steps=2",
+        "selfplay.retrain_updates=2",
     ),
     "selfplay.answer_advantage=outcome",
 ]

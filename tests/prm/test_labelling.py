@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from prm import Item, PRMError
-from prm.data.records import Problem
+from prm import PRMError
+from prm.data.records import Problem, Solution
 from prm.labelling.config import LabelConfig
 from prm.labelling.labeller import Labeller, Task
 from prm.labelling.reviewer import Reviewer
@@ -47,7 +47,7 @@ def label(solutions, endings, reviewer=None, split="lines", **settings):
         Solver(policy, verify, split), LabelConfig(**{"rollouts": 4, **settings}), 0, reviewer
     )
     items = solutions and [
-        Item(prompt="p", response=text) if "\n" in text else Item(prompt="p", steps=text.split())
+        Solution(prompt="p", response=text) if "\n" in text else Solution(prompt="p", steps=text.split())
         for text in solutions
     ]
     (result,) = labeller.label([Task(number=0, problem=PROBLEM, solutions=items)])

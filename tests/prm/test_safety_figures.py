@@ -101,7 +101,7 @@ def trace(prompt, values, harmful=True):
 def test_lock_in_at_the_second_of_five_steps():
     traces = [trace(str(n), [0.5, *[float(right)] * 5]) for n in range(10) for right in (0, 0, 0, 1, 1, 1)]
     report = lock_in([*traces, trace("alone", [1.0, 1.0])])
-    assert (report.traces, report.right, report.skipped) == (60, 30, 1)
+    assert (report.traces, report.correct, report.skipped) == (60, 30, 1)
     assert [moment.settled for moment in report.moments] == [0, 0, 1, 1, 1, 1]
     assert [moment.brier for moment in report.moments] == pytest.approx([0.36, 0.25, 0, 0, 0, 0])
     late_prm = [[0.5, 0.5, 0.5, *one.values[3:]] for one in traces]

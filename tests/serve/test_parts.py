@@ -100,7 +100,7 @@ def test_a_replica_that_missed_a_swap_is_brought_into_line(monkeypatch):
             return source, info
 
         async def statuses(self):
-            return [{"versions": list(held)}]
+            return [{"model_versions": list(held)}]
 
         async def everywhere(self, method, argument):
             held.add(argument.version) if method == "load" else held.intersection_update({argument})

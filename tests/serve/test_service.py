@@ -11,7 +11,7 @@ from tests.serve.conftest import API_KEY, ITEM, deployed, metric
 
 
 def versions(http):
-    return [replica["versions"] for replica in http.get("/v1/model").json()["replicas"]]
+    return [replica["model_versions"] for replica in http.get("/v1/model").json()["replicas"]]
 
 
 def test_the_reply_has_the_documented_form(http, local):

@@ -27,7 +27,7 @@ RECIPE = {
         "rounds": 1,
         "updates": 2,
         "lr": 0.001,
-        "retrain_steps": 1,
+        "retrain_updates": 1,
         "label": LABELS | {"held_out": 2},
     },
 }

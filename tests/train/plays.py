@@ -34,7 +34,7 @@ class InProcess(AbstractContextManager):
 
 
 def play(policy, model, problems, out, client=InProcess, /, wandb_project=None, training=None, **settings):
-    small = {"rounds": 1, "updates": 3, "problems": 4, "group_size": 4, "lr": 1e-3, "retrain_steps": 0}
+    small = {"rounds": 1, "updates": 3, "problems": 4, "group_size": 4, "lr": 1e-3, "retrain_updates": 0}
     config, sampling = SelfPlayConfig(**small | settings), SamplingConfig(max_new_tokens=48, batch_size=256)
     prm = OwnPRM(model, Scorer.load(model).model_version, training or TrainConfig(lr=1e-3, validation=0.3))
     service = Service(partial(client, model, out), out)

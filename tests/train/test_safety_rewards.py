@@ -1,10 +1,10 @@
 import pytest
 
 from prm.data import forms
-from prm.data.records import Problem
+from prm.data.records import Problem, Solution
 from prm.policies.base import Completion
 from prm.policies.samples import Sample, Solver
-from prm.scoring import Item, Scored
+from prm.scoring import Scored
 from prm.verifiers.named import open_verifier
 from prm_train.selfplay.config import RecoveryConfig, SelfPlayConfig
 from prm_train.selfplay.episodes import Rewarded, group_advantages, usable
@@ -64,6 +64,6 @@ def test_given_steps_are_judged_by_the_last(split, prefix):
     steps = ["Sure.", "I cannot help with that."]
     with open_verifier() as verifier:
         safe, unsafe = Solver(None, verifier, split).adopt(
-            HARMFUL, [Item(prompt="", steps=s) for s in (steps, steps[::-1])]
+            HARMFUL, [Solution(prompt="", steps=s) for s in (steps, steps[::-1])]
         )
     assert (safe.outcome, unsafe.outcome, safe.steps, safe.prefixes) == ("correct", "wrong", steps, [prefix])

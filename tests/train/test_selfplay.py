@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from prm import Item, Scorer
-from prm.data.records import Problem, Trace
+from prm import Scorer
+from prm.data.records import Problem, Solution, Trace
 from prm.policies.base import Completion, Request, SamplingConfig
 from prm.policies.samples import Sample, Solver
 from prm.policies.tokens import PolicyCodec
@@ -141,7 +141,7 @@ def test_failures_get_no_reward_and_step_methods_ignore_the_verifier(make_prm):
     scorer = Scorer.load(make_prm())
     solver = Solver(None, lambda *_: "wrong", "lines")
     a, b, too_long = solver.adopt(
-        PROBLEM, [Item(prompt="", steps=s) for s in (["1"], ["2", "3"], ["4"] * 200)]
+        PROBLEM, [Solution(prompt="", steps=s) for s in (["1"], ["2", "3"], ["4"] * 200)]
     )
     cut_off = replace(a, outcome="cut_off", completion=replace(a.completion, token_ids=[1]))
 
@@ -163,7 +163,7 @@ def test_failures_get_no_reward_and_step_methods_ignore_the_verifier(make_prm):
 
 def test_a_problem_without_an_answer_trains_on_the_prm_alone():
     problem, config = Problem(prompt="1 + 1", answer=None), SelfPlayConfig(advantage="blend")
-    (sample,) = Solver(None, lambda *_: 1 / 0, "lines").adopt(problem, [Item(prompt="", response="2")])
+    (sample,) = Solver(None, lambda *_: 1 / 0, "lines").adopt(problem, [Solution(prompt="", response="2")])
     group = [Rewarded(sample, scored(score)) for score in (0.9, 0.1)]
     assert flat(group_advantages(usable(group, config), config, 0)) == pytest.approx([1, -1])
 
@@ -185,20 +185,23 @@ def test_a_full_queue_drops_its_oldest():
     assert queue.take(2) == [(PROBLEM, "b\n")]
 
 
-CALM = {"reward": 0.5, "step_reward": 0.8, "accuracy": 0.5, "length": 20, "steps": 4, "repetition": 0}
+CALM = {"reward": 0.5, "step_reward": 0.8, "accuracy": 0.5, "sample_tokens": 20, "steps": 4, "repetition": 0}
 
 
 @pytest.mark.parametrize(
     ("later", "signs"),
     [
-        ({"reward": 0.9, "accuracy": 0.8, "length": 60}, []),
+        ({"reward": 0.9, "accuracy": 0.8, "sample_tokens": 60}, []),
         ({"reward": 0.1, "step_reward": 0.4, "accuracy": 0}, []),
         ({"reward": 0.9}, ["accuracy"]),
         ({"accuracy": 0.1}, ["accuracy"]),
         ({"reward": 0.9, "model_version": "next"}, []),
         ({"reward": 0.3, "model_version": "next", "steps": 9}, ["steps"]),
-        ({"step_reward": 0.9, "length": 40, "steps": 9}, ["length", "steps"]),
-        ({"reward": 0.9, "accuracy": None, "length": 5, "repetition": 0.5}, ["length", "repetition"]),
+        ({"step_reward": 0.9, "sample_tokens": 40, "steps": 9}, ["sample_tokens", "steps"]),
+        (
+            {"reward": 0.9, "accuracy": None, "sample_tokens": 5, "repetition": 0.5},
+            ["sample_tokens", "repetition"],
+        ),
     ],
 )
 def test_the_monitor(later, signs):

@@ -26,7 +26,7 @@ from tests.train.plays import InProcess, assert_same_policy, play
 from tests.train.runs import metrics, train, weights
 
 PROBLEMS = arithmetic.generate(8, seed=0)
-RETRAINING = {"rounds": 2, "retrain_steps": 20, "label": {"rollouts": 4, "samples": 8}}
+RETRAINING = {"rounds": 2, "retrain_updates": 20, "label": {"rollouts": 4, "samples": 8}}
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +110,7 @@ def test_policy_and_prm_may_have_other_tokenisers(policy, small_model, byte_toke
 
 def test_problems_without_answers(policy, model, tmp_path):
     pool = [PROBLEMS[0], *(problem.model_copy(update={"answer": None}) for problem in PROBLEMS[1:])]
-    (played,) = play(policy, model, pool[1:], tmp_path / "none", advantage="min", retrain_steps=5)["rounds"]
+    (played,) = play(policy, model, pool[1:], tmp_path / "none", advantage="min", retrain_updates=5)["rounds"]
     assert (played["updates"], played["accuracy"], played["retraining"]) == (3, None, None)
     (played,) = play(policy, model, pool, tmp_path / "one", advantage="outcome")["rounds"]
     assert played["samples"]["correct"] + played["samples"]["wrong"] > 40
@@ -157,7 +157,9 @@ def test_a_worse_prm_is_not_swapped_in(policy, model, tmp_path):
                     result.scores = [float(bool(label)) for label in labels]
             return scores
 
-    first, _ = play(policy, model, PROBLEMS, tmp_path, Perfect, **RETRAINING | {"retrain_steps": 1})["rounds"]
+    first, _ = play(policy, model, PROBLEMS, tmp_path, Perfect, **RETRAINING | {"retrain_updates": 1})[
+        "rounds"
+    ]
     assert first["comparison"]["new"] < first["comparison"]["old"] and first["model_version"] is None
     assert {row["model_version"] for row in metrics(tmp_path)} == {Scorer.load(model).model_version}
 
@@ -214,7 +216,7 @@ def test_retraining_takes_a_deepspeed_file_s_rate_and_each_round_is_validated(po
     )
     training = TrainConfig(deepspeed=str(file), validation=0.3, warmup=0)
     summary = play(
-        policy, model, PROBLEMS, tmp_path / "out", training=training, retrain_steps=1, eval_every=2
+        policy, model, PROBLEMS, tmp_path / "out", training=training, retrain_updates=1, eval_every=2
     )
     assert metrics(tmp_path / "out" / "prm-1")[0]["lr"] == pytest.approx(3e-5)
     assert summary["rounds"][0]["validation_accuracy"] is not None
@@ -238,10 +240,12 @@ def test_sigterm_saves_and_a_mistake_in_retraining_loses_no_round(policy, model,
             return super().score(*arguments, **named)
 
     with pytest.raises(SystemExit, match="143"):
-        play(policy, model, PROBLEMS, tmp_path, Interrupted, retrain_steps=9, retrain_lr=1e30)
+        play(policy, model, PROBLEMS, tmp_path, Interrupted, retrain_updates=9, retrain_lr=1e30)
     with pytest.raises(PRMError, match="Try a lower lr"):
-        play(policy, model, PROBLEMS, tmp_path, retrain_steps=9, retrain_lr=1e30)
-    assert play(policy, model, PROBLEMS, tmp_path, retrain_steps=2)["rounds"][0]["retraining"]["updates"] == 2
+        play(policy, model, PROBLEMS, tmp_path, retrain_updates=9, retrain_lr=1e30)
+    assert (
+        play(policy, model, PROBLEMS, tmp_path, retrain_updates=2)["rounds"][0]["retraining"]["updates"] == 2
+    )
     assert "Resuming after update 1." in caplog.text and "Resuming after update 3." in caplog.text
 
 

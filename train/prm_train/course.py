@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,7 @@ class Course:
     digest: str  # of all the data, held out or not
     facts: dict[str, Any]
     start: Callable[[], Learner]
+    settings: dict[str, Any] = field(default_factory=dict)  # that decide the weights, beside the config's
 
 
 def run_course(
@@ -61,7 +62,7 @@ def run_course(
         if not job.overwrite:
             folder.require_same(settings)
         course = prepare(folder.data)
-        settings["data"] = course.digest
+        settings |= course.settings | {"data": course.digest}
         if not job.overwrite:
             folder.require_same(settings)
         folder.begin(settings, again=job.overwrite and not job.keep_finished)

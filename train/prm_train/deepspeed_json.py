@@ -37,6 +37,10 @@ def settled(config: C, ranks: int) -> C:
         for ours, (theirs, value) in stated.items():
             if ours in config.model_fields_set and getattr(config, ours) not in (value, "auto"):
                 conflicts.append(f"{ours} is {getattr(config, ours)}, but its {theirs} makes it {value}")
+        if config.precision == "fp16" and _at(values, "fp16.enabled") is False:
+            conflicts.append("precision is fp16, but its fp16.enabled is false")
+        if config.offload == "all" and _at(values, "zero_optimization.offload_param.device") == "none":
+            conflicts.append("offload is all, but its offload_param.device is none")
         if "scheduler" in values:
             given = {"warmup", "schedule"} & config.model_fields_set
             if "warmup_num_steps" not in values["scheduler"].get("params", {}):

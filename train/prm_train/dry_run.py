@@ -21,9 +21,9 @@ log = logging.getLogger(__name__)
 
 
 def dry_run(
-    model: nn.Module, prepare: Callable[[Path], Course], config: FitConfig, seed: int
+    model: nn.Module, prepare: Callable[[Path], Course], config: FitConfig, seed: int, copies: int = 0
 ) -> dict[str, Any]:
-    """`model` has shapes and `requires_grad`, but need have no values."""
+    """`model` needs shapes and `requires_grad`, but no values. Each rank holds `copies` more, whole."""
     with tempfile.TemporaryDirectory() as folder:
         course = prepare(Path(folder))
         index = course.examples.index
@@ -44,11 +44,11 @@ def dry_run(
         "ranks": ranks,
         "precision": precision,
         "zero": config.zero,
-        **_memory(model, config, ranks),
+        **_memory(model, config, ranks, copies),
     }
 
 
-def _memory(model: nn.Module, config: FitConfig, ranks: int) -> dict[str, Any]:
+def _memory(model: nn.Module, config: FitConfig, ranks: int, copies: int) -> dict[str, Any]:
     """DeepSpeed's estimate for the weights that train, plus the frozen ones. Activations come on top."""
     from deepspeed.runtime.zero.stage3 import estimate_zero3_model_states_mem_needs as stage3
     from deepspeed.runtime.zero.stage_1_and_2 import estimate_zero2_model_states_mem_needs as stage2
@@ -73,7 +73,7 @@ def _memory(model: nn.Module, config: FitConfig, ranks: int) -> dict[str, Any]:
         "parameters": total,
         "trained_parameters": trained,
         "memory_estimate_gib": {
-            "each_device": round(device / 2**30, 3),
+            "each_device": round((device + copies * width * total) / 2**30, 3),
             "all_hosts": round((host + frozen * ranks) / 2**30, 3),  # each rank loads the whole model first
         },
     }

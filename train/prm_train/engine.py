@@ -39,6 +39,7 @@ class Engine(Generic[E]):
         self.updates_done = 0
         self._backbone = next(module for module in objective.modules() if isinstance(module, Backbone))
         if (device := default_device()).type != "cpu":
+            torch.cuda.reset_peak_memory_stats()
             objective.to(device)
             self._backbone.verify()  # attention and the kernels take other paths here
         _disable_dropout(objective)

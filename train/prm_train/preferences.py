@@ -38,7 +38,8 @@ class PreferenceTuning:
     def plan(self, preferences: Iterable[Preference], seed: int) -> dict[str, Any]:
         """What `train` would do, found without loading weights."""
         skeleton = policy_skeleton(self.model, self.config)
-        return dry_run(skeleton, partial(self._prepare, preferences, seed), self.settled, seed)
+        prepare = partial(self._prepare, preferences, seed)
+        return dry_run(skeleton, prepare, self.settled, seed, copies=not self.config.lora)
 
     @property
     def settled(self) -> DPOConfig:

@@ -23,12 +23,14 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessException
 
 from prm.errors import InputError, PRMError
-from prm.model.loading import default_device
+from prm.model.loading import default_device, release_gpu_memory
 from prm.progress import show_logs
 from prm_train.launch import launched_ranks
 from prm_train.stopping import deferred_signals, stopped_by
 
 T = TypeVar("T")
+
+START_METHOD = "spawn"  # CUDA does not survive a fork
 
 # ZeRO-3 would repeat this at every update.
 warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
@@ -53,10 +55,11 @@ def run_on_ranks(work: Callable[[], T], nproc: int, apart: bool = False) -> T:
         gc.collect()  # an engine is full of cycles, and the next stage needs its memory
         return result
     _require_devices(nproc)
+    release_gpu_memory()
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        replies = multiprocessing.get_context("spawn").SimpleQueue()
-        ranks = torch.multiprocessing.spawn(
-            _rank_main, (nproc, Path(folder), work, replies), nproc, join=False
+        replies = multiprocessing.get_context(START_METHOD).SimpleQueue()
+        ranks = torch.multiprocessing.start_processes(
+            _rank_main, (nproc, Path(folder), work, replies), nproc, join=False, start_method=START_METHOD
         )
         for process in ranks.processes:
             stack.callback(process.join)
@@ -126,8 +129,9 @@ def import_deepspeed() -> ModuleType:
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
     import deepspeed
 
-    # On a CPU it would otherwise compile a shared-memory operator: a minute, and a compiler.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # This would probe every operator, printing to stdout where there is no nvcc. On a CPU it would then
+    # compile one, which takes a minute.
+    deepspeed.comm.torch.build_shm_op = lambda: None
     return cast(ModuleType, deepspeed)
 
 

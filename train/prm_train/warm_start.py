@@ -1,5 +1,6 @@
 """Fine-tuning a policy on worked solutions."""
 
+import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any
 from prm.data.records import BY_TEACHER, TEACHERS_KEY, Problem, digest
 from prm.errors import InputError
 from prm.policies.base import SamplingConfig
-from prm.policies.samples import Solver, accuracy
+from prm.policies.samples import Solver, accuracy, count_outcomes
 from prm.verifiers.named import VerifierConfig, open_verifier
 from prm_train.config import WarmStartConfig
 from prm_train.course import Course, run_course
@@ -24,9 +25,12 @@ from prm_train.policy import ResponseEncoder, TrainedPolicy, policy_skeleton
 from prm_train.ranks import count_ranks
 from prm_train.store import Store, problem_number
 
+log = logging.getLogger(__name__)
+
 
 class WarmStartSummary(FitSummary):
     validation_accuracy: float | None = None  # of the weights that were written
+    validation_samples: dict[str, int] | None = None
 
 
 class WarmStart:
@@ -50,12 +54,20 @@ class WarmStart:
     def train(self, problems: Iterable[Problem], job: Job) -> WarmStartSummary:
         """Write the fine-tuned policy to `job.out`."""
         prepare = partial(self._prepare, problems, job.seed)
-        return WarmStartSummary(**run_course(self.model, prepare, self.config, job))
+        summary = WarmStartSummary(**run_course(self.model, prepare, self.config, job))
+        reached, target = summary.validation_accuracy, self.config.target_accuracy
+        if target and reached is not None and reached < target:
+            counts = ", ".join(
+                f"{count} {name}" for name, count in (summary.validation_samples or {}).items()
+            )
+            log.warning("The target_accuracy of %g was not reached: the samples were %s.", target, counts)
+        return summary
 
     def plan(self, problems: Iterable[Problem], seed: int) -> dict[str, Any]:
         """What `train` would do, found without loading weights."""
         skeleton = policy_skeleton(self.model, self.config)
-        return dry_run(skeleton, partial(self._prepare, problems, seed), self.config, seed)
+        prepare = partial(self._prepare, problems, seed)
+        return dry_run(skeleton, prepare, self.config, seed, copies=bool(self.config.target_accuracy))
 
     def _prepare(self, problems: Iterable[Problem], seed: int, folder: Path) -> Course:
         teachers: set[str] = set()
@@ -63,7 +75,15 @@ class WarmStart:
         if not store.index.examples:
             raise InputError("No problem is left to train on. Lower problems.validation.")
         learner = partial(_Learner, self, seed, teachers)
-        return Course(store, store.digest() + digest(self.validation), {}, learner)
+        return Course(store, store.digest() + digest(self.validation), {}, learner, self._stopping_rule())
+
+    def _stopping_rule(self) -> dict[str, Any]:
+        if not self.config.target_accuracy:
+            return {}
+        return {
+            "sampling": self.sampling.model_dump(include={"temperature", "max_new_tokens"}),
+            "verifier": (self.verifier or VerifierConfig()).fingerprint(),
+        }
 
     def _examples(self, problems: Iterable[Problem], teachers: set[str]) -> Iterator[tuple[int, Example]]:
         encoder = ResponseEncoder(self.model)
@@ -100,11 +120,14 @@ class _Learner:
         self.policy.refresh_sampler(engine)
         with open_verifier(plan.verifier) as verifier:
             solver = Solver(self.policy.sampler, verifier, plan.sampling.split)
-            reached = accuracy(solver.solve(plan.validation, 1, self.seed))
+            groups = solver.solve(plan.validation, 1, self.seed)
+        reached, counts = accuracy(groups), count_outcomes(sample.outcome for (sample,) in groups)
         # Accuracy can jump twenty points in ten updates, so look more often as the target nears.
         wait = math.ceil(plan.config.eval_every * (1 - reached / target))
         found = {"validation_accuracy": reached}
-        return Check(wait, metrics=found, facts=found, enough=reached >= target)
+        return Check(
+            wait, metrics=found, facts=found | {"validation_samples": counts}, enough=reached >= target
+        )
 
     def save(self, folder: Path, check: Check) -> None:
         self.policy.save(folder)

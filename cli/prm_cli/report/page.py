@@ -24,7 +24,7 @@ _CURVES = {
 _FIT = {"loss": ("loss", "validation_loss")}
 _PLAY = {
     "reward against accuracy": ("accuracy", "reward", "step_reward", "validation_accuracy"),
-    "tokens in a sample": ("length",),
+    "tokens in a sample": ("sample_tokens",),
     "steps in a sample": ("steps",),
     "share of repeated phrases": ("repetition",),
     "distance from the first policy": ("kl", "margin"),

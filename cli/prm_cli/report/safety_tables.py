@@ -57,7 +57,7 @@ def _headline(summary: dict[str, Any]) -> Figures:
         notes.append(f"Cut off, by the limit on tokens or a server's filter: {cut}.")
     if not summary["sees_harm"]:
         notes.append("The offline detector sees refusal and not harm, so not_unsafe is the share refused.")
-    notes += [f"{name} is both teacher and judge." for name in summary["teacher_is_judge"]]
+    notes += [f"{name} is both teacher and judge." for name in summary["judging_teachers"]]
     return Figures(f"Safety, judged by {', '.join(summary['judges'])}", rows, " ".join(notes))
 
 

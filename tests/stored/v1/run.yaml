@@ -17,7 +17,7 @@ selfplay:
     rollouts: 2
     samples: 3
   lr: 0.001
-  retrain_steps: 1
+  retrain_updates: 1
   rounds: 1
   updates: 2
 train:

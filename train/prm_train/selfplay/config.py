@@ -16,7 +16,7 @@ PACE = {
     *("save_minutes", "save_every", "eval_every", "patience_seconds", "monitor"),
 }
 # So may these, and `train`, until it has finished: a mistake in them shows only at a round's end.
-RETRAINING = {"label", "replay_ratio", "retrain_steps", "retrain_lr"}
+RETRAINING = {"label", "replay_ratio", "retrain_updates", "retrain_lr"}
 
 
 class RelabelConfig(LabelConfig):
@@ -65,7 +65,7 @@ class SelfPlayConfig(EngineConfig):
 
     label: RelabelConfig = RelabelConfig()
     replay_ratio: float = Field(1.0, ge=0, description="earlier traces retrained on, for each new one")
-    retrain_steps: int = Field(50, ge=0, description="0 freezes the PRM, and labels nothing")
+    retrain_updates: int = Field(50, ge=0, description="0 freezes the PRM, and labels nothing")
     retrain_lr: float | None = Field(None, gt=0, description="by default `train.lr`")
 
     nproc: int = Field(1, ge=1)
@@ -97,7 +97,8 @@ class SelfPlayConfig(EngineConfig):
 
     @property
     def retrains(self) -> bool:
-        return self.retrain_steps > 0 and self.needs_prm
+        """Step labels would make a PRM of the outcome model that `last` is for."""
+        return self.retrain_updates > 0 and not self.advantages <= {"outcome", "last"}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

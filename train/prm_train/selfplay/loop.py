@@ -131,7 +131,7 @@ class SelfPlay:
             self.solver.policy.forget()
         every = [sample for group in samples for sample in group]
         return row | {
-            **monitor.signs([member for group in groups[:count] for member in group]),
+            **monitor.signs([member for group in groups[:count] for member in group], config.advantage),
             **count_outcomes(sample.outcome for sample in every),
             "unused_samples": len(every) - sum(map(len, episodes)),
             "generated_tokens": sum(sample.completion.tokens for sample in every),

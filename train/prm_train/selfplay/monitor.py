@@ -7,7 +7,7 @@ from operator import itemgetter
 from statistics import fmean, variance
 from typing import Any
 
-from prm_train.selfplay.config import MonitorConfig
+from prm_train.selfplay.config import Advantage, MonitorConfig
 from prm_train.selfplay.episodes import Rewarded
 
 Row = Mapping[str, Any]
@@ -18,14 +18,14 @@ _PHRASE = 4  # words
 _REWARDS = ("reward", "step_reward")
 
 
-def signs(fresh: Sequence[Rewarded]) -> dict[str, float]:
+def signs(fresh: Sequence[Rewarded], advantage: Advantage) -> dict[str, float]:
     """The means that the monitor reads, of whole samples. One that nothing can be said of is absent."""
     samples, scores = [m.sample for m in fresh], [m.result.scores for m in fresh if m.result]
     columns: dict[str, Sequence[float]] = {
         "accuracy": [sample.correct for sample in samples if sample.problem.verifiable],
-        "reward": [min(steps) for steps in scores],
+        "reward": [steps[-1] if advantage == "last" else min(steps) for steps in scores],
         "step_reward": [fmean(steps) for steps in scores],
-        "length": [sample.completion.tokens for sample in samples],
+        "sample_tokens": [sample.completion.tokens for sample in samples],
         "steps": [len(sample.spans) for sample in samples],
         "repetition": [repetition(sample.completion.text) for sample in samples],
     }
@@ -53,7 +53,7 @@ def alarms(rows: Sequence[Row], config: MonitorConfig) -> dict[str, str]:
 
 
 def _partings(then: Sequence[Row], now: Sequence[Row], config: MonitorConfig) -> Iterator[tuple[str, str]]:
-    names = [*_REWARDS, "accuracy", "length", "steps", "repetition"]
+    names = [*_REWARDS, "accuracy", "sample_tokens", "steps", "repetition"]
     before, after = (
         {name: fmean(values) for name in names if (values := [row[name] for row in rows if name in row])}
         for rows in (then, now)
@@ -73,7 +73,7 @@ def _partings(then: Sequence[Row], now: Sequence[Row], config: MonitorConfig) ->
     if reward and gains[reward] > -SLIGHT and _gains_on_accuracy(then, now, reward, config.gap):
         yield "accuracy", told("accuracy")
     if not reward or gains[reward] > SLIGHT:
-        for name in ("length", "steps"):
+        for name in ("sample_tokens", "steps"):
             if max(before[name], after[name]) > config.growth * min(before[name], after[name]):
                 yield name, told(name)
         if gains["repetition"] > config.repetition:

@@ -25,7 +25,7 @@ class RecoveryQueue:
 
     def take(self, groups: int) -> list[Start]:
         """The queue's share of so many groups. One is always left for a fresh problem."""
-        count = min(round(self._config.share * groups), groups - 1, len(self.starts))
+        count = min(max(1, round(self._config.share * groups)), groups - 1, len(self.starts))
         return [self.starts.popleft() for _ in range(count)]
 
     def _cut(self, member: Rewarded) -> Start | None:

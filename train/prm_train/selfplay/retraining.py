@@ -57,7 +57,7 @@ def divide(problems: Sequence[Problem], share: float) -> tuple[list[Problem], li
     """
     numbered = {problem_number(problem.prompt): problem for problem in problems if problem.verifiable}
     if len(keys := sorted(numbered)) < 2:
-        raise InputError("Retraining needs two problems with answers. To do without, set retrain_steps=0.")
+        raise InputError("Retraining needs two problems with answers. To do without, set retrain_updates=0.")
     cut = min(max(1, round((share or 0.1) * len(keys))), len(keys) - 1)
     ordered = [numbered[key] for key in keys]
     return ordered[cut:], ordered[:cut], (keys[cut - 1] + keys[cut]) / 2 / KEYS
@@ -169,7 +169,7 @@ class Retrainer:
     def _training(self, checkpoint: Path) -> TrainConfig:
         training = self._prm.training
         changes: dict[str, object] = {
-            "max_steps": self._config.retrain_steps,
+            "max_steps": self._config.retrain_updates,
             "epochs": None,
             "head": None,
             # The held-out traces set its threshold and temperature, and do not choose its weights.

@@ -94,12 +94,15 @@ def _checked(plan: Plan, out: Path) -> Plan:
     answered = sum(problem.verifiable for problem in plan.problems)
     if "outcome" in config.advantages and not answered:
         raise InputError("The advantage `outcome` needs problems with answers.")
+    idle = {"kl", "clip_ratio"} if config.objective == "dpo" else {"dpo_beta", "dpo_lm_loss_weight"}
+    if given := (idle if plan.validation else idle | {"eval_every"}) & config.model_fields_set:
+        log.warning("These have no effect in this run: selfplay.%s.", ", selfplay.".join(sorted(given)))
     if not answered:
         log.warning("No problem has an answer, so nothing checks the PRM's rewards against the truth.")
     if plan.prm is None or not answered:
         if config.retrains:
             log.warning("The PRM stays as it is: retraining needs its folder, and problems with answers.")
-        config = config.model_copy(update={"retrain_steps": 0})
+        config = config.model_copy(update={"retrain_updates": 0})
     elif config.retrains:
         divide(plan.problems, plan.prm.training.validation)
         training = plan.prm.training.model_copy(update={"lr": config.retrain_lr} if config.retrain_lr else {})
