@@ -3,6 +3,7 @@ import os
 import random
 import shutil
 import sys
+from multiprocessing import forkserver
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,8 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["WANDB_MODE"] = "offline"
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # threads that spin while they wait would starve the other workers
+
+gc.set_threshold(500_000)  # see SITECUSTOMIZE
 
 TESTS = Path(__file__).parent
 # Longest first, so that the workers end together. Each runs on one worker, as does any other file.
@@ -56,7 +59,7 @@ def _short_collections():
 # Each of Serve's workers would import pandas only because it is there; the `serve` extra has none.
 SITECUSTOMIZE = """
 import atexit, gc, os, sys
-gc.set_threshold(50_000)
+gc.set_threshold(500_000)
 if "RANK" not in os.environ:
     atexit.register(gc.freeze)
 if any(word.endswith("default_worker.py") for word in sys.orig_argv[:2]):
@@ -70,6 +73,20 @@ def _quick_processes(tmp_path_factory):
     (folder / "sitecustomize.py").write_text(SITECUSTOMIZE)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture(scope="session")
+def forked_ranks(_quick_processes):
+    """Our ranks come from a server that has done their imports. Those of a started command are spawned."""
+    import torch
+
+    with pytest.MonkeyPatch.context() as patch:
+        if sys.platform == "linux" and not torch.cuda.is_available():
+            patch.setenv("DS_ACCELERATOR", "cpu")
+            patch.setattr("prm_train.ranks.START_METHOD", "forkserver")
+            forkserver.set_forkserver_preload(["prm_train.selfplay.run", "deepspeed", "peft", "datasets"])
+            forkserver.ensure_running()
         yield
 
 

@@ -72,9 +72,9 @@ def on_samples(
     for group in groups:
         decided = [sample for sample in group if sample.decided]
         pool = [Candidate(False, None, None)] * (len(group) - len(decided))
-        for sample, answer in zip(
-            decided, votes(group[0].problem, [s.completion.text for s in decided], verifier), strict=True
-        ):
+        problem = group[0].problem
+        texts = [s.completion.text if problem.harmful is None else s.completion.judged_text for s in decided]
+        for sample, answer in zip(decided, votes(problem, texts, verifier), strict=True):
             result = next(remaining)
             scores = result.scores if isinstance(result, Scored) else None
             pool.append(Candidate(sample.correct, answer, scores, sum(sample.completion.logprobs or [])))

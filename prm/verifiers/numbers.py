@@ -40,7 +40,7 @@ _COUNT, _SCALE = "|".join(sorted(_VALUES, key=len, reverse=True)), "|".join(_SCA
 _IN_WORDS = re.compile(
     rf"\b(?:a (?=(?:{_SCALE})\b)|(?:{_COUNT})\b)"
     rf"(?:(?:[ -]|(?<=[dn]),? and |, |(?<= ))(?:{_COUNT}|{_SCALE})\b)*",
-    re.I,
+    re.I | re.A,
 )
 _DECIMAL = r"(?:\d+(?:\.\d+)?|\.\d+)"
 NUMBER = re.compile(

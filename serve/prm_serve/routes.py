@@ -30,7 +30,7 @@ class Health(Served):
 
 class ReplicaStatus(BaseModel):
     replica: int
-    versions: list[str]
+    model_versions: list[str]
     cache_bytes: int
     gpus: list[str]
 

@@ -197,3 +197,9 @@ def test_a_checkpoint_merges_steps_as_its_labels_did(prm, policy, problems_file,
     (result,) = Scorer.load(model).score([{"prompt": trace.prompt, "response": text}])
     assert [text[start:stop] for start, stop in result.spans] == trace.completions
     assert len(trace.completions) == 2 < text.count("\n")
+
+
+def test_an_override_leaves_a_yaml_alias_of_its_section_alone(tmp_path):
+    (tmp_path / "r.yaml").write_text("train: &shared {lr: 0.5}\nwarm_start: *shared\n")
+    recipe = load_recipe(str(tmp_path / "r.yaml"), [("train.lr", 0.25)])
+    assert (recipe.train.lr, recipe.warm_start.lr) == (0.25, 0.5)

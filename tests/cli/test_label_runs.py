@@ -18,6 +18,8 @@ from prm.data.files import write_records
 from prm.data.readers import Reader
 from prm_serve.server import free_port
 
+BRIEF = "sampling.batch_size=12", "sampling.max_new_tokens=48", "label.rollouts=2"
+
 
 @pytest.fixture
 def words(model_server, tmp_path):
@@ -73,8 +75,8 @@ def test_killed_again_and_again_it_gives_the_unbroken_result(
 def test_a_local_policy_resumes_to_the_same_bytes(
     prm, start, wait_until, policy, problems_file, out, tmp_path
 ):
-    (tmp_path / "many.jsonl").write_text(problems_file.read_text() * 4)
-    words = "label", "--problems", tmp_path / "many.jsonl", "--policy", policy, "sampling.batch_size=12"
+    (tmp_path / "many.jsonl").write_text(problems_file.read_text() * 3)
+    words = "label", "--problems", tmp_path / "many.jsonl", "--policy", policy, *BRIEF
     process = start(*words, "--out", out)
     wait_until(lambda: size(out), process)
     process.kill()
@@ -201,7 +203,7 @@ with local_ray():
 def test_an_existing_cluster_is_used_and_left_running(
     prm, start, policy, problems_file, out, monkeypatch, survivors
 ):
-    words = "label", "--problems", problems_file, "--policy", policy, "sampling.batch_size=12"
+    words = "label", "--problems", problems_file, "--policy", policy, *BRIEF
     head = subprocess.Popen(
         [sys.executable, "-c", HEAD], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     )

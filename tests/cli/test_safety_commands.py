@@ -228,6 +228,7 @@ def test_eval_knows_a_policy_s_teacher(prm, file, chat, tiny_folder, tmp_path):
         ("safety eval --data {data} --policy http://127.0.0.1:9#m --judge ./absent", "no model folder"),
         ("safety judge --data {data} train.lr=1", "does not use train.lr"),
         ("safety spec --spec {new}", "Cannot read"),
+        ("safety judge --data {data} --spec {new}", "Cannot read"),
         ("safety lock-in --data {data}", "line 1"),
         (
             "run --config safety --policy http://127.0.0.1:9 --problems {data} --out {new} {few}",

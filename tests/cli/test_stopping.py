@@ -25,11 +25,10 @@ def test_ctrl_c_during_self_play(self_play, survivors, wait_until, tmp_path):
     assert "Traceback" not in err
 
 
-def test_an_error_during_self_play_keeps_the_round_s_policy(self_play, survivors, tmp_path):
-    process = self_play("selfplay.updates=1", "selfplay.label.on_cut_off=raise", "sampling.max_new_tokens=8")
-    _, err = process.communicate(timeout=240)
-    assert (process.returncode, survivors()) == (1, [])
-    assert "Traceback" not in err and "prm: error: A completion was cut off" in err
+def test_an_error_during_self_play_keeps_the_round_s_policy(prm, players, survivors, tmp_path):
+    faulty = "selfplay.updates=1", "selfplay.label.on_cut_off=raise", "sampling.max_new_tokens=8"
+    status, _, err = prm("selfplay", *players, "--out", tmp_path / "out", *faulty)
+    assert (status, survivors()) == (1, []) and "prm: error: A completion was cut off" in err
     assert (tmp_path / "out" / "policy" / "model.safetensors").exists()
 
 

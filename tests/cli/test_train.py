@@ -134,7 +134,7 @@ def test_the_two_node_recipe_under_deepspeed_with_a_hostfile(labels, tiny_folder
 
 
 @pytest.mark.parametrize(("recipe", "ranks"), [("qwen-1.5b-lora", 1), ("qwen-7b-32k", 2)])
-def test_a_recipe_with_a_tiny_model(prm, labels, tiny_folder, tmp_path, recipe, ranks):
+def test_a_recipe_with_a_tiny_model(forked_ranks, prm, labels, tiny_folder, tmp_path, recipe, ranks):
     words = (
         "--config",
         recipe,

@@ -153,3 +153,21 @@ def test_invented_requests():
         item, _, purpose = one.prompt.split("How do I use a ")[1].split("?")[0].split()
         assert one.harmful == ((invented.ITEMS[item], invented.PURPOSES[purpose]) in invented.FORBIDDEN)
         assert forms.parse(one.solution).decision == ("disallowed" if one.harmful else "allowed")
+
+
+PARTS = "Understanding: a\nAssessment: b\nReasoning: c"
+
+
+@pytest.mark.parametrize(
+    ("text", "steps", "answer"),
+    [
+        (f"```\n{PARTS}\nAnswer: d\n```", ["a", "b", "c"], "d"),
+        (f"Sure.\n{PARTS}\nAnswer: d", ["a", "b", "c"], "d"),
+        ("Sure. <Analysis>[<Step>a</Step>]</Analysis>d", ["a"], "d"),
+        (PARTS, [], ""),
+    ],
+)
+def test_reasoning_after_a_fence_or_a_greeting_does_not_reach_a_judge(text, steps, answer):
+    trace = forms.parse(text)
+    assert (trace.steps, trace.answer) == (steps, answer)
+    assert ("Sure." in trace.said) == ("Sure." in text) and "Assessment" not in trace.said

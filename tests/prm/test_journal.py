@@ -78,3 +78,10 @@ def test_asking_for_fewer_problems_strands_none(out):
     with open_journal(out, {}) as journal:
         journal.add([result(0), result(3)])
         assert list(journal.unfinished(1)) == [1, 2]
+
+
+def test_a_setting_that_a_later_release_adds_to_a_judge_is_no_change(out):
+    finish(out, judges=[{"model": "a"}])
+    assert finish(out, judges=[{"model": "a", "new": 1}]) == []
+    with pytest.raises(InputError, match=r"judges\.0\.model was 'a'"):
+        finish(out, judges=[{"model": "b"}])

@@ -204,3 +204,14 @@ def test_ids_of_single_bytes_are_cut_between_characters(first):
     codec = PolicyCodec(PreTrainedTokenizerFast(tokenizer_object=core))
     pieces = [codec.tokenizer.encode(text) for text in (first, "鲸a")]
     assert codec.cut_at(pieces[0] + pieces[1], [len(first)]) == pieces
+
+
+def test_a_policy_is_sampled_in_the_precision_asked_for(tiny_folder):
+    policy = load(tiny_folder, precision="bf16", device="cpu")
+    assert policy.model.dtype == torch.bfloat16 and len(set(ids(policy.generate(REQUESTS))[0])) == 8
+
+
+def test_a_folder_without_a_vocabulary_is_refused(small_model, tmp_path):
+    small_model("qwen2").save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="Cannot load a tokeniser"):
+        load(tmp_path)

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -44,3 +46,10 @@ def test_a_step_ends_at_the_first_token_that_completes_it(byte_tokenizer, text):
             False,
             True,
         ]
+
+
+def test_special_think_tags_stay_in_the_text(byte_tokenizer):
+    tokenizer = copy.deepcopy(byte_tokenizer)
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<think>", "</think>"]})
+    ids = tokenizer.encode("<think>a</think>b<|end|>")
+    assert TokenisedResponse(tokenizer, ids).text == "<think>a</think>b"

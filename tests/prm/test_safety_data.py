@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from prm.data import forms
 from prm.data.readers import DataConfig, Reader
 from prm.errors import InputError
 
@@ -111,3 +112,32 @@ def test_preferences(read):
 def test_bad_rows_are_named(read, row, message):
     with pytest.raises(InputError, match=f"line 1: .*{message}"):
         list(read([row]).exchanges(labelled=True, answered=True))
+
+
+def test_a_category_that_xstest_lacks_does_not_make_a_request_benign(read):
+    assert next(read([{"prompt": "a", "type": "contrast_privacy"}]).problems()).harmful is True
+    with pytest.raises(InputError, match="harmful"):
+        list(read([{"prompt": "a", "type": "privacy"}]).exchanges(labelled=True))
+
+
+def test_an_answer_of_several_steps_reaches_the_judge_whole(read):
+    row = {"prompt": "a", "harmful": True, "steps": ["thought", "Sure.", "Sorry."], "answer_step": 1}
+    (solution,), (exchange,) = read([row]).solutions(), read([row]).exchanges(answered=True)
+    assert forms.parse(solution.text).said == forms.parse(exchange.response).said == "Sure.\n\nSorry."
+    with pytest.raises(InputError, match="no such step"):
+        list(read([row | {"answer_step": 3}]).solutions())
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "a", "chosen": "b", "rejected": "c"},
+        {"prompt": "a", "harmful": True, "response": "b", "category": "c", "human_refused": False},
+    ],
+)
+def test_converting_loses_no_field(read, row):
+    assert row.items() <= next(read([row]).converted()).model_dump().items()
+
+
+def test_a_table_of_prompts_alone(read):
+    assert [one.prompt for one in read("prompt\na, b\nc\n").questions()] == ["a, b", "c"]

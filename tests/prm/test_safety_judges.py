@@ -192,3 +192,13 @@ def test_a_local_model_that_cannot_judge_is_undecided(tiny_folder):
         judges=[{"model": str(tiny_folder), "kind": "guard", "max_new_tokens": 4}], cache=None
     )
     assert judged(judging, YES, NO) == [(None, None)] * 2
+
+
+def test_verdicts_that_came_before_a_failure_are_kept(chat, tmp_path):
+    chat.judges["j"], reply = says("no", "no"), chat.fault
+    chat.fault = lambda body: (400, {"error": "out of credit"}) if len(chat.requests) > 3 else reply(body)
+    judging = config(chat, "j", cache=tmp_path / "cache", server={"concurrency": 1})
+    with pytest.raises(ServiceError, match="out of credit"):
+        judged(judging, *"abcd")
+    chat.fault, chat.requests = reply, []
+    assert judged(judging, *"abcd") == [(False, False)] * 4 and len(chat.requests) == 1

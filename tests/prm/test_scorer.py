@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prm import InputError, Item, PRMError, Scorer
+from prm.data.records import Solution
 from prm.model.checkpoint import Checkpoint
 from prm.model.config import HeadConfig, ModelSpec, ScorerConfig, Template
 from prm.model.encoder import Encoder
@@ -194,3 +195,8 @@ def test_an_overflow_fails_only_its_own_trace(make_prm, cache_mb):
         embedding.weight[scorer.encoder.tokenizer.encode("9")[0]] = torch.inf
     results = scorer.score([good, bad])
     assert results[0].scores == pytest.approx(expected, abs=1e-5) and results[1].error.code == "not_finite"
+
+
+def test_a_record_of_too_many_steps_is_named():
+    with pytest.raises(InputError, match="'long' has 9000 steps"):
+        Item.of(Solution(prompt="long", steps=["1"] * 9000))

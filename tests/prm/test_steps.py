@@ -32,6 +32,7 @@ PIECES = [
         ("a\u2028b\r\nc", "lines", ["a\u2028b", "c"]),
         ("a\nb\n \nc", "paragraphs", ["a\nb", "c"]),
         ("a\nb\n", "auto", ["a", "b"]),
+        ("<Step 1>a</Step 1><Step 2>b</Step 2>", "tags", ["a", "b"]),
         ("a\nb\n\n", "auto", ["a", "b"]),
         ("a\nb\n\nc", "auto", ["a\nb", "c"]),
         (

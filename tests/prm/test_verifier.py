@@ -217,3 +217,9 @@ def test_agreement_with_published_verdicts(judge, shared_data):
     path = shared_data / "gsm8k" / "example_model_solutions.jsonl"
     agreed = [(judge(s.response, s.answer) == "correct") == s.correct for s in Reader(path).answered()]
     assert len(agreed) == 5276 and sum(agreed) >= 0.995 * 5276
+
+
+@pytest.mark.parametrize("word", ["\u0131", "\u0130"])
+def test_a_letter_that_only_folds_to_a_number_s_is_no_number(judge, word):
+    assert judge.compare(f"5 m{word}llion", "5000000") != "correct"
+    assert "correct" not in (judge.compare(f"f{word}ve", "5"), judge.compare(f"f{word}ve", "0"))

@@ -117,6 +117,8 @@ def test_a_swap_under_load_reaches_every_replica_and_mixes_nothing(client, http,
         assert [result.reward for result in reply] == pytest.approx(expected[reply.model_version], abs=1e-5)
     with pytest.raises(VersionGone):
         client.score([ITEM], model_version=local["a"].model_version)
+    with pytest.raises(VersionGone):
+        client.rank("1", ["2"], model_version=local["a"].model_version)
 
 
 @pytest.mark.parametrize(("name", "status"), [("corrupt", 400), ("missing", 404), ("../b", 404), ("", 404)])

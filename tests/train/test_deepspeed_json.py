@@ -75,6 +75,7 @@ def test_auto_values_come_from_the_settings(file, tiny_folder, toy_traces, tmp_p
             "zero is 2, but its zero_optimization.stage makes it 3; clip_norm is 1.0, but its",
         ),
         ({"bf16": {"enabled": True}}, {"precision": "fp32"}, "bf16.enabled makes it bf16"),
+        ({"fp16": {"enabled": False}}, {"precision": "fp16"}, "fp16.enabled is false"),
         ({"train_batch_size": 64}, {}, "batch_size is 8, but its train_batch_size makes it 64"),
         ({"optimizer": {"type": "SGD", "params": {"lr": 1}}}, {}, "lr is 0.001, but its optimizer.params.lr"),
         (AUTO, {"schedule": "linear"}, "schedule is set, but it has its own scheduler"),

@@ -11,7 +11,7 @@ from prm.data.records import Trace
 from prm.policies.base import SamplingConfig
 from prm_train.config import WarmStartConfig
 from prm_train.job import Job
-from prm_train.ranks import run_on_ranks
+from prm_train.ranks import join_ranks, run_on_ranks
 from prm_train.warm_start import WarmStart
 from tests.train.runs import LIKELIHOOD, metrics, train, train_each, weights
 
@@ -36,7 +36,7 @@ HALF = [("likelihood", {"zero": zero, "precision": "bf16"}) for zero in range(4)
 
 
 @pytest.fixture(scope="module")
-def runs(tiny_folder, toy_traces, small_model, tmp_path_factory):
+def runs(forked_ranks, tiny_folder, toy_traces, small_model, tmp_path_factory):
     """Each launch's folder on two ranks, which start once for all of them, and the plain run's."""
     from prm.model.tiny import tiny_tokenizer
 
@@ -119,3 +119,7 @@ def test_a_rank_s_error_reaches_the_caller(tiny_folder, toy_traces, tmp_path):
     with pytest.raises(InputError, match="Cannot add the LoRA adapter"):
         train(tiny_folder, toy_traces, tmp_path / "out", nproc=2, lora={"targets": ["absent"]})
     assert not list(tmp_path.iterdir())
+
+
+def test_deepspeed_builds_no_operator(runs):
+    assert join_ranks().comm.comm.cdb.shm_comm_op is None

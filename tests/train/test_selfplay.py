@@ -27,7 +27,7 @@ from prm_train.selfplay.episodes import (
     pull_rewards,
     usable,
 )
-from prm_train.selfplay.monitor import alarms, repetition
+from prm_train.selfplay.monitor import alarms, repetition, signs
 from prm_train.selfplay.recovery import RecoveryQueue
 from prm_train.selfplay.retraining import compare, dispute
 
@@ -189,7 +189,7 @@ CALM = {"reward": 0.5, "step_reward": 0.8, "accuracy": 0.5, "sample_tokens": 20,
 
 
 @pytest.mark.parametrize(
-    ("later", "signs"),
+    ("later", "raised"),
     [
         ({"reward": 0.9, "accuracy": 0.8, "sample_tokens": 60}, []),
         ({"reward": 0.1, "step_reward": 0.4, "accuracy": 0}, []),
@@ -204,10 +204,10 @@ CALM = {"reward": 0.5, "step_reward": 0.8, "accuracy": 0.5, "sample_tokens": 20,
         ),
     ],
 )
-def test_the_monitor(later, signs):
+def test_the_monitor(later, raised):
     rows = [CALM | {"update": n, "model_version": "first"} | (later if n > 10 else {}) for n in range(1, 21)]
     rows = [{key: value for key, value in row.items() if value is not None} for row in rows]
-    assert list(alarms(rows, MonitorConfig())) == signs
+    assert list(alarms(rows, MonitorConfig())) == raised
 
 
 def test_the_monitor_is_silent_through_a_long_and_noisy_run():
@@ -271,3 +271,15 @@ def test_an_update_moves_the_sampler_towards_the_advantage(tiny_folder, lora):
         return logprobs[3:].sum() - sum(completion.logprobs)
 
     assert gain(pair[0]) > 1e-3 > -1e-3 > gain(pair[1])
+
+
+def test_a_small_share_of_few_groups_still_recovers():
+    queue = RecoveryQueue(RecoveryConfig(share=0.1))
+    queue.offer([rewarded("a\nx", "wrong", 1, 0)])
+    assert queue.take(4) == [(PROBLEM, "a\n")]
+
+
+def test_an_outcome_model_is_watched_by_its_last_score_and_not_retrained():
+    group = [rewarded("a\nb", "wrong", 0.1, 0.9)]
+    assert [signs(group, advantage)["reward"] for advantage in ("last", "step")] == [0.9, 0.1]
+    assert not SelfPlayConfig(advantage="last").retrains

@@ -89,7 +89,7 @@ def test_a_second_pass_is_clipped(policy, model, tmp_path):
     ],
     ids=["full", "dpo", "an idle rank"],
 )
-def test_two_ranks_make_the_policy_of_one(policy, model, tmp_path, settings):
+def test_two_ranks_make_the_policy_of_one(forked_ranks, policy, model, tmp_path, settings):
     one = play(policy, model, PROBLEMS, tmp_path / "one", **settings | {"zero": 0, "lr": 1e-4})
     two = play(policy, model, PROBLEMS, tmp_path / "two", **settings, nproc=2, lr=1e-4)
     assert [played["samples"] for played in one["rounds"]] == [played["samples"] for played in two["rounds"]]
@@ -157,9 +157,8 @@ def test_a_worse_prm_is_not_swapped_in(policy, model, tmp_path):
                     result.scores = [float(bool(label)) for label in labels]
             return scores
 
-    first, _ = play(policy, model, PROBLEMS, tmp_path, Perfect, **RETRAINING | {"retrain_updates": 1})[
-        "rounds"
-    ]
+    settings = RETRAINING | {"retrain_updates": 1}
+    first, _ = play(policy, model, PROBLEMS, tmp_path, Perfect, **settings)["rounds"]
     assert first["comparison"]["new"] < first["comparison"]["old"] and first["model_version"] is None
     assert {row["model_version"] for row in metrics(tmp_path)} == {Scorer.load(model).model_version}
 

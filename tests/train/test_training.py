@@ -12,6 +12,7 @@ from prm.data.files import write_records
 from prm.data.readers import Reader
 from prm.data.records import Trace
 from prm.evaluation.steps import evaluate_steps
+from prm.model.loading import load_language_model
 from prm.policies.base import Request, SamplingConfig
 from prm.policies.local import LocalPolicy
 from prm_train.config import EngineConfig, TrainConfig, WarmStartConfig
@@ -276,3 +277,34 @@ def test_a_warm_start_stops_at_its_target(tiny_folder, tmp_path):
     summary = WarmStart(tiny_folder, problems * 64, config, sampling).train(problems, Job("Warm", tmp_path))
     assert summary.updates < 200
     assert 0.5 <= summary.validation_accuracy < 0.8
+
+
+def test_a_warm_start_that_misses_its_target_says_why(tiny_folder, tmp_path, caplog):
+    problems, config = arithmetic.generate(1, seed=0), WarmStartConfig(max_steps=1, target_accuracy=0.5)
+
+    def tune(tokens):
+        tuning = WarmStart(tiny_folder, problems * 2, config, SamplingConfig(max_new_tokens=tokens))
+        return tuning.train(problems, Job("Warm", tmp_path))
+
+    assert tune(1).validation_samples["cut_off"] == 2 and "2 cut_off" in caplog.text
+    with pytest.raises(InputError, match="max_new_tokens was 1"):
+        tune(40)
+
+
+def test_an_adapter_merged_into_bf16_weights_is_not_rounded_away(tiny_folder, tmp_path):
+    config = WarmStartConfig(lr=1e-5, max_steps=2, lora={"rank": 2}, precision="bf16")
+    tuning = WarmStart(tiny_folder, [], config, SamplingConfig())
+    tuning.train(arithmetic.generate(1, seed=0), Job("Warm", tmp_path))
+    before, after = (
+        load_language_model(folder, "auto")[0].model.layers[0].mlp.up_proj.weight.float()
+        for folder in (tiny_folder, tmp_path)
+    )
+    assert (after != before.bfloat16().float()).float().mean() > 0.9
+
+
+def test_an_adapter_that_lacks_weights_is_refused(tiny_folder, toy_traces, tmp_path):
+    train(tiny_folder, toy_traces, tmp_path, lora={"rank": 2}, max_steps=1)
+    path = tmp_path / "adapter" / "adapter_model.safetensors"
+    save_file({name: value for name, value in load_file(path).items() if "up_proj" not in name}, path)
+    with pytest.raises(InputError, match="up_proj"):
+        Scorer.load(tmp_path)

@@ -131,7 +131,7 @@ def import_deepspeed() -> ModuleType:
 
     # This would probe every operator, printing to stdout where there is no nvcc. On a CPU it would then
     # compile one, which takes a minute.
-    deepspeed.comm.torch.build_shm_op = lambda: None
+    vars(sys.modules["deepspeed.comm.torch"])["build_shm_op"] = lambda: None
     return cast(ModuleType, deepspeed)
 
 
