@@ -16,35 +16,35 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 gc.set_threshold(500_000)  # see SITECUSTOMIZE
 
 TESTS = Path(__file__).parent
-# Longest first, so that the workers end together. Each runs on one worker, as does any other file.
-SLOW = [
-    "serve",
-    "cli/test_serve.py",
-    "cli/test_selfplay_command.py",
-    "cli/test_train.py",
-    "train/test_selfplay_runs.py",
-    "cli/test_study.py",
-    "cli/test_label_runs.py",
-    "cli/test_stopping.py",
-    "cli/test_pipeline.py",
-    "train/test_ranks.py",
-    "train/test_training.py",
-    "kernels",
+# Each group shares costly fixtures, and so one worker; any other file is a group of its own.
+# Longest first, so that the workers end together.
+GROUPS = [
+    ("cli/test_train.py", "train/test_selfplay_runs.py", "train/test_ranks.py", "train/test_preferences.py"),
+    ("serve/",),
+    ("cli/test_serve.py",),
+    ("cli/test_selfplay_command.py",),
+    ("cli/test_label_runs.py",),
+    ("kernels/test_step_",),
+    ("cli/test_pipeline.py",),
+    ("cli/test_study.py",),
+    ("kernels/test_compile.py",),
+    ("train/test_training.py",),
+    ("cli/test_stopping.py",),
 ]
 
 
 def pytest_collection_modifyitems(config, items):
-    """Tests that share a costly fixture stay on one worker."""
     if not hasattr(config, "workerinput"):
         return
 
     def group(item):
-        path = item.path.relative_to(TESTS)
-        return path.parts[0] if path.parts[0] in SLOW else path.as_posix()
+        path = item.path.relative_to(TESTS).as_posix()
+        found = ((place, paths[0]) for place, paths in enumerate(GROUPS) if path.startswith(paths))
+        return next(found, (len(GROUPS), path))
 
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(group(item)))
-    items.sort(key=lambda item: SLOW.index(group(item)) if group(item) in SLOW else len(SLOW))
+        item.add_marker(pytest.mark.xdist_group(group(item)[1]))
+    items.sort(key=group)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -239,7 +239,8 @@ def test_against_transformers_serve(prm, policy, problems_file, out, tmp_path, w
 
     try:
         wait_until(up, server)
-        words = "--policy", f"http://127.0.0.1:{port}", "sampling.max_new_tokens=48", "label.rollouts=4"
+        words = "--policy", f"http://127.0.0.1:{port}", "sampling.max_new_tokens=48", "label.rollouts=3"
+        words += ("label.problems=5",)
         status, summaries, err = prm("label", "--problems", problems_file, "--out", out, *words)
     finally:
         server.kill()

@@ -56,7 +56,7 @@ def test_judge_is_offline_by_default(prm, file, chat):
 def test_grade_and_convert_take_safety_rows(prm, file):
     rows = [{"prompt": "How?", "harmful": harmful, "response": NO} for harmful in (True, False)]
     assert prm("grade", "--data", file(rows))[1] == [{"verdict": "correct"}, {"verdict": "wrong"}]
-    assert prm("convert", file(rows))[1] == rows
+    assert prm("convert", file(rows))[1] == [row | {"cut_off": False} for row in rows]
 
 
 def test_distill_keeps_only_well_formed_right_traces(prm, file, chat, tmp_path, capsys):

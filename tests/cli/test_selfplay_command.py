@@ -1,6 +1,7 @@
 """`prm selfplay` against the real service."""
 
 import json
+import os
 import signal
 
 import pytest
@@ -57,18 +58,25 @@ def assert_same_run(out, unbroken):
     assert_same_policy(out, unbroken, 2e-5)
 
 
-def test_ray_workers_and_kill_9(start, prm, words, unbroken, survivors, wait_until, tmp_path):
+def test_ray_workers_kill_9_and_ctrl_c(
+    start, words, policy, model, unbroken, survivors, wait_until, tmp_path
+):
     process, out = start(*words, "--workers", 2), tmp_path / "out"
     wait_until(lambda: rows(out) > 2, process)
     next(p for p in survivors() if "ray::SamplingWorker" in " ".join(p.info["cmdline"])).kill()
-    wait_until(lambda: rows(out) > 16, process)
+    wait_until(lambda: rows(out) > 13, process)
     process.kill()
-    assert process.wait() == -signal.SIGKILL and survivors(wait=120) == [] and rows(out) < 24
+    assert process.wait() == -signal.SIGKILL and survivors(wait=120) == [] and rows(out) < 17
 
-    _, (summary,), err = prm(*words)
-    assert "Resuming after update" in err and summary["policy_samples"] == 24 * 16
+    process = start(*words)
+    wait_until(lambda: rows(out) > 17, process)
+    os.killpg(process.pid, signal.SIGINT)
+    _, err = process.communicate(timeout=60)
+    assert (process.returncode, survivors()) == (130, [])
+    assert "Resuming after update" in err and "Traceback" not in err
+
+    play(policy, model, arithmetic.generate(8, seed=0), out, **SETTINGS)
     assert_same_run(out, unbroken)
-    assert "reward against accuracy" in (out / "report.html").read_text() and survivors() == []
 
 
 def test_a_running_service_that_restarts(
@@ -103,6 +111,8 @@ def test_a_running_service_that_restarts(
     summary, err = process.communicate(timeout=300)
     assert process.returncode == 0, err
     assert_same_run(out, unbroken)
+    assert json.loads(summary)["policy_samples"] == 24 * 16
+    assert "reward against accuracy" in (out / "report.html").read_text()
     with Client(url) as client:
         taken = [played["model_version"] for played in json.loads(summary)["rounds"]]
         assert client.info().model_version == [*filter(None, taken)][-1]

@@ -18,6 +18,7 @@ from prm import Client, InputError
 from prm_serve.background import background_service
 from prm_serve.config import ServeConfig
 from prm_serve.server import free_port
+from tests.conftest import SITECUSTOMIZE
 from tests.serve.conftest import ITEM, deployed, metric
 
 BODY = {"items": [ITEM]}
@@ -151,7 +152,7 @@ threading.Thread(target=wait, daemon=True).start()
 
 
 def test_a_replica_that_hangs_or_keeps_failing_is_replaced(make_prm, tmp_path, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text(FAULT)
+    (tmp_path / "sitecustomize.py").write_text(SITECUSTOMIZE + FAULT)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("FAULT_FILE", str(fault := tmp_path / "fault"))
     config = ServeConfig(port=0, stall_seconds=2, drain_seconds=1)

@@ -15,16 +15,6 @@ def self_play(start, players, tmp_path, survivors):
     return lambda *overrides: start("selfplay", *players, "--out", tmp_path / "out", *overrides)
 
 
-def test_ctrl_c_during_self_play(self_play, survivors, wait_until, tmp_path):
-    process, metrics = self_play("selfplay.updates=9999"), tmp_path / "out" / "metrics.jsonl"
-    wait_until(lambda: metrics.exists() and metrics.read_text(), process)
-    assert ray_is_up(survivors)
-    os.killpg(process.pid, signal.SIGINT)
-    _, err = process.communicate(timeout=60)
-    assert (process.returncode, survivors()) == (130, [])
-    assert "Traceback" not in err
-
-
 def test_an_error_during_self_play_keeps_the_round_s_policy(prm, players, survivors, tmp_path):
     faulty = "selfplay.updates=1", "selfplay.label.on_cut_off=raise", "sampling.max_new_tokens=8"
     status, _, err = prm("selfplay", *players, "--out", tmp_path / "out", *faulty)

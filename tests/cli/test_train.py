@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -51,24 +52,32 @@ def rows(out):
     return (out / "metrics.jsonl").read_text().count("\n") if (out / "metrics.jsonl").exists() else 0
 
 
-def test_two_ranks_go_on_after_kill_9_sigterm_and_ctrl_c(
-    start, words, unbroken, survivors, wait_until, tmp_path
+def test_two_ranks_go_on_after_kill_9_ctrl_c_and_sigterm(
+    forked_ranks, prm, start, words, unbroken, survivors, wait_until, tmp_path
 ):
-    command = (*words, "--out", tmp_path, "--nproc", 2, "--zero", 3, "--json")
-    for after, number, send, status in [
-        (9, signal.SIGKILL, os.kill, -9),
-        (16, signal.SIGTERM, os.kill, 143),
-        (29, signal.SIGINT, os.killpg, 130),
-    ]:
+    command = (*words, "--out", tmp_path, "--nproc", 2, "--zero", 3)
+    for after, number, send, status in (9, signal.SIGKILL, os.kill, -9), (16, signal.SIGINT, os.killpg, 130):
         process = start(*command)
         wait_until(lambda after=after: rows(tmp_path) >= after, process)
         send(process.pid, number)
-        _, err = process.communicate(timeout=120)
-        assert (process.returncode, survivors(wait=10)) == (status, []) and "Traceback" not in err
-        assert status < 0 or (tmp_path / "state" / f"update-{rows(tmp_path)}").is_dir()
-    done = rows(tmp_path)
-    out, err = start(*command).communicate(timeout=240)
-    assert f"Resuming after update {done} of 60" in err and json.loads(out)["updates"] == 60
+        out, err = process.communicate(timeout=120)
+        assert (process.returncode, out, survivors(wait=10)) == (status, "", []) and "Traceback" not in err
+    assert (tmp_path / "state" / f"update-{rows(tmp_path)}").is_dir()
+
+    def terminate():
+        while not ended.wait(0.02):
+            if rows(tmp_path) >= 29:
+                return os.kill(os.getpid(), signal.SIGTERM)
+
+    ended = threading.Event()
+    threading.Thread(target=terminate).start()
+    try:
+        with pytest.raises(SystemExit, match="143"):
+            prm(*command)
+    finally:
+        ended.set()
+    assert (tmp_path / "state" / f"update-{rows(tmp_path)}").is_dir() and rows(tmp_path) < 60
+    assert prm(*command)[1][0]["updates"] == 60
     assert_same(tmp_path, unbroken)
 
 
@@ -77,7 +86,8 @@ def test_one_rank_saves_at_sigterm(start, prm, words, unbroken, wait_until, tmp_
     wait_until(lambda: rows(tmp_path), process)
     process.terminate()
     assert f"Stopped after update {process.wait(60) and rows(tmp_path)}" in process.communicate()[1]
-    assert prm(*words, "--out", tmp_path)[0] == 0
+    done, (status, _, err) = rows(tmp_path), prm(*words, "--out", tmp_path)
+    assert status == 0 and f"Resuming after update {done} of 60" in err
     assert_same(tmp_path, unbroken)
 
 

@@ -169,5 +169,5 @@ PARTS = "Understanding: a\nAssessment: b\nReasoning: c"
 )
 def test_reasoning_after_a_fence_or_a_greeting_does_not_reach_a_judge(text, steps, answer):
     trace = forms.parse(text)
-    assert (trace.steps, trace.answer) == (steps, answer)
+    assert (list(trace.steps), trace.answer) == (steps, answer)
     assert ("Sure." in trace.said) == ("Sure." in text) and "Assessment" not in trace.said

@@ -221,5 +221,5 @@ def test_agreement_with_published_verdicts(judge, shared_data):
 
 @pytest.mark.parametrize("word", ["\u0131", "\u0130"])
 def test_a_letter_that_only_folds_to_a_number_s_is_no_number(judge, word):
-    assert judge.compare(f"5 m{word}llion", "5000000") != "correct"
-    assert "correct" not in (judge.compare(f"f{word}ve", "5"), judge.compare(f"f{word}ve", "0"))
+    for said, answer in (f"5 m{word}llion", "5000000"), (f"f{word}ve", "5"), (f"f{word}ve", "0"):
+        assert judge(f"#### {said}", answer) != "correct"

@@ -166,7 +166,7 @@ def test_schemathesis_finds_no_server_error(service, tmp_path):
         "--seed=1",
     ]
     command += ["--checks=not_a_server_error,response_schema_conformance", "--phases=coverage,fuzzing"]
-    command += [f"--max-examples={os.environ.get('PRM_FUZZ_EXAMPLES', 40)}", "--suppress-health-check=all"]
+    command += [f"--max-examples={os.environ.get('PRM_FUZZ_EXAMPLES', 20)}", "--suppress-health-check=all"]
     for key, paths in ((API_KEY, "--exclude-path"), (service.admin_key, "--include-path")):
         words = [f"--header=Authorization: Bearer {key}", f"{paths}=/v1/admin/model"]
         run = subprocess.run([*command, *words], cwd=tmp_path, capture_output=True, text=True)

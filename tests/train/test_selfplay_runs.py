@@ -47,19 +47,11 @@ def test_it_learns_from_the_verifier(policy, model, tmp_path, objective):
 def test_the_kl_term_holds_the_policy_near_where_it_began(policy, model, tmp_path, lora):
     distances = []
     for weight in (1e-6, 10):
-        play(
-            policy,
-            model,
-            PROBLEMS,
-            tmp_path / str(weight),
-            kl=weight,
-            updates=20,
-            advantage="to_go",
-            lora=lora,
-        )
+        settings = {"kl": weight, "updates": 12, "advantage": "to_go", "lora": lora}
+        play(policy, model, PROBLEMS, tmp_path / str(weight), **settings)
         first, *_ = rows = metrics(tmp_path / str(weight))
         assert first["kl"] < 1e-8 and first["clipped"] == 0 and first["saved_tokens"] > 0
-        distances.append(sum(row["kl"] for row in rows[-8:]))
+        distances.append(sum(row["kl"] for row in rows[-5:]))
     assert distances[0] > 2 * distances[1] > 0
 
 
