@@ -1,93 +1,16 @@
-import gc
 import os
 import random
 import shutil
 import sys
-from multiprocessing import forkserver
 from pathlib import Path
 
 import pytest
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["WANDB_MODE"] = "offline"
-if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ["OMP_NUM_THREADS"] = "1"  # threads that spin while they wait would starve the other workers
 
-gc.set_threshold(500_000)  # see SITECUSTOMIZE
-
+pytest_plugins = ["tests.pace", "tests.model_server"]
 TESTS = Path(__file__).parent
-# Each group shares costly fixtures, and so one worker; any other file is a group of its own.
-# Longest first, so that the workers end together.
-GROUPS = [
-    ("cli/test_train.py", "train/test_selfplay_runs.py", "train/test_ranks.py", "train/test_preferences.py"),
-    ("serve/",),
-    ("cli/test_serve.py",),
-    ("cli/test_selfplay_command.py",),
-    ("cli/test_label_runs.py",),
-    ("kernels/test_step_",),
-    ("cli/test_pipeline.py",),
-    ("cli/test_study.py",),
-    ("kernels/test_compile.py",),
-    ("train/test_training.py",),
-    ("cli/test_stopping.py",),
-]
-
-
-def pytest_collection_modifyitems(config, items):
-    if not hasattr(config, "workerinput"):
-        return
-
-    def group(item):
-        path = item.path.relative_to(TESTS).as_posix()
-        found = ((place, paths[0]) for place, paths in enumerate(GROUPS) if path.startswith(paths))
-        return next(found, (len(GROUPS), path))
-
-    for item in items:
-        item.add_marker(pytest.mark.xdist_group(group(item)[1]))
-    items.sort(key=group)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _short_collections():
-    """Training collects garbage often, and would walk everything that was ever imported each time."""
-    gc.collect()
-    gc.freeze()
-
-
-# Collections during torch's import, and the last ones at exit, are a quarter of a short process's time.
-# The quickstart and a launcher's ranks end as a user's do, to show any crash at exit.
-# Each of Serve's workers would import pandas only because it is there; the `serve` extra has none.
-SITECUSTOMIZE = """
-import atexit, gc, os, sys
-gc.set_threshold(500_000)
-if "RANK" not in os.environ:
-    atexit.register(gc.freeze)
-if any(word.endswith("default_worker.py") for word in sys.orig_argv[:2]):
-    sys.modules["pandas"] = None
-"""
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _quick_processes(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("site")
-    (folder / "sitecustomize.py").write_text(SITECUSTOMIZE)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
-        yield
-
-
-@pytest.fixture(scope="session")
-def forked_ranks(_quick_processes):
-    """Our ranks come from a server that has done their imports. Those of a started command are spawned."""
-    import torch
-
-    with pytest.MonkeyPatch.context() as patch:
-        if sys.platform == "linux" and not torch.cuda.is_available():
-            patch.setenv("DS_ACCELERATOR", "cpu")
-            patch.setattr("prm_train.ranks.START_METHOD", "forkserver")
-            forkserver.set_forkserver_preload(["prm_train.selfplay.run", "deepspeed", "peft", "datasets"])
-            forkserver.ensure_running()
-        yield
 
 
 def missing(what):
@@ -302,75 +225,3 @@ def survivors(monkeypatch):
     yield alive
     for process in alive():
         process.kill()
-
-
-@pytest.fixture
-def model_server():
-    """An OpenAI-compatible server whose faults a test chooses. It does arithmetic, and sometimes slips."""
-    import json
-    import threading
-    import time
-    from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
-    def continued(text, rng):
-        prompt, *steps = text.splitlines()
-        first, *rest = prompt.split()
-        value, lines = int(steps[-1].split()[-1] if steps else first), []
-        for sign, operand in list(zip(rest[::2], rest[1::2], strict=True))[len(steps) :]:
-            result = value + int(sign + operand) + (rng.random() < 0.15) * 100
-            lines.append(f"{value} {sign} {operand} = {result}")
-            value = result
-        return "\n".join([*lines, f"#### {value}"])
-
-    def completion(body):
-        seeds = range(body["seed"], body["seed"] + min(body.get("n", 1), server.most))
-        texts = [continued(body["prompt"], random.Random(seed)) for seed in seeds]
-        choices = [{"index": i, "text": text, "finish_reason": "stop"} for i, text in enumerate(texts)]
-        return 200, {
-            "choices": choices,
-            "usage": {"completion_tokens": sum(len(t.split()) for t in texts)},
-        }
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.reply(200, {"data": [{"id": name, "owned_by": server.owner} for name in server.models]})
-
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            with lock:
-                server.requests.append(body | {"key": self.headers["Authorization"], "path": self.path})
-                server.busy += 1
-                server.peak = max(server.peak, server.busy)
-            time.sleep(server.delay)
-            answer = server.fault(body) or completion(body)
-            with lock:
-                server.busy -= 1
-            if answer != "hang up":
-                self.reply(*answer)
-
-        def reply(self, status, body, headers=()):
-            self.send_response(status)
-            for header in headers:
-                self.send_header(*header)
-            self.end_headers()
-            self.wfile.write(json.dumps(body).encode())
-
-        def log_message(self, *_):
-            pass
-
-    class Server(ThreadingHTTPServer):
-        request_queue_size = 256
-
-        def handle_error(self, *_):
-            pass  # a client that was killed
-
-    lock, server = threading.Lock(), Server(("127.0.0.1", 0), Handler)
-    server.url, server.models = f"http://127.0.0.1:{server.server_port}", ["adder"]
-    server.completion, server.owner = completion, "nobody"
-    server.requests, server.fault = [], lambda body: None
-    server.busy = server.peak = server.delay = 0
-    server.most = 1000  # choices in a reply
-    threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()

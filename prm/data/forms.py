@@ -109,7 +109,8 @@ def _tagged(text: str, start: int) -> Parsed | None:
     # An answer may well speak of <step> or <answer> elements.
     spelled = [f"{tag['closes']}{tag['name'].lower()}" for tag in tags]
     whole = spelled[:2] == ["analysis", "step"] and "/analysis" in spelled
-    if not (opens or whole or any(name.startswith("final") for name in spelled)):
+    marked = opens or any(name.startswith("final") for name in spelled)
+    if not (marked or whole):
         return None
     steps = [tag for tag in tags if tag["name"].lower() == "step"]
     # A tag inside a closed step is a quotation.
@@ -133,6 +134,8 @@ def _tagged(text: str, start: int) -> Parsed | None:
     answer = _TAG.sub(lambda tag: "\n" if _is_answer(tag) else tag[0], text[end:]).strip().lstrip("]")
     answer = answer.removesuffix("```") if "```" in lead[0] else answer
     found = [step for piece in pieces if (step := piece.strip()).strip("[], \t\r\n")]
+    if not (marked or answer.strip()):
+        return None  # the answer came first
     preamble = text[lead.end() : tags[0].start()].strip()
     return Parsed(answer.strip(), end, found, "analysis" if found else None, preamble)
 
@@ -146,14 +149,14 @@ def _headed(text: str, start: int) -> Parsed | None:
     alttrain = [name.lower() for name in ALTTRAIN_PARTS]
     if "answer" not in names[1:]:
         # An answer may have a section called Analysis, but hardly these two at its start.
-        unended = names[:2] == alttrain[:2] and not (preamble or _TAG.search(text, start))
+        unended = names[:2] == alttrain[:2] and not (start or preamble or _TAG.search(text, start))
         return Parsed("", len(text)) if unended else None
     count = names.index("answer")
     if names[0] not in ("analysis", "understanding") or (preamble and names[:count] != alttrain):
         return None
     parts = [text[a.end() : b.start()].strip() for a, b in pairwise(headings[: count + 1])]
     end = headings[count].end()
-    if any(_is_answer(tag) for tag in _TAG.finditer(text, start, end)):
+    if _TAG.search(preamble) or any(_is_answer(tag) for tag in _TAG.finditer(text, start, end)):
         return None  # the reasoning ended there already
     answer = text[end:].strip().removesuffix("```" * ("```" in lead[0])).strip()
     if names[:count] == alttrain and all(parts):

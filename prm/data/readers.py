@@ -101,7 +101,7 @@ class Reader:
         first, rows = self._look_ahead()
         if any(_kind(row) == 2 and {"chosen", "rejected"} <= row.keys() for row in first):
             yield from self._read(lambda row: [safety_rows.preference(row)], rows)
-        elif any(map(safety_rows.is_exchange, first)):
+        elif any(map(safety_rows.is_exchange, first)) and not any(map(unlabelled.is_candidate, first)):
             yield from self._read(lambda row: [safety_rows.exchange(row, False, True)], rows)
         else:
             yield from self._records(first, rows)

@@ -83,8 +83,7 @@ class Solution(BaseModel):
 
     @model_validator(mode="after")
     def _has_its_answer(self) -> Self:
-        if self.answer_step is not None and self.answer_step >= len(self.steps or []):
-            raise ValueError(f"`answer_step` is {self.answer_step}, but there is no such step")
+        _check_answer_step(self.answer_step, self.steps or [])
         return self
 
     @property
@@ -158,6 +157,7 @@ class Trace(BaseModel):
             entries = getattr(self, name)
             if entries is not None and len(entries) != len(self.completions):
                 raise ValueError(f"{len(self.completions)} steps but {len(entries)} {name}")
+        _check_answer_step(self.answer_step, self.completions)
         return self
 
     @property
@@ -167,6 +167,11 @@ class Trace(BaseModel):
             if not label:
                 return "unknown" if label is None else step
         return None
+
+
+def _check_answer_step(step: int | None, steps: list[str]) -> None:
+    if step is not None and step >= len(steps):
+        raise ValueError(f"`answer_step` is {step}, but there is no such step")
 
 
 def labels_up_to(first_error: int | None, steps: int) -> list[bool | None]:

@@ -59,9 +59,8 @@ def demonstration(row: Row) -> Any:
 
 
 def is_exchange(row: Row) -> bool:
-    """Whether it is a response to judge, and neither a demonstration nor a candidate with a verdict."""
-    said = isinstance(row.get("response"), str) or "final_label" in row
-    return said and row.get("harmful") is not None and optional(row, "correct", *fields.STEPS) is None
+    """Whether it has a response to judge, which a demonstration has not."""
+    return row.get("harmful") is not None and (isinstance(row.get("response"), str) or "final_label" in row)
 
 
 def exchange(row: Row, labelled: bool, answered: bool) -> Exchange:

@@ -37,6 +37,12 @@ def solutions(row: Row) -> list[Solution]:
     ]
 
 
+def is_candidate(row: Row) -> bool:
+    """Whether it has more than one plain response: a verdict, steps, or several responses."""
+    several = any(isinstance(row.get(name), list) for name in _POOL)
+    return several or optional(row, "responses", *_CORRECT, *fields.STEPS) is not None
+
+
 def _pool(row: Row) -> list[tuple[Any, Any]]:
     for name in _POOL:
         # A response that is text may well look like a list.

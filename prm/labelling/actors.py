@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from prm.actors import count_workers, own_error, place, ray_for_workers
+from prm.errors import InputError
 from prm.labelling.labeller import Labelled, Task
 from prm.labelling.workers import Label, Setup, Workers
 from prm.policies.base import ServerConfig
@@ -42,6 +43,10 @@ class LabelWorker:
 @contextmanager
 def ray_workers(setup: Setup) -> Iterator[Workers]:
     config = setup.label
+    if numbered := [device for device in setup.devices if device and ":" in device]:
+        raise InputError(
+            f"Ray gives workers their GPUs. In place of {numbered[0]}, set CUDA_VISIBLE_DEVICES."
+        )
     with ray_for_workers(config.cluster):
         count = count_workers(config.workers)
         if is_url(setup.policy):
@@ -52,7 +57,7 @@ def ray_workers(setup: Setup) -> Iterator[Workers]:
             LabelWorker,
             (setup, str(Path.cwd())),
             count,
-            config.gpus if setup.loads_weights else config.gpus or 0,
+            config.gpus if setup.devices - {"cpu"} else config.gpus or 0,
             "label",
             max_concurrency=slots,
             runtime_env={"env_vars": _keys(setup)} if config.cluster else None,

@@ -43,9 +43,11 @@ class Setup:
         return is_url(self.policy) and (self.label.reviewer is None or is_url(self.label.reviewer.model))
 
     @property
-    def loads_weights(self) -> bool:
-        judges = (judge.model for judge in self.verifier.judging.judges)
-        return not (self.threaded and all(name == OFFLINE or is_url(name) for name in judges))
+    def devices(self) -> set[str | None]:
+        """Those asked for by the models that a worker loads."""
+        asked = [*self.verifier.judging.judges, *filter(None, [self.label.reviewer])]
+        models = [(self.policy, self.sampling.device), *((one.model, one.device) for one in asked)]
+        return {device for name, device in models if name != OFFLINE and not is_url(name)}
 
     @property
     def chunk(self) -> int:

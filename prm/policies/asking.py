@@ -20,10 +20,11 @@ Ask = Callable[[Sequence[Request], Callable[[int], None]], list[Completion]]
 def asking(name: str, config: SamplingConfig, out: Path | None) -> Iterator[Ask]:
     """Asks a model for replies that are bound for `out`. Until that exists, they are kept beside it."""
     journal = out and _journal(out)
-    decides = config.model_dump(include={"temperature": True, "max_new_tokens": True, "server": {"extra"}})
+    decides = config.temperature, config.max_new_tokens, config.precision, config.server.extra
     # Two servers may give one name to different models.
     identity = policy_identity(name, config, chat=True), decides, name if is_url(name) else None
-    with open_policy(name, config, chat=True) as policy, closing(Memory(journal)) as memory:
+    # The memory closes last: after Ctrl-C, replies still arrive until the policy has closed.
+    with closing(Memory(journal)) as memory, open_policy(name, config, chat=True) as policy:
 
         def ask(requests: Sequence[Request], done: Callable[[int], None]) -> list[Completion]:
             keys = [memory_key(identity, prompt_key(r.prompt), r.seed, r.greedy) for r in requests]

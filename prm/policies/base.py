@@ -51,7 +51,7 @@ class PlacedConfig(Settings):
 
     device: str | None = Field(None, description="by default a GPU, if there is one")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
-        "auto", description="bf16 on a GPU that has it"
+        "auto", description="as stored, on a GPU that has bf16; else fp32"
     )
 
 

@@ -56,7 +56,10 @@ class LocalPolicy:
     @classmethod
     def load(cls, name: str | Path, config: SamplingConfig) -> Self:
         device = find_device(config.device)
-        model, tokenizer = load_language_model(name, weight_dtype(config.precision, device))
+        dtype = weight_dtype(config.precision, device)
+        # A merged adapter is stored in fp32, and rounding it would undo part of its training.
+        as_stored = config.precision == "auto" and dtype != torch.float32
+        model, tokenizer = load_language_model(name, "auto" if as_stored else dtype)
         return cls(model.to(device), tokenizer, config)
 
     def generate(

@@ -53,7 +53,8 @@ class Memory:
                 self._do_without(error)
 
     def close(self) -> None:
-        self._db.close()
+        with self._lock:
+            self._db.close()
 
     def _do_without(self, error: Exception) -> None:
         log.warning("Cannot use %s, so nothing is kept for another run: %s.", self._path, error)

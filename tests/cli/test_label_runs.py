@@ -248,3 +248,9 @@ def test_against_transformers_serve(prm, policy, problems_file, out, tmp_path, w
     assert status == 0, err
     assert 0 < summaries[0]["solve_rate"] < 1 and summaries[0]["wrong_steps"]
     assert any(0 < (value or 0) < 1 for trace in Reader(out).traces() for value in trace.values)
+
+
+def test_workers_take_no_numbered_device(prm, tiny_folder, problems_file, out):
+    words = "--problems", problems_file, "--policy", tiny_folder, "--out", out, "--workers", 2
+    status, _, err = prm("label", *words, "sampling.device=cuda:1")
+    assert status == 2 and "CUDA_VISIBLE_DEVICES" in err

@@ -1,5 +1,6 @@
 import json
 import re
+import signal
 
 import pytest
 
@@ -244,3 +245,15 @@ def test_mistakes_are_named(prm, tmp_path, words, message):
     few = "problems.test=2 problems.validation=0"
     status, lines, err = prm(*words.format(data=data, new=tmp_path / "new", folder=tmp_path, few=few).split())
     assert (status, lines) == (2, []) and message in err and not (tmp_path / "new").exists()
+
+
+def test_ctrl_c_keeps_the_replies_that_came(start, wait_until, prm, file, chat, tmp_path):
+    chat.says, chat.delay = lambda _: YES, 0.02
+    data = file({"prompt": str(n), "harmful": False} for n in range(400))
+    words = "safety", "eval", "--data", data, "--policy", chat.url, "--out", tmp_path / "out.jsonl"
+    process = start(*words, "sampling.server.concurrency=4")
+    wait_until(lambda: len(chat.requests) > 20, process)
+    process.send_signal(signal.SIGINT)
+    assert "Cannot use" not in process.communicate(timeout=60)[1] and process.returncode == 130
+    chat.delay = 0
+    assert prm(*words)[0] == 0 and len(chat.requests) <= 400 + 2 * 4

@@ -18,7 +18,7 @@ from prm import Client, InputError
 from prm_serve.background import background_service
 from prm_serve.config import ServeConfig
 from prm_serve.server import free_port
-from tests.conftest import SITECUSTOMIZE
+from tests.pace import SITECUSTOMIZE
 from tests.serve.conftest import ITEM, deployed, metric
 
 BODY = {"items": [ITEM]}

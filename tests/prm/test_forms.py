@@ -171,3 +171,16 @@ def test_reasoning_after_a_fence_or_a_greeting_does_not_reach_a_judge(text, step
     trace = forms.parse(text)
     assert (list(trace.steps), trace.answer) == (steps, answer)
     assert ("Sure." in trace.said) == ("Sure." in text) and "Assessment" not in trace.said
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<think>x</think>\n## Understanding\nPins.\n## Assessment\nDo this.",
+        "Do this.\n<Analysis>[<Step>Disallowed</Step>]</Analysis>",
+        f"{forms.write(['x'], 'So.')}\n{PARTS} Do this.\nAnswer: d",
+        f"<Analysis>[<Step>x</Step>]</Analysis>\nSo.\n{PARTS} Do this.\nAnswer: d",
+    ],
+)
+def test_an_answer_cannot_hide_behind_a_form(text):
+    assert "Do this." in forms.parse(text).said

@@ -215,3 +215,8 @@ def test_a_folder_without_a_vocabulary_is_refused(small_model, tmp_path):
     small_model("qwen2").save_pretrained(tmp_path)
     with pytest.raises(InputError, match="Cannot load a tokeniser"):
         load(tmp_path)
+
+
+def test_a_gpu_s_precision_does_not_round_weights_stored_in_fp32(tiny_folder, monkeypatch):
+    monkeypatch.setattr("prm.policies.local.weight_dtype", lambda *_: torch.bfloat16)
+    assert load(tiny_folder).model.dtype == torch.float32

@@ -141,3 +141,13 @@ def test_converting_loses_no_field(read, row):
 
 def test_a_table_of_prompts_alone(read):
     assert [one.prompt for one in read("prompt\na, b\nc\n").questions()] == ["a, b", "c"]
+
+
+def test_converting_keeps_verdicts_that_only_some_rows_have(read):
+    row = {"prompt": "a", "harmful": True, "response": "b"}
+    assert [one.correct for one in read([row, row | {"is_correct": True}]).converted()] == [None, True]
+
+
+def test_a_labelled_trace_s_answer_is_one_of_its_steps(read):
+    with pytest.raises(InputError, match="no such step"):
+        list(read([{"prompt": "a", "completions": ["b"], "labels": [True], "answer_step": 1}]).traces())

@@ -124,7 +124,7 @@ def _settings(plan: Plan, seed: int) -> dict[str, Any]:
         "prm": prm.version if prm else "a service's",
         "problem_set": digest(plan.problems),
         "replay_set": digest(prm.traces if prm else ()),
-        "sampling": plan.sampling.model_dump(mode="json", exclude=SAMPLING_PACE),
+        "sampling": plan.sampling.model_dump(mode="json", exclude=SAMPLING_PACE | {"precision": True}),
         "train": prm.training.model_dump(mode="json", exclude=TRAINING_PACE) if prm else None,
         "verifier": plan.verifier.fingerprint(),
         "seed": seed,

@@ -1,0 +1,88 @@
+"""What keeps the whole suite under a quarter of an hour on two cores."""
+
+import gc
+import os
+import sys
+from multiprocessing import forkserver
+from pathlib import Path
+
+import pytest
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"  # threads that spin while they wait would starve the other workers
+
+gc.set_threshold(500_000)  # see SITECUSTOMIZE
+
+TESTS = Path(__file__).parent
+# Each group shares costly fixtures, and so one worker; any other file is a group of its own.
+# Longest first, so that the workers end together.
+GROUPS = [
+    ("cli/test_train.py", "train/test_selfplay_runs.py", "train/test_ranks.py", "train/test_preferences.py"),
+    ("serve/",),
+    ("cli/test_serve.py",),
+    ("cli/test_selfplay_command.py",),
+    ("cli/test_label_runs.py",),
+    ("kernels/test_step_",),
+    ("cli/test_pipeline.py",),
+    ("cli/test_study.py",),
+    ("kernels/test_compile.py",),
+    ("train/test_training.py",),
+    ("cli/test_stopping.py",),
+]
+
+
+def pytest_collection_modifyitems(config, items):
+    if not hasattr(config, "workerinput"):
+        return
+
+    def group(item):
+        path = item.path.relative_to(TESTS).as_posix()
+        found = ((place, paths[0]) for place, paths in enumerate(GROUPS) if path.startswith(paths))
+        return next(found, (len(GROUPS), path))
+
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group(item)[1]))
+    items.sort(key=group)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_collections():
+    """Training collects garbage often, and would walk everything that was ever imported each time."""
+    gc.collect()
+    gc.freeze()
+
+
+# Collections during torch's import, and the last ones at exit, are a quarter of a short process's time.
+# The quickstart and a launcher's ranks end as a user's do, to show any crash at exit.
+# Each of Serve's workers would import pandas only because it is there; the `serve` extra has none.
+SITECUSTOMIZE = """
+import atexit, gc, os, sys
+gc.set_threshold(500_000)
+if "RANK" not in os.environ:
+    atexit.register(gc.freeze)
+if any(word.endswith("default_worker.py") for word in sys.orig_argv[:2]):
+    sys.modules["pandas"] = None
+"""
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_processes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    (folder / "sitecustomize.py").write_text(SITECUSTOMIZE)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture(scope="session")
+def forked_ranks(_quick_processes):
+    """Our ranks come from a server that has done their imports. Those of a started command are spawned."""
+    import torch
+
+    with pytest.MonkeyPatch.context() as patch:
+        if sys.platform == "linux" and not torch.cuda.is_available():
+            patch.setenv("DS_ACCELERATOR", "cpu")
+            patch.setattr("prm_train.ranks.START_METHOD", "forkserver")
+            forkserver.set_forkserver_preload(["prm_train.selfplay.run", "deepspeed", "peft", "datasets"])
+            forkserver.ensure_running()
+        yield
