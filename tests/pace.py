@@ -5,6 +5,7 @@ import os
 import sys
 from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -45,7 +46,7 @@ def pytest_collection_modifyitems(config, items):
     items.sort(key=group)
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(autouse=True)
 def _short_collections():
     """Training collects garbage often, and would walk everything that was ever imported each time."""
     gc.collect()
@@ -55,6 +56,7 @@ def _short_collections():
 # Collections during torch's import, and the last ones at exit, are a quarter of a short process's time.
 # The quickstart and a launcher's ranks end as a user's do, to show any crash at exit.
 # Each of Serve's workers would import pandas only because it is there; the `serve` extra has none.
+# DeepSpeed would import torch's compiler, for an optimiser that we do not use.
 SITECUSTOMIZE = """
 import atexit, gc, os, sys
 gc.set_threshold(500_000)
@@ -62,6 +64,8 @@ if "RANK" not in os.environ:
     atexit.register(gc.freeze)
 if any(word.endswith("default_worker.py") for word in sys.orig_argv[:2]):
     sys.modules["pandas"] = None
+if "prm_cli" in sys.orig_argv:
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
 """
 
 
@@ -81,8 +85,11 @@ def forked_ranks(_quick_processes):
 
     with pytest.MonkeyPatch.context() as patch:
         if sys.platform == "linux" and not torch.cuda.is_available():
-            patch.setenv("DS_ACCELERATOR", "cpu")
             patch.setattr("prm_train.ranks.START_METHOD", "forkserver")
-            forkserver.set_forkserver_preload(["prm_train.selfplay.run", "deepspeed", "peft", "datasets"])
-            forkserver.ensure_running()
+            llama = "transformers.models.llama.modeling_llama"
+            forkserver.set_forkserver_preload(
+                ["prm_train.selfplay.run", "deepspeed", "peft", "datasets", llama]
+            )
+            with mock.patch.dict(os.environ, DS_ACCELERATOR="cpu", TORCHDYNAMO_DISABLE="1"):
+                forkserver.ensure_running()
         yield

@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -40,6 +41,7 @@ class Replica:
     """Every call names its checkpoint, so no reply depends on when a swap reached this replica."""
 
     def __init__(self, pointer: Pointer, config: AppConfig) -> None:
+        _import_model_code()
         import torch
 
         torch.set_num_threads(config.threads or _share_of_cores(config.max_replicas))
@@ -141,6 +143,16 @@ def _try_out(scorer: "Scorer", entry: "Encoded | Failed") -> None:
     if isinstance(result, Failed):
         raise InputError(f"The model cannot score: {result.error.message}")
     scorer.forget()
+
+
+def _import_model_code() -> None:
+    """Without collections, which slow the start; and frozen, so that later ones hold up no request."""
+    gc.disable()
+    try:
+        import_module("prm.model.scorer")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _release_memory() -> None:

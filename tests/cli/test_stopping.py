@@ -2,11 +2,13 @@
 
 import os
 import signal
+import time
 
 import pytest
 
 
 def ray_is_up(survivors):
+    time.sleep(0.1)  # listing processes is costly
     return any("raylet" in process.info["cmdline"][0] for process in survivors() if process.info["cmdline"])
 
 

@@ -188,6 +188,8 @@ def _rank_main(rank: int, world: int, folder: Path, work: Callable[[], object], 
     torch.set_num_threads(max(1, torch.get_num_threads() // world))
     # A file store opens no port.
     _connect_here(rank, world, dist.FileStore(str(folder / "store"), world))
+    import_deepspeed()
+    gc.freeze()  # DeepSpeed collects often, and would walk all that is imported each time
     try:
         result = work()
     except PRMError as error:
