@@ -145,16 +145,22 @@ def make_prm(tmp_path_factory):
 @pytest.fixture(scope="session")
 def policy(tiny_folder, tmp_path_factory):
     """Right on about half of its samples for the first eight generated problems."""
+    from filelock import FileLock
+
     from prm.data import arithmetic
     from prm.policies.base import SamplingConfig
     from prm_train.config import WarmStartConfig
     from prm_train.job import Job
     from prm_train.warm_start import WarmStart
 
-    problems, out = arithmetic.generate(8, seed=0), tmp_path_factory.mktemp("policy")
+    base = tmp_path_factory.getbasetemp()
+    out = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "policy"  # one for all workers
+    problems = arithmetic.generate(8, seed=0)
     config = WarmStartConfig(lr=1e-2, max_steps=500, target_accuracy=0.4)
     tuning = WarmStart(tiny_folder, problems * 16, config, SamplingConfig(max_new_tokens=48))
-    tuning.train(problems, Job("Warm", out))
+    with FileLock(out.with_suffix(".lock")):
+        if not out.exists():
+            tuning.train(problems, Job("Warm", out))
     return out
 
 

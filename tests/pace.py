@@ -22,9 +22,9 @@ GROUPS = [
     ("serve/",),
     ("cli/test_serve.py",),
     ("cli/test_selfplay_command.py",),
-    ("cli/test_label_runs.py",),
     ("kernels/test_step_",),
     ("cli/test_pipeline.py",),
+    ("cli/test_label_runs.py",),
     ("cli/test_study.py",),
     ("kernels/test_compile.py",),
     ("train/test_training.py",),
@@ -67,6 +67,12 @@ if any(word.endswith("default_worker.py") for word in sys.orig_argv[:2]):
 if "prm_cli" in sys.orig_argv:
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
 """
+# With Ray's own, an idle service takes a sixth of a core.
+SLOW_TIMERS = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -75,6 +81,8 @@ def _quick_processes(tmp_path_factory):
     (folder / "sitecustomize.py").write_text(SITECUSTOMIZE)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        for name, value in SLOW_TIMERS.items():
+            patch.setenv(name, value)
         yield
 
 

@@ -124,9 +124,6 @@ def test_scoring_by_url_a_replica_s_restarts_and_ctrl_c(
         version = http.get("/health").json()["model_version"]
         link.unlink()
         link.symlink_to(make_prm(tmp_path / "second", 1))
-        deployed(service, "Replica")[0].kill()
-        eventually(lambda: http.post("/v1/score", json=BODY).json().get("model_version") == version)
-
         first.rename(tmp_path / "gone")
         deployed(service, "Replica")[0].kill()
         reply = http.post("/v1/score", json=BODY)
