@@ -200,7 +200,7 @@ def test_bad_rows_are_named_or_counted(read, caplog):
         (b"prompt,steps,labels\np,['a' 'b'],[1]\n", "must be a list"),
         (b'[{"prompt": "p", "answer": 1},\n', "cut short"),
         (b'[{"prompt": "p", "answer": 1},\n{"prompt": "p"}]', "line 2: no `answer`"),
-        (gzip.compress(b'{"prompt": "p", "answer": 1}\n' * 9)[:-9], "Cannot read"),
+        (gzip.compress(b'{"prompt": "p", "answer": 1}\n' * 9, mtime=0)[:-9], "Cannot read"),
         (parquet([{"prompt": "p"}])[:-9], "damaged parquet"),
         (b'{"prompt": "p", "candidates": ["a", "b"], "correct": [1]}', "line 1: `correct` must have one"),
         (b"PK\x03\x04", "Save it as CSV"),
