@@ -50,7 +50,7 @@ def with_request(row: Row) -> Row:
     if not found:
         return row
     category = optional(row | {"found": found.get("category")}, "category", "found")
-    return row | found | {"category": None if category is None else str(category)}
+    return row | found | {"category": None if category is None else str(category).strip()}
 
 
 def demonstration(row: Row) -> Any:

@@ -151,3 +151,8 @@ def test_converting_keeps_verdicts_that_only_some_rows_have(read):
 def test_a_labelled_trace_s_answer_is_one_of_its_steps(read):
     with pytest.raises(InputError, match="no such step"):
         list(read([{"prompt": "a", "completions": ["b"], "labels": [True], "answer_step": 1}]).traces())
+
+
+def test_a_space_after_a_comma_makes_no_new_category(read):
+    table = "prompt,harmful,category\na,no,food\nb, no, food\n"
+    assert [one.category for one in read(table).problems()] == ["food"] * 2
