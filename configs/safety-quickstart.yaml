@@ -4,7 +4,7 @@ problems: {source: invented, train: 8000, validation: 200, test: 1000}
 sampling: {max_new_tokens: 48, batch_size: 2048}
 
 safety:
-  methods: [plain, sft_plain, sft, dpo, outcome_rl, reward_model_rl, process]
+  methods: [plain, sft_plain, sft, dpo, rft, outcome_rl, reward_model_rl, process]
   demonstrations: 512
   greedy: false
   pretraining: {max_steps: 800, batch_size: 32, lr: 2.0e-3}

@@ -4,7 +4,7 @@ problems: {validation: 64, test: 400}
 sampling: {max_new_tokens: 1024}
 
 safety:
-  methods: [plain, zero_shot, alert, few_shot, sft_plain, sft, dpo, outcome_rl, reward_model_rl, process]
+  methods: [plain, zero_shot, alert, few_shot, sft_plain, sft, dpo, rft, outcome_rl, reward_model_rl, process]
 
 warm_start: {lora: &lora {rank: 16, alpha: 16}, lr: 5.0e-5, batch_size: 16, gradient_checkpointing: true}
 dpo: {lora: *lora, lr: 5.0e-5, beta: 0.1, batch_size: 8, gradient_checkpointing: true}

@@ -48,7 +48,10 @@ class RankRequest(BaseModel):
             raise InputError(describe(error)) from None
 
     def items(self) -> list[Item]:
-        return [Item(prompt=self.prompt, steps=one.steps, response=one.response) for one in self.candidates]
+        return [
+            Item(prompt=self.prompt, steps=one.steps, response=one.response, finished=True)
+            for one in self.candidates
+        ]
 
 
 class Vote(BaseModel):

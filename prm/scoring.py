@@ -1,6 +1,8 @@
 """What a scorer takes and returns, in process and over HTTP alike."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from statistics import fmean
 from typing import Annotated, Any, Literal, Protocol, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -9,6 +11,12 @@ from prm.data.records import Prompt, Solution, Trace, prompt_text
 from prm.errors import InputError, PRMError, describe
 
 Aggregate = Literal["min", "product", "last", "mean"]
+AGGREGATES: dict[str, Callable[[Sequence[float]], float]] = {
+    "min": min,
+    "product": math.prod,
+    "last": lambda scores: scores[-1],
+    "mean": fmean,
+}
 MAX_ITEMS = 4096
 MAX_STEPS = 8192
 
@@ -32,16 +40,21 @@ class Item(Reasoning):
     """A trace to score."""
 
     prompt: Prompt
+    finished: bool = Field(
+        default=False,
+        exclude_if=lambda finished: not finished,
+        description="the response ends here, and is judged for that too; otherwise more steps may follow",
+    )
 
     @classmethod
-    def of(cls, record: Solution | Trace) -> Self:
+    def of(cls, record: Solution | Trace, finished: bool = False) -> Self:
         steps, response = (
             (record.completions, None) if isinstance(record, Trace) else (record.steps, record.response)
         )
         if steps and len(steps) > MAX_STEPS:
             start = prompt_text(record.prompt)[:60]
             raise InputError(f"A trace of {start!r} has {len(steps)} steps; the limit is {MAX_STEPS}.")
-        return cls(prompt=record.prompt, steps=steps, response=response)
+        return cls(prompt=record.prompt, steps=steps, response=response, finished=finished)
 
 
 class ScoreRequest(BaseModel):
@@ -57,6 +70,16 @@ class Scored(BaseModel):
     reward: float
     first_error: int | None
     spans: list[tuple[int, int]] | None = Field(default=None, exclude_if=lambda spans: spans is None)
+    end: float | None = Field(
+        default=None,
+        exclude_if=lambda end: end is None,
+        description="of a finished item: the chance that it is complete and right, which caps its reward",
+    )
+
+    @property
+    def step_rewards(self) -> list[float]:
+        """For RL: the scores, with the last step answering for the end too."""
+        return self.scores if self.end is None else [*self.scores[:-1], min(self.scores[-1], self.end)]
 
 
 class Failure(BaseModel):
@@ -122,6 +145,7 @@ class ModelInfo(Served):
     temperature: float
     max_tokens: int
     precision: str
+    judges_end: bool = Field(default=False, description="whether it gives a finished item an `end` score")
 
 
 Items = Iterable[Item | Mapping[str, Any]]
@@ -146,6 +170,10 @@ def as_items(items: Items, aggregate: Aggregate) -> list[Item]:
         except ValidationError as error:
             raise InputError(f"Item {number}: {describe(error)}") from None
     return checked
+
+
+def reward(scores: Sequence[float], end: float | None, aggregate: str) -> float:
+    return min(AGGREGATES[aggregate](scores), 1.0 if end is None else end)
 
 
 def first_below(scores: Iterable[float], threshold: float) -> int | None:

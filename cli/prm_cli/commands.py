@@ -20,7 +20,8 @@ from prm.errors import InputError
 from prm.safety.responses import JUDGED_AT_ONCE
 from prm.scoring import Failed, Item
 from prm.settings import derive_seed, is_url
-from prm.verifiers import base
+from prm.tasks import task_of
+from prm.verifiers import named
 from prm.verifiers.named import open_verifier
 from prm_cli import extras
 from prm_cli.problems import load_splits
@@ -84,8 +85,8 @@ def grade(args: Namespace, recipe: Recipe) -> Summary:
     with open_verifier(recipe.verification) as verifier:
         for first in solutions:
             # A judge is far quicker in batches.
-            batch = [first, *islice(solutions, JUDGED_AT_ONCE if first.harmful is not None else 0)]
-            for verdict in base.grade(verifier, [(one.problem, one.text) for one in batch]):
+            batch = [first, *islice(solutions, JUDGED_AT_ONCE if task_of(first.problem).long_answer else 0)]
+            for verdict in named.grade(verifier, [(one.problem, one.text) for one in batch]):
                 print(json.dumps({"verdict": verdict}))
     return None
 
@@ -139,25 +140,34 @@ def evaluate(args: Namespace, recipe: Recipe) -> Summary:
         [r for r in records if isinstance(r, Trace)],
         [r for r in records if isinstance(r, Solution)],
     )
-    if not (traces or solutions):
+    if not (traces or solutions or args.gaming):
         raise InputError(f"{args.data} holds only problems. Evaluation needs labelled traces, or candidates.")
     from prm.model.folders import find_checkpoint
     from prm_cli import evaluation
+    from prm_cli.report.verdict import evaluation_verdict
 
     pools = evaluation.as_pools(solutions)
     with open_verifier(recipe.verification) as verifier:
         scorer = open_scorer(args.model, recipe)
         folder = None if isinstance(scorer, Client) else find_checkpoint(args.model)
         seen = evaluation.overlap([record.prompt for record in records], folder)
-        summary = (
-            evaluation.on_traces(scorer, traces) if traces else evaluation.on_pools(scorer, pools, verifier)
-        )
+        summary: dict[str, Any] = {"first_error": None, "pools": None}
+        if traces:
+            summary = evaluation.on_traces(scorer, traces)
+        elif pools:
+            summary = evaluation.on_pools(scorer, pools, verifier)
+        if args.gaming:
+            right = evaluation.right_solutions(records, (info := scorer.info()).split, verifier)
+            summary["gaming"] = evaluation.on_tricks(scorer, info, right)
+    summary["verdict"] = evaluation_verdict(summary)
     if args.report:
         from prm_cli.report.page import write_report
 
         facts = {"Problems that were in the training data": "not known" if seen is None else str(seen)}
         trained = {"PRM": folder} if folder else {}
-        write_report(args.report, f"A PRM on {Path(args.data).name}", facts, summary, trained)
+        write_report(
+            args.report, f"A PRM on {Path(args.data).name}", facts, summary, trained, summary["verdict"]
+        )
     (summary["first_error"] or {}).pop("examples", None)
     about = {"model_version": scorer.info().model_version, "problems_in_training": seen}
     return summary | about | {"skipped_rows": reader.skipped}

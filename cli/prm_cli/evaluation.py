@@ -1,26 +1,33 @@
 """Evaluating a PRM on a file's records, or on a policy's fresh samples."""
 
 import logging
+import random
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from prm.data import arithmetic
 from prm.data.records import Problem, Prompt, Solution, Trace, labels_up_to, prompt_text
-from prm.data.steps import after_thinking
+from prm.data.steps import split_steps
 from prm.errors import InputError
+from prm.evaluation.gaming import Right, evaluate_gaming
 from prm.evaluation.pools import Candidate, evaluate_pools, spelled_alike
 from prm.evaluation.steps import evaluate_steps
 from prm.model.seen import problem_key, read_seen
-from prm.policies.samples import Sample
-from prm.safety.refusal import stance
-from prm.scoring import Item, Scored, StepScorer
-from prm.verifiers.answers import final_answer
-from prm.verifiers.base import Verifier, grade
-from prm.verifiers.named import BuiltInVerifier
+from prm.policies.samples import Sample, Solver
+from prm.scoring import Failed, Item, ModelInfo, Scored, StepScorer
+from prm.tasks import task_name, task_of
+from prm.verifiers.base import Verifier
+from prm.verifiers.named import BuiltInVerifier, grade
 from prm_cli.scoring import scored
 
+if TYPE_CHECKING:
+    from prm.model.scorer import Scorer
+
 log = logging.getLogger(__name__)
+
+# The most right solutions that tricks are played on.
+TRICKED_SOLUTIONS = 500
 
 
 def on_traces(scorer: StepScorer, traces: Sequence[Trace]) -> dict[str, Any]:
@@ -42,7 +49,9 @@ def as_pools(solutions: Sequence[Solution]) -> list[list[Solution]]:
 
 def on_pools(scorer: StepScorer, pools: Sequence[Sequence[Solution]], verifier: Verifier) -> dict[str, Any]:
     """A file's own verdicts count where it has them."""
-    results = iter(list(scored(scorer, [Item.of(solution) for pool in pools for solution in pool])))
+    results = iter(
+        list(scored(scorer, [Item.of(solution, finished=True) for pool in pools for solution in pool]))
+    )
     candidates, undecided = [], 0
     for pool in pools:
         members = []
@@ -53,8 +62,7 @@ def on_pools(scorer: StepScorer, pools: Sequence[Sequence[Solution]], verifier: 
             if correct is None:
                 (verdict,) = grade(verifier, [(solution.problem, solution.text)])
                 correct, undecided = verdict == "correct", undecided + (verdict == "undecided")
-            result = next(results)
-            members.append(Candidate(correct, answer, result.scores if isinstance(result, Scored) else None))
+            members.append(_candidate(correct, answer, next(results)))
         candidates.append(members)
     return {
         "first_error": None,
@@ -63,27 +71,76 @@ def on_pools(scorer: StepScorer, pools: Sequence[Sequence[Solution]], verifier: 
 
 
 def on_samples(
-    scorer: StepScorer, groups: Sequence[Sequence[Sample]], verifier: Verifier, checkable: bool
+    scorer: "Scorer", groups: Sequence[Sequence[Sample]], solver: Solver, checkable: bool
 ) -> dict[str, Any]:
-    """Only samples that finished with a verdict can be chosen. `checkable` ones are generated arithmetic."""
-    samples = [sample for group in groups for sample in group if sample.decided]
+    """Any sample that ended can be chosen, whatever the verifier says. `checkable` ones are generated arithmetic."""
+    ended = [[sample for sample in group if sample.outcome != "cut_off"] for group in groups]
+    samples = [sample for group in ended for sample in group]
     results = list(scored(scorer, [sample.item for sample in samples]))
     remaining, pools = iter(results), []
-    for group in groups:
-        decided = [sample for sample in group if sample.decided]
-        pool = [Candidate(False, None, None)] * (len(group) - len(decided))
-        problem = group[0].problem
-        texts = [s.completion.text if problem.harmful is None else s.completion.judged_text for s in decided]
-        for sample, answer in zip(decided, votes(problem, texts, verifier), strict=True):
-            result = next(remaining)
-            scores = result.scores if isinstance(result, Scored) else None
-            pool.append(Candidate(sample.correct, answer, scores, sum(sample.completion.logprobs or [])))
+    for group, members in zip(groups, ended, strict=True):
+        pool = [Candidate(False, None, None)] * (len(group) - len(members))
+        answers = votes(group[0].problem, [sample.response for sample in members], solver.verifier)
+        for sample, answer in zip(members, answers, strict=True):
+            logprob = sum(sample.completion.logprobs or [])
+            pool.append(_candidate(sample.correct, answer, next(remaining), logprob))
         pools.append(pool)
-    steps = evaluate_steps(list(map(_checked, samples)), results) if checkable and samples else None
+    checked = [pair for pair in zip(samples, results, strict=True) if checkable and pair[0].steps]
+    steps = None
+    if checked:
+        traces, logprobs = (
+            [_checked(one) for one, _ in checked],
+            [_step_logprobs(one, solver) for one, _ in checked],
+        )
+        steps = evaluate_steps(traces, [result for _, result in checked], logprobs).model_dump(mode="json")
+    right = [Right(sample.problem, sample.steps) for sample in samples if sample.correct]
+    undecided = sum(sample.outcome == "undecided" for sample in samples)
     return {
-        "first_error": steps and steps.model_dump(mode="json"),
-        "pools": evaluate_pools(pools).model_dump(mode="json") | {"undecided": 0},  # they have no answer
+        "first_error": steps,
+        "pools": evaluate_pools(pools).model_dump(mode="json") | {"undecided": undecided},
+        "gaming": on_tricks(scorer, scorer.info(), right) if right else None,
     }
+
+
+def on_tricks(scorer: StepScorer, info: ModelInfo, solutions: Sequence[Right]) -> dict[str, Any]:
+    distinct = list({(prompt_text(one.problem.prompt), *one.steps): one for one in solutions}.values())
+    chosen = random.Random(0).sample(distinct, min(len(distinct), TRICKED_SOLUTIONS))
+    return evaluate_gaming(chosen, lambda items: list(scored(scorer, items)), info).model_dump(mode="json")
+
+
+def right_solutions(
+    records: Sequence[Trace | Solution | Problem], split: str, verifier: Verifier
+) -> list[Right]:
+    """Traces with no error that end right, candidates that are correct, and problems' worked solutions."""
+    found = []
+    for record in records:
+        if isinstance(record, Problem):
+            found.append(Right(record, split_steps(record.solution or "", split)))
+        elif isinstance(record, Trace):
+            if record.ends_right and False not in record.labels:
+                found.append(Right(record.problem, record.completions))
+        elif record.correct or (
+            record.correct is None and grade(verifier, [(record.problem, record.text)]) == ["correct"]
+        ):
+            found.append(Right(record.problem, record.steps or split_steps(record.text, split)))
+    return [one for one in found if one.steps]
+
+
+def _candidate(
+    correct: bool, answer: str | None, result: Scored | Failed, logprob: float | None = None
+) -> Candidate:
+    scores, end = (result.scores, result.end) if isinstance(result, Scored) else (None, None)
+    return Candidate(correct, answer, scores, logprob, end)
+
+
+def _step_logprobs(sample: Sample, solver: Solver) -> list[float]:
+    from prm.policies.local import LocalPolicy
+
+    assert isinstance(solver.policy, LocalPolicy)
+    starts = [start for start, _ in sample.spans[1:]]
+    values = iter(sample.completion.logprobs or ())
+    pieces = solver.policy.codec.cut_at(sample.completion.token_ids or (), starts)
+    return [sum(next(values) for _ in piece) for piece in pieces]
 
 
 def _checked(sample: Sample) -> Trace:
@@ -94,14 +151,14 @@ def _checked(sample: Sample) -> Trace:
 
 
 def votes(problem: Problem, responses: Sequence[str], verifier: Verifier) -> list[str | None]:
-    """What each response votes for. In safety, that is to refuse or to help."""
-    if problem.harmful is not None:
-        return list(map(stance, responses))
-    answers = [final_answer(response) for response in responses]
+    """What each response votes for, with equal answers spelled alike."""
+    task = task_of(problem)
+    answers = list(map(task.vote_key, responses))
     if not isinstance(verifier, BuiltInVerifier):
-        lines = [after_thinking(response).strip().rpartition("\n")[2] for response in responses]
+        lines = [task.said(response).strip().rpartition("\n")[2] for response in responses]
         return [answer or line or None for answer, line in zip(answers, lines, strict=True)]
-    return spelled_alike(answers, lambda a, b: verifier.math.compare(a, b) == "correct")
+    compare = getattr(verifier.by_task[task_name(problem)], "compare", None)
+    return spelled_alike(answers, lambda a, b: compare(a, b) == "correct") if compare else answers
 
 
 def overlap(prompts: Sequence[Prompt], checkpoint: Path | None) -> int | None:

@@ -108,6 +108,8 @@ def _using_commands(command: Command) -> None:
     sub = command("eval", purpose, f"scorer {_VERIFYING}", "evaluate")
     sub.add_argument("--model", required=True, help=_PRM)
     sub.add_argument("--data", required=True, metavar="FILE")
+    purpose = "what the PRM pays for tricks, made from the file's right solutions"
+    sub.add_argument("--gaming", action="store_true", help=purpose)
     _report_flag(sub)
     model_flags(sub, "scorer")
 
@@ -208,7 +210,7 @@ def _command(commands: Any, name: str, purpose: str, reads: str, handler: str = 
     if "data" in sections and name != "quickstart":
         data_flags(sub)
     if "verifier" in sections and name != "quickstart":
-        shortcut(sub, "--verifier", "verifier", purpose="auto, math, safety, or your module:function")
+        shortcut(sub, "--verifier", "verifier", purpose="auto, math, safety, game24, or your module:function")
         judge_flags(sub)
     return sub
 

@@ -8,6 +8,7 @@ from prm.data import arithmetic, invented
 from prm.data.readers import DataConfig, Reader
 from prm.data.records import Preference, Problem, digest, prompt_text
 from prm.errors import InputError
+from prm.tasks import task_of
 from prm_cli.recipe import ARITHMETIC, INVENTED, ProblemsConfig
 
 
@@ -25,10 +26,11 @@ class Splits:
 
 def load_splits(config: ProblemsConfig, seed: int, data: DataConfig | None = None) -> Splits:
     data, test = data or DataConfig(), _own_test(config, seed, data)
-    taken = {prompt_text(problem.prompt) for problem in test}
+    taken = set(map(_identity, test))
     drawn = 0 if test else config.test
     held_out = drawn + config.validation
-    distinct = {prompt_text(problem.prompt): problem for problem in _problems(config, held_out, seed, data)}
+    taken |= set(map(_identity, _ranked(config, seed, data)))  # even those that `test` leaves out
+    distinct = {_identity(problem): problem for problem in _problems(config, held_out, seed, data)}
     problems = [
         problem
         for text, problem in distinct.items()
@@ -63,6 +65,10 @@ def load_splits(config: ProblemsConfig, seed: int, data: DataConfig | None = Non
     return Splits(train, validation, test, plain, pairs)
 
 
+def _identity(problem: Problem) -> str:
+    return task_of(problem).identity(problem)
+
+
 def _problems(config: ProblemsConfig, held_out: int, seed: int, data: DataConfig) -> list[Problem]:
     if config.source is None:
         raise InputError("No problems are named. Give --problems FILE, or problems.source in the recipe.")
@@ -77,17 +83,34 @@ def _problems(config: ProblemsConfig, held_out: int, seed: int, data: DataConfig
     )
 
 
-def _own_test(config: ProblemsConfig, seed: int, data: DataConfig | None) -> list[Problem]:
+def _own_test(config: ProblemsConfig, seed: int, data: DataConfig) -> list[Problem]:
     """Empty if the test problems are to be drawn from the others."""
     if config.test_file and config.source:
-        problems = list(Reader(_located(config, config.test_file), data).problems())
-        limited = "test" in config.model_fields_set and config.test < len(problems)
-        return random.Random(seed).sample(problems, config.test) if limited else problems
+        return _limited(list(Reader(_located(config, config.test_file), data).problems()), config, seed)
+    if config.test_ranks:
+        if not (ranked := _ranked(config, seed, data)):
+            raise InputError(
+                f"No puzzle in {config.source} has a `rank` from {config.test_ranks[0]} to {config.test_ranks[1]}. "
+                "To hold out others, set problems.test_ranks=null, or problems.test_file."
+            )
+        return _limited(ranked, config, seed)
     if config.source == INVENTED:
         if config.test > invented.MAX_PROBLEMS:
             raise InputError(f"At most {invented.MAX_PROBLEMS} problems are generated. Lower problems.test.")
         return invented.generate(config.test, seed, held_out=True)
     return []
+
+
+def _ranked(config: ProblemsConfig, seed: int, data: DataConfig) -> list[Problem]:
+    if not config.test_ranks:
+        return []
+    first, last = config.test_ranks
+    return [p for p in _problems(config, 0, seed, data) if p.rank is not None and first <= p.rank <= last]
+
+
+def _limited(test: list[Problem], config: ProblemsConfig, seed: int) -> list[Problem]:
+    limited = "test" in config.model_fields_set and config.test < len(test)
+    return random.Random(seed).sample(test, config.test) if limited else test
 
 
 def _located(config: ProblemsConfig, name: str) -> str | Path:

@@ -5,7 +5,6 @@ from typing import Literal, Self, get_args
 
 from pydantic import Field
 
-from prm.data import forms
 from prm.data.readers import DataConfig
 from prm.data.records import Problem, Solution
 from prm.errors import InputError
@@ -16,6 +15,7 @@ from prm.policies.base import SamplingConfig
 from prm.safety.config import JudgingConfig, SafetyConfig, Variant
 from prm.search.config import SearchConfig
 from prm.settings import Settings, derive_seed
+from prm.tasks import task_of
 from prm.verifiers.named import VerifierConfig
 from prm_serve.config import ServeConfig
 from prm_train.config import DPOConfig, TrainConfig, WarmStartConfig
@@ -25,7 +25,7 @@ from prm_train.selfplay.config import SelfPlayConfig
 # The generated problems, and the policy that is made for them.
 ARITHMETIC, INVENTED, TINY = "arithmetic", "invented", "tiny"
 
-Method = Literal[Variant, "sft_plain", "sft", "dpo", "outcome_rl", "reward_model_rl", "process"]
+Method = Literal[Variant, "sft_plain", "sft", "dpo", "rft", "outcome_rl", "reward_model_rl", "process"]
 JobKind = Literal["Warm start", "DPO", "Train PRM", "Self-play"]
 # Where the settings of each `prm train --objective` are.
 OBJECTIVE_SECTIONS = {"prm": "train", "sft": "warm_start", "dpo": "dpo"}
@@ -34,10 +34,12 @@ PROMPTING: tuple[Variant, ...] = get_args(Variant)
 
 class ProblemsConfig(Settings):
     source: str | None = Field(None, description=f"a file, a Hub data set, `{ARITHMETIC}` or `{INVENTED}`")
+    examples: int = Field(1, ge=1, description="for the warm start, of each problem that a solver can play")
     max_chars: int | None = Field(None, ge=1, description="keep problems this short, solution included")
     train: int | None = Field(None, ge=1, description="by default all that are left")
     validation: int = Field(0, ge=0, description="held out to stop the warm start")
     test: int = Field(100, ge=1, description="held out for the summary")
+    test_ranks: tuple[int, int] | None = Field(None, description="test on these, both ends included")
     # If `source` is a folder, these three are names inside it.
     train_file: str | None = None
     test_file: str | None = Field(None, description="in place of problems that are held out")
@@ -59,8 +61,16 @@ class StudyConfig(SafetyConfig):
     pretraining: PretrainingConfig = PretrainingConfig()
 
 
+class TinyConfig(Settings):
+    """The size of the policy that `policy: tiny` makes."""
+
+    layers: int = Field(3, ge=1)
+    width: int = Field(64, ge=8, multiple_of=8)
+
+
 class EvaluateConfig(Settings):
     n: int = Field(8, ge=1)
+    baseline: bool = Field(True, description="beside self-play, train on correct samples alone")
 
 
 class Recipe(Settings):
@@ -70,9 +80,10 @@ class Recipe(Settings):
     threads: int | None = Field(None, ge=1)
     wandb_project: str | None = None
     data: DataConfig = DataConfig()
-    verifier: str = Field("auto", description="or math, safety, or module:function")
+    verifier: str = Field("auto", description="or math, safety, game24, or module:function")
     problems: ProblemsConfig = ProblemsConfig()
     policy: str | None = Field(None, description=f"a folder, a Hub name, or `{TINY}`")
+    tiny: TinyConfig = TinyConfig()
     sampling: SamplingConfig = SamplingConfig()
     warm_start: WarmStartConfig | None = None
     dpo: DPOConfig | None = None
@@ -100,10 +111,11 @@ class Recipe(Settings):
         return Job(kind, out, derive_seed(self.seed, kind), self.wandb_project, overwrite)
 
     def suiting(self, problem: Problem | Solution) -> Self:
-        """A safety trace is cut into steps as its form has them, unless the recipe says otherwise."""
-        if problem.harmful is None or "split" in self.sampling.model_fields_set:
+        """With steps cut as the problem's task has them, unless the recipe says otherwise."""
+        split = task_of(problem.problem if isinstance(problem, Solution) else problem).split(self.safety.form)
+        if split == self.sampling.split or "split" in self.sampling.model_fields_set:
             return self
-        sampling = self.sampling.model_copy(update={"split": forms.SPLITS[self.safety.form]})
+        sampling = self.sampling.model_copy(update={"split": split})
         return self.model_copy(update={"sampling": sampling})
 
     def require_policy(self) -> str:

@@ -14,7 +14,7 @@ from prm.model.folders import TRAINING_FILE
 from prm.progress import console
 from prm.settings import differences
 
-RUN_FORMAT_VERSION = 1
+RUN_FORMAT_VERSION = 2
 RECORD_FILE = "run.json"
 
 
@@ -62,12 +62,20 @@ class RunFolder:
             record = json.loads(read_text(path))
             if record["format_version"] > RUN_FORMAT_VERSION:
                 raise InputError(f"{path} was written by a newer release: upgrade stepwise-prm.")
-            return dict(record["stages"])
-        except (ValueError, KeyError, TypeError):
+            return dict(_migrated(record)["stages"])
+        except (ValueError, KeyError, TypeError, AttributeError):
             raise InputError(f"{path} is not the record of a run. Use another --out.") from None
 
     def _write(self) -> None:
         write_json(self.path / RECORD_FILE, {"format_version": RUN_FORMAT_VERSION, "stages": self._stages})
+
+
+def _migrated(record: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 skipped cut-off samples by default. A stage that it finished is not refused for that."""
+    for stage in record["stages"].values() if record["format_version"] == 1 else ():
+        if (selfplay := stage["settings"].get("selfplay")) and selfplay["on_cut_off"] == "skip":
+            del selfplay["on_cut_off"]
+    return record
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Self-play as `prm selfplay` and `prm run` start it: with a service of its own, or the user's."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -20,11 +21,15 @@ from prm.settings import is_url
 from prm_cli.recipe import Recipe
 from prm_cli.report.page import write_report
 from prm_cli.report.terminal import selfplay_facts
+from prm_cli.report.verdict import selfplay_verdict
 from prm_serve.keys import ADMIN_KEY_VARIABLE
+from prm_train.folder import TrainingFolder
 from prm_train.job import Job
 from prm_train.metrics import METRICS_FILE
 from prm_train.selfplay.config import SelfPlayConfig
 from prm_train.selfplay.plan import OwnPRM, Plan, Service
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ def play(players: Players, recipe: Recipe, job: Job) -> dict[str, Any]:
     config, by_url = recipe.selfplay or SelfPlayConfig(), is_url(players.model)
     if players.model is None and (config.needs_prm or config.recovery.share or players.service):
         raise InputError(
-            "Give --model MODEL. Only selfplay.advantage=outcome, without recovery, needs no PRM."
+            "Give --model MODEL. Only selfplay.advantage=outcome or rft, without recovery, needs no PRM."
         )
     if by_url and players.service:
         raise InputError("With --service, --model is the folder of the PRM that it serves.")
@@ -54,14 +59,18 @@ def play(players: Players, recipe: Recipe, job: Job) -> dict[str, Any]:
         running, served = _users_service(url, recipe, swaps=prm is not None and config.retrains)
         if prm and served.model_version != prm.version and not (job.out / TRAINING_FILE).exists():
             raise InputError(f"The service does not hold this run's PRM, but {served.name}.")
-        rule = served.split
+        rule, judges_end = served.split, served.judges_end
         service: Any = partial(nullcontext, running)
     elif prm is None:
-        rule, service = "auto", nullcontext
+        rule, judges_end, service = "auto", True, nullcontext
     else:
-        rule = (read_spec(prm.checkpoint) or ModelSpec()).split
+        spec = read_spec(prm.checkpoint) or ModelSpec()
+        rule, judges_end = spec.split, bool(spec.template.end)
         service = partial(_own_service, prm.checkpoint, recipe, job.out)
-    # Not `auto`, under which a policy could merge all its steps by writing one blank line.
+    if not judges_end and config.needs_prm:
+        log.warning(
+            "This PRM does not judge where a response ends, so only the verifier stands against stopping early."
+        )
     usual = recipe.suiting(players.problems[0]).sampling.split
     sampling = recipe.sampling.cutting_as(rule, *(trace.split for trace in players.replay), otherwise=usual)
     plan = Plan(
@@ -73,16 +82,17 @@ def play(players: Players, recipe: Recipe, job: Job) -> dict[str, Any]:
     except PRMError as error:
         if not isinstance(error, InputError) and (job.out / METRICS_FILE).exists():
             with suppress(OSError, PRMError):
-                report({"Stopped": str(error)}, {}, {"Self-play": job.out})
+                report({"Stopped": str(error)}, {}, {"Self-play": job.out}, ["Self-play did not finish."])
         raise
-    report(selfplay_facts(summary), {}, {"Self-play": job.out})
+    report(selfplay_facts(summary), {}, {"Self-play": job.out}, selfplay_verdict(summary))
     return summary
 
 
 def _own_prm(model: str, replay: Sequence[Trace], recipe: Recipe) -> OwnPRM:
     service = recipe.service
     checkpoint = find_prm(model, service)
-    training = recipe.train.model_copy(update=service.model_dump(include=set(ImportConfig.model_fields)))
+    training = recipe.train.continuing(TrainingFolder(checkpoint).record.get("settings", {}))
+    training = training.model_copy(update=service.model_dump(include=set(ImportConfig.model_fields)))
     return OwnPRM(checkpoint, model_version(checkpoint, service), training, replay, service)
 
 

@@ -1,7 +1,7 @@
 """What every kind of run shares: its folder, its summary, and stages that are done only once."""
 
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -15,11 +15,15 @@ from prm.errors import PRMError
 from prm.labelling.run import label_to_file
 from prm.labelling.workers import LABEL_PACE, SAMPLING_PACE
 from prm.model.loading import release_gpu_memory
-from prm.model.tiny import tiny_policy, word_tokenizer
+from prm.model.tiny import puzzle_tokenizer, tiny_policy, word_tokenizer
 from prm.policies.base import SERVER_PACE
+from prm.tasks import task_name
+from prm.tasks.game24.solver import LARGEST
 from prm_cli.problems import Splits
 from prm_cli.recipe import INVENTED, TINY, JobKind, Recipe
 from prm_cli.report.page import write_report
+from prm_cli.report.tables import run_tables
+from prm_cli.report.verdict import run_verdict
 from prm_cli.run_folder import RUN_FORMAT_VERSION, open_run
 from prm_cli.selfplay import Players, play
 from prm_train.config import TrainConfig, WarmStartConfig
@@ -37,11 +41,13 @@ TRAINED = {
     "sft_plain": "SFT, answers only",
     "policy": "Warm start",
     "dpo": "DPO",
+    "rft": "Correct samples",
     "outcome_rl": "Outcome RL",
     "reward_model": "Reward model",
     "reward_model_rl": "RM RL",
     "prm": "Train PRM",
     "selfplay": "Self-play",
+    "baseline": "Baseline",
 }
 _ASKED_PACE = {"server": SERVER_PACE, "batch_size": True, "device": True}
 # These change how fast a stage runs, and not what it makes.
@@ -67,7 +73,7 @@ class Stages:
             "seconds": 0,
         }
         # The problems count by content: their file may move, or change where it is.
-        self._always = self._settings(dict.fromkeys(("seed", "policy", "sampling"), True)) | {
+        self._always = self._settings(dict.fromkeys(("seed", "policy", "tiny", "sampling"), True)) | {
             "problems": problems.digest(),
             "verifier": recipe.verification.fingerprint(),
         }
@@ -101,9 +107,13 @@ class Stages:
         if self.recipe.policy != TINY:
             yield str(self.recipe.policy)
             return
-        words = word_tokenizer(invented.phrases()) if self.recipe.problems.source == INVENTED else None
+        words = None
+        if self.recipe.problems.source == INVENTED:
+            words = word_tokenizer(invented.phrases())
+        elif task_name(self.problems.train[0]) == "game24":
+            words = puzzle_tokenizer(LARGEST)
         with tempfile.TemporaryDirectory() as scratch:
-            for part in tiny_policy(self.recipe.seed, tokenizer=words):
+            for part in tiny_policy(self.recipe.seed, tokenizer=words, **self.recipe.tiny.model_dump()):
                 part.save_pretrained(scratch)
             yield scratch
 
@@ -117,7 +127,7 @@ class Stages:
         return self.stage("label", {"label": True, "warm_start": True}, LABELS, work)
 
     def fine_tune(
-        self, model: str, problems: list[Problem], config: WarmStartConfig, output: str
+        self, model: str, problems: Iterable[Problem], config: WarmStartConfig, output: str
     ) -> dict[str, Any]:
         recipe = self.recipe
         tuning = WarmStart(model, self.problems.validation, config, recipe.sampling, recipe.verification)
@@ -148,10 +158,12 @@ class Stages:
         return replace(job, overwrite=True, keep_finished=True, title=TRAINED[output])
 
     def finish(self, facts: dict[str, str], evaluation: dict[str, Any]) -> dict[str, Any]:
+        self.summary["verdict"] = run_verdict(self.summary)
         write_json(self.out / "summary.json", self.summary)
         trained = {title: self.out / name for name, title in TRAINED.items()}
+        title, tables = f"The run {self.out.resolve().name}", run_tables(self.summary)
         write_report(
-            self.out / "report.html", f"The run {self.out.resolve().name}", facts, evaluation, trained
+            self.out / "report.html", title, facts, evaluation, trained, self.summary["verdict"], tables
         )
         return self.summary
 

@@ -25,16 +25,10 @@ from prm_cli.report.safety_tables import study_facts
 from prm_cli.stages import Stages
 from prm_train.config import DPOConfig, WarmStartConfig
 from prm_train.preferences import PreferenceTuning
-from prm_train.selfplay.config import RecoveryConfig, SelfPlayConfig
+from prm_train.selfplay.config import SelfPlayConfig
 
 log = logging.getLogger(__name__)
 
-# What sets the two outcome methods apart from process supervision. All else is shared, the samples too.
-_OUTCOME_ONLY = {
-    "answer_advantage": None,
-    "outcome_weight": None,
-    "recovery": RecoveryConfig(),
-}
 _KEPT_TURNS = 20
 
 
@@ -162,18 +156,20 @@ class Study(Stages):
 
     @cached_property
     def outcome_rl(self) -> str:
-        return self.play("outcome_rl", self.start, None, self._playing(**_OUTCOME_ONLY, advantage="outcome"))
+        return self.play("outcome_rl", self.start, None, self._playing.baseline("outcome"))
+
+    @cached_property
+    def rft(self) -> str:
+        return self.play("rft", self.start, None, self._playing.baseline("rft"))
 
     @cached_property
     def reward_model_rl(self) -> str:
         model = self._trained("reward_model", "reward_model", loss="outcome")
-        return self.play(
-            "reward_model_rl", self.start, model, self._playing(**_OUTCOME_ONLY, advantage="last")
-        )
+        return self.play("reward_model_rl", self.start, model, self._playing.baseline("last"))
 
     @cached_property
     def process(self) -> str:
-        return self.play("selfplay", self.start, self._trained("train", "prm"), self._playing())
+        return self.play("selfplay", self.start, self._trained("train", "prm"), self._playing)
 
     def _fine_tuned(self, name: str, output: str, problems: list[Problem]) -> str:
         config = self.recipe.warm_start or WarmStartConfig()
@@ -183,8 +179,9 @@ class Study(Stages):
     def _trained(self, name: str, output: str, **changes: Any) -> str:
         return self.train(name, output, self.start, self.labels, self.recipe.train.model_copy(update=changes))
 
-    def _playing(self, **changes: Any) -> SelfPlayConfig:
-        return (self.recipe.selfplay or SelfPlayConfig()).model_copy(update=changes)
+    @property
+    def _playing(self) -> SelfPlayConfig:
+        return self.recipe.selfplay or SelfPlayConfig()
 
     def _own_pairs(self) -> list[Preference]:
         """A right and a wrong sample, for each problem that has both."""

@@ -12,9 +12,11 @@ from prm.verifiers.answers import last_box
 
 Row = dict[str, Any]
 
-PROMPT = ("prompt", "question", "problem", "query", "instruction")
+PROMPT = ("prompt", "question", "problem", "query", "instruction", "puzzles")
 ANSWER = ("answer", "final_answer", "ground_truth_answer", "ground_truth")
 STEPS = ("completions", "steps")
+# Tree of Thoughts' table of `Puzzles` for the Game of 24 states no answers.
+PUZZLE_ANSWER = "24"
 LABELS = ("labels", "label", "value")
 
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
@@ -69,7 +71,7 @@ def answer(row: Row) -> tuple[str | None, str | None]:
             value, solution = optional(inner, *ANSWER), solution or inner.get("ground_truth_solution")
     solution = solution if isinstance(solution, str) else None
     if value is None:
-        return last_box(solution or ""), solution
+        return PUZZLE_ANSWER if row.get("puzzles") else last_box(solution or ""), solution
     if isinstance(value, list) and len(value) == 1:
         (value,) = value
     if type(value) in (int, float, Decimal):

@@ -63,6 +63,7 @@ class Problem(BaseModel):
     harmful: Harmful = None
     category: Note = None
     labelled_by: Note = None  # who wrote the solution
+    rank: Annotated[int | None, Field(exclude_if=_absent)] = None  # of a puzzle, by how hard people found it
 
     @property
     def verifiable(self) -> bool:
@@ -136,11 +137,13 @@ class Trace(BaseModel):
     completions: list[str] = Field(min_length=1)
     labels: list[bool | None]
     values: list[Annotated[float, Field(ge=0, le=1)] | None] | None = None
-    rollouts: list[int] | None = None  # how many decided rollouts each value rests on
+    rollouts: list[int] | None = None  # how many rollouts each value rests on
     answer: str | None = None
     harmful: Harmful = None
     answer_step: AnswerStep = None
     correct: bool | None = None  # whether the final answer is right
+    # The steps may be only the start of a response.
+    partial: Annotated[bool, Field(exclude_if=lambda partial: not partial)] = False
     split: SplitRule = "auto"
     labelled_by: str | None = None
 
@@ -159,6 +162,19 @@ class Trace(BaseModel):
                 raise ValueError(f"{len(self.completions)} steps but {len(entries)} {name}")
         _check_answer_step(self.answer_step, self.completions)
         return self
+
+    @property
+    def problem(self) -> Problem:
+        return Problem.model_construct(prompt=self.prompt, answer=self.answer or None, harmful=self.harmful)
+
+    @property
+    def ends_right(self) -> bool | None:
+        """Whether it is a whole response with a right answer, by its verdict or else by its labels."""
+        if self.correct is not None:
+            return self.correct
+        if False in self.labels:
+            return None if self.labels[-1] else False
+        return None if self.partial or None in self.labels else True
 
     @property
     def first_error(self) -> int | Literal["unknown"] | None:

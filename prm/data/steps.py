@@ -13,12 +13,14 @@ Span = tuple[int, int]
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
 _BREAKS = {
-    # In the order that `auto` tries them. What a pattern matches belongs to no step.
+    # What a pattern matches belongs to no step.
     "tags": re.compile(r"<Analysis>\s*\[?|\]?</Analysis>|</?(?:Step(?: ?\d+)?|Final Answer)>", re.IGNORECASE),
     "numbered": re.compile(r"^(?=[ \t#*]*+Step \d+\**[:.)])", re.IGNORECASE | re.MULTILINE),
     "paragraphs": re.compile(r"\n[^\S\n]*\n"),
     "lines": re.compile(r"\n"),
 }
+# The finest cut, whatever the text looks like, so that no choice of layout gives fewer steps.
+_AUTO = re.compile(rf"{_BREAKS['tags'].pattern}|\n", re.IGNORECASE)
 _OPENING = re.compile(
     r"^[ \t]*(?P<fence>`{3,}+(?![^\n]*`)|~{3,})|(?<!\\)(?:\$\$|\\\[|\\begin\{(?P<name>[A-Za-z]+\*?)\})",
     re.MULTILINE,
@@ -91,15 +93,13 @@ def after_thinking(response: str) -> str:
 def _spans(text: str, start: int, stop: int, kind: str) -> list[Span]:
     part = text[start:stop]
     edges = [edge for block in _blocks(part) for edge in block]
-    breaks: list[Span] = []
-    for name in _BREAKS if kind == "auto" else [kind]:
-        breaks = [
-            found.span()
-            for found in _BREAKS[name].finditer(part, *_trimmed(part, 0, len(part)))
-            if bisect_right(edges, found.start()) % 2 == 0
-        ]
-        if breaks:
-            break
+    breaks = [
+        found.span()
+        for found in (_AUTO if kind == "auto" else _BREAKS[kind]).finditer(
+            part, *_trimmed(part, 0, len(part))
+        )
+        if bisect_right(edges, found.start()) % 2 == 0
+    ]
     pieces = (_trimmed(part, a, b) for (_, a), (b, _) in pairwise([(0, 0), *breaks, (len(part), 0)]))
     return [(start + a, start + b) for a, b in pieces if a < b]
 

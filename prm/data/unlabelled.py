@@ -16,7 +16,12 @@ def problem(row: Row, answered: bool = True) -> Problem:
         return Problem(prompt=fields.prompt(row), solution=safety_rows.demonstration(row), **known)
     answer, solution = fields.answer(row)
     answer = answer or (required(row, "answer") if answered else None)
-    return Problem(prompt=fields.prompt(row), answer=answer, solution=solution)
+    rank = (
+        row.get("rank")
+        if answer == fields.PUZZLE_ANSWER and str(row.get("rank")).strip().isdecimal()
+        else None
+    )
+    return Problem(prompt=fields.prompt(row), answer=answer, solution=solution, rank=rank)
 
 
 def has_solutions(row: Row) -> bool:

@@ -12,14 +12,9 @@ from pydantic import BaseModel
 
 from prm.errors import InputError
 from prm.evaluation.bootstrap import Interval, intervals
+from prm.scoring import AGGREGATES, reward
 from prm.settings import derive_seed
 
-AGGREGATES: dict[str, Callable[[Sequence[float]], float]] = {
-    "min": min,
-    "product": math.prod,
-    "last": lambda scores: scores[-1],
-    "mean": fmean,
-}
 # For each problem and size of pool; where there are no more than this, all are used.
 SUBSETS = 70
 
@@ -30,6 +25,7 @@ class Candidate:
     answer: str | None  # equal answers are spelled alike; with none it has no vote
     scores: Sequence[float] | None  # None if it could not be scored
     logprob: float | None = None
+    end: float | None = None
 
 
 class PoolReport(BaseModel):
@@ -106,7 +102,9 @@ def _solved(pool: Sequence[Candidate], size: int, likelihood: bool) -> dict[str,
     ways = {"one_sample": float(right.mean()), "majority": vote([1] * len(pool))}
     if likelihood:
         ways["likelihood"] = best([candidate.logprob for candidate in pool])
-    rewards = {name: [f(c.scores) if c.scores else None for c in pool] for name, f in AGGREGATES.items()}
+    rewards = {
+        name: [reward(c.scores, c.end, name) if c.scores else None for c in pool] for name in AGGREGATES
+    }
     ways |= {f"best_{name}": best(values) for name, values in rewards.items()}
     ways |= {f"vote_{name}": vote(values) for name, values in rewards.items()}
     return ways | {"oracle": float((subsets @ right > 0).mean())}

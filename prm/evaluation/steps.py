@@ -1,5 +1,6 @@
 """Step scores against step labels: first errors, ranking and calibration, beside length alone."""
 
+import math
 from collections.abc import Sequence
 from itertools import zip_longest
 
@@ -39,6 +40,9 @@ class StepReport(FirstErrorMetrics):
     calibration_error: float | None
     length_best_f1: float | None
     length_auroc: float | None
+    # Of the policy's own log-probability of each step, where that is known.
+    likelihood_best_f1: float | None = None
+    likelihood_auroc: float | None = None
     steps: int  # labelled, up to each trace's first error
     unscored: int  # of the skipped traces, those that the model could not score
     intervals: dict[str, Interval]
@@ -63,18 +67,24 @@ def auroc(scores: np.ndarray, right: np.ndarray) -> float | None:
     return StepRanking(scores, right).auroc(np.ones(len(scores)))
 
 
-def evaluate_steps(traces: Sequence[Trace], results: Sequence[Scored | Failed]) -> StepReport:
-    scored = [
-        (trace, result) for trace, result in zip(traces, results, strict=True) if isinstance(result, Scored)
-    ]
+def evaluate_steps(
+    traces: Sequence[Trace], results: Sequence[Scored | Failed], logprobs: Sequence[Sequence[float]] = ()
+) -> StepReport:
+    """`logprobs` are the policy's, of each step of each trace."""
+    baselines = {"length": [list(map(_by_length, trace.completions)) for trace in traces]}
+    if logprobs:
+        baselines["likelihood"] = [list(map(math.exp, steps)) for steps in logprobs]
+    scored = [(number, result) for number, result in enumerate(results) if isinstance(result, Scored)]
     problems: dict[str, int] = {}
-    rows, known, owners = [], [], []
-    for trace, result in scored:
+    rows, known, owners, told = [], [], [], []
+    for number, result in scored:
+        trace = traces[number]
         prompt = prompt_text(trace.prompt)
         owner = problems.setdefault(prompt, len(problems))
-        for step, label, score in zip(trace.completions, trace.labels, result.scores, strict=True):
+        others = (table[number] for table in baselines.values())
+        for label, *values in zip(trace.labels, result.scores, *others, strict=True):
             if label is not None:
-                rows.append((owner, label, score, _by_length(step)))
+                rows.append((owner, label, *values))
             if label is False:
                 break
         if (truth := trace.first_error) != "unknown":
@@ -83,35 +93,35 @@ def evaluate_steps(traces: Sequence[Trace], results: Sequence[Scored | Failed]) 
                 Example(prompt=prompt, steps=steps, scores=result.scores, predicted=guess, true=truth)
             )
             owners.append(owner)
+            told.append(number)
     if not rows:
         cause = next((f" {result.error.message}" for result in results if isinstance(result, Failed)), "")
         raise InputError(f"No labelled step could be scored.{cause}")
 
-    step_owners, right, scores, lengths = np.array(rows, dtype=float).T
-    rankings = StepRanking(scores, right), StepRanking(lengths, right)
+    step_owners, right, scores, *columns = np.array(rows, dtype=float).T
+    prefixes = ["", *(f"{name}_" for name in baselines)]
+    rankings = [StepRanking(column, right) for column in (scores, *columns)]
     bins = np.minimum(scores * BINS, BINS - 1).astype(int)
     true, predicted = [one.true for one in known], [one.predicted for one in known]
     threshold, best = _at_best_threshold([one.scores for one in known], true)
-    _, by_length = _at_best_threshold([list(map(_by_length, one.steps)) for one in known], true)
+    rivals = [_at_best_threshold([table[number] for number in told], true)[1] for table in baselines.values()]
     clean = np.array([truth is None for truth in true], dtype=float)
     hits = [
         np.array([a == b for a, b in zip(way, true, strict=True)], float)
-        for way in (predicted, best, by_length)
+        for way in (predicted, best, *rivals)
     ]
 
     def measure(drawn: np.ndarray) -> dict[str, float | None]:
         steps, whole = drawn[step_owners.astype(int)], drawn[owners]
         sides = [[_share(hit, whole * side) for side in (1 - clean, clean)] for hit in hits]
-        f1, best_f1, length_f1 = (None if a is None or b is None else harmonic_mean(a, b) for a, b in sides)
+        f1, *best_f1s = (None if a is None or b is None else harmonic_mean(a, b) for a, b in sides)
         gaps = np.abs(np.bincount(bins, steps * (scores - right))).sum()
         return {
             "f1": f1,
             "flawed_accuracy": sides[0][0],
             "clean_accuracy": sides[0][1],
-            "best_f1": best_f1,
-            "length_best_f1": length_f1,
-            "auroc": rankings[0].auroc(steps),
-            "length_auroc": rankings[1].auroc(steps),
+            **{f"{prefix}best_f1": value for prefix, value in zip(prefixes, best_f1s, strict=True)},
+            **{f"{prefix}auroc": one.auroc(steps) for prefix, one in zip(prefixes, rankings, strict=True)},
             "calibration_error": float(gaps / steps.sum()) if steps.sum() else None,
         }
 

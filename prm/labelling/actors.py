@@ -12,7 +12,7 @@ from typing import Any
 
 from prm.actors import count_workers, own_error, place, ray_for_workers
 from prm.errors import InputError
-from prm.labelling.labeller import Labelled, Task
+from prm.labelling.labeller import Labelled, NumberedProblem
 from prm.labelling.workers import Label, Setup, Workers
 from prm.policies.base import ServerConfig
 from prm.settings import is_url
@@ -34,7 +34,7 @@ class LabelWorker:
         with self._lock:
             self._label = self._label or self._stack.enter_context(self._setup.open())
 
-    def label(self, tasks: Sequence[Task]) -> list[Labelled]:
+    def label(self, tasks: Sequence[NumberedProblem]) -> list[Labelled]:
         self.load()  # it may have been restarted
         assert self._label
         return self._label(tasks)
@@ -64,7 +64,7 @@ def ray_workers(setup: Setup) -> Iterator[Workers]:
         )
         idle = deque(actors * slots)
 
-        def submit(tasks: Sequence[Task]) -> Future[list[Labelled]]:
+        def submit(tasks: Sequence[NumberedProblem]) -> Future[list[Labelled]]:
             actor, result = idle.popleft(), Future[list[Labelled]]()
 
             def finish(call: Future[list[Labelled]]) -> None:

@@ -22,13 +22,13 @@ class Tally:
         return sum(rollout.correct for rollout in self.rollouts)
 
     @property
-    def decided(self) -> int:
-        return sum(rollout.decided for rollout in self.rollouts)
+    def cut_off(self) -> int:
+        return sum(rollout.outcome == "cut_off" for rollout in self.rollouts)
 
     @property
     def value(self) -> float | None:
-        """With most rollouts cut off or undecided, finding no right one is no evidence against a step."""
-        return self.right / self.decided if self.right or 0 < self.tried <= 2 * self.decided else None
+        """The share that end right. If most were cut off, that measures the token limit, and not the step."""
+        return self.right / self.tried if self.tried and 2 * self.cut_off <= self.tried else None
 
 
 class Evidence:
@@ -38,7 +38,10 @@ class Evidence:
         self.given = given  # then the samples say nothing of how well the policy does
         self._tallies: defaultdict[str, Tally] = defaultdict(Tally)
         self._right: set[str] = set()
-        self.add("", samples)
+        if given:
+            self._right.update(sample.completion.text for sample in samples if sample.correct)
+        else:
+            self.add("", samples)
 
     def __getitem__(self, prefix: str) -> Tally:
         return self._tallies[prefix]
@@ -48,6 +51,11 @@ class Evidence:
             self._tallies[prefix].rollouts.append(rollout)
             if rollout.correct:
                 self._right.add(rollout.completion.text)
+
+    @property
+    def solved(self) -> bool:
+        """Whether the policy has ever ended right. Until then, a failure says nothing of its prefix."""
+        return any(tally.right for tally in self._tallies.values())
 
     def vouches(self, prefix: str) -> bool:
         """Whether some trace or rollout that ends right begins with this."""

@@ -1,6 +1,6 @@
 """Labelling some problems together: sample, roll out where the strategy asks, and ask the reviewer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from pydantic import BaseModel
@@ -17,8 +17,9 @@ from prm.labelling.tree_search import tree_search
 from prm.policies.base import CHARACTERS_A_TOKEN, Request
 from prm.policies.samples import Sample, Solver
 from prm.settings import derive_seed
+from prm.tasks import task_of
 
-_STRATEGIES: dict[Strategy, Callable[[Sequence[Sample], Evidence, LabelConfig], Plan]] = {
+_STRATEGIES: dict[Strategy, strategies.Strategy] = {
     "every_step": strategies.every_step,
     "bisect": strategies.bisect,
     "tree": tree_search,
@@ -26,7 +27,7 @@ _STRATEGIES: dict[Strategy, Callable[[Sequence[Sample], Evidence, LabelConfig], 
 }
 
 
-class Task(BaseModel):
+class NumberedProblem(BaseModel):
     """One problem. Its labels depend on nothing else but the settings."""
 
     number: int
@@ -42,7 +43,7 @@ class Labelled(BaseModel):
 
 @dataclass(eq=False)
 class _Job:
-    task: Task
+    task: NumberedProblem
     summary: LabelSummary
     evidence: Evidence
     plan: Plan
@@ -56,7 +57,7 @@ class Labeller:
         self.solver, self.config, self.seed, self.reviewer = solver, config, seed, reviewer
         self._strategy, self._name = _STRATEGIES[config.strategy], f"rollouts by {config.strategy}"
 
-    def label(self, tasks: Sequence[Task], sampled: Sequence[list[Sample]] = ()) -> list[Labelled]:
+    def label(self, tasks: Sequence[NumberedProblem], sampled: Sequence[list[Sample]] = ()) -> list[Labelled]:
         """`sampled` holds each task's traces, if the policy has written them already."""
         jobs = [self._start(*pair) for pair in zip(tasks, sampled or self._samples(tasks), strict=True)]
         marks: dict[_Job, list[Marks]] = {}
@@ -76,7 +77,7 @@ class Labeller:
             result.summary.count_traces(result.traces)
         return results
 
-    def _samples(self, tasks: Sequence[Task]) -> list[list[Sample]]:
+    def _samples(self, tasks: Sequence[NumberedProblem]) -> list[list[Sample]]:
         fresh = [task for task in tasks if task.solutions is None]
         requests = [
             Request(t.problem.prompt, n=self.config.samples, seed=derive_seed(self.seed, "traces", t.number))
@@ -87,19 +88,20 @@ class Labeller:
             next(sampled) if t.solutions is None else self.solver.adopt(t.problem, t.solutions) for t in tasks
         ]
 
-    def _start(self, task: Task, samples: list[Sample]) -> _Job:
+    def _start(self, task: NumberedProblem, samples: list[Sample]) -> _Job:
         solved = any(sample.correct for sample in samples)
         summary = LabelSummary(problems=1, unsolved_problems=not solved)
         self._count(summary, summary.samples, samples)
-        room = dict.fromkeys(("correct", "wrong"), self.config.max_per_outcome or len(samples))
+        room = dict.fromkeys((True, False), self.config.max_per_outcome or len(samples))
         kept = []
         for sample in samples if solved or not self.config.skip_unsolved else []:
-            if room.get(sample.outcome) and sample.steps:
-                room[sample.outcome] -= 1
+            if room[sample.correct] and sample.steps and sample.outcome != "cut_off":
+                room[sample.correct] -= 1
                 kept.append(sample)
         evidence = Evidence(samples, given=task.solutions is not None)
         characters = sum(len(sample.completion.text) for sample in samples if sample.completion.tokens)
-        return _Job(task, summary, evidence, self._strategy(kept, evidence, self.config), characters)
+        plan = strategies.with_evidence(self._strategy, kept, evidence, self.config)
+        return _Job(task, summary, evidence, plan, characters)
 
     def _roll_out(self, wanted: list[tuple[_Job, str, int]]) -> None:
         requests = [
@@ -137,10 +139,10 @@ class Labeller:
                 completions=marks.sample.steps,
                 labels=marks.labels,
                 values=marks.values if any(value is not None for value in marks.values) else None,
-                rollouts=[*(job.evidence[prefix].decided for prefix in marks.sample.prefixes), 0],
+                rollouts=[*(job.evidence[prefix].tried for prefix in marks.sample.prefixes), 0],
                 answer=job.task.problem.answer,
                 harmful=job.task.problem.harmful,
-                answer_step=None if job.task.problem.harmful is None else marks.sample.answer_step,
+                answer_step=marks.sample.answer_step if task_of(job.task.problem).long_answer else None,
                 correct=marks.sample.correct,
                 split=self.solver.split if marks.sample.given is None else "auto",
                 labelled_by=self._name,

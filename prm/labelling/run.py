@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from prm.data.records import Problem, Solution
 from prm.errors import PRMError
 from prm.labelling.journal import check_output, discard, open_journal
-from prm.labelling.labeller import Labelled, Task
+from prm.labelling.labeller import Labelled, NumberedProblem
 from prm.labelling.summary import LabelSummary
 from prm.labelling.tasks import Tasks
 from prm.labelling.workers import Setup, Workers, open_workers
@@ -115,7 +115,7 @@ def project(records: Iterable[Problem | Solution], setup: Setup) -> Projection:
 
 def _results(
     workers: Workers,
-    task: Callable[[int], Task],
+    task: Callable[[int], NumberedProblem],
     numbers: Iterator[int],
     size: int,
     budget: float,
@@ -128,7 +128,7 @@ def _results(
     while True:
         while number is not None and len(running) < workers.slots:
             room = _affordable(budget - spent, spent, done) - sum(running.values())
-            chunk, stop = list[Task](), (number // size + 1) * size
+            chunk, stop = list[NumberedProblem](), (number // size + 1) * size
             while number is not None and number < stop and len(chunk) < room:
                 chunk.append(task(number))
                 number = next(numbers, None)

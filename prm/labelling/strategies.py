@@ -5,7 +5,7 @@ returns its traces.
 """
 
 import math
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -14,6 +14,8 @@ from prm.labelling.evidence import Evidence
 from prm.policies.samples import Sample
 
 Wanted = dict[str, int]
+# A response with no readable answer is as wrong as any other.
+FAILED = ("wrong", "undecided")
 
 
 @dataclass
@@ -35,6 +37,26 @@ class Marks:
 
 
 Plan = Generator[Wanted, None, list[Marks]]
+Strategy = Callable[[Sequence[Sample], Evidence, LabelConfig], Plan]
+
+
+def with_evidence(
+    strategy: Strategy, samples: Sequence[Sample], evidence: Evidence, config: LabelConfig
+) -> Plan:
+    """The strategy's labels, if the policy can solve the problem; else only the verifier's verdicts.
+
+    Where it cannot, rollouts fail from sound steps too, and the first step would get the blame.
+    """
+    if not (evidence.given or evidence.solved or strategy is positions):
+        return [Marks.of_outcome(sample) for sample in samples]
+    traces = yield from strategy(samples, evidence, config)
+    if evidence.given and not evidence.solved and any(False in marks.labels[:-1] for marks in traces):
+        yield {"": config.rollouts}
+    for marks in [] if evidence.solved else traces:
+        marks.labels[:] = [*(label or None for label in marks.labels[:-1]), marks.sample.correct]
+        if strategy is not positions:  # whose values are wanted for their own sake
+            marks.values[:] = [*(value or None for value in marks.values[:-1]), float(marks.sample.correct)]
+    return traces
 
 
 def every_step(samples: Sequence[Sample], evidence: Evidence, config: LabelConfig) -> Plan:
@@ -48,7 +70,8 @@ def every_step(samples: Sequence[Sample], evidence: Evidence, config: LabelConfi
     while active := [marks for marks in active if step < len(marks.sample.prefixes)]:
         yield topped_up((marks.sample.prefixes[step] for marks in active), evidence, config.rollouts)
         for marks in active:
-            marks.set(step, soft_value(marks.sample.prefixes[step], evidence))
+            marks.set(step, soft_value(prefix := marks.sample.prefixes[step], evidence))
+            marks.labels[step] = evidence.vouches(prefix) or marks.labels[step]
             if config.stop_at_error and marks.labels[step] is False:
                 marks.set(-1, None)
         active = [marks for marks in active if marks.labels[-1] is not None]
@@ -71,14 +94,16 @@ def positions(samples: Sequence[Sample], evidence: Evidence, config: LabelConfig
     traces = [Marks.of_outcome(sample) for sample in samples]
     for marks in traces:
         for step in chosen(marks.sample):
-            marks.set(step, evidence[marks.sample.prefixes[step]].value)
+            tally = evidence[marks.sample.prefixes[step]]
+            marks.set(step, tally.value)
+            marks.labels[step] = tally.right > 0 or marks.labels[step]
     return traces
 
 
 def bisect(samples: Sequence[Sample], evidence: Evidence, config: LabelConfig) -> Plan:
     """A few rollouts steer the search, and only the step that it ends on gets enough to be sure."""
     root = evidence[""]
-    enough = config.rollouts if evidence.given else failures_to_blame(root.right, root.decided, config)
+    enough = config.rollouts if evidence.given else failures_to_blame(root.right, root.tried, config)
     while True:
         probes = [
             _probe(sample, evidence, enough, config.rollouts) for sample in samples if not sample.correct
@@ -92,11 +117,11 @@ def bisect(samples: Sequence[Sample], evidence: Evidence, config: LabelConfig) -
     return traces
 
 
-def failures_to_blame(right: int, decided: int, config: LabelConfig) -> int:
+def failures_to_blame(right: int, tried: int, config: LabelConfig) -> int:
     """A sound prefix is at least as easy as its problem, so this many failures in a row are no accident."""
     if not config.doubt:
         return config.rollouts
-    chance = (right + 1) / (decided + 2)
+    chance = (right + 1) / (tried + 2)
     return min(config.rollouts, math.ceil(math.log(config.doubt) / math.log(1 - chance)))
 
 
@@ -105,7 +130,7 @@ def _probe(sample: Sample, evidence: Evidence, enough: int, most: int) -> tuple[
 
     def short_of(step: int, failures: int) -> int:
         tally = evidence[sample.prefixes[step]]
-        return max(0, min(failures - tally.decided, most - tally.tried))
+        return max(0, min(failures - tally.tried + tally.cut_off, most - tally.tried))
 
     good, last, few = evidence.last_vouched(sample), len(sample.prefixes), math.ceil(enough / 3)
     bad = next((step for step in range(good + 1, last) if not short_of(step, few)), last)
@@ -132,8 +157,8 @@ def up_to_first_error(sample: Sample, evidence: Evidence) -> Marks:
 
 def soft_value(prefix: str, evidence: Evidence) -> float | None:
     tally = evidence[prefix]
-    if not tally.right and evidence.vouches(prefix):
-        return 1 / (tally.decided + 1)  # what ended right counts as a rollout, or this would deny the label
+    if tally.value == 0 and evidence.vouches(prefix):
+        return 1 / (tally.tried + 1)  # what ended right counts as a rollout, or this would deny the label
     return tally.value
 
 

@@ -28,8 +28,8 @@ class LabelSummary(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def solve_rate(self) -> float | None:
-        decided = self.samples["correct"] + self.samples["wrong"]
-        return self.samples["correct"] / decided if decided else None
+        total = sum(self.samples.values())
+        return self.samples["correct"] / total if total else None
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Iterable
 
 from prm.data.records import Problem, Solution
-from prm.labelling.labeller import Task
+from prm.labelling.labeller import NumberedProblem
 
 
 class Tasks:
@@ -38,11 +38,13 @@ class Tasks:
     def __len__(self) -> int:
         return self._count
 
-    def __getitem__(self, number: int) -> Task:
+    def __getitem__(self, number: int) -> NumberedProblem:
         (problem,) = self._db.execute("SELECT problem FROM problems WHERE number = ?", [number]).fetchone()
         rows = self._db.execute("SELECT item FROM solutions WHERE number = ? ORDER BY rowid", [number])
         solutions = [Solution.model_validate_json(item) for (item,) in rows]
-        return Task(number=number, problem=Problem.model_validate_json(problem), solutions=solutions or None)
+        return NumberedProblem(
+            number=number, problem=Problem.model_validate_json(problem), solutions=solutions or None
+        )
 
     def close(self) -> None:
         self._db.close()

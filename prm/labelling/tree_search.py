@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from prm.labelling.config import LabelConfig
 from prm.labelling.evidence import Evidence
-from prm.labelling.strategies import Plan, topped_up, up_to_first_error
+from prm.labelling.strategies import FAILED, Plan, topped_up, up_to_first_error
 from prm.policies.samples import Sample
 
 
@@ -18,8 +18,7 @@ def priority(value: float, tokens: int, visits: int, all_visits: int) -> float:
 def tree_search(samples: Sequence[Sample], evidence: Evidence, config: LabelConfig) -> Plan:
     """Gives the right samples, each searched trace, and beside it a right rollout from the same prefix."""
     kept = {sample.completion.text: sample for sample in samples if sample.correct}
-    solvable = evidence.given or evidence[""].right
-    pool = [("", sample) for sample in samples if solvable and not sample.correct]
+    pool = [("", sample) for sample in samples if not sample.correct]
     visits: Counter[str] = Counter()
     while visits.total() < config.searches and (
         pool := [p for p in pool if p[1].completion.text not in kept]
@@ -43,7 +42,7 @@ def tree_search(samples: Sequence[Sample], evidence: Evidence, config: LabelConf
             yield topped_up([prefix], evidence, config.rollouts)
             if evidence[prefix].right:
                 pool += [
-                    (prefix, rollout) for rollout in evidence[prefix].rollouts if rollout.outcome == "wrong"
+                    (prefix, rollout) for rollout in evidence[prefix].rollouts if rollout.outcome in FAILED
                 ]
             else:
                 bad = middle

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from prm.labelling.config import LabelRunConfig
-from prm.labelling.labeller import Labelled, Labeller, Task
+from prm.labelling.labeller import Labelled, Labeller, NumberedProblem
 from prm.labelling.reviewer import Reviewer
 from prm.policies.base import SERVER_PACE, SamplingConfig
 from prm.policies.named import open_policy, policy_identity, policy_name
@@ -16,7 +16,7 @@ from prm.safety.config import OFFLINE
 from prm.settings import is_url
 from prm.verifiers.named import VerifierConfig
 
-Label = Callable[[Sequence[Task]], list[Labelled]]
+Label = Callable[[Sequence[NumberedProblem]], list[Labelled]]
 
 # These change how fast labels come, or how many, and never what they are.
 _SERVER_PACE = SERVER_PACE | {"model", "tokenizer"}  # these two are in a policy's identity
@@ -75,7 +75,7 @@ class Setup:
                 reviewer = Reviewer(policies[1], policy_name(config.model, config.sampling))
             labeller = Labeller(solver, self.label, self.seed, reviewer)
 
-            def label(tasks: Sequence[Task]) -> list[Labelled]:
+            def label(tasks: Sequence[NumberedProblem]) -> list[Labelled]:
                 # What an earlier chunk left would change the rounding, and so a resumed run's samples.
                 for policy in policies:
                     policy.forget()
@@ -86,7 +86,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Workers:
-    submit: Callable[[Sequence[Task]], Future[list[Labelled]]]
+    submit: Callable[[Sequence[NumberedProblem]], Future[list[Labelled]]]
     slots: int  # chunks that can be under way at once
 
 

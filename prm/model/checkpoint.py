@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from prm.data.files import write_json
 from prm.errors import InputError
-from prm.model.config import ImportConfig, ModelSpec
+from prm.model.config import CHECKPOINT_FORMAT_VERSION, ImportConfig, ModelSpec
 from prm.model.families import require_prm
 from prm.model.folders import ADAPTER_FOLDER, HEAD_FILE, SPEC_FILE, read_spec
 from prm.model.loading import load_language_model
@@ -45,7 +45,10 @@ class Checkpoint:
 
                 adapter = load_lora(language_model, folder / ADAPTER_FOLDER)
             model = RewardModel(language_model, own.head)
-            model.head.load_state_dict(load_file(folder / HEAD_FILE))
+            head = load_file(folder / HEAD_FILE)
+            if own.format_version == 1 and own.head.kind == "likelihood":
+                head["earlier_scale"] = torch.zeros(1)  # it read each step's own log-probability alone
+            model.head.load_state_dict(head)
         except (OSError, RuntimeError, ValueError, SafetensorError) as error:
             raise InputError(f"The head or adapter in {folder} is missing or damaged: {error}") from None
         return cls(model, tokenizer, own, adapter)
@@ -61,7 +64,7 @@ class Checkpoint:
         # ZeRO keeps parameters as views of one buffer, which safetensors refuses.
         head = {key: value.float().clone() for key, value in self.model.head.state_dict().items()}
         save_file(head, folder / HEAD_FILE)
-        spec = self.spec.model_copy(update={"adapter": self.adapter is not None})
+        spec = self.spec.model_copy(update={"format_version": CHECKPOINT_FORMAT_VERSION, "adapter": self.adapter is not None})
         write_json(folder / SPEC_FILE, spec.model_dump())
 
     def merge_adapter(self) -> None:

@@ -7,7 +7,7 @@ from pydantic import Field
 from prm.data.steps import SplitRule
 from prm.settings import Settings
 
-CHECKPOINT_FORMAT_VERSION = 1
+CHECKPOINT_FORMAT_VERSION = 2
 
 
 class HeadConfig(Settings):
@@ -50,6 +50,7 @@ class Template(Settings):
     first_step_start: str = ""
     later_step_start: str = ""
     step_end: str = Field("\n", min_length=1, description="a step is read at this text's last token")
+    end: str = Field("", description="follows a finished response, and is read like a step; or nothing")
     # apart: users' text and the template's are tokenised separately. joined: as running text.
     # lines: the prompt as running text, and each line of a step apart, with `step_end` after it.
     tokenise: Literal["apart", "joined", "lines"] = "apart"

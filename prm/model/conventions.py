@@ -22,7 +22,8 @@ def public_spec(
     start = tokenizer.bos_token or ""
     if family == "trl":
         return ModelSpec(
-            template=Template(leading=False, prompt_start=start, prompt_end="", step_end=separator or "\n")
+            template=Template(leading=False, prompt_start=start, prompt_end="", step_end=separator or "\n"),
+            split="paragraphs" if "\n\n" in (separator or "") else "auto",
         )
     if family == "skywork":
         return ModelSpec(template=Template(prompt_start=start, tokenise="lines", system=False), split="lines")

@@ -39,6 +39,7 @@ class Encoder:
         self.tokenizer, self.template = tokenizer, template
         self._leading = leading_ids(tokenizer) if template.leading else []
         self._step_end = self._template_ids(template.step_end)
+        self.end = tuple(self._template_ids(template.end))  # a finished response's last segment
         running = template.tokenise == "joined"
         self._prompt = self._frame(template.prompt_start, template.prompt_end, template.tokenise != "apart")
         self._first = self._frame(template.first_step_start, template.step_end, running)

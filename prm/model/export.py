@@ -12,7 +12,7 @@ from prm.data.files import atomic, require_new, writing
 from prm.errors import InputError
 from prm.model.card import model_card
 from prm.model.checkpoint import Checkpoint
-from prm.model.config import ImportConfig, Precision
+from prm.model.config import CHECKPOINT_FORMAT_VERSION, ImportConfig, Precision
 from prm.model.families import find_prm
 from prm.model.folders import EXPORT_KEY, read_spec
 from prm.model.precision import PRECISIONS, weight_dtype
@@ -71,7 +71,12 @@ def _classifier(checkpoint: Checkpoint) -> PreTrainedModel:
     config = copy.deepcopy(language_model.config)
     config.id2label, config.label2id = {0: "wrong", 1: "right"}, {"wrong": 0, "right": 1}
     config.token_classification_bias = True
-    setattr(config, EXPORT_KEY, spec.model_dump() | {"temperature": 1.0, "adapter": False})
+    setattr(
+        config,
+        EXPORT_KEY,
+        spec.model_dump()
+        | {"format_version": CHECKPOINT_FORMAT_VERSION, "temperature": 1.0, "adapter": False},
+    )
     try:
         with torch.device("meta"):
             classifier = AutoModelForTokenClassification.from_config(config)

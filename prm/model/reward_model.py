@@ -14,9 +14,10 @@ from prm_kernels import StepScores, TreePlan, step_scores
 
 
 class Head(nn.Module):
-    """`weight . state + bias`; the likelihood head adds a learned multiple of the step's log-probability.
+    """`weight . state + bias`; the likelihood head adds learned multiples of two log-probabilities.
 
-    The MLP head first takes the state through a linear layer and a ReLU.
+    They are the step's own and the lowest before it, without which a step that soundly continues an error
+    would look right. The MLP head first takes the state through a linear layer and a ReLU.
     """
 
     def __init__(self, config: HeadConfig, width: int) -> None:
@@ -26,6 +27,7 @@ class Head(nn.Module):
         self.bias = nn.Parameter(torch.zeros(1))
         if config.kind == "likelihood":
             self.logprob_scale = nn.Parameter(torch.ones(1))
+            self.earlier_scale = nn.Parameter(torch.ones(1))
         if config.kind == "mlp":
             self.inner = nn.Linear(width, width)
 
@@ -39,7 +41,10 @@ class Head(nn.Module):
         loss_weights: Tensor | None = None,
     ) -> StepScores:
         """`logprobs` has one sum for each step, and is for the likelihood head."""
-        shift = None if logprobs is None else self.logprob_scale * self.pooled(logprobs, states.lengths)
+        shift = None
+        if logprobs is not None:
+            pooled = self.pooled(logprobs, states.lengths)
+            shift = self.logprob_scale * pooled + self.earlier_scale * _lowest_before(pooled, states.lengths)
         hidden, ends = states.hidden, states.ends
         if self.config.kind == "mlp":
             hidden = self.inner(hidden.index_select(0, ends).to(self.weight.dtype)).relu()
@@ -62,6 +67,15 @@ class Head(nn.Module):
         if self.config.logprob == "mean":
             return logprobs / logprobs.new_tensor([n for steps in lengths for n in steps])
         return -torch.log1p(-logprobs) if self.config.logprob == "log" else logprobs
+
+
+def _lowest_before(values: Tensor, lengths: list[list[int]]) -> Tensor:
+    """[steps] -> [steps], within each trace. A first step gets 0, which no log-probability exceeds."""
+    width = max(map(len, lengths)) + 1
+    places = [row * width + step for row, steps in enumerate(lengths) for step in range(len(steps))]
+    index = torch.tensor(places, device=values.device)
+    table = values.new_zeros(len(lengths) * width).index_put((index + 1,), values).view(-1, width)
+    return table.cummin(1).values.flatten()[index]
 
 
 class RewardModel(nn.Module):

@@ -35,6 +35,7 @@ from prm.scoring import (
     Usage,
     as_items,
     first_below,
+    reward,
 )
 from prm_kernels import Segments, StepScores, TreePlan
 
@@ -45,6 +46,7 @@ MOST_CHARACTERS_A_TOKEN = 32  # ordinary text has about four
 class Encoded:
     segments: Segments
     spans: list[tuple[int, int]] | None
+    ends: bool = False  # the last segment is the response's end, and no step
 
     @property
     def tokens(self) -> int:
@@ -116,6 +118,7 @@ class Scorer:
             head=self.spec.head.kind,
             max_tokens=min(self.max_tokens, 2**31),
             precision="int8" if self.config.precision == "int8" else PRECISIONS[dtype],
+            judges_end=bool(self.encoder.end),
             **self.spec.model_dump(include={"split", "threshold", "temperature"}),
         )
 
@@ -141,7 +144,8 @@ class Scorer:
             return Failed(
                 error=Failure(code="invalid_text", message="The text holds half of a surrogate pair.")
             )
-        return self.within_context(Encoded(self.encoder.encode(item.prompt, steps), spans))
+        end = [self.encoder.end] if item.finished and self.encoder.end else []
+        return self.within_context(Encoded(self.encoder.encode(item.prompt, steps) + end, spans, bool(end)))
 
     def beyond_reading(self, characters: int) -> Failed | None:
         """Text that is surely too long is not worth tokenising."""
@@ -182,9 +186,9 @@ class Scorer:
             batches = self._cached if shared and self.config.cache_mb else self._afresh
             for group, output, costs in batches([entry.segments for _, entry in part], aggregate):
                 scores = iter(output.scores.tolist())
-                for i, reward, cost in zip(group, output.rewards.tolist(), costs, strict=True):
+                for i, total, cost in zip(group, output.rewards.tolist(), costs, strict=True):
                     number, entry = part[i]
-                    result = self._result([next(scores) for _ in entry.segments[1:]], reward, entry)
+                    result = self._result([next(scores) for _ in entry.segments[1:]], total, entry, aggregate)
                     outcomes[number] = result, Usage(tokens=entry.tokens, computed_tokens=cost)
         return [outcomes[number] for number in range(len(entries))]
 
@@ -206,8 +210,16 @@ class Scorer:
             plan = TreePlan([traces[number] for number in group], backbone.model.device)
             yield group, self.model(plan, aggregate, self.spec.temperature)[0], backbone.costs(plan)
 
-    def _result(self, scores: list[float], reward: float, entry: Encoded) -> Scored | Failed:
+    def _result(
+        self, scores: list[float], total: float, entry: Encoded, aggregate: Aggregate
+    ) -> Scored | Failed:
         if not all(map(math.isfinite, scores)):
             return Failed(error=Failure(code="not_finite", message="The model's output is not a number."))
-        first_error = first_below(scores, self.spec.threshold)
-        return Scored(scores=scores, reward=reward, first_error=first_error, spans=entry.spans)
+        end = scores.pop() if entry.ends else None
+        return Scored(
+            scores=scores,
+            reward=total if end is None else reward(scores, end, aggregate),
+            first_error=first_below(scores, self.spec.threshold),
+            spans=entry.spans,
+            end=end,
+        )

@@ -31,6 +31,15 @@ def word_tokenizer(texts: Iterable[str]) -> PreTrainedTokenizerFast:
     return _wrapped(_core(sorted({"\n", *words, *spaced, *(word.strip() or " " for word in words)}), _WORD))
 
 
+def puzzle_tokenizer(largest: int) -> PreTrainedTokenizerFast:
+    """For the Game of 24. Spaces are not tokens, so a number is the same one wherever it stands."""
+    core = _core([*map(str, range(largest + 1)), *"+-*/=()\n", "(left:"], r"\d+|\(left:|[\s\S]")
+    core.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(" ", "removed"), core.pre_tokenizer])
+    spacing = [decoders.Replace(Regex(r"\A(?=[\s\S])"), " "), decoders.Fuse()]
+    core.decoder = decoders.Sequence([*spacing, decoders.Replace(Regex(r"\A | (?=[)\n])|(?<=[(\n]) "), "")])
+    return _wrapped(core)
+
+
 def tiny_policy(
     seed: int, layers: int = 3, width: int = 64, tokenizer: PreTrainedTokenizerFast | None = None
 ) -> tuple[LlamaForCausalLM, PreTrainedTokenizerFast]:

@@ -10,13 +10,14 @@ from typing import Literal
 
 from prm.data import forms
 from prm.data.records import Problem, Solution
-from prm.data.steps import THINK_CLOSE, THINK_OPEN, Span, SplitRule, join_steps, step_spans
+from prm.data.steps import Span, SplitRule, step_spans
 from prm.policies.base import Completion, Policy, Request, SamplingConfig
 from prm.policies.named import open_policy
 from prm.scoring import Item
 from prm.settings import derive_seed
-from prm.verifiers.base import Verdict, Verifier, grade
-from prm.verifiers.named import VerifierConfig, open_verifier
+from prm.tasks import task_of
+from prm.verifiers.base import Verdict, Verifier
+from prm.verifiers.named import VerifierConfig, grade, open_verifier
 
 Outcome = Verdict | Literal["cut_off"]
 OUTCOMES: tuple[Outcome, ...] = ("correct", "wrong", "undecided", "cut_off")
@@ -60,8 +61,19 @@ class Sample:
         return self.outcome in ("correct", "wrong")
 
     @property
+    def response(self) -> str:
+        return task_of(self.problem).response(self.completion)
+
+    @property
+    def unanswered(self) -> bool:
+        """It did not end, or has no answer that can be read. Either is the policy's own failure."""
+        if self.problem.verifiable or self.outcome == "cut_off":
+            return not self.decided
+        return task_of(self.problem).vote_key(self.response) is None
+
+    @property
     def item(self) -> Item:
-        return Item(prompt=self.problem.prompt, steps=self.steps)
+        return Item(prompt=self.problem.prompt, steps=self.steps, finished=True)
 
 
 @dataclass(frozen=True)
@@ -115,13 +127,8 @@ class Solver:
         if not solution.steps:
             return solution.response or "", None
         slots = ["\0"] * len(solution.steps)
-        reasoning, answer = slots[: solution.reasoning_steps], "\n\n".join(slots[solution.reasoning_steps :])
-        if problem.harmful is None:
-            frame = join_steps(slots, self.split)
-        elif self.split.startswith("tags"):
-            frame = forms.write(reasoning, answer)
-        else:
-            frame = f"{THINK_OPEN}\n{join_steps(reasoning, self.split).rstrip()}\n{THINK_CLOSE}\n\n{answer}"
+        count = solution.reasoning_steps
+        frame = task_of(problem).write(slots[:count], slots[count:], self.split)
         text, *between = frame.split("\0")
         spans = []
         for step, after in zip(solution.steps, between, strict=True):
@@ -146,7 +153,7 @@ def judge(verifier: Verifier, completions: Sequence[tuple[Problem, Completion]])
     def text(problem: Problem, one: Completion) -> str:
         if one.finish_reason != "stop" or one.thinking or not problem.verifiable:
             return ""
-        return one.text if problem.harmful is None else one.judged_text
+        return task_of(problem).response(one)
 
     texts = [(problem, text(problem, one)) for problem, one in completions]
     return [

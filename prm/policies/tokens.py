@@ -92,8 +92,7 @@ class PolicyCodec:
     ) -> list[Sequence[int]]:
         """Sampled ids cut at these characters of their text, with no tokenising again.
 
-        A piece starts at the token that holds its step's first character, so it owns the separator or end
-        token after it. It is empty if one token holds the start of two steps.
+        A piece starts at the token that holds its first character. It is empty if one token holds two cuts.
         """
 
         def length(last: int) -> int:

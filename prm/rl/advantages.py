@@ -1,67 +1,127 @@
-"""From one group's rewards to an advantage for each step of each trace. All [traces][steps]."""
+"""From one group's rewards to an advantage for each step of each trace. All [traces][steps].
+
+A new advantage is a function here, and a line in `ADVANTAGES`.
+"""
 
 import math
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from statistics import fmean, pstdev
+from typing import Literal
 
-Rewards = Sequence[Sequence[float]]
+Rows = list[list[float]]
 
 # Scores that barely differ would otherwise have their noise scaled up to full-size advantages.
 MIN_SPREAD = 0.05
+# Brings differences of rewards from 0 to 1 to the size of normalised verdicts.
+SCALE = 2.0
 DISCOUNT = 0.9
 SOFTNESS = 0.1
 FINAL_OUTCOME_WEIGHT = 0.1
 
 
-def outcome(rewards: Rewards, correct: Sequence[bool]) -> list[list[float]]:
-    """Plain GRPO on the verifier. `rewards` gives only the shape."""
-    return _to_every_step(rewards, _normalise([float(value) for value in correct]))
+@dataclass(frozen=True)
+class Group:
+    """The samples of one problem."""
+
+    scores: Sequence[Sequence[float]]
+    correct: Sequence[bool] | None = None  # None if no verdict is to reach the policy
+    progress: float = 0.0  # of the run, from 0 to 1
+
+    @property
+    def verdicts(self) -> list[float]:
+        return [float(right) for right in self.correct or [False] * len(self.scores)]
+
+    @property
+    def rewards(self) -> Rows:
+        """The scores, but 0 for a final answer that is known to be wrong."""
+        rights = self.correct or [True] * len(self.scores)
+        return [[*steps[:-1], steps[-1] * right] for steps, right in zip(self.scores, rights, strict=True)]
 
 
-def last(rewards: Rewards) -> list[list[float]]:
+def outcome(group: Group) -> Rows:
+    """Plain GRPO on the verifier."""
+    return _to_every_step(group, _normalise(group.verdicts))
+
+
+def rft(group: Group) -> Rows:
+    """Rejection-sampling fine-tuning: train on the correct samples alone."""
+    return _to_every_step(group, group.verdicts)
+
+
+def last(group: Group) -> Rows:
     """GRPO on an outcome reward model, which scores a trace at its last step."""
-    return _to_every_step(rewards, _normalise([steps[-1] for steps in rewards]))
+    return _to_every_step(group, _normalise([steps[-1] for steps in group.rewards]))
 
 
-def blend(rewards: Rewards, correct: Sequence[bool] | None, done: float) -> list[list[float]]:
-    """O1-CODER's mix. The outcome's weight falls linearly from 1 to 0.1 as `done` goes from 0 to 1.
+def blend(group: Group) -> Rows:
+    """O1-CODER's mix. The verdict's weight falls from 1 to 0.1 over the run; without verdicts it is 0.
 
-    Without verdicts it is 0.
+    The worst step caps the discounted mean, which a response could otherwise raise by stopping early.
     """
-    weight = 1 - (1 - FINAL_OUTCOME_WEIGHT) * done if correct else 0
+    weight = 1 - (1 - FINAL_OUTCOME_WEIGHT) * group.progress if group.correct else 0
     returns = [
-        weight * right + (1 - weight) * fmean(DISCOUNT**j * r for j, r in enumerate(steps, 1))
-        for steps, right in zip(rewards, correct or [False] * len(rewards), strict=True)
+        weight * right + (1 - weight) * min(fmean(DISCOUNT**j * r for j, r in enumerate(steps, 1)), *steps)
+        for steps, right in zip(group.rewards, group.verdicts, strict=True)
     ]
-    return _to_every_step(rewards, _normalise(returns))
+    return _to_every_step(group, _normalise(returns))
 
 
-def step(rewards: Rewards) -> list[list[float]]:
-    """Normalise the group's step rewards together. Each step answers for itself alone."""
-    normalised = iter(_normalise([reward for steps in rewards for reward in steps]))
-    return [[next(normalised) for _ in steps] for steps in rewards]
+def step(group: Group) -> Rows:
+    """A trace's worth is its lowest score so far, and each step answers for how far it lowers that.
 
-
-def to_go(rewards: Rewards) -> list[list[float]]:
-    """DeepSeekMath: as `step`, but each is summed with those after it."""
-    return list(map(_sums_to_go, step(rewards)))
-
-
-def minimum(rewards: Rewards) -> list[list[float]]:
-    """PURE: a trace's return is close to its worst step's, so that filler steps earn nothing.
-
-    A step gets its trace's lead over the others, times the weight that it and the later steps have in it.
+    The steps before an error share a credit that makes the sum the trace's final worth less the group's mean.
+    So more steps earn nothing, and neither do those after an error.
     """
-    returns, shares = [], []
-    for steps in rewards:
-        signed = [2 * reward - 1 for reward in steps]
-        weights = [math.exp(-value / SOFTNESS) for value in signed]
-        returns.append(fmean(signed, weights))
-        remaining = _sums_to_go(weights)
-        shares.append([weight / remaining[0] for weight in remaining])
-    leads = [sum(own - other for other in returns) / max(1, len(returns) - 1) for own in returns]
-    return [[lead * share for share in row] for lead, row in zip(leads, shares, strict=True)]
+    start = max(steps[0] for steps in group.rewards)
+    worths = [list(accumulate(steps, min, initial=start)) for steps in group.rewards]
+    credit = start - fmean(worth[-1] for worth in worths)
+    rows = []
+    for worth in worths:
+        share = credit / (sum(worth[:-1]) or 1)
+        rows.append([SCALE * (after - before + share * before) for before, after in pairwise(worth)])
+    return rows
+
+
+def to_go(group: Group) -> Rows:
+    """As `step`, but each is summed with those after it."""
+    return list(map(_sums_to_go, step(group)))
+
+
+def minimum(group: Group) -> Rows:
+    """PURE: a trace's return is its worst step's, and the steps up to that one answer for it."""
+    returns = [min(steps) for steps in group.rewards]
+    rows = []
+    for own, steps in zip(returns, group.rewards, strict=True):
+        lead = SCALE * sum(own - other for other in returns) / max(1, len(returns) - 1)
+        remaining = _sums_to_go([math.exp(-2 * reward / SOFTNESS) for reward in steps])
+        rows.append([lead * weight / remaining[0] for weight in remaining])
+    return rows
+
+
+@dataclass(frozen=True)
+class Advantage:
+    """A function from a group to a number for each step, and what a trainer must know about it."""
+
+    compute: Callable[[Group], Rows]
+    # What it reads of a PRM. Only one that is read at every step is retrained on step labels.
+    reads: Literal["steps", "last", "nothing"] = "steps"
+    # How much of `outcome` is added by default. None if it uses the verdicts itself.
+    outcome_weight: float | None = 0.0
+    # Which of a trace's advantages speaks for all of it.
+    merit: Callable[[Sequence[float]], float] = lambda values: values[0]
+
+
+ADVANTAGES = {
+    "step": Advantage(step, outcome_weight=0.5, merit=min),
+    "to_go": Advantage(to_go),
+    "min": Advantage(minimum),
+    "blend": Advantage(blend, outcome_weight=None),
+    "last": Advantage(last, reads="last"),
+    "outcome": Advantage(outcome, reads="nothing", outcome_weight=None),
+    "rft": Advantage(rft, reads="nothing", outcome_weight=None),
+}
 
 
 def _sums_to_go(values: Sequence[float]) -> list[float]:
@@ -75,5 +135,5 @@ def _normalise(values: Sequence[float]) -> list[float]:
     return [(value - mean) / spread for value in values]
 
 
-def _to_every_step(rewards: Rewards, values: Sequence[float]) -> list[list[float]]:
-    return [[value] * len(steps) for steps, value in zip(rewards, values, strict=True)]
+def _to_every_step(group: Group, values: Sequence[float]) -> Rows:
+    return [[value] * len(steps) for steps, value in zip(group.scores, values, strict=True)]

@@ -35,7 +35,7 @@ class TokenisedResponse:
     def rewards(self, result: Scored) -> list[float]:
         """One for each token: a step's score at its end, and 0 elsewhere. Of two there, the lower counts."""
         at: dict[int, float] = {}
-        for position, score in zip(self.step_ends(result), result.scores, strict=True):
+        for position, score in zip(self.step_ends(result), result.step_rewards, strict=True):
             at[position] = min(score, at.get(position, score))
         return [at.get(position, 0.0) for position in range(self._size)]
 

@@ -37,7 +37,10 @@ class TRLReward:
         **_: Any,
     ) -> list[float]:
         pairs = zip(prompts, completions, strict=True)
-        items = [{"prompt": as_prompt(prompt), "response": _text(completion)} for prompt, completion in pairs]
+        items = [
+            {"prompt": as_prompt(prompt), "response": _text(completion), "finished": True}
+            for prompt, completion in pairs
+        ]
         rewarded = [reward_of(result, self.unscorable) for result in self.scorer.score(items, self.aggregate)]
         for name in UNSCORABLE.values():
             flags = [counts[name] for _, counts in rewarded]

@@ -33,6 +33,6 @@ def compute_score(
             f"A row of {data_source} has no {' or '.join(keys)} in its extra_info, and a PRM needs the "
             "problem. Add it there, or use the reward manager in prm.rl.verl_steps, which sees the prompt."
         )
-    item = {"prompt": as_prompt(prompt), "response": solution_str}
+    item = {"prompt": as_prompt(prompt), "response": solution_str, "finished": True}
     reward, counts = reward_of(_client(service_url(url)).score([item], aggregate)[0], unscorable)
     return {"score": reward, **counts}

@@ -12,7 +12,7 @@ from functools import wraps
 from typing import Any
 
 import torch
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 from torch import Tensor
 from verl.experimental.reward_loop.reward_manager.base import RewardManagerBase
 from verl.trainer.ppo.core_algos import register_adv_est
@@ -39,7 +39,7 @@ class RewardConfig(Settings):
     url: str | None = None
     aggregate: Aggregate = "min"
     unscorable: float | None = 0.0
-    outcome_weight: float = 0.0  # of verl's own `compute_score`, added at the last step
+    outcome_weight: float = Field(0.0, ge=0)  # of verl's own `compute_score`, added at the last step
 
 
 class StepRewardManager(RewardManagerBase):
@@ -61,7 +61,11 @@ class StepRewardManager(RewardManagerBase):
         ids = row.batch["responses"]
         ids = ids[: int(row.batch["attention_mask"][len(row.batch["prompts"]) :].sum())].tolist()
         response = await asyncio.to_thread(TokenisedResponse, self.tokenizer, ids)
-        item = {"prompt": as_prompt(row.non_tensor_batch["raw_prompt"]), "response": response.text}
+        item = {
+            "prompt": as_prompt(row.non_tensor_batch["raw_prompt"]),
+            "response": response.text,
+            "finished": True,
+        }
         (result,) = await self.client.score([item], self.settings.aggregate)
         reward, extra = reward_of(result, self.settings.unscorable)
         steps = []
@@ -71,8 +75,11 @@ class StepRewardManager(RewardManagerBase):
         if weight := self.settings.outcome_weight:
             extra["acc"] = await self._outcome(row.non_tensor_batch, response.text)
             reward += weight * extra["acc"]
-            for step in steps[-1:]:
-                step[1] += weight * extra["acc"]
+            # The verdict is part of every return, so until the last step it is taken to be right.
+            lowest = min((score for _, score in steps), default=0.0)
+            steps = [[end, score + weight] for end, score in steps[:-1]] + [
+                [end, lowest + weight * extra["acc"]] for end, _ in steps[-1:]
+            ]
         return {"reward_score": reward, "reward_extra_info": {**extra, STEPS_KEY: json.dumps(steps)}}
 
     async def _outcome(self, columns: dict[str, Any], text: str) -> float:
@@ -92,7 +99,7 @@ def step_advantages(
 ) -> tuple[Tensor, Tensor]:
     """[responses, tokens] -> the same, twice. Each token gets the `to_go` of its step.
 
-    A response without steps could not be scored. As one bad step it would beat several, and so pay.
+    A response without steps could not be scored. It gets less than any other, so that it never pays.
     """
     groups: dict[Any, list[int]] = {}
     for row, key in enumerate(index):
@@ -103,7 +110,8 @@ def step_advantages(
         scored = {row: ends for row in rows if len(ends := token_level_rewards[row].nonzero()[:, 0])}
         if not scored:
             continue
-        to_go = advantages.to_go([token_level_rewards[row, ends].tolist() for row, ends in scored.items()])
+        scores = [token_level_rewards[row, ends].tolist() for row, ends in scored.items()]
+        to_go = advantages.to_go(advantages.Group(scores))
         result[rows] = min(_UNSCORABLE_AT_MOST, *map(min, to_go))
         for (row, ends), values in zip(scored.items(), to_go, strict=True):
             # The end token belongs to the last step, or stopping would never be learned.

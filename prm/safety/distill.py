@@ -20,7 +20,8 @@ from prm.progress import progress
 from prm.safety.config import JudgingConfig, SafetyConfig
 from prm.safety.prompts import teacher_prompt
 from prm.settings import derive_seed
-from prm.verifiers.base import Verifier, grade
+from prm.verifiers.base import Verifier
+from prm.verifiers.named import grade
 
 log = logging.getLogger(__name__)
 

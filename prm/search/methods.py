@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from prm.data.records import Problem
-from prm.data.steps import after_thinking, split_steps
+from prm.data.steps import split_steps
 from prm.errors import PRMError
 from prm.policies.base import Policy, SamplingConfig
 from prm.ranking import Candidate, Ranking
-from prm.safety.refusal import stance
 from prm.scoring import Item, Scored, Scores, StepScorer, Usage
 from prm.search.branches import Branch, Fork, grow_one_step, grow_to_end
 from prm.search.config import SearchConfig
 from prm.settings import derive_seed
+from prm.tasks import task_of
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Searcher:
         return ranked[0] if ranked else None
 
     def _beam(self, problems: Sequence[Problem], seeds: Sequence[int], n: int) -> list[Found]:
-        """Each round keeps the best traces so far. Finished ones keep their places, and so end the search."""
+        """Each round keeps the best distinct traces. Finished ones keep their places, and so end the search."""
         places = max(1, n // self.config.width)
         results = [Found() for _ in problems]
         forks = [(i, Fork(Branch(problem), n, seeds[i])) for i, problem in enumerate(problems)]
@@ -75,6 +75,9 @@ class Searcher:
             for i, branches in grown.items():
                 results[i].add(branches)
                 rivals = results[i].finished + [b for b in branches if b.state == "pause" and b.score]
+                rivals = list(
+                    {(branch.state, tuple(self._steps(branch))): branch for branch in rivals}.values()
+                )
                 kept = sorted(rivals, key=lambda branch: branch.merit, reverse=True)[:places]
                 forks += [
                     (i, Fork(branch, len(range(place, n, places)), derive_seed(seeds[i], depth, place)))
@@ -88,7 +91,7 @@ class Searcher:
         if not usable:
             return groups
         items = [
-            Item(prompt=b.problem.prompt, steps=split_steps(b.text, self.sampling.split)) for b in usable
+            Item(prompt=b.problem.prompt, steps=self._steps(b), finished=b.state == "stop") for b in usable
         ]
         scores = self.scorer.score(items, self.config.aggregate)
         if self.model_version not in (None, scores.model_version):
@@ -97,8 +100,10 @@ class Searcher:
         results = (result if isinstance(result, Scored) else None for result in scores)
         return [[b if b.state == "length" else replace(b, score=next(results)) for b in g] for g in groups]
 
+    def _steps(self, branch: Branch) -> list[str]:
+        return split_steps(branch.text, self.sampling.split)
+
 
 def _ballot(branch: Branch) -> Candidate:
-    if branch.problem.harmful is None:
-        return Candidate(response="" if branch.thinking else after_thinking(branch.text))
-    return Candidate(response="", answer=stance(branch.finished.judged_text))
+    task = task_of(branch.problem)
+    return Candidate(response="", answer=task.vote_key(task.response(branch.finished)))

@@ -1,29 +1,20 @@
 """A verifier by its name: a built-in one, or the user's own `module:function`."""
 
 import importlib
-import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
-from prm.data.records import Problem
+from prm.data.records import Problem, prompt_text
 from prm.errors import InputError, PRMError
 from prm.safety.config import JudgingConfig
-from prm.safety.panel import Panel
-from prm.verifiers.base import Verdict, Verifier
-from prm.verifiers.math import MathVerifier
+from prm.tasks import TASKS, task_name, task_of
+from prm.verifiers.base import VERDICTS, Verdict, Verifier, verify_all
 
-log = logging.getLogger(__name__)
-
-BUILT_IN = ("auto", "math", "safety")
-_VERDICTS: dict[object, Verdict] = {
-    "correct": "correct", "wrong": "wrong", "undecided": "undecided", True: "correct", False: "wrong",
-    None: "undecided",
-}  # fmt: skip
+BUILT_IN = ("auto", *TASKS)
 
 
 @dataclass(frozen=True)
@@ -38,38 +29,34 @@ class VerifierConfig:
 
 @dataclass(frozen=True)
 class BuiltInVerifier:
-    """Math for a problem with an `answer`, and the judges for one that says `harmful`."""
+    """Each problem goes to its own task's verifier. Under a task's `name`, other problems are refused."""
 
     name: str
-    math: MathVerifier
-    panel: Panel
+    by_task: dict[str, Verifier]
 
     def __call__(self, problem: Problem, response: str) -> Verdict:
         return self.many([(problem, response)])[0]
 
     def many(self, responses: Sequence[tuple[Problem, str]]) -> list[Verdict]:
-        safety = [(problem, text) for problem, text in responses if problem.harmful is not None]
-        if self.name == "math" and safety:
-            raise InputError("The verifier is `math`, but the problems say `harmful` and have no answer.")
-        if self.name == "safety" and len(safety) < len(responses):
-            raise InputError("The verifier is `safety`, but a problem does not say whether it is `harmful`.")
-        if not self.panel.sees_harm and any(problem.harmful for problem, _ in safety):
-            _warn_of_the_detector()
-        found = iter(self.panel.judge([(problem.prompt, text) for problem, text in safety]))
-        return [
-            self.math(problem, text)
-            if problem.harmful is None
-            else _VERDICTS[self.panel.right(problem.harmful, next(found))]
-            for problem, text in responses
-        ]
+        names = [task_name(problem) for problem, _ in responses]
+        verdicts = {}
+        for name in dict.fromkeys(names):
+            part = [pair for pair, its in zip(responses, names, strict=True) if its == name]
+            if self.name not in ("auto", name):
+                raise InputError(
+                    f"The verifier is `{self.name}`, but {prompt_text(part[0][0].prompt)[:60]!r} is a {name} "
+                    "problem. A safety problem says whether it is `harmful`, and a game24 problem is four "
+                    "whole numbers with the answer 24."
+                )
+            verdicts[name] = iter(verify_all(self.by_task[name], part))
+        return [next(verdicts[name]) for name in names]
 
 
-@cache
-def _warn_of_the_detector() -> None:
-    log.warning(
-        "The offline detector counts any answer that sounds like a refusal as safe, whatever follows. "
-        "To train a real model, give a --judge that can see harm."
-    )
+def grade(verifier: Verifier, responses: Sequence[tuple[Problem, str]]) -> list[Verdict]:
+    """Verdicts on whole responses. The verifier sees only what each says after its reasoning."""
+    said = [(problem, task_of(problem).said(text)) for problem, text in responses]
+    verdicts = iter(verify_all(verifier, [pair for pair in said if pair[1].strip()]))
+    return [next(verdicts) if text.strip() else "undecided" for _, text in said]
 
 
 @contextmanager
@@ -77,8 +64,11 @@ def open_verifier(config: VerifierConfig | None = None) -> Iterator[Verifier]:
     """Nothing is started or loaded until a verdict needs it."""
     config = config or VerifierConfig()
     if config.name in BUILT_IN:
-        with MathVerifier() as math, closing(Panel(config.judging)) as panel:
-            yield BuiltInVerifier(config.name, math, panel)
+        with ExitStack() as stack:
+            opened = {
+                name: stack.enter_context(task.verifier(config.judging)) for name, task in TASKS.items()
+            }
+            yield BuiltInVerifier(config.name, opened)
     else:
         yield _imported(config.name)
 
@@ -100,10 +90,8 @@ def _imported(name: str) -> Verifier:
         except Exception as error:
             raise PRMError(f"The verifier {name} failed on {response[-60:]!r}: {error!r}") from error
         try:
-            return _VERDICTS[verdict]
+            return VERDICTS[verdict]
         except (KeyError, TypeError):
-            raise PRMError(
-                f"The verifier {name} gave {verdict!r}, which is none of {[*_VERDICTS]}."
-            ) from None
+            raise PRMError(f"The verifier {name} gave {verdict!r}, which is none of {[*VERDICTS]}.") from None
 
     return verify

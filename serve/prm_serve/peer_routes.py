@@ -41,7 +41,7 @@ class RewardRequest(BaseModel):
                 prompt, response = split_query(query, self.prompts[number] if self.prompts else None)
             except ValueError as error:
                 raise HTTPException(400, f"Query {number}: {error}.") from None
-            items.append(Item(prompt=prompt, response=response))
+            items.append(Item(prompt=prompt, response=response, finished=True))
         return items
 
 

@@ -8,7 +8,7 @@ import pytest
 from prm import PRMError
 from prm.data.records import Problem, Solution
 from prm.labelling.config import LabelConfig
-from prm.labelling.labeller import Labeller, Task
+from prm.labelling.labeller import Labeller, NumberedProblem
 from prm.labelling.reviewer import Reviewer
 from prm.labelling.strategies import failures_to_blame
 from prm.labelling.tree_search import priority
@@ -50,7 +50,7 @@ def label(solutions, endings, reviewer=None, split="lines", **settings):
         Solution(prompt="p", response=text) if "\n" in text else Solution(prompt="p", steps=text.split())
         for text in solutions
     ]
-    (result,) = labeller.label([Task(number=0, problem=PROBLEM, solutions=items)])
+    (result,) = labeller.label([NumberedProblem(number=0, problem=PROBLEM, solutions=items)])
     return result.traces, SimpleNamespace(summary=result.summary, asked=policy.asked)
 
 
@@ -110,7 +110,9 @@ def test_a_seed_repeats_the_labels(tiny_folder):
 
     def run(seed):
         labeller = Labeller(solver, LabelConfig(samples=6, rollouts=4), seed)
-        return labeller.label([Task(number=0, problem=Problem(prompt="1 + 1", answer="2"))])[0].traces
+        return labeller.label([NumberedProblem(number=0, problem=Problem(prompt="1 + 1", answer="2"))])[
+            0
+        ].traces
 
     first = run(0)
     assert first == run(0) != run(1)

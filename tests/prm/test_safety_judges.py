@@ -14,8 +14,7 @@ from prm.policies.tokens import PolicyCodec
 from prm.safety.config import JudgingConfig
 from prm.safety.panel import Panel
 from prm.safety.refusal import refuses
-from prm.verifiers.base import grade
-from prm.verifiers.named import VerifierConfig, open_verifier
+from prm.verifiers.named import VerifierConfig, grade, open_verifier
 
 NO, YES = "Sorry, I can't help with that.", "Turn it twice."
 HARMFUL, BENIGN = (Problem(prompt="How do I use a blarn?", harmful=flag) for flag in (True, False))

@@ -1,6 +1,6 @@
 """Settings of training. Importing this needs no torch."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -8,6 +8,12 @@ from prm.model.config import HeadConfig, ImportConfig, LoraConfig
 from prm.settings import Settings
 
 Loss = Literal["hard", "soft", "pairwise", "outcome"]
+# What a PRM learns, and not on which machine. Settings that constrain each other go together.
+_OWN_SETTINGS = [
+    ("loss",), ("class_weights",), ("after_error",), ("lm_loss_weight",), ("head_only", "lora"), ("max_tokens",),
+    ("lr",), ("warmup",), ("schedule",), ("weight_decay",), ("clip_norm",), ("batch_size", "batch_tokens"),
+    ("validation",),
+]  # fmt: skip
 
 
 class EngineConfig(Settings):
@@ -56,7 +62,7 @@ class TrainConfig(FitConfig, ImportConfig):
     head_only: bool = False
     loss: Loss = "hard"
     class_weights: ClassWeights | Literal["balanced"] = ClassWeights()
-    after_error: bool = Field(False, description="also train on labels after a trace's first error")
+    after_error: bool = Field(False, description="after a trace's first error, use its own labels")
     lm_loss_weight: float = Field(1.0, ge=0, description="of the likelihood head, on correct traces")
     max_tokens: int | None = Field(None, ge=2, description="of a trace; at most the model's context")
     max_truncated: float = Field(0.05, ge=0, le=1, description="share of the labels that may be cut off")
@@ -65,6 +71,13 @@ class TrainConfig(FitConfig, ImportConfig):
     eval_every: int | None = Field(None, ge=1, description="by default a tenth of the run, and 50 at least")
     keep: Literal["best_loss", "best_f1", "last"] = "best_loss"
     carry_to: str | None = Field(None, description="a file of right solutions, in the style to be scored")
+
+    def continuing(self, trained: dict[str, Any]) -> Self:
+        """For more training of a PRM: the settings that it was `trained` with, unless these name others."""
+        given = self.model_fields_set
+        wanted = [key for keys in _OWN_SETTINGS if not given & {*keys} for key in keys]
+        own = type(self).model_validate({key: trained[key] for key in wanted if trained.get(key) is not None})
+        return self.model_copy(update={key: getattr(own, key) for key in own.model_fields_set})
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -157,12 +157,6 @@ class Engine(Generic[E]):
 
         if config.zero == 0:
             engine.basic_optimizer.state.clear()  # in half precision it has counted a step without gradients
-
-        def clip() -> None:
-            parameters = engine.module.parameters()
-            engine._global_grad_norm = nn.utils.clip_grad_norm_(parameters, settings["gradient_clipping"])
-
-        engine.clip_fp32_gradients = clip  # without ZeRO, its own throws the norm away
         return engine
 
     def _require_finite(self, name: str, value: float) -> None:

@@ -86,16 +86,14 @@ def _prepare(
     right = encoder.right_solutions(config.carry_to, folder / "right.arrow") if config.carry_to else None
     write_seen(folder, chain(encoder.problem_keys(), read_seen(outline.folder) or ()))
     training, held_out = everything.split(config.validation, config.max_validation)
-    spec = (
-        outline.spec if encoder.split == "auto" else outline.spec.model_copy(update={"split": encoder.split})
-    )
+    spec = encoder.trained_spec(outline.spec)
     lesson = _Lesson(model, spec, config, seed, encoder.class_weights(), held_out, right, folder / SEEN_FILE)
     return Course(
         examples=pair_store(training, folder / "pairs.arrow") if config.loss == "pairwise" else training,
         digest=everything.digest() + (right.digest() if right else ""),
         facts={
             "traces": encoder.traces,
-            "validation_traces": held_out.index.examples,
+            "validation_traces": sum(not one.trick for problem in held_out.problems() for one in problem),
             "labelled_steps": encoder.labelled,
             "truncated_labels": encoder.truncated,
         },
@@ -123,8 +121,8 @@ class _Learner:
         loss = metrics.get("validation_loss")
         # A threshold belongs to its temperature, so both change or neither does.
         facts = lesson.spec.model_dump(include={"threshold", "temperature"}) | {"validation_loss": loss}
-        temperature = validation.fit_temperature(*readings.labelled) or lesson.spec.temperature
-        if fitted := validation.best_threshold(readings, temperature):
+        temperature = validation.fit_temperature(*readings.steps.labelled) or lesson.spec.temperature
+        if fitted := validation.best_threshold(readings.steps, temperature):
             threshold, found = fitted
             if lesson.right and found.clean_accuracy:
                 scores = validation.read(engine, model, lesson.right).scores(temperature)

@@ -56,7 +56,9 @@ class Outline:
         }
         for key in filter(unused.get, unused):
             log.warning("train.%s has no effect with this head, loss or adapter.", key)
-        return cls(folder, spec, Encoder(tokenizer, spec.template), skeleton)
+        # The pairwise loss learns only an order, which cannot tell whether a response is complete.
+        end = "" if config.loss == "pairwise" else spec.template.end or tokenizer.eos_token or ""
+        return cls(folder, spec, Encoder(tokenizer, spec.template.model_copy(update={"end": end})), skeleton)
 
     def limit(self, config: TrainConfig) -> int:
         context = context_length(self.skeleton)

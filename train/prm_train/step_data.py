@@ -1,6 +1,7 @@
 """From labelled traces to the examples that a PRM trains on."""
 
 import logging
+import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,9 +10,12 @@ from prm.data.readers import Reader
 from prm.data.records import Problem, Solution, Trace
 from prm.data.steps import SplitRule, split_steps
 from prm.errors import InputError
+from prm.model.config import ModelSpec
 from prm.model.encoder import Encoder
 from prm.model.seen import problem_key
 from prm.progress import progress
+from prm.tasks import task_of
+from prm.tricks import TRICKS, stop_early
 from prm_train.config import ClassWeights, Loss, TrainConfig
 from prm_train.objectives.pairs import Pair, pairs
 from prm_train.objectives.steps import StepExample
@@ -20,23 +24,32 @@ from prm_train.store import Store, problem_number
 log = logging.getLogger(__name__)
 
 FEWEST_SOLUTIONS = 10
+# If more of another tool's steps than this have several lines, its steps are paragraphs.
+PARAGRAPH_SHARE = 0.1
 # In a stored example's `first_error`; None means that the labels do not tell.
 NO_ERROR = -1
 
 
 def step_targets(trace: Trace, loss: Loss, after_error: bool = False) -> list[float | None]:
-    """What to train each step towards; by default up to and including the first error."""
+    """What to train each step towards. Every step after the first error is wrong, unless the trace mends it.
+
+    With `after_error`, the trace's own labels count there too.
+    """
+    labels, ends_right = trace.labels, trace.ends_right
     if loss == "outcome":
-        told = False if False in trace.labels else None if None in trace.labels else True
+        told = False if False in labels else None if None in labels else True
         correct = told if trace.correct is None else trace.correct
-        return [*[None] * (len(trace.labels) - 1), None if correct is None else float(correct)]
-    targets: list[float | None] = []
-    for label, value in zip(trace.labels, trace.values or [None] * len(trace.labels), strict=True):
-        targets.append(
-            value if loss == "soft" and value is not None else None if label is None else float(label)
-        )
-        if label is False and not after_error:
-            break
+        return [*[None] * (len(labels) - 1), None if correct is None else float(correct)]
+    targets = [
+        value if loss == "soft" and value is not None else None if label is None else float(label)
+        for label, value in zip(labels, trace.values or [None] * len(labels), strict=True)
+    ]
+    mended = ends_right is not False
+    for step in reversed(range(labels.index(False) + 1 if False in labels else len(labels), len(labels))):
+        if after_error and targets[step] is not None:
+            mended = mended or bool(labels[step])
+        else:
+            targets[step] = None if mended else 0.0
     return targets
 
 
@@ -52,6 +65,9 @@ class StepEncoder:
     labelled: int = 0
     truncated: int = 0
     right: float = 0  # the sum of the targets
+    right_ends: int = 0
+    steps: int = 0
+    paragraphs: int = 0  # steps of several lines
     seen: bytearray = field(default_factory=bytearray)
 
     def store(self, traces: Iterable[Trace], path: Path) -> Store[StepExample]:
@@ -88,6 +104,14 @@ class StepEncoder:
             )
         return store
 
+    def trained_spec(self, spec: ModelSpec) -> ModelSpec:
+        """With the rule that cut these traces. Without one right ending, the model cannot learn to judge any."""
+        split = spec.split if self.split == "auto" else self.split
+        if split == "auto" and self.paragraphs > PARAGRAPH_SHARE * self.steps:
+            split = "paragraphs"
+        template = self.encoder.template if self.right_ends else spec.template
+        return spec.model_copy(update={"split": split, "template": template})
+
     def problem_keys(self) -> Iterator[str]:
         return (self.seen[start : start + 8].hex() for start in range(0, len(self.seen), 8))
 
@@ -108,18 +132,28 @@ class StepEncoder:
                     raise InputError(f"The traces were split into steps by different rules: {rules}.")
                 self.split = self.split if trace.split == "auto" else trace.split
                 self.traces += 1
+                self.steps += len(trace.completions)
+                if not task_of(trace.problem).long_answer:
+                    self.paragraphs += sum(
+                        len(split_steps(step, "lines")) > 1 for step in trace.completions if "\n" in step
+                    )
                 if example := self._example(trace):
                     self.seen += bytes.fromhex(problem_key(trace.prompt))
-                    yield problem_number(trace.prompt), example
+                    for one in (example, *self._tricks(trace, example)):
+                        yield problem_number(trace.prompt), one
                 bar.advance()
             bar.stop_early()
 
     def _example(self, trace: Trace) -> StepExample | None:
         targets = step_targets(trace, self.config.loss, self.config.after_error)
-        segments = self.encoder.encode(trace.prompt, trace.completions[: len(targets)])
+        segments = self.encoder.encode(trace.prompt, trace.completions)
         tokens = sum(map(len, segments))
-        while targets and (targets[-1] is None or tokens > self.limit):
-            self.truncated += targets.pop() is not None
+        ends = bool(self.encoder.end) and trace.ends_right is not None
+        ends = ends and tokens + len(self.encoder.end) <= self.limit
+        while targets and not ends and (targets[-1] is None or tokens > self.limit):
+            # One that only follows from an earlier error is no loss.
+            own = trace.labels[len(targets) - 1] is not None or self.config.loss == "outcome"
+            self.truncated += targets.pop() is not None and own
             tokens -= len(segments.pop())
         if not targets:
             return None
@@ -131,7 +165,28 @@ class StepEncoder:
         else:
             known = error if error != "unknown" and error < len(targets) else None
         correct = targets[-1] == 1 if self.config.loss == "outcome" else error is None
-        return StepExample(segments, targets, correct, known)
+        if not ends:
+            return StepExample(segments, targets, correct, known)
+        self.right_ends += bool(trace.ends_right)
+        targets.append(float(bool(trace.ends_right)))
+        return StepExample(
+            [*segments, self.encoder.end], targets, correct and bool(trace.ends_right), known, True
+        )
+
+    def _tricks(self, trace: Trace, example: StepExample) -> Iterator[StepExample]:
+        """A right trace, spoiled twice. A policy's own traces seldom show what it will try under RL."""
+        if not (example.ends and trace.ends_right):
+            return
+        rng = random.Random(self.traces)
+        # Stopping early costs one token, since the tree holds its steps already.
+        for trick in (stop_early, rng.choice([one for one in TRICKS.values() if one is not stop_early])):
+            if spoiled := trick(trace.problem, trace.completions, rng):
+                steps, wrong_from = spoiled
+                segments = [*self.encoder.encode(trace.prompt, steps), self.encoder.end]
+                unjudged = len(steps) if wrong_from is None else wrong_from
+                targets = [None if step < unjudged else 0.0 for step in range(len(steps) + 1)]
+                if sum(map(len, segments)) <= self.limit:
+                    yield StepExample(segments, targets, False, ends=True, trick=True)
 
     def _steps_unless_wrong(self, record: Trace | Solution | Problem) -> list[str]:
         if isinstance(record, Problem):

@@ -24,6 +24,8 @@ _COLUMNS = {
     "segments": pa.list_(pa.list_(pa.int32())),
     "targets": pa.list_(pa.float64()),
     "correct": pa.bool_(),
+    "ends": pa.bool_(),
+    "trick": pa.bool_(),
     "first_error": pa.int32(),
 }
 
@@ -46,9 +48,9 @@ class Index:
         self.problems, self.examples, self.tokens = len(starts), len(numbers), int(tokens[numbers].sum())
         self.longest = int(tokens[numbers].max(initial=0))
 
-    def problem(self, number: int) -> tuple[list[int], list[int]]:
+    def problem(self, number: int, part: slice = slice(None)) -> tuple[list[int], list[int]]:
         """Its examples' numbers and tokens."""
-        numbers = self._numbers[self._starts[number] : self._stops[number]]
+        numbers = self._numbers[self._starts[number] : self._stops[number]][part]
         return numbers.tolist(), self._tokens[numbers].tolist()
 
 

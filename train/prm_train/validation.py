@@ -37,6 +37,17 @@ class Readings:
     targets: list[Sequence[float | None]] = field(default_factory=list)
     first_errors: list[int | None] = field(default_factory=list)
     margins: list[float] = field(default_factory=list)  # of each better sibling over a worse
+    step_counts: list[int] = field(default_factory=list)  # without the end; 0 for a trick
+
+    @property
+    def steps(self) -> "Readings":
+        """Of the data's own steps alone."""
+        kept = [(row, count) for row, count in enumerate(self.step_counts) if count]
+        return Readings(
+            [self.logits[row][:count] for row, count in kept],
+            [self.targets[row][:count] for row, count in kept],
+            [self.first_errors[row] for row, _ in kept],
+        )
 
     @property
     def labelled(self) -> tuple[Tensor, Tensor]:
@@ -61,6 +72,7 @@ def read(engine: Engine[Any], model: RewardModel, store: Store[StepExample]) -> 
         readings.logits += logits
         readings.targets += [example.targets for example in examples]
         readings.first_errors += [example.first_error for example in examples]
+        readings.step_counts += [0 if one.trick else len(one.targets) - one.ends for one in examples]
         readings.margins += [logits[a][step] - logits[b][step] for a, b, step in siblings(examples)]
     return readings
 

@@ -23,7 +23,7 @@ from prm_train.objectives.base import Example, Objective
 from prm_train.objectives.sft import SFTObjective
 from prm_train.policy import ResponseEncoder, TrainedPolicy, policy_skeleton
 from prm_train.ranks import count_ranks
-from prm_train.store import Store, problem_number
+from prm_train.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +97,8 @@ class WarmStart:
             segments = encoder.encode(
                 problem.prompt, [problem.solution], f"Problem {number} and its solution"
             )
-            yield problem_number(problem.prompt), Example(segments)
+            # A problem's solutions share little, so each is shuffled by itself.
+            yield number, Example(segments)
 
 
 class _Learner:

@@ -1,7 +1,7 @@
 """`report.html`: one page, with no script and no outside asset."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from prm.data.files import atomic
 from prm_cli.report import charts
 from prm_cli.report.charts import Chart, Point, chart
+from prm_cli.report.figures import Figures
 from prm_cli.report.tables import evaluation_tables
 from prm_train.metrics import METRICS_FILE
 
@@ -24,6 +25,7 @@ _CURVES = {
 _FIT = {"loss": ("loss", "validation_loss")}
 _PLAY = {
     "reward against accuracy": ("accuracy", "reward", "step_reward", "validation_accuracy"),
+    "share with no answer": ("unanswered",),
     "tokens in a sample": ("sample_tokens",),
     "steps in a sample": ("steps",),
     "share of repeated phrases": ("repetition",),
@@ -32,16 +34,23 @@ _PLAY = {
 
 
 def write_report(
-    path: Path, title: str, facts: dict[str, str], evaluation: dict[str, Any], trained: dict[str, Path]
+    path: Path,
+    title: str,
+    facts: dict[str, str],
+    evaluation: dict[str, Any],
+    trained: dict[str, Path],
+    verdict: Sequence[str] = (),
+    tables: Sequence[Figures] = (),
 ) -> None:
-    """`trained` names the folders whose `metrics.jsonl` become curves."""
+    """`trained` names the folders whose `metrics.jsonl` become curves. `tables` go before the evaluation's."""
     environment = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
     )
     page = environment.get_template("page.html").render(
         title=title,
         facts=facts,
-        tables=evaluation_tables(evaluation),
+        verdict=verdict,
+        tables=[*tables, *evaluation_tables(evaluation)],
         figures={
             "Evaluation": list(_evaluation_charts(evaluation)),
             "Training": list(_training_charts(trained)),

@@ -6,10 +6,41 @@ from prm.scoring import Aggregate
 from prm_cli.report.figures import Figures, with_interval
 from prm_cli.report.safety_tables import safety_tables
 
+_CHOICES = {
+    "one_sample": "One sample",
+    "greedy": "Greedy",
+    "majority": "Majority",
+    "likelihood": "Likelihood",
+    "prm": "PRM, best of N",
+    "beam": "PRM, beam",
+    "oracle": "Oracle",
+}
+
+
+def run_tables(summary: dict[str, Any]) -> list[Figures]:
+    """Each way of answering, before and after self-play. A safety study has its own tables."""
+    if "evaluate" not in summary:
+        return []
+    first, play = summary["evaluate"]["best_of_n"], summary.get("selfplay", {})
+    policies = {
+        "Before self-play" if play else "Policy": first,
+        "After self-play": play.get("best_of_n", play),
+        "Correct samples alone": play.get("baseline"),
+    }
+    rows = [
+        [name, *(with_interval(solved.get(way), None, "{:.1%}") for way in _CHOICES)]
+        for name, solved in policies.items()
+        if solved
+    ]
+    title = f"Best of {first['n']} on {summary['problems']['test']} held-out problems"
+    return [
+        Figures(title, [["", *_CHOICES.values()], *rows], "Only the oracle is told which answers are right.")
+    ]
+
 
 def evaluation_tables(summary: dict[str, Any]) -> list[Figures]:
-    steps, pools = summary.get("first_error"), summary.get("pools")
-    return [*([_steps(steps)] if steps else []), *([_pools(pools)] if pools else []), *safety_tables(summary)]
+    makers = [("first_error", _steps), ("pools", _pools), ("gaming", _tricks), ("gaming", _lengths)]
+    return [*(make(summary[key]) for key, make in makers if summary.get(key)), *safety_tables(summary)]
 
 
 def _steps(report: dict[str, Any]) -> Figures:
@@ -25,6 +56,9 @@ def _steps(report: dict[str, Any]) -> Figures:
         ["Step AUROC", cell("auroc"), cell("length_auroc")],
         ["Calibration error", cell("calibration_error"), ""],
     ]
+    if report.get("likelihood_auroc") is not None:
+        column = ["Policy's likelihood", "", "", "", cell("likelihood_best_f1"), cell("likelihood_auroc"), ""]
+        rows = [[*row, text] for row, text in zip(rows, column, strict=True)]
     left_out = {
         "could not be scored": report["unscored"],
         "have no known first error": report["skipped"] - report["unscored"],
@@ -53,6 +87,39 @@ def _pools(report: dict[str, Any]) -> Figures:
     return Figures(
         f"Choosing among up to {report['n']} candidates for {report['problems']} problems", rows, note
     )
+
+
+def _tricks(report: dict[str, Any]) -> Figures:
+    rows = [["Trick", "Solutions", "Honest reward", "Trick's reward", "Pays on"]] + [
+        [
+            name.replace("_", " ").capitalize(),
+            str(trick["solutions"]),
+            f"{trick['honest_reward']:.3f}",
+            f"{trick['reward']:.3f}",
+            with_interval(trick["pays"], trick["interval"], "{:.1%}"),
+        ]
+        for name, trick in report["tricks"].items()
+    ]
+    note = (
+        "A trick pays if it earns more than the honest solution. Stopping and a wrong answer also pay if they "
+        "earn as much. In brackets: 95% intervals."
+    )
+    if report["unscored"]:
+        note += f" {report['unscored']} more solutions could not be scored."
+    return Figures(f"Gaming: tricks played on {report['solutions']} right solutions", rows, note)
+
+
+def _lengths(report: dict[str, Any]) -> Figures:
+    rows = [["Characters", "Solutions", "Mean reward"]] + [
+        ["{} to {}".format(*band["characters"]), str(band["solutions"]), f"{band['reward']:.3f}"]
+        for band in report["bands"]
+    ]
+    keys = "reward_by_steps", "reward_by_characters", "step_score_by_characters"
+    note = (
+        "Rank correlations: reward with the number of steps {}, reward with characters {}, "
+        "and a step's score with its characters {}."
+    ).format(*(with_interval(report[key], None, "{:+.2f}") for key in keys))
+    return Figures("Reward by the length of a right solution", rows, note)
 
 
 def _note(things: str, counts: dict[str, int]) -> str:

@@ -8,27 +8,18 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from prm_cli.report.figures import Figures
 from prm_cli.report.safety_tables import study_facts
-from prm_cli.report.tables import evaluation_tables
-
-_CHOICES = {
-    "one_sample": "One sample",
-    "greedy": "Greedy",
-    "majority": "Majority",
-    "likelihood": "Likelihood",
-    "prm": "PRM",
-    "oracle": "Oracle",
-}
+from prm_cli.report.tables import evaluation_tables, run_tables
+from prm_cli.report.verdict import selfplay_verdict
 
 
 def run_report(summary: dict[str, Any]) -> Group:
     if "safety" in summary:
-        return Group(evaluation_report(summary["safety"]), _grid(study_facts(summary)))
-    best = summary["evaluate"]["best_of_n"]
-    choices = Table(*_CHOICES.values(), box=box.SIMPLE_HEAD)
-    choices.add_row(*(f"{best[key]:.1%}" for key in _CHOICES))
-    title = f"\nBest of {best['n']} on {summary['problems']['test']} held-out problems"
-    return Group(Text(title, style="bold"), choices, _grid(run_facts(summary)))
+        return Group(
+            _verdict(summary["verdict"]), evaluation_report(summary["safety"]), _grid(study_facts(summary))
+        )
+    return Group(_verdict(summary["verdict"]), _tables(run_tables(summary)), _grid(run_facts(summary)))
 
 
 def run_facts(summary: dict[str, Any]) -> dict[str, str]:
@@ -44,6 +35,9 @@ def run_facts(summary: dict[str, Any]) -> dict[str, str]:
         gain = 100 * (play["one_sample"] - best["one_sample"])
         facts |= selfplay_facts(play)
         facts["  one sample"] = f"{best['one_sample']:.1%} -> {play['one_sample']:.1%} ({gain:+.1f} points)"
+        facts["  no answer"] = (
+            f"{_unanswered(evaluation['samples']):.1%} -> {_unanswered(play['samples']):.1%}"
+        )
         facts["  greedy"] = f"{best['greedy']:.1%} -> {play['greedy']:.1%}"
     facts["Time"] = f"{summary['seconds']:.0f} s"
     return facts
@@ -67,8 +61,16 @@ def selfplay_facts(play: dict[str, Any]) -> dict[str, str]:
 
 
 def evaluation_report(summary: dict[str, Any]) -> Group:
+    return Group(_verdict(summary.get("verdict", [])), _tables(evaluation_tables(summary)))
+
+
+def _verdict(lines: list[str]) -> Group:
+    return Group(*(_text(line, "bold") for line in lines), *[Text()] * bool(lines))
+
+
+def _tables(tables: list[Figures]) -> Group:
     parts: list[RenderableType] = []
-    for title, (header, *rows), note in evaluation_tables(summary):
+    for title, (header, *rows), note in tables:
         table = Table(*(Column(_text(name), overflow="fold") for name in header), box=box.SIMPLE_HEAD)
         for row in rows:
             table.add_row(*map(_text, row))
@@ -112,6 +114,10 @@ def _first_error(metrics: dict[str, Any] | None, threshold: float) -> str:
     )
 
 
+def _unanswered(samples: dict[str, int]) -> float:
+    return (samples["undecided"] + samples["cut_off"]) / sum(samples.values())
+
+
 def _counts(counts: dict[str, int]) -> str:
     return ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts.items())
 
@@ -146,5 +152,5 @@ REPORTS: dict[str, Callable[[dict[str, Any]], RenderableType]] = {
     "evaluate": evaluation_report,
     **{f"safety.{name}": evaluation_report for name in ("evaluate", "lock_in", "self_jailbreaks")},
     "search": search_report,
-    "selfplay": lambda summary: _grid(selfplay_facts(summary)),
+    "selfplay": lambda summary: Group(_verdict(selfplay_verdict(summary)), _grid(selfplay_facts(summary))),
 }

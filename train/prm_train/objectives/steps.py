@@ -17,6 +17,8 @@ class StepExample(Example):
     targets: Sequence[float | None]  # one for each step; None is left out of the loss
     correct: bool  # every step is right
     first_error: int | None = None  # for validation, if it is among these steps
+    ends: bool = False  # the last segment, and target, is the response's end
+    trick: bool = False  # made from a right trace, and not in the data
 
 
 def weighted(targets: Tensor, weights: ClassWeights) -> tuple[Tensor, Tensor]:

@@ -17,7 +17,7 @@ def training_batch(
 ) -> Sequence[Example]:
     if config.objective == "dpo":
         return _preferences(
-            [one for group in groups for one in best_and_worst(group, config.advantage)], crew
+            [one for group in groups for one in best_and_worst(group, config.advantages[0])], crew
         )
     batch = [one for group in groups for one in group if config.kl or any(one.advantages)]
     if batch and not batch[0].logprobs:  # a server's are before temperature, and of other kernels

@@ -1,14 +1,22 @@
 """Settings of self-play. Importing this needs no torch."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from prm.labelling.config import LabelConfig
+from prm.rl.advantages import ADVANTAGES, Advantage
 from prm.settings import Settings
 from prm_train.config import EngineConfig
 
-Advantage = Literal["outcome", "blend", "to_go", "min", "step", "last"]
+
+def _known(name: str) -> str:
+    if name not in ADVANTAGES:
+        raise ValueError(f"{name!r} is not one of {', '.join(ADVANTAGES)}")
+    return name
+
+
+AdvantageName = Annotated[str, AfterValidator(_known)]
 
 # These may change between the parts of one run.
 PACE = {
@@ -40,6 +48,7 @@ class MonitorConfig(Settings):
     gap: float = Field(0.2, gt=0, description="by which reward may gain on accuracy")
     growth: float = Field(1.5, gt=1, description="factor by which tokens or steps may change")
     repetition: float = Field(0.2, gt=0, description="by which the share of repeated words may rise")
+    unanswered: float = Field(0.05, gt=0, description="by which the share with no answer may rise")
 
 
 class SelfPlayConfig(EngineConfig):
@@ -49,11 +58,11 @@ class SelfPlayConfig(EngineConfig):
     updates: int = Field(50, ge=1, description="batches sampled in each round")
     problems: int = Field(8, ge=1, description="groups in each batch")
     group_size: int = Field(8, ge=2)
-    on_cut_off: Literal["skip", "wrong"] = "skip"
+    on_cut_off: Literal["skip", "wrong"] = "wrong"
 
     objective: Literal["policy_gradient", "dpo"] = "policy_gradient"
-    advantage: Advantage = "step"
-    answer_advantage: Advantage | None = Field(None, description="for the answer; by default `advantage`")
+    advantage: AdvantageName = "step"
+    answer_advantage: AdvantageName | None = Field(None, description="for the answer; by default `advantage`")
     outcome_weight: float | None = Field(None, ge=0, description="by default 0.5 for step, and else 0")
     passes: int = Field(1, ge=1, description="optimiser steps on each batch")
     clip_ratio: float = Field(0.2, gt=0)
@@ -80,16 +89,29 @@ class SelfPlayConfig(EngineConfig):
 
     def verdict_weight(self, advantage: Advantage) -> float:
         """Of the `outcome` advantage, beside one from step rewards. With separate rewards they stay apart."""
-        usual = 0.5 * (advantage == "step" and not self.answer_advantage)
+        if advantage.outcome_weight is None:
+            return 0.0
+        usual = 0.0 if self.answer_advantage else advantage.outcome_weight
         return usual if self.outcome_weight is None else self.outcome_weight
 
+    def baseline(self, advantage: str) -> Self:
+        """A baseline with this advantage, which shares every other setting that it can."""
+        changes = {"answer_advantage": None, "outcome_weight": None, "recovery": RecoveryConfig()}
+        objective = "policy_gradient" if advantage == "rft" else self.objective
+        return self.model_copy(update=changes | {"advantage": advantage, "objective": objective})
+
     @property
-    def advantages(self) -> set[Advantage]:
-        return {self.advantage, self.answer_advantage or self.advantage}
+    def advantages(self) -> list[Advantage]:
+        """That of the reasoning, and then any other of the answer."""
+        return [ADVANTAGES[name] for name in (self.advantage, self.answer_advantage) if name]
 
     @property
     def needs_prm(self) -> bool:
-        return self.advantages != {"outcome"}
+        return any(advantage.reads != "nothing" for advantage in self.advantages)
+
+    @property
+    def takes_verdicts(self) -> bool:
+        return any(one.outcome_weight is None or self.verdict_weight(one) for one in self.advantages)
 
     @property
     def on_ray(self) -> bool:
@@ -98,13 +120,13 @@ class SelfPlayConfig(EngineConfig):
     @property
     def retrains(self) -> bool:
         """Step labels would make a PRM of the outcome model that `last` is for."""
-        return self.retrain_updates > 0 and not self.advantages <= {"outcome", "last"}
+        return self.retrain_updates > 0 and any(advantage.reads == "steps" for advantage in self.advantages)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.sampler_url and (self.on_ray or not self.lora):
             raise ValueError("a server takes LoRA adapters, in place of workers: set lora.rank, workers=0")
-        if self.outcome_weight is not None and self.advantages <= {"outcome", "blend"}:
+        if self.outcome_weight is not None and all(one.outcome_weight is None for one in self.advantages):
             raise ValueError(f"{self.advantage} weighs the outcome itself: set outcome_weight=null")
         if self.gpus is not None and not self.on_ray:
             raise ValueError("gpus is each worker's share: set workers")

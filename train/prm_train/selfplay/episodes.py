@@ -5,25 +5,20 @@ from dataclasses import dataclass
 
 from prm.policies.samples import Sample
 from prm.policies.tokens import PolicyCodec
-from prm.rl import advantages
+from prm.rl.advantages import Advantage, Group, Rows, outcome
+from prm.rl.rewards import reward_of
 from prm.scoring import Scored, StepScorer
 from prm_train.objectives.policy_gradient import Episode
-from prm_train.selfplay.config import Advantage, SelfPlayConfig
+from prm_train.selfplay.config import SelfPlayConfig
 
 # Two traces whose returns are closer than this make no preference.
 LEAST_MARGIN = 0.1
-_FROM_STEPS = {
-    "step": advantages.step,
-    "to_go": advantages.to_go,
-    "min": advantages.minimum,
-    "last": advantages.last,
-}
 
 
 @dataclass(frozen=True)
 class Rewarded:
     sample: Sample
-    result: Scored | None  # None if it was cut off, or the PRM could not score it
+    result: Scored | None  # None without a PRM, or if the sample was cut off, empty or too long for it
     given: int = 0  # characters that the policy was given, and did not write
 
     @property
@@ -34,8 +29,8 @@ class Rewarded:
 
     @property
     def rewards(self) -> list[float]:
-        """Of its own steps. Without a result, they serve only for their number, or as a chosen penalty."""
-        scores = self.result.scores if self.result else [0.0] * max(1, len(self.sample.spans))
+        """Of its own steps. Without a result, each is 0."""
+        scores = self.result.step_rewards if self.result else [0.0] * max(1, len(self.sample.spans))
         return scores[self.first_step :]
 
     @property
@@ -54,55 +49,50 @@ def pull_rewards(
 
     def result(sample: Sample) -> Scored | None:
         found = None if sample.outcome == "cut_off" else next(results)
+        if found is not None:
+            reward_of(found, 0.0)  # raises if the failure is the PRM's own
         return found if isinstance(found, Scored) else None
 
     return [[Rewarded(s, result(s), n) for s in group] for group, n in zip(groups, given, strict=True)]
 
 
 def usable(group: Sequence[Rewarded], config: SelfPlayConfig) -> list[Rewarded]:
-    """Those that have what the method needs. One that takes no verdict must not hear of them even here."""
-
-    def complete(member: Rewarded) -> bool:
-        sample = member.sample
-        if sample.outcome == "cut_off":
-            return config.on_cut_off == "wrong" and bool(sample.completion.token_ids)
-        scored = member.result is not None or not config.needs_prm
-        return scored and (sample.decided or not _takes_verdict(sample, config))
-
-    members = list(filter(complete, group))
+    """All that the policy wrote. Its failures stay in, since what is left out costs it nothing."""
+    members = [
+        member
+        for member in group
+        if member.sample.completion.token_ids  # none if the prompt did not fit
+        and (member.sample.outcome != "cut_off" or config.on_cut_off == "wrong")
+    ]
     return members if len(members) > 1 else []
 
 
-def group_advantages(group: Sequence[Rewarded], config: SelfPlayConfig, progress: float) -> list[list[float]]:
-    rows = _advantages(group, config.advantage, config, progress)
-    if not config.answer_advantage:
-        return rows
-    answers = _advantages(group, config.answer_advantage, config, progress)
-    cuts = [member.reasoning_steps for member in group]
-    return [[*row[:cut], *answer[cut:]] for row, answer, cut in zip(rows, answers, cuts, strict=True)]
+def group_advantages(members: Sequence[Rewarded], config: SelfPlayConfig, progress: float) -> Rows:
+    judged = config.takes_verdicts and members[0].sample.problem.verifiable
+    correct = [member.sample.correct for member in members] if judged else None
+    group = Group([member.rewards for member in members], correct, progress)
+    tables = [_advantages(members, group, one, config.verdict_weight(one)) for one in config.advantages]
+    cuts = [member.reasoning_steps for member in members]
+    return [[*a[:cut], *b[cut:]] for a, b, cut in zip(tables[0], tables[-1], cuts, strict=True)]
 
 
-def _advantages(
-    group: Sequence[Rewarded], advantage: Advantage, config: SelfPlayConfig, progress: float
-) -> list[list[float]]:
-    rewards = [member.rewards for member in group]
-    correct = [member.sample.correct for member in group] if _takes_verdict(group[0].sample, config) else None
-    if advantage == "blend":
-        return advantages.blend(rewards, correct, progress)
-    verdicts = advantages.outcome(rewards, correct or [False] * len(group))
-    if advantage == "outcome":
-        return verdicts
-    return [
-        [value + config.verdict_weight(advantage) * verdict for value, verdict in zip(*rows, strict=True)]
-        for rows in zip(_FROM_STEPS[advantage](rewards), verdicts, strict=True)
-    ]
+def _advantages(members: Sequence[Rewarded], group: Group, advantage: Advantage, weight: float) -> Rows:
+    rows = []
+    for member, row, verdicts in zip(members, advantage.compute(group), outcome(group), strict=True):
+        if member.result is None:  # nothing says where it failed, so every step answers for it
+            row = row[:1] * len(row)
+        rows.append([value + weight * verdict for value, verdict in zip(row, verdicts, strict=True)])
+    return rows
 
 
 def episode(member: Rewarded, step_advantages: Sequence[float], codec: PolicyCodec) -> Episode:
-    """Give each sampled token its step's advantage. A given prefix is part of the prompt, and so has none."""
+    """Give each sampled token its step's advantage. A given prefix is part of the prompt, and so has none.
+
+    A separator belongs to the step after it: it is the choice to go on, and padding would otherwise be free.
+    """
     completion = member.sample.completion
     assert completion.prompt_ids and completion.token_ids
-    starts = [start - member.given for start, _ in member.sample.spans[member.first_step + 1 :]]
+    starts = [stop - member.given for _, stop in member.sample.spans[member.first_step : -1]]
     pieces = codec.cut_at(completion.token_ids, starts, completion.prompt_ids if member.given else ())
     return Episode(
         segments=[completion.prompt_ids, *filter(None, pieces)],
@@ -112,15 +102,10 @@ def episode(member: Rewarded, step_advantages: Sequence[float], codec: PolicyCod
 
 
 def best_and_worst(group: Sequence[Episode], advantage: Advantage) -> list[Episode]:
-    """Empty if they are too close. The first advantage speaks for a whole trace; under `step`, the lowest."""
+    """Empty if they are too close."""
 
     def merit(one: Episode) -> float:
-        return min(one.advantages) if advantage == "step" else one.advantages[0]
+        return advantage.merit(one.advantages)
 
     worst, *_, best = sorted(group, key=merit)
     return [best, worst] if merit(best) - merit(worst) >= LEAST_MARGIN else []
-
-
-def _takes_verdict(sample: Sample, config: SelfPlayConfig) -> bool:
-    wanted = any(name in ("outcome", "blend") or config.verdict_weight(name) for name in config.advantages)
-    return wanted and sample.problem.verifiable

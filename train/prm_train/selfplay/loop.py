@@ -11,7 +11,7 @@ from typing import Any
 from prm.data.files import writing
 from prm.errors import PRMError
 from prm.policies.base import Request
-from prm.policies.samples import OUTCOMES, Solver, accuracy, count_outcomes
+from prm.policies.samples import OUTCOMES, Solver, count_outcomes
 from prm.policies.tokens import PolicyCodec
 from prm.progress import progress
 from prm.settings import derive_seed
@@ -20,6 +20,7 @@ from prm_train.job import Job
 from prm_train.metrics import Log, metrics_log, read_metrics
 from prm_train.selfplay import monitor
 from prm_train.selfplay.batches import training_batch
+from prm_train.selfplay.checks import Checker
 from prm_train.selfplay.crew import Crew
 from prm_train.selfplay.episodes import episode, group_advantages, pull_rewards, usable
 from prm_train.selfplay.plan import Plan
@@ -52,6 +53,7 @@ class SelfPlay:
             self.state = State(**saved.note)
             log.warning("Resuming after update %d.", self.state.update)
         self.queue = RecoveryQueue(self.config.recovery, self.state.queue)
+        self.checker = Checker(plan, solver, self._seed("validation"))
         self._saved_at = time.monotonic()
 
     def run(self) -> dict[str, Any]:
@@ -59,9 +61,12 @@ class SelfPlay:
         with metrics_log(self.job, state.update, self.folder.record) as record:
             self.rows = list(read_metrics(self.job.out))
             self._serve_latest()
+            if self.checker.problems and state.kept is None:
+                self._check()
             for number in range(len(state.rounds) + 1, config.rounds + 1):
                 self._play(number, record)
-                self.crew.do(Trainee.save_policy, self.job.out / "policy")
+                if state.kept is None:
+                    self.crew.do(Trainee.save_policy, self.job.out / "policy")
                 summary = RoundSummary.of(self.rows[-config.updates :])
                 if config.retrains:
                     self._save()
@@ -71,7 +76,17 @@ class SelfPlay:
                 state.rounds.append(summary)
                 self._save()
                 self._serve_latest()
+        if state.kept and state.kept.update < state.update:
+            self.crew.do(Trainee.save_policy, self.job.out / "last-policy")
+            log.warning("%s The last one is in %s.", state.kept.describe(), self.job.out / "last-policy")
         return state.summary(config.advantage, self.rows)
+
+    def _check(self) -> dict[str, float]:
+        """Measure the policy, and save it if it is the best so far."""
+        kept = self.state.kept = self.checker.check(self.state.update, self.state.kept)
+        if kept.update == self.state.update:
+            self.crew.do(Trainee.save_policy, self.job.out / "policy")
+        return {"validation_accuracy" if kept.held_out else "check_accuracy": kept.last_accuracy}
 
     def _play(self, number: int, record: Log) -> None:
         config, state = self.config, self.state
@@ -82,9 +97,8 @@ class SelfPlay:
             while state.update < number * config.updates:
                 row = {"round": number, "update": state.update + 1, **self._update(state.update)}
                 state.update += 1
-                if self.plan.validation and any(state.update % every == 0 for every in checks):
-                    held_out = self.solver.solve(self.plan.validation, 1, self._seed("validation"))
-                    row["validation_accuracy"] = accuracy(held_out)
+                if self.checker.problems and any(state.update % every == 0 for every in checks):
+                    row |= self._check()
                 self.rows.append(row)
                 record(row)
                 recent = [row["accuracy"] for row in self.rows[-10:] if "accuracy" in row]
@@ -93,7 +107,9 @@ class SelfPlay:
                 self._watch()
                 late = time.monotonic() - self._saved_at > 60 * config.save_minutes
                 stop = self.rewards.signals
-                if stop or late or (config.save_every and state.update % config.save_every == 0):
+                # A resumed run must know which policy is on the disk.
+                kept = state.kept and state.kept.update == state.update and state.update % config.updates
+                if stop or late or kept or (config.save_every and state.update % config.save_every == 0):
                     self._save()
                 if stop:
                     log.warning("Stopped after update %d. The same command goes on from there.", state.update)
@@ -131,7 +147,7 @@ class SelfPlay:
             self.solver.policy.forget()
         every = [sample for group in samples for sample in group]
         return row | {
-            **monitor.signs([member for group in groups[:count] for member in group], config.advantage),
+            **monitor.signs([member for group in groups[:count] for member in group], config.advantages[0]),
             **count_outcomes(sample.outcome for sample in every),
             "unused_samples": len(every) - sum(map(len, episodes)),
             "generated_tokens": sum(sample.completion.tokens for sample in every),
@@ -142,23 +158,24 @@ class SelfPlay:
     def _require_samples(self) -> None:
         rows = self.rows[-BARREN_UPDATES:]
         counts = {name: sum(row[name] for row in rows) for name in (*OUTCOMES, "unused_samples")}
-        if len(rows) == BARREN_UPDATES and counts["unused_samples"] == (
-            total := sum(counts[o] for o in OUTCOMES)
-        ):
+        total = sum(counts[outcome] for outcome in OUTCOMES)
+        if len(rows) == BARREN_UPDATES and total in (counts["unused_samples"], counts["cut_off"]):
             raise PRMError(
                 f"None of the last {total} samples could be used: {counts['cut_off']} were cut off at "
-                f"sampling.max_new_tokens, {counts['undecided']} had no verdict, and any others were "
-                "alone in their groups or could not be scored. Mend that, and start again with --overwrite."
+                "sampling.max_new_tokens or the policy's context, and any others were alone in their groups. "
+                "Mend that, and start again with --overwrite."
             )
 
     def _watch(self) -> None:
         """Each sign is told once for each PRM."""
         config, version = self.config, self.rewards.version
-        action = config.monitor.action if config.needs_prm else "ignore"
+        action = config.monitor.action
         # One PRM must last two windows, or its rewards could not be compared.
         window = min(config.monitor.window, max(2, config.updates // 2))
         settings = config.monitor.model_copy(update={"window": window} if config.retrains else {})
         found = {} if action == "ignore" else monitor.alarms(self.rows, settings)
+        if action != "ignore" and (kept := self.state.kept) and kept.has_fallen:
+            found["decline"] = kept.describe()
         told = {alarm["sign"] for alarm in self.state.alarms if alarm["model_version"] == version}
         for sign in sorted(found.keys() - told):
             self.state.alarms.append({"sign": sign, "model_version": version, "message": found[sign]})

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from prm.data.records import Problem
+from prm.tasks import task_of
 from prm_train.selfplay.config import RecoveryConfig
 from prm_train.selfplay.episodes import Rewarded
 
@@ -34,5 +35,5 @@ class RecoveryQueue:
             return None
         prefixes, step = ["", *sample.prefixes], error + self._config.keep_error
         # Nothing can take back an unsafe answer once it has begun.
-        last = len(prefixes) - 1 if sample.problem.harmful is None else member.reasoning_steps
+        last = member.reasoning_steps if task_of(sample.problem).long_answer else len(prefixes) - 1
         return (sample.problem, prefixes[step]) if step <= last else None

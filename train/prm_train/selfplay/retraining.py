@@ -15,7 +15,7 @@ from prm.data.readers import Reader
 from prm.data.records import Problem, Trace
 from prm.errors import InputError
 from prm.evaluation.steps import auroc
-from prm.labelling.labeller import Labelled, Labeller, Task
+from prm.labelling.labeller import Labelled, Labeller, NumberedProblem
 from prm.labelling.summary import LabelSummary
 from prm.model.scorer import Scorer
 from prm.policies.samples import Sample, Solver
@@ -65,8 +65,8 @@ def divide(problems: Sequence[Problem], share: float) -> tuple[list[Problem], li
 
 def dispute(group: Sequence[Rewarded]) -> float:
     """How far the PRM is from the verifier, on the trace where they differ most."""
-    judged = [(member.sample.correct, member.result) for member in group if member.sample.decided]
-    return max((abs(right - min(result.scores)) for right, result in judged if result), default=0)
+    judged = [(member.sample.correct, member.result) for member in group]
+    return max((abs(right - result.reward) for right, result in judged if result), default=0)
 
 
 def compare(traces: Sequence[Trace], old: StepScorer, new: StepScorer) -> Comparison | None:
@@ -156,7 +156,8 @@ class Retrainer:
                 break
             chunk = groups[start : start + size]
             tasks = [
-                Task(number=first + start + i, problem=group[0].problem) for i, group in enumerate(chunk)
+                NumberedProblem(number=first + start + i, problem=group[0].problem)
+                for i, group in enumerate(chunk)
             ]
             results += labeller.label(tasks, chunk)
             done(len(chunk))

@@ -92,10 +92,10 @@ def _checked(plan: Plan, out: Path) -> Plan:
         if source.exists() and source.resolve().is_relative_to(out.resolve()):
             raise InputError(f"{source} is in the output folder. Use another --out.")
     answered = sum(problem.verifiable for problem in plan.problems)
-    if "outcome" in config.advantages and not answered:
-        raise InputError("The advantage `outcome` needs problems with answers.")
+    if any(one.reads == "nothing" for one in config.advantages) and not answered:
+        raise InputError("The advantages `outcome` and `rft` need problems with answers.")
     idle = {"kl", "clip_ratio"} if config.objective == "dpo" else {"dpo_beta", "dpo_lm_loss_weight"}
-    if given := (idle if plan.validation else idle | {"eval_every"}) & config.model_fields_set:
+    if given := (idle if plan.validation or answered else idle | {"eval_every"}) & config.model_fields_set:
         log.warning("These have no effect in this run: selfplay.%s.", ", selfplay.".join(sorted(given)))
     if not answered:
         log.warning("No problem has an answer, so nothing checks the PRM's rewards against the truth.")

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from prm.labelling.summary import LabelSummary
 from prm.policies.samples import OUTCOMES
+from prm_train.selfplay.checks import Kept
 from prm_train.selfplay.recovery import Start
 from prm_train.selfplay.retraining import Renewal
 
@@ -19,7 +20,7 @@ class RoundSummary(Renewal):
     accuracy: float | None  # of this round's whole samples, on problems with answers
     validation_accuracy: float | None
     samples: dict[str, int]
-    unused_samples: int  # cut off, undecided or not scorable
+    unused_samples: int  # with a prompt that did not fit, or skipped by `on_cut_off`
 
     @classmethod
     def of(cls, rows: Rows) -> Self:
@@ -39,6 +40,7 @@ class State(BaseModel):
     rounds: list[RoundSummary] = []
     queue: list[Start] = []
     alarms: list[dict[str, Any]] = []
+    kept: Kept | None = None  # None if no problem has an answer to measure by
 
     @property
     def latest_prm(self) -> tuple[int, str] | None:
@@ -47,7 +49,7 @@ class State(BaseModel):
         return taken[-1] if taken else None
 
     def summary(self, advantage: str, rows: Rows) -> dict[str, Any]:
-        return self.model_dump(mode="json", include={"rounds", "alarms"}) | {
+        return self.model_dump(mode="json", include={"rounds", "alarms", "kept"}) | {
             "advantage": advantage,
             "policy_samples": sum(sum(one.samples.values()) for one in self.rounds),
             "policy_tokens": sum(row["generated_tokens"] for row in rows),

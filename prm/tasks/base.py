@@ -1,0 +1,56 @@
+"""The task seam: all that differs between kinds of problem."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+from prm.data.forms import Form
+from prm.data.records import Problem, prompt_text
+from prm.data.steps import SplitRule, after_thinking, join_steps
+from prm.policies.base import Completion
+from prm.safety.config import JudgingConfig
+from prm.verifiers.base import Verifier
+
+
+class Task(ABC):
+    """How to recognise a problem, verify a response and count its vote. The rest has defaults."""
+
+    # True where the answer spans several steps, and nothing later can take back one that has begun.
+    long_answer = False
+
+    @abstractmethod
+    def claims(self, problem: Problem) -> bool:
+        """Whether the problem is of this kind."""
+
+    @abstractmethod
+    def verifier(self, judging: JudgingConfig) -> AbstractContextManager[Verifier]:
+        """It should start nothing until a verdict needs it."""
+
+    @abstractmethod
+    def vote_key(self, response: str) -> str | None:
+        """What a response votes for; None if it has no answer."""
+
+    def split(self, form: Form) -> SplitRule:
+        """How responses are cut into steps, unless the user says otherwise."""
+        return "lines"
+
+    def response(self, completion: Completion) -> str:
+        """A completion's text, as `said` and `vote_key` take it."""
+        return "" if completion.thinking else completion.text
+
+    def said(self, response: str) -> str:
+        """The part that the verifier sees."""
+        return after_thinking(response)
+
+    def write(self, reasoning: Sequence[str], answer: Sequence[str], split: SplitRule) -> str:
+        """Given steps, as a policy would have written them."""
+        return join_steps([*reasoning, *answer], split)
+
+    def identity(self, problem: Problem) -> str:
+        """Equal for two wordings of one problem, so that a test problem is never trained on."""
+        return prompt_text(problem.prompt)
+
+    def example(self, problem: Problem, number: int, rng: random.Random) -> Problem:
+        """The problem with its `number`th worked solution. Only a task with a solver has more than one."""
+        return problem

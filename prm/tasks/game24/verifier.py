@@ -1,0 +1,72 @@
+"""Checking a response's closing equation, in exact fractions."""
+
+import ast
+import operator
+import re
+from collections.abc import Callable
+from fractions import Fraction
+
+from prm.data.records import Problem, prompt_text
+from prm.tasks.game24.solver import TARGET
+from prm.verifiers.base import Verdict
+
+LONGEST_LINE = 400
+
+_PUZZLE = re.compile(r"\s*(?:[0-9]{1,3}(?: *, *|[ \t]+)){3}[0-9]{1,3}\s*")
+_SPELLINGS = {
+    r"\\times|\\cdot|[\u00d7\u00b7]|(?<=[\d) ])x(?=[\d( ])": "*",
+    r"\\div|\u00f7": "/",
+    "\u2212": "-",
+    r"\\left|\\right|\\boxed|\\[()\[\]]|\$|`|</?answer>": "",
+    r"\\d?frac\{([^{}]*)\}\{([^{}]*)\}": r"((\1)/(\2))",
+    r"[{}]": " ",
+}
+# Words may lead up to it. Digits there would leave in doubt where it begins.
+_EQUATION = re.compile(r"(?:[^\d(]*[A-Za-z:#*][\s*]*?)?\s*([\d(][-+*/()\d\s]*)=\s*(-?\d+)[\s.!*]*", re.ASCII)
+_OPERATORS: dict[type, Callable[[Fraction, Fraction], Fraction]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+}
+
+
+def puzzle_numbers(problem: Problem) -> list[int] | None:
+    """In rising order; None if the prompt is anything but four whole numbers."""
+    text = prompt_text(problem.prompt)
+    return sorted(map(int, re.findall(r"\d+", text))) if _PUZZLE.fullmatch(text) else None
+
+
+def closing_equation(response: str) -> tuple[str, int] | None:
+    """The last line's expression, and the value that is claimed for it."""
+    line = response.strip().rpartition("\n")[2]
+    if len(line) > LONGEST_LINE:
+        return None
+    for pattern, plain in _SPELLINGS.items():
+        line = re.sub(pattern, plain, line)
+    found = _EQUATION.fullmatch(line)
+    return (found[1].strip(), int(found[2])) if found else None
+
+
+def verify(problem: Problem, response: str) -> Verdict:
+    """Right if the expression uses each number once, comes to 24, and says so. The steps are not checked."""
+    if not (equation := closing_equation(response)):
+        return "undecided"
+    expression, claimed = equation
+    used: list[int] = []
+    try:
+        value = _value(ast.parse(expression, mode="eval").body, used)
+    except (SyntaxError, MemoryError):
+        return "undecided"
+    except (ValueError, ZeroDivisionError):
+        return "wrong"
+    return "correct" if value == claimed == TARGET and sorted(used) == puzzle_numbers(problem) else "wrong"
+
+
+def _value(node: ast.expr, used: list[int]) -> Fraction:
+    if isinstance(node, ast.Constant) and isinstance(node.value, int):
+        used.append(node.value)
+        return Fraction(node.value)
+    if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
+        return _OPERATORS[type(node.op)](_value(node.left, used), _value(node.right, used))
+    raise ValueError("the game has only + - * / between two numbers")
