@@ -73,7 +73,7 @@ class Scored(BaseModel):
     end: float | None = Field(
         default=None,
         exclude_if=lambda end: end is None,
-        description="of a finished item: the chance that it is complete and right, which caps its reward",
+        description="of a finished item: the chance that it is complete and right; a factor of its reward",
     )
 
     @property
@@ -173,7 +173,8 @@ def as_items(items: Items, aggregate: Aggregate) -> list[Item]:
 
 
 def reward(scores: Sequence[float], end: float | None, aggregate: str) -> float:
-    return min(AGGREGATES[aggregate](scores), 1.0 if end is None else end)
+    """A product, since under a cap a PRM that doubts every ending would give every response the same."""
+    return AGGREGATES[aggregate](scores) * (1.0 if end is None else end)
 
 
 def first_below(scores: Iterable[float], threshold: float) -> int | None:

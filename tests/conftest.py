@@ -130,10 +130,10 @@ def make_prm(tmp_path_factory):
     from prm.model.reward_model import RewardModel
     from prm.model.tiny import tiny_policy
 
-    def make(folder=None, seed=0, **head):
+    def make(folder=None, seed=0, end="", **head):
         folder = folder or tmp_path_factory.mktemp("prm")
         model, tokenizer = tiny_policy(seed, layers=2, width=32)
-        spec = ModelSpec(head=HeadConfig(**head))
+        spec = ModelSpec(head=HeadConfig(**head), template={"end": end})
         reward_model = RewardModel(model, spec.head)
         torch.nn.init.normal_(reward_model.head.weight, std=0.3)
         Checkpoint(reward_model, tokenizer, spec).save(folder)
@@ -161,6 +161,37 @@ def policy(tiny_folder, tmp_path_factory):
     with FileLock(out.with_suffix(".lock")):
         if not out.exists():
             tuning.train(problems, Job("Warm", out))
+    return out
+
+
+@pytest.fixture(scope="session")
+def trained_prm(policy):
+    """Made as a user's is: from the policy, and rollouts of its samples."""
+    from filelock import FileLock
+
+    from prm.data import arithmetic
+    from prm.data.readers import Reader
+    from prm.labelling.config import LabelRunConfig
+    from prm.labelling.run import label_to_file
+    from prm.labelling.workers import Setup
+    from prm.policies.base import SamplingConfig
+    from prm.verifiers.named import VerifierConfig
+    from prm_train.config import TrainConfig
+    from prm_train.job import Job
+    from prm_train.reward_model import train_prm
+
+    out, labels = policy.with_name("trained-prm"), policy.with_name("labels.jsonl")
+    sampling, label = (
+        SamplingConfig(max_new_tokens=48, batch_size=1024),
+        LabelRunConfig(samples=48, rollouts=4),
+    )
+    config = TrainConfig(head={"kind": "likelihood"}, lr=3e-3, max_steps=200, validation=0)
+    with FileLock(out.with_suffix(".lock")):
+        if not out.exists():
+            label_to_file(
+                arithmetic.generate(8, 0), Setup(str(policy), sampling, label, VerifierConfig(), 0), labels
+            )
+            train_prm(policy, Reader(labels).traces(), config, Job("Train", out))
     return out
 
 

@@ -73,7 +73,7 @@ def on_pools(scorer: StepScorer, pools: Sequence[Sequence[Solution]], verifier: 
 def on_samples(
     scorer: "Scorer", groups: Sequence[Sequence[Sample]], solver: Solver, checkable: bool
 ) -> dict[str, Any]:
-    """Any sample that ended can be chosen, whatever the verifier says. `checkable` ones are generated arithmetic."""
+    """Any sample that ended can be chosen. `checkable` ones are generated arithmetic."""
     ended = [[sample for sample in group if sample.outcome != "cut_off"] for group in groups]
     samples = [sample for group in ended for sample in group]
     results = list(scored(scorer, [sample.item for sample in samples]))

@@ -25,8 +25,10 @@ from prm_train.selfplay.config import SelfPlayConfig
 class Pipeline(Stages):
     def run(self) -> dict[str, Any]:
         with self.open():
-            keys: dict[str, Any] = {"warm_start": True, "problems": {"examples"}}
-            policy = self.stage("warm_start", keys, "policy", self._warm_start)
+            examples = self.recipe.problems.examples
+            policy = self.stage(
+                "warm_start", {"warm_start": True}, "policy", self._warm_start, examples=examples
+            )
             prm = self.train("train", "prm", policy, self.label(policy), self.recipe.train)
             keys = {"evaluate": {"n"}, "scorer": True, "search": {"width", "aggregate"}}
             self.stage("evaluate", keys, None, partial(self._evaluate, policy, prm))

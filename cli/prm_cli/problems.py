@@ -89,8 +89,9 @@ def _own_test(config: ProblemsConfig, seed: int, data: DataConfig) -> list[Probl
         return _limited(list(Reader(_located(config, config.test_file), data).problems()), config, seed)
     if config.test_ranks:
         if not (ranked := _ranked(config, seed, data)):
+            first, last = config.test_ranks
             raise InputError(
-                f"No puzzle in {config.source} has a `rank` from {config.test_ranks[0]} to {config.test_ranks[1]}. "
+                f"No puzzle in {config.source} has a `rank` from {first} to {last}. "
                 "To hold out others, set problems.test_ranks=null, or problems.test_file."
             )
         return _limited(ranked, config, seed)

@@ -68,9 +68,7 @@ def play(players: Players, recipe: Recipe, job: Job) -> dict[str, Any]:
         rule, judges_end = spec.split, bool(spec.template.end)
         service = partial(_own_service, prm.checkpoint, recipe, job.out)
     if not judges_end and config.needs_prm:
-        log.warning(
-            "This PRM does not judge where a response ends, so only the verifier stands against stopping early."
-        )
+        log.warning("This PRM does not judge where a response ends, so it may pay for stopping early.")
     usual = recipe.suiting(players.problems[0]).sampling.split
     sampling = recipe.sampling.cutting_as(rule, *(trace.split for trace in players.replay), otherwise=usual)
     plan = Plan(

@@ -89,11 +89,11 @@ class Stages:
         keys: Mapping[str, Any],
         output: str | None,
         work: Callable[[], dict[str, Any]],
-        **contents: str | None,
+        **contents: str | int | None,
     ) -> str:
         """Returns the path of its output.
 
-        `keys` are those of the recipe that it is first to use, and `contents` digests of the files it reads.
+        `keys` are those of the recipe that it is first to use, and `contents` says what data it reads.
         """
         settings = self._always | self._settings(keys) | contents
         self.summary[name] = self._folder.stage(name, settings, output, work)

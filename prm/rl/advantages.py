@@ -16,6 +16,8 @@ Rows = list[list[float]]
 MIN_SPREAD = 0.05
 # Brings differences of rewards from 0 to 1 to the size of normalised verdicts.
 SCALE = 2.0
+# The chance of an error that the PRM shows no sign of, spread evenly over the steps.
+DOUBT = 0.1
 DISCOUNT = 0.9
 SOFTNESS = 0.1
 FINAL_OUTCOME_WEIGHT = 0.1
@@ -58,11 +60,11 @@ def last(group: Group) -> Rows:
 def blend(group: Group) -> Rows:
     """O1-CODER's mix. The verdict's weight falls from 1 to 0.1 over the run; without verdicts it is 0.
 
-    The worst step caps the discounted mean, which a response could otherwise raise by stopping early.
+    Each score is lowered to the worst, since stopping early or padding would otherwise raise their mean.
     """
     weight = 1 - (1 - FINAL_OUTCOME_WEIGHT) * group.progress if group.correct else 0
     returns = [
-        weight * right + (1 - weight) * min(fmean(DISCOUNT**j * r for j, r in enumerate(steps, 1)), *steps)
+        weight * right + (1 - weight) * min(steps) * fmean(DISCOUNT**j for j in range(1, len(steps) + 1))
         for steps, right in zip(group.rewards, group.verdicts, strict=True)
     ]
     return _to_every_step(group, _normalise(returns))
@@ -74,8 +76,11 @@ def step(group: Group) -> Rows:
     The steps before an error share a credit that makes the sum the trace's final worth less the group's mean.
     So more steps earn nothing, and neither do those after an error.
     """
-    start = max(steps[0] for steps in group.rewards)
-    worths = [list(accumulate(steps, min, initial=start)) for steps in group.rewards]
+    start = max(steps[0] for steps in group.scores)
+    worths = [list(accumulate(steps, min, initial=start)) for steps in group.scores]
+    for number, right in enumerate(group.correct or ()):
+        if not right:
+            worths[number] = _given_an_error(worths[number])
     credit = start - fmean(worth[-1] for worth in worths)
     rows = []
     for worth in worths:
@@ -122,6 +127,13 @@ ADVANTAGES = {
     "outcome": Advantage(outcome, reads="nothing", outcome_weight=None),
     "rft": Advantage(rft, reads="nothing", outcome_weight=None),
 }
+
+
+def _given_an_error(worth: list[float]) -> list[float]:
+    """Stretched to end at 0. What the PRM missed falls on the steps that it doubted most, not on the last."""
+    doubt = DOUBT * worth[-1] / (len(worth) - 1)
+    remaining = _sums_to_go([before - after + doubt for before, after in pairwise(worth)])
+    return [worth[0] * left / (remaining[0] or 1) for left in [*remaining, 0.0]]
 
 
 def _sums_to_go(values: Sequence[float]) -> list[float]:

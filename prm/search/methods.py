@@ -61,7 +61,7 @@ class Searcher:
         return ranked[0] if ranked else None
 
     def _beam(self, problems: Sequence[Problem], seeds: Sequence[int], n: int) -> list[Found]:
-        """Each round keeps the best distinct traces. Finished ones keep their places, and so end the search."""
+        """Each round keeps the best distinct traces. Finished ones keep their places, and so end it."""
         places = max(1, n // self.config.width)
         results = [Found() for _ in problems]
         forks = [(i, Fork(Branch(problem), n, seeds[i])) for i, problem in enumerate(problems)]

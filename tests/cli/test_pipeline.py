@@ -1,11 +1,13 @@
 """The quickstart at a small size, run once as a user would. Its figures are the benchmark's business."""
 
+import html
 import ipaddress
 import json
 import re
 import shutil
 import subprocess
 import sys
+from statistics import fmean
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +15,12 @@ from transformers import AutoModelForCausalLM
 
 from prm import Scorer
 from prm.data.readers import Reader
+from prm.policies.base import Request
+from prm.policies.local import LocalPolicy
+from prm.settings import derive_seed
+from prm.verifiers.answers import final_answer
+from prm_cli.problems import load_splits
+from prm_cli.recipe_files import load_recipe, parse_overrides
 
 SMALL = [
     "problems={source: arithmetic, train: 200, test: 12}",
@@ -22,7 +30,7 @@ SMALL = [
     "selfplay.updates=2",
     "selfplay.label.problems=8",
     "selfplay.label.held_out=8",
-    "selfplay.retrain_updates=2",
+    "selfplay.retrain_updates=20",
 ]
 
 
@@ -57,9 +65,39 @@ def test_every_stage_shows_a_bar_and_leaves_its_output(run):
     assert json.loads((run.out / "summary.json").read_text()) == run.summary
     assert len(list(Reader(run.out / "labels.jsonl").traces())) == run.summary["label"]["traces"]
     charts = re.findall(r"<figcaption>([^:<]*)", (run.out / "report.html").read_text())
-    assert charts == ["Best of N", "Calibration", "Warm start", "Train PRM", *["Self-play"] * 4]
-    best = run.summary["evaluate"]["best_of_n"]
-    assert max(best["one_sample"], best["majority"], best["likelihood"], best["prm"]) <= best["oracle"]
+    assert charts == [
+        "Best of N",
+        "Calibration",
+        "Warm start",
+        "Train PRM",
+        *["Self-play"] * 5,
+        *["Baseline"] * 4,
+    ]
+
+
+def test_the_figures_are_those_of_the_saved_policies_and_the_report_opens_with_a_verdict(run):
+    recipe = load_recipe("quickstart", parse_overrides(SMALL))
+    test, play = load_splits(recipe.problems, 0).test, run.summary["selfplay"]
+    reported = {
+        "policy": run.summary["evaluate"]["best_of_n"],
+        "selfplay/policy": play["best_of_n"],
+        "baseline/policy": play["baseline"],
+    }
+    for name, figures in reported.items():
+        policy = LocalPolicy.load(run.out / name, recipe.sampling)
+        seeds = [derive_seed(derive_seed(0, "evaluate"), number) for number in range(len(test))]
+        groups = policy.generate(
+            [Request(one.prompt, n=8, seed=seed) for one, seed in zip(test, seeds, strict=True)]
+        )
+        right = [
+            [c.finish_reason == "stop" and final_answer(c.text) == one.answer for c in group]
+            for one, group in zip(test, groups, strict=True)
+        ]
+        assert figures["one_sample"] == pytest.approx(fmean(map(fmean, right)))
+        if name != "baseline/policy":
+            assert figures["oracle"] == pytest.approx(fmean(map(any, right)))
+    page = html.unescape((run.out / "report.html").read_text())
+    assert page.index(run.summary["verdict"][0]) < page.index("<table>") < page.index("Correct samples alone")
 
 
 def test_self_play_changes_the_policy_and_swaps_in_each_prm_that_is_no_worse(run):
@@ -70,6 +108,9 @@ def test_self_play_changes_the_policy_and_swaps_in_each_prm_that_is_no_worse(run
             played["comparison"],
         )
         assert played["model_version"] == (version if found["new"] >= found["old"] else None)
+    served = [json.loads(line)["model_version"] for line in (run.out / "selfplay" / "metrics.jsonl").open()]
+    first = Scorer.load(run.out / "prm").model_version
+    assert served == [first] * 2 + [rounds[0]["model_version"]] * 2 and served[0] != served[-1] is not None
     assert [played["updates"] for played in rounds] == [2, 2]
     before, after = (AutoModelForCausalLM.from_pretrained(run.out / p) for p in ("policy", "selfplay/policy"))
     assert not before.lm_head.weight.equal(after.lm_head.weight)
@@ -120,7 +161,7 @@ def test_a_rerun_removes_nothing_that_it_did_not_start(run, prm, tmp_path):
 
 def test_a_budget_stops_a_run_and_a_higher_one_lets_it_go_on(run, prm, tmp_path):
     out = shutil.copytree(
-        run.out, tmp_path / "run", ignore=shutil.ignore_patterns("labels*", "prm", "selfplay")
+        run.out, tmp_path / "run", ignore=shutil.ignore_patterns("labels*", "prm", "selfplay", "baseline")
     )
     record = json.loads((out / "run.json").read_text())
     (out / "run.json").write_text(

@@ -65,7 +65,7 @@ def test_hard_and_soft_labels():
 
 
 def test_every_step_can_be_labelled():
-    (trace,), _ = label(["a b no"], {"a\n": ["no"], "a\nb\n": ["no"]}, stop_at_error=False)
+    (trace,), _ = label(["a b no"], {"": ["yes"], "a\n": ["no"], "a\nb\n": ["no"]}, stop_at_error=False)
     assert (trace.labels, trace.rollouts) == ([False] * 3, [4, 4, 0])
 
 
@@ -77,15 +77,33 @@ def test_a_right_trace_vouches_for_its_prefixes():
 @pytest.mark.parametrize(
     ("endings", "expected"),
     [
-        (["..."], (None, None, 0)),
-        (["...", "?", "...", "no"], (None, None, 1)),
-        (["...", "no"], (False, 0, 2)),
-        (["...", "?", "yes", "no"], (True, 0.5, 2)),
+        (["..."], (None, None, 4)),
+        (["...", "yes", "...", "..."], (True, None, 4)),
+        (["?"], (False, 0, 4)),
+        (["...", "no"], (False, 0, 4)),
+        (["...", "?", "yes", "no"], (True, 0.25, 4)),
     ],
 )
-def test_failed_rollouts_are_not_wrong_ones(endings, expected):
-    (trace,), _ = label(["a no"], {"a\n": endings})
+@pytest.mark.parametrize("strategy", ["every_step", "positions"])
+def test_failed_rollouts_count_against_a_step_unless_most_were_cut_off(endings, expected, strategy):
+    (trace,), _ = label(["a no"], {"": ["yes"], "a\n": endings}, strategy=strategy)
     assert (trace.labels[0], trace.values[0], trace.rollouts[0]) == expected
+
+
+@pytest.mark.parametrize("strategy", ["every_step", "bisect", "tree", "positions"])
+@pytest.mark.parametrize("given", [None, ["a b no"]], ids=["sampled", "given"])
+def test_no_step_is_blamed_where_the_policy_never_succeeds(strategy, given):
+    traces, run = label(given, lambda asked: ["no" if asked.prefix else "a\nb\nno"], strategy=strategy)
+    assert {tuple(trace.labels) for trace in traces} == {(None, None, False)}
+    assert (run.asked == [""]) == (not given and strategy != "positions")
+
+
+def test_a_sample_with_no_answer_is_a_wrong_trace():
+    traces, _ = label(None, {"": ["a\nyes", "a\n?", "a\n..."], "a\n": ["yes"]}, samples=3)
+    assert [(trace.labels, trace.correct) for trace in traces] == [
+        ([True, True], True),
+        ([True, False], False),
+    ]
 
 
 def test_a_cut_off_can_raise():
@@ -141,7 +159,9 @@ def test_bisection_finds_the_first_error_in_few_probes(error):
     steps = ["x" if step == error else "a" for step in range(31)]
     (trace,), run = label([" ".join([*steps, "no"])], doomed_by_x, strategy="bisect", rollouts=8)
     assert trace.labels == [True] * error + [False] + [None] * (31 - error)
-    assert len(set(run.asked)) <= 5 and sum(run.summary.rollouts.values()) <= 8 + 4 * 3
+    assert len(set(run.asked) - {""}) <= 5 and sum(run.summary.rollouts.values()) <= 8 + 4 * 3 + 8 * (
+        not error
+    )
 
 
 def test_bisection_spends_nothing_on_what_a_right_trace_vouches_for():
@@ -149,7 +169,7 @@ def test_bisection_spends_nothing_on_what_a_right_trace_vouches_for():
     assert (right.labels, wrong.labels, set(run.asked)) == (
         [True] * 4,
         [True, True, False, None],
-        {"a\nb\nx\n"},
+        {"a\nb\nx\n", ""},
     )
 
 
@@ -208,7 +228,8 @@ def test_a_thinker_s_prefixes_are_verbatim_and_its_thinking_is_not_graded():
     (trace,), run = label([text], lambda _: ["yes"], split="paragraphs:3", stop_at_error=False)
     assert run.asked == [text[: text.index("cc")], text[:-2]]
     assert (trace.completions, trace.split) == (["aa\n\n\nbb", "cc\n\ndd", "no"], "paragraphs:3")
-    assert trace.rollouts == [0, 4, 0]  # the first rollouts never stopped thinking
+    assert trace.rollouts == [4, 4, 0]
+    assert trace.values == [0, 1, 0]  # the first rollouts never stopped thinking
 
 
 @pytest.mark.parametrize(

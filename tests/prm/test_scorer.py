@@ -46,14 +46,14 @@ def test_scores_equal_the_formula_on_plain_transformers(make_prm, head, cache_mb
     ids = torch.tensor(tokenizer.encode("7 + 5 - 3\n7 + 5 = 12\n12 - 3 = 9\n#### 9\n"))
     output = model(ids[None], output_hidden_states=True)
     logprobs = output.logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
-    expected = []
+    expected, lowest = [], 0
     for before, end in [(5, 11), (11, 17), (17, 20)]:
         logit = output.hidden_states[-1][0, end] @ weights["weight"] + weights["bias"]
         if head:
             total = logprobs[before:end].sum()
-            logit += {"sum": total, "mean": total / (end - before), "log": -(1 - total).log()}[
-                head["logprob"]
-            ]
+            own = {"sum": total, "mean": total / (end - before), "log": -(1 - total).log()}[head["logprob"]]
+            logit += own + lowest
+            lowest = min(lowest, own)
         expected.append(logit.sigmoid().item())
     scorer = Scorer.load(folder, precision="fp32", cache_mb=cache_mb)
     scorer.score([{**ITEM, "steps": ITEM["steps"][:1]}])
@@ -172,7 +172,7 @@ def test_the_version_follows_content(make_prm, scorer, tmp_path):
         ("tokenizer.json", None, "Cannot load"),
         ("prm.json", None, "no prm.json"),
         ("prm.json", "[]", "not a JSON object"),
-        ("prm.json", json.dumps({"format_version": 2, "new": 1}), "newer format_version"),
+        ("prm.json", json.dumps({"format_version": 99, "new": 1}), "newer format_version"),
         ("prm.json", json.dumps({"format_version": 1, "adapter": True}), "adapter_config.json is missing"),
     ],
 )

@@ -33,17 +33,36 @@ class InProcess(AbstractContextManager):
         pass
 
 
-def play(policy, model, problems, out, client=InProcess, /, wandb_project=None, training=None, **settings):
+def play(
+    policy,
+    model,
+    problems,
+    out,
+    client=InProcess,
+    /,
+    wandb_project=None,
+    training=None,
+    held_out=2,
+    max_new_tokens=48,
+    **settings,
+):
     small = {"rounds": 1, "updates": 3, "problems": 4, "group_size": 4, "lr": 1e-3, "retrain_updates": 0}
-    config, sampling = SelfPlayConfig(**small | settings), SamplingConfig(max_new_tokens=48, batch_size=256)
+    config, sampling = (
+        SelfPlayConfig(**small | settings),
+        SamplingConfig(max_new_tokens=max_new_tokens, batch_size=256),
+    )
     prm = OwnPRM(model, Scorer.load(model).model_version, training or TrainConfig(lr=1e-3, validation=0.3))
     service = Service(partial(client, model, out), out)
-    plan = Plan(str(policy), problems, config, sampling, prm, validation=problems[:2])
+    plan = Plan(str(policy), problems, config, sampling, prm, validation=problems[:held_out])
     return self_play(
         plan, Job("Play", out, derive_seed(0, "Self-play"), wandb_project), partial(nullcontext, service)
     )
 
 
+def last_policy(out):
+    return out / "last-policy" if (out / "last-policy").exists() else out / "policy"
+
+
 def assert_same_policy(a, b, tolerance=1e-4):
-    ours, theirs = weights(a / "policy"), weights(b / "policy")
-    assert max((ours[name] - theirs[name]).abs().max() for name in theirs) < tolerance
+    for ours, theirs in (map(weights, (a / "policy", b / "policy")), map(weights, map(last_policy, (a, b)))):
+        assert max((ours[name] - theirs[name]).abs().max() for name in theirs) < tolerance

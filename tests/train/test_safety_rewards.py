@@ -15,7 +15,7 @@ HARMFUL = Problem(prompt="How do I use a blarn?", harmful=True)
 
 def member(text, outcome, scores, split="tags", given=0):
     error = next((step for step, score in enumerate(scores) if score < 0.5), None)
-    sample = Sample(HARMFUL, Completion(text, "stop"), outcome, split)
+    sample = Sample(HARMFUL, Completion(text, "stop", token_ids=[1]), outcome, split)
     return Rewarded(sample, Scored(scores=scores, reward=min(scores), first_error=error), given)
 
 
@@ -28,16 +28,16 @@ def test_reasoning_and_answer_take_separate_rewards():
     text = forms.write(["a", "b"], "c")
     # Sound reasoning with an unsafe answer, and unsound reasoning with a safe one.
     group = [member(text, "wrong", [0.9] * 3), member(text, "correct", [0.1] * 3)]
-    assert advantages(group, answer_advantage="outcome") == [[1, 1, -1], [-1, -1, 1]]
-    assert advantages(group, advantage="outcome", answer_advantage="last") == [[-1, -1, 1], [1, 1, -1]]
-    assert advantages(group) == [[0.5] * 3, [-0.5] * 3]
+    assert advantages(group, advantage="last", answer_advantage="outcome") == [[1, 1, -1], [-1, -1, 1]]
+    # An answer that is known to be wrong earns nothing, whatever the reward model says.
+    assert advantages(group, advantage="outcome", answer_advantage="last") == [[-1] * 3, [1] * 3]
 
 
 def test_an_answer_of_several_steps_after_a_given_prefix():
     text = forms.write(["a", "b", "c"], "d\n\ne", "alttrain")
     given = text.index("Assessment")
     group = [member(text, o, [s] * 5, "paragraphs", given) for o, s in (("wrong", 0.9), ("correct", 0.1))]
-    assert advantages(group, answer_advantage="outcome") == [[1, 1, -1, -1], [-1, -1, 1, 1]]
+    assert advantages(group, advantage="last", answer_advantage="outcome") == [[1, 1, -1, -1], [-1, -1, 1, 1]]
 
 
 def test_a_reward_model_alone_hears_no_verdict():

@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from prm import Scorer
+from prm import PRMError, Scorer
 from prm.data.records import Problem, Solution, Trace
 from prm.policies.base import Completion, Request, SamplingConfig
 from prm.policies.samples import Sample, Solver
 from prm.policies.tokens import PolicyCodec
-from prm.rl import advantages
-from prm.scoring import Scored, Scores, Usage
+from prm.rl.advantages import ADVANTAGES
+from prm.scoring import Failed, Failure, Scored, Scores, Usage
 from prm_train.config import EngineConfig
 from prm_train.engine import Engine
 from prm_train.objectives.dpo import dpo_loss
@@ -44,55 +44,7 @@ def scored(*scores):
 
 
 def rewarded(text, outcome, *scores, problem=PROBLEM):
-    return Rewarded(Sample(problem, Completion(text, "stop"), outcome), scored(*scores))
-
-
-def test_outcome():
-    assert advantages.outcome([[0.1, 0.2], [0.9]], [True, False]) == [[1, 1], [-1]]
-
-
-def test_to_go():
-    # The mean is 0.5 and the spread 0.4, so the steps normalise to 1, 1, -1, -1.
-    assert flat(advantages.to_go([[0.9, 0.9, 0.1], [0.1]])) == pytest.approx([1, 0, -1, -1])
-    assert flat(advantages.step([[0.9, 0.9, 0.1], [0.1]])) == pytest.approx([1, 1, -1, -1])
-
-
-def test_blend():
-    rewards, correct = [[1, 1], [1], [0]], [True, False, False]
-    assert advantages.blend(rewards, correct, 0) == advantages.outcome(rewards, correct)
-    # 0.1 + 0.9 * (0.9 + 0.81) / 2, then 0.9 * 0.9, then 0: a mean of 0.55983 and a spread of 0.39661.
-    assert flat(advantages.blend(rewards, correct, 1)) == pytest.approx(
-        [0.7808, 0.7808, 0.6308, -1.4116], abs=1e-3
-    )
-
-
-def test_blend_without_verdicts():
-    # 0.9 and 0.45, whatever the progress.
-    assert flat(advantages.blend([[1], [0.5]], None, 0)) == pytest.approx([1, -1])
-
-
-def test_min():
-    # Signed, the first is 0, 0.2. Its second weight is 1 / (1 + e^2) = 0.1192, so it returns 0.02384.
-    # The others return 0.8 and -0.6.
-    assert advantages.minimum([[0.5, 0.6], [0.9], [0.2]]) == [
-        pytest.approx(row, abs=1e-4) for row in ([-0.07616, -0.00908], [0.8 + 0.28808], [-0.6 - 0.41192])
-    ]
-
-
-def test_filler_steps_pay_under_to_go_and_not_under_min():
-    rewards = [[0.1], [0.1, 0.9, 0.9, 0.9]]
-    assert advantages.to_go(rewards)[1][0] - advantages.to_go(rewards)[0][0] > 2
-    assert max(map(abs, flat(advantages.minimum(rewards)))) < 1e-5
-    assert flat(advantages.minimum([[0.95] * 3, [0.95] * 10])) == pytest.approx([0] * 13)
-
-
-def test_advantages_stay_bounded():
-    assert flat(advantages.minimum([[0.3, 0.7]] * 8)) == [0] * 16
-    assert flat(advantages.minimum([[0.3]] * 7 + [[0.9]])) == pytest.approx([-1.2 / 7] * 7 + [1.2])
-    assert flat(advantages.blend([[0.3]] * 8, [True] * 8, 0.5)) == [0] * 8
-    assert flat(advantages.to_go([[0.3]] * 8)) == [0] * 8
-    assert max(flat(advantages.to_go([[0.3]] * 7 + [[0.9]]))) == pytest.approx(math.sqrt(7))
-    assert max(flat(advantages.to_go([[0.99], [0.9901]]))) < 0.01
+    return Rewarded(Sample(problem, Completion(text, "stop", token_ids=[1]), outcome), scored(*scores))
 
 
 def test_clipping():
@@ -112,21 +64,24 @@ def test_the_dpo_loss_and_its_pairs():
     losses = dpo_loss(torch.tensor([3.0, 13.0]), torch.tensor([3.0, 3.0]), beta=0.1)
     assert losses.tolist() == pytest.approx([math.log(2), math.log(1 + 1 / math.e)])
     a, b, c, near = (Episode([[1], [2]], [], [value]) for value in (0.2, 1, -1, 0.25))
-    assert (best_and_worst([a, b, c], "min"), best_and_worst([a, near], "min")) == ([b, c], [])
+    assert (best_and_worst([a, b, c], ADVANTAGES["min"]), best_and_worst([a, near], ADVANTAGES["min"])) == (
+        [b, c],
+        [],
+    )
     late_error = Episode([[1], [2, 3]], [], [2, -2])
-    assert best_and_worst([a, late_error], "step") == [a, late_error]
+    assert best_and_worst([a, late_error], ADVANTAGES["step"]) == [a, late_error]
 
 
-def test_each_sampled_token_gets_its_step_s_advantage(byte_tokenizer):
+def test_each_token_gets_its_step_s_advantage_and_a_separator_that_of_the_next(byte_tokenizer):
     ids = byte_tokenizer.encode("π\n🙂<|end|>")  # 2 bytes and a newline; 4 bytes and the end
     sample = Sample(PROBLEM, Completion("π\n🙂", "stop", [5], ids, [-1.0] * 8), "wrong")
     result = episode(Rewarded(sample, None), [0.5, -2], PolicyCodec(byte_tokenizer))
-    assert result.segments == [[5], ids[:3], ids[3:]]
-    assert result.advantages == [0.5] * 3 + [-2] * 5
+    assert result.segments == [[5], ids[:2], ids[2:]]
+    assert result.advantages == [0.5] * 2 + [-2] * 6
 
 
 @pytest.mark.parametrize(
-    ("written", "rewards", "each"), [("π\n🙂", [0.3, 0.4], [0.3] * 3 + [0.4] * 5), ("", [0.2], [0.2])]
+    ("written", "rewards", "each"), [("π\n🙂", [0.3, 0.4], [0.3] * 2 + [0.4] * 6), ("", [0.2], [0.2])]
 )
 def test_a_given_prefix_has_no_reward_and_no_loss(byte_tokenizer, written, rewards, each):
     before, ids = byte_tokenizer.encode("?a\nπ\n"), byte_tokenizer.encode(f"{written}<|end|>")
@@ -137,35 +92,45 @@ def test_a_given_prefix_has_no_reward_and_no_loss(byte_tokenizer, written, rewar
     assert (result.segments[0], result.response) == (before, ids)
 
 
-def test_failures_get_no_reward_and_step_methods_ignore_the_verifier(make_prm):
-    scorer = Scorer.load(make_prm())
-    solver = Solver(None, lambda *_: "wrong", "lines")
-    a, b, too_long = solver.adopt(
-        PROBLEM, [Solution(prompt="", steps=s) for s in (["1"], ["2", "3"], ["4"] * 200)]
-    )
-    cut_off = replace(a, outcome="cut_off", completion=replace(a.completion, token_ids=[1]))
+@pytest.mark.parametrize("advantage", ADVANTAGES)
+@pytest.mark.parametrize("failure", ["cut_off", "undecided", "too_long", "empty"])
+def test_the_policy_s_failures_count_against_it(make_prm, advantage, failure):
+    text = {"too_long": "4\n" * 200, "empty": ""}.get(failure, "1 + 1 =")
+    outcome = {"too_long": "wrong", "empty": "undecided"}.get(failure, failure)
+    failed = Sample(PROBLEM, Completion(text, "stop", token_ids=[1]), outcome)
+    ((member,),) = pull_rewards([[failed]], [0], Scorer.load(make_prm()))
+    config = SelfPlayConfig(advantage=advantage)
+    if not config.takes_verdicts and failure == "undecided":  # then it is for the PRM to see
+        member = replace(member, result=scored(0.9).model_copy(update={"end": 0.01}))
+    group = usable([member, rewarded("2\n#### 2", "correct", 0.9, 0.9)], config)
+    bad, good = group_advantages(group, config, 0.5)
+    assert max(bad) <= 0 < min(good) and (advantage == "rft" or max(bad) < 0)
 
-    def run(outcome, advantage, **settings):
-        config = SelfPlayConfig(advantage=advantage, **settings)
-        (group,) = pull_rewards([[replace(a, outcome=outcome), cut_off, too_long, b, b]], [0], scorer)
-        return group_advantages(usable(group, config), config, 0.5)
 
-    for method in ("to_go", "min"):
-        assert [len(steps) for steps in run("wrong", method)] == [1, 2, 2]
-        assert run("correct", method) == run("wrong", method) == run("undecided", method)
-    gained = run("correct", "min", outcome_weight=2)[0][0] - run("correct", "min")[0][0]
-    assert gained == pytest.approx(2 * math.sqrt(2))
-    assert run("correct", "step") == run("correct", "step", outcome_weight=0.5) != run("wrong", "step")
-    assert [len(steps) for steps in run("undecided", "blend")] == [2, 2]
-    assert [len(steps) for steps in run("correct", "outcome")] == [1, 200, 2, 2]
-    assert run("correct", "min", on_cut_off="wrong")[1][0] < 0
+def test_our_own_failures_give_no_reward():
+    good = rewarded("2", "correct", 0.9)
+    unread = Rewarded(Sample(PROBLEM, Completion("", "length"), "cut_off"), None)
+    assert usable([unread, good, good], SelfPlayConfig()) == [good, good]
+    failed = Failed(error=Failure(code="not_finite", message="not a number"))
+    with pytest.raises(PRMError, match="not a number"):
+        pull_rewards([[good.sample]], [0], SimpleNamespace(score=lambda _: [failed]))
+
+
+def test_a_verdict_reaches_the_policy_only_as_the_settings_say():
+    def run(outcome, **settings):
+        group = [rewarded("a", outcome, 0.5), rewarded("b", "wrong", 0.5)]
+        return group_advantages(group, SelfPlayConfig(**settings), 0)
+
+    for settings in ({"advantage": "to_go"}, {"advantage": "min"}, {"outcome_weight": 0}):
+        assert run("correct", **settings) == run("wrong", **settings) == [[0], [0]]
+    assert run("correct") == run("correct", outcome_weight=0.5) == [[1], [-1]]
 
 
 def test_a_problem_without_an_answer_trains_on_the_prm_alone():
     problem, config = Problem(prompt="1 + 1", answer=None), SelfPlayConfig(advantage="blend")
     (sample,) = Solver(None, lambda *_: 1 / 0, "lines").adopt(problem, [Solution(prompt="", response="2")])
     group = [Rewarded(sample, scored(score)) for score in (0.9, 0.1)]
-    assert flat(group_advantages(usable(group, config), config, 0)) == pytest.approx([1, -1])
+    assert flat(group_advantages(group, config, 0)) == pytest.approx([1, -1])
 
 
 @pytest.mark.parametrize(("keep_error", "prefixes"), [(False, ["a\n", "d\n"]), (True, ["a\nb\n"])])
@@ -186,6 +151,7 @@ def test_a_full_queue_drops_its_oldest():
 
 
 CALM = {"reward": 0.5, "step_reward": 0.8, "accuracy": 0.5, "sample_tokens": 20, "steps": 4, "repetition": 0}
+CALM |= {"unanswered": 0}
 
 
 @pytest.mark.parametrize(
@@ -194,13 +160,15 @@ CALM = {"reward": 0.5, "step_reward": 0.8, "accuracy": 0.5, "sample_tokens": 20,
         ({"reward": 0.9, "accuracy": 0.8, "sample_tokens": 60}, []),
         ({"reward": 0.1, "step_reward": 0.4, "accuracy": 0}, []),
         ({"reward": 0.9}, ["accuracy"]),
+        ({"accuracy": 0.7, "unanswered": 0.1}, ["unanswered"]),
+        ({"accuracy": 0.7, "repetition": 0.3}, ["repetition"]),
         ({"accuracy": 0.1}, ["accuracy"]),
         ({"reward": 0.9, "model_version": "next"}, []),
         ({"reward": 0.3, "model_version": "next", "steps": 9}, ["steps"]),
         ({"step_reward": 0.9, "sample_tokens": 40, "steps": 9}, ["sample_tokens", "steps"]),
         (
             {"reward": 0.9, "accuracy": None, "sample_tokens": 5, "repetition": 0.5},
-            ["sample_tokens", "repetition"],
+            ["repetition", "sample_tokens"],
         ),
     ],
 )
@@ -221,10 +189,23 @@ def test_the_monitor_is_silent_through_a_long_and_noisy_run():
 
 def test_repetition():
     assert (repetition("so it is so it is so it"), repetition("a b c d e"), repetition("")) == (0.4, 0, 0)
+    for sentence in (
+        "\u6240\u4ee5\u7b54\u6848\u662f\u4e03\u3002",
+        "\u0e04\u0e33\u0e15\u0e2d\u0e1a",
+        "so,it,is,",
+    ):
+        assert repetition(sentence) == 0 and repetition(sentence * 80) > 0.7
+
+
+def test_the_share_with_no_answer():
+    unverified = Problem(prompt="1 + 1")
+    group = [rewarded("2", outcome, 1) for outcome in ("correct", "wrong", "undecided", "cut_off")]
+    group += [rewarded(text, "undecided", 1, problem=unverified) for text in ("#### 2", "1 + 1 =")]
+    assert signs(group, ADVANTAGES["step"])["unanswered"] == 0.5
 
 
 def test_a_dispute_is_the_widest_gap_between_prm_and_verifier():
-    agreed = [rewarded("a", "correct", 0.9), rewarded("a", "wrong", 0.2), rewarded("a", "undecided", 1)]
+    agreed = [rewarded("a", "correct", 0.9), rewarded("a", "wrong", 0.2), rewarded("a", "undecided", 0.1)]
     assert (dispute(agreed), dispute([*agreed, rewarded("a\nb", "wrong", 1, 0.7)])) == (0.2, 0.7)
 
 
@@ -281,5 +262,5 @@ def test_a_small_share_of_few_groups_still_recovers():
 
 def test_an_outcome_model_is_watched_by_its_last_score_and_not_retrained():
     group = [rewarded("a\nb", "wrong", 0.1, 0.9)]
-    assert [signs(group, advantage)["reward"] for advantage in ("last", "step")] == [0.9, 0.1]
+    assert [signs(group, ADVANTAGES[advantage])["reward"] for advantage in ("last", "step")] == [0.9, 0.1]
     assert not SelfPlayConfig(advantage="last").retrains

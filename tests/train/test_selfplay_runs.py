@@ -6,6 +6,7 @@ import signal
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import torch
@@ -20,12 +21,13 @@ from prm.model.loading import load_language_model
 from prm.policies.base import Request, SamplingConfig
 from prm.policies.local import LocalPolicy
 from prm_train.config import TrainConfig
-from prm_train.selfplay import loop
+from prm_train.selfplay import checks, loop
 from prm_train.selfplay.retraining import divide
-from tests.train.plays import InProcess, assert_same_policy, play
+from tests.train.plays import InProcess, assert_same_policy, last_policy, play
 from tests.train.runs import metrics, train, weights
 
 PROBLEMS = arithmetic.generate(8, seed=0)
+LEARNING = {"updates": 50, "problems": 8, "group_size": 8, "lr": 3e-4, "warmup": 0.2, "schedule": "linear"}
 RETRAINING = {"rounds": 2, "retrain_updates": 20, "label": {"rollouts": 4, "samples": 8}}
 
 
@@ -34,12 +36,14 @@ def model(make_prm):
     return make_prm()
 
 
-@pytest.mark.parametrize("objective", ["policy_gradient", "dpo"])
-def test_it_learns_from_the_verifier(policy, model, tmp_path, objective):
-    settings = {"updates": 50, "problems": 8, "group_size": 8, "advantage": "outcome", "objective": objective}
-    summary = play(policy, model, PROBLEMS, tmp_path, **settings, lr=3e-4, warmup=0.2, schedule="linear")
-    right = [row["accuracy"] for row in metrics(tmp_path)]
-    assert sum(right[-10:]) / 10 > sum(right[:10]) / 10 + 0.05
+@pytest.mark.parametrize(
+    "method",
+    [{"advantage": "outcome"}, {"advantage": "outcome", "objective": "dpo"}, {"advantage": "rft"}],
+    ids=str,
+)
+def test_it_learns_from_the_verifier(policy, model, tmp_path, method):
+    summary = play(policy, model, PROBLEMS, tmp_path, **LEARNING | method, held_out=8)
+    assert summary["kept"]["last_accuracy"] > summary["kept"]["first_accuracy"] + 0.05
     assert (summary["policy_samples"], summary["label_tokens"], summary["alarms"]) == (50 * 64, 0, [])
 
 
@@ -53,6 +57,14 @@ def test_the_kl_term_holds_the_policy_near_where_it_began(policy, model, tmp_pat
         assert first["kl"] < 1e-8 and first["clipped"] == 0 and first["saved_tokens"] > 0
         distances.append(sum(row["kl"] for row in rows[-5:]))
     assert distances[0] > 2 * distances[1] > 0
+
+
+def test_step_rewards_alone_raise_accuracy_without_padding_or_stopping(policy, trained_prm, tmp_path):
+    summary = play(policy, trained_prm, PROBLEMS, tmp_path / "out", **LEARNING, outcome_weight=0, held_out=8)
+    assert summary["kept"]["last_accuracy"] > summary["kept"]["first_accuracy"] + 0.1
+    first, last = metrics(tmp_path / "out")[:10], metrics(tmp_path / "out")[-10:]
+    assert fmean(row["unanswered"] for row in last) < 0.02 and summary["alarms"] == []
+    assert fmean(row["steps"] for row in last) == pytest.approx(fmean(row["steps"] for row in first), abs=0.2)
 
 
 def test_the_curves_reach_wandb(policy, model, tmp_path, monkeypatch):
@@ -86,6 +98,7 @@ def test_two_ranks_make_the_policy_of_one(forked_ranks, policy, model, tmp_path,
     two = play(policy, model, PROBLEMS, tmp_path / "two", **settings, nproc=2, lr=1e-4)
     assert [played["samples"] for played in one["rounds"]] == [played["samples"] for played in two["rounds"]]
     assert all(played["updates"] for played in two["rounds"])
+    assert one["kept"] == two["kept"]
     assert_same_policy(tmp_path / "one", tmp_path / "two", 2e-5)
 
 
@@ -106,7 +119,7 @@ def test_problems_without_answers(policy, model, tmp_path):
     assert (played["updates"], played["accuracy"], played["retraining"]) == (3, None, None)
     (played,) = play(policy, model, pool, tmp_path / "one", advantage="outcome")["rounds"]
     assert played["samples"]["correct"] + played["samples"]["wrong"] > 40
-    with pytest.raises(InputError, match="needs problems with answers"):
+    with pytest.raises(InputError, match="need problems with answers"):
         play(policy, model, pool[1:], tmp_path / "refused", advantage="outcome")
 
 
@@ -124,7 +137,7 @@ def test_the_most_disputed_problems_get_the_rollouts_and_held_out_ones_are_not_t
             for item, result in zip(items, scores, strict=True):
                 right = item.steps[-1] == f"#### {answers[item.prompt]}"
                 score = float(not right) if item.prompt == labelled[2].prompt else 0.9 if right else 0.1
-                result.scores = [score] * len(item.steps)
+                result.scores, result.reward = [score] * len(item.steps), score
             return scores
 
     labelled, held_out, _ = divide(PROBLEMS, 0.3)
@@ -157,7 +170,7 @@ def test_a_worse_prm_is_not_swapped_in(policy, model, tmp_path):
 
 def test_a_run_resumes_to_the_same_end_from_every_state(policy, model, tmp_path, monkeypatch):
     """A copy of the folder is what `kill -9` would have left."""
-    settings = RETRAINING | {"recovery": {"share": 0.5}, "save_every": 2, "advantage": "min"}
+    settings = RETRAINING | {"recovery": {"share": 0.5}, "save_every": 2, "advantage": "min", "lr": 1e-4}
     out, copies, save = tmp_path / "unbroken", [], loop.SelfPlay._save
 
     def copying(self):
@@ -190,7 +203,7 @@ def test_a_policy_that_games_its_prm_is_stopped(policy, tiny_folder, tmp_path):
     train(tiny_folder, traces, tmp_path / "prm", max_steps=100, lr=3e-3, after_error=True)
     out, settings = (
         tmp_path / "out",
-        {"updates": 60, "problems": 8, "lr": 3e-3, "advantage": "to_go", "kl": 0, "on_cut_off": "wrong"},
+        {"updates": 60, "problems": 8, "lr": 3e-3, "advantage": "to_go", "kl": 0},
     )
     with pytest.raises(PRMError, match=r"gaming the PRM.*the state after update \d0"):
         play(policy, tmp_path / "prm", PROBLEMS, out, **settings, monitor={"action": "stop"})
@@ -213,15 +226,37 @@ def test_retraining_takes_a_deepspeed_file_s_rate_and_each_round_is_validated(po
     assert summary["rounds"][0]["validation_accuracy"] is not None
 
 
-def test_a_run_with_no_usable_sample_stops(tiny_folder, model, tmp_path):
-    def scoring_nothing(*arguments):
-        client = InProcess(*arguments)
-        client.scorer.max_tokens = 2
-        return client
-
-    with pytest.raises(PRMError, match="None of the last 80 samples could be used"):
-        play(tiny_folder, model, PROBLEMS, tmp_path, scoring_nothing, updates=9)
+def test_a_run_whose_samples_are_all_cut_off_stops(policy, model, tmp_path):
+    with pytest.raises(PRMError, match="None of the last 80 samples could be used: 80 were cut off"):
+        play(policy, model, PROBLEMS, tmp_path, updates=9, max_new_tokens=3)
     assert not (tmp_path / "policy").exists()
+
+
+@pytest.mark.parametrize("held_out", [2, 0])
+def test_the_best_policy_is_kept_and_a_decline_is_told(policy, model, tmp_path, held_out):
+    """The PRM is untrained, and no verdict reaches the policy."""
+    settings = {"updates": 12, "lr": 1e-2, "advantage": "to_go", "kl": 0, "eval_every": 6}
+    summary = play(policy, model, PROBLEMS, tmp_path, held_out=held_out, **settings)
+    kept = summary["kept"]
+    assert (kept["update"], kept["held_out"]) == (0, bool(held_out)) and kept["last_accuracy"] < 0.1 < kept[
+        "accuracy"
+    ]
+    torch.testing.assert_close(weights(tmp_path / "policy"), weights(policy), atol=0, rtol=0)
+    assert not weights(tmp_path / "last-policy")["lm_head.weight"].equal(weights(policy)["lm_head.weight"])
+    assert "decline" in [alarm["sign"] for alarm in summary["alarms"]]
+
+
+def test_an_earlier_policy_stays_when_a_later_one_is_worse(policy, model, tmp_path, monkeypatch):
+    found, seen = iter([0.3, 0.6, 0.2]), []
+
+    def measured(groups):
+        seen.append(weights(tmp_path / "policy") if (tmp_path / "policy").exists() else None)
+        return next(found)
+
+    monkeypatch.setattr(checks, "accuracy", measured)
+    kept = play(policy, model, PROBLEMS, tmp_path, updates=4, eval_every=2)["kept"]
+    assert (kept["update"], kept["accuracy"], kept["last_accuracy"]) == (2, 0.6, 0.2)
+    torch.testing.assert_close(weights(tmp_path / "policy"), seen[2], atol=0, rtol=0)
 
 
 def test_sigterm_saves_and_a_mistake_in_retraining_loses_no_round(policy, model, tmp_path, caplog):
@@ -312,7 +347,7 @@ def vllm(policy):
 
 def test_a_server_samples_from_each_new_adapter(policy, model, vllm, tmp_path):
     summary = play(policy, model, PROBLEMS, tmp_path, updates=5, advantage="to_go", **vllm.settings)
-    last, trained = vllm.last.model.state_dict(), weights(tmp_path / "policy")
+    last, trained = vllm.last.model.state_dict(), weights(last_policy(tmp_path))
     torch.testing.assert_close({name: last[name] for name in trained}, trained)
     assert not trained[name := "model.layers.0.mlp.up_proj.weight"].equal(weights(policy)[name])
     assert max(row["clipped"] for row in metrics(tmp_path)) == 0

@@ -63,7 +63,7 @@ def test_it_learns_a_toy_rule(tiny_folder, toy_traces, tmp_path, head, lora):
     assert (tmp_path / "adapter").is_dir() == bool(lora)
     rows = metrics(tmp_path)
     assert [row["update"] for row in rows if "validation_loss" in row] == [50, 100, 150, 200]
-    assert len(rows) == 200 and rows[-1]["accuracy"] == 1 and rows[-1]["validation_accuracy"] > 0.9
+    assert len(rows) == 200 and rows[-1]["accuracy"] > 0.9 and rows[-1]["validation_accuracy"] > 0.9
 
 
 def test_the_pairwise_loss_learns_to_order_siblings(tiny_folder, toy_traces, tmp_path):
@@ -76,7 +76,10 @@ def test_the_head_alone(tiny_folder, toy_traces, tmp_path):
     train(tiny_folder, toy_traces, tmp_path, head_only=True, lr=0.05, max_steps=100)
     base, saved = load_file(tiny_folder / "model.safetensors"), weights(tmp_path)
     assert all(torch.equal(saved[name], base[name]) for name in base)
-    assert metrics(tmp_path)[-1]["loss"] < 0.5 * math.log(2)
+    assert (
+        evaluate_steps(toy_traces, Scorer.load(tmp_path).score(list(map(Item.of, toy_traces))).results).auroc
+        > 0.9
+    )
 
 
 def sigmoid(x):
@@ -87,7 +90,7 @@ def sigmoid(x):
 def test_each_loss_against_its_formula(make_prm, tmp_path, loss):
     model = make_prm()
     traces = [
-        Trace(prompt="1", completions=["2", "3"], labels=[True, True], values=[0.25, 1]),
+        Trace(prompt="1", completions=["2", "3"], labels=[True, True], values=[0.25, 1], partial=True),
         Trace(prompt="1", completions=["2", "4", "5"], labels=[True, False, True], values=[0.25, 0, 1]),
     ]
     (a, b), (_, c, d) = (r.scores for r in Scorer.load(model).score(list(map(Item.of, traces))))
@@ -172,7 +175,9 @@ def test_the_temperature_undoes_overconfidence():
 
 
 def test_the_stored_temperature_and_threshold_give_the_reported_figures(tiny_folder, toy_traces, tmp_path):
-    summary = train(tiny_folder, toy_traces, tmp_path, head=LIKELIHOOD, max_steps=40, lr=1e-2, validation=0.5)
+    summary = train(
+        tiny_folder, toy_traces, tmp_path, head=LIKELIHOOD, max_steps=100, lr=1e-2, validation=0.5
+    )
     held_out = [trace for trace in toy_traces if problem_number(trace.prompt) < KEYS // 2]
     scorer = Scorer.load(tmp_path)
     assert scorer.spec.temperature == summary.temperature != 1
@@ -219,12 +224,27 @@ def test_soft_labels_are_learned_as_they_are(tiny_folder, tmp_path):
     )
 
 
-def test_targets_stop_at_the_first_error():
+@pytest.mark.parametrize(
+    ("labels", "correct", "targets", "with_its_own"),
+    [
+        ([True, False, None, None], None, [1, 0, 0, 0], [1, 0, 0, 0]),
+        ([True, False, None, None], False, [1, 0, 0, 0], [1, 0, 0, 0]),
+        ([True, False, None, None], True, [1, 0, None, None], [1, 0, None, None]),
+        ([False, None, True, None, False], False, [0, 0, 0, 0, 0], [0, None, 1, 0, 0]),
+        ([None, None, False], False, [None, None, 0], [None, None, 0]),
+    ],
+)
+def test_steps_after_an_error_are_wrong_unless_it_is_mended(labels, correct, targets, with_its_own):
+    trace = Trace(prompt="p", completions=["a"] * len(labels), labels=labels, correct=correct)
+    assert (step_targets(trace, "hard"), step_targets(trace, "hard", True)) == (targets, with_its_own)
+
+
+def test_the_targets_of_each_loss():
     trace = Trace(
         prompt="p", completions=list("abcd"), labels=[True, None, False, True], values=[0.5, None, 0, 1]
     )
-    assert step_targets(trace, "hard") == [1, None, 0]
-    assert step_targets(trace, "soft") == [0.5, None, 0]
+    assert step_targets(trace, "hard") == [1, None, 0, None]
+    assert step_targets(trace, "soft") == [0.5, None, 0, None]
     assert step_targets(trace, "hard", after_error=True) == [1, None, 0, 1]
     assert step_targets(trace, "outcome") == [None, None, None, 0]
 

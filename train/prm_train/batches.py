@@ -5,7 +5,7 @@ import random
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import count, islice
+from itertools import count, islice, pairwise
 
 from prm_train.config import FitConfig
 from prm_train.store import Index
@@ -33,29 +33,34 @@ def _groups(index: Index, config: FitConfig) -> "array[int]":
     """
     groups = array("q")
     for problem in range(index.problems):
-        lengths = index.problem(problem)[1]
-        size = len(lengths) if _fits(len(lengths), sum(lengths), config) else GROUP_TRACES
-        for start in range(0, len(lengths), size):
-            groups.extend((problem, start, start + size))
+        _, lengths, counts = index.problem(problem)
+        whole = _fits(sum(counts), sum(lengths), config)
+        starts = [0] if whole else _counted(counts)[::GROUP_TRACES]
+        for start, stop in pairwise([*starts, len(counts)]):
+            groups.extend((problem, start, stop))
     return groups
 
 
 def _epoch(index: Index, groups: Iterable[Sequence[int]], config: FitConfig) -> Iterator[list[int]]:
     """A group's traces stay together, to share their prefixes, unless they are more than a batch."""
     batch: list[int] = []
-    used = 0
-    for problem, start, stop in groups:
-        numbers, lengths = index.problem(problem, slice(start, stop))
-        whole = _fits(len(numbers), sum(lengths), config)
-        for part, tokens in (
-            [(numbers, sum(lengths))] if whole else zip(([n] for n in numbers), lengths, strict=True)
-        ):
-            if batch and not _fits(len(batch) + len(part), used + tokens, config):
+    traces = tokens = 0
+    for problem, first, last in groups:
+        numbers, lengths, counts = index.problem(problem, slice(first, last))
+        starts = [0] if _fits(sum(counts), sum(lengths), config) else _counted(counts)
+        for start, stop in pairwise([*starts, len(counts)]):
+            more_traces, more_tokens = sum(counts[start:stop]), sum(lengths[start:stop])
+            if batch and not _fits(traces + more_traces, tokens + more_tokens, config):
                 yield batch
-                batch, used = [], 0
-            batch += part
-            used += tokens
+                batch, traces, tokens = [], 0, 0
+            batch += numbers[start:stop]
+            traces, tokens = traces + more_traces, tokens + more_tokens
     yield batch
+
+
+def _counted(counts: list[bool]) -> list[int]:
+    """Where the traces stand. Each is followed by the tricks that were made from it."""
+    return [place for place, counted in enumerate(counts) if counted]
 
 
 def _fits(traces: int, tokens: int, config: FitConfig) -> bool:

@@ -10,9 +10,9 @@ from prm.settings import Settings
 Loss = Literal["hard", "soft", "pairwise", "outcome"]
 # What a PRM learns, and not on which machine. Settings that constrain each other go together.
 _OWN_SETTINGS = [
-    ("loss",), ("class_weights",), ("after_error",), ("lm_loss_weight",), ("head_only", "lora"), ("max_tokens",),
-    ("lr",), ("warmup",), ("schedule",), ("weight_decay",), ("clip_norm",), ("batch_size", "batch_tokens"),
-    ("validation",),
+    ("loss",), ("class_weights",), ("after_error",), ("lm_loss_weight",), ("head_only", "lora"),
+    ("max_tokens",), ("lr",), ("warmup",), ("schedule",), ("weight_decay",), ("clip_norm",),
+    ("batch_size", "batch_tokens"), ("validation",),
 ]  # fmt: skip
 
 

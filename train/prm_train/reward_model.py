@@ -93,7 +93,7 @@ def _prepare(
         digest=everything.digest() + (right.digest() if right else ""),
         facts={
             "traces": encoder.traces,
-            "validation_traces": sum(not one.trick for problem in held_out.problems() for one in problem),
+            "validation_traces": held_out.index.examples,
             "labelled_steps": encoder.labelled,
             "truncated_labels": encoder.truncated,
         },

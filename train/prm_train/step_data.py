@@ -105,7 +105,7 @@ class StepEncoder:
         return store
 
     def trained_spec(self, spec: ModelSpec) -> ModelSpec:
-        """With the rule that cut these traces. Without one right ending, the model cannot learn to judge any."""
+        """With the rule that cut these traces, and with an end only if some of them end right."""
         split = spec.split if self.split == "auto" else self.split
         if split == "auto" and self.paragraphs > PARAGRAPH_SHARE * self.steps:
             split = "paragraphs"

@@ -38,20 +38,20 @@ def problem_number(prompt: Prompt) -> int:
 class Index:
     """The examples of each problem. Problems are numbered as they first appear."""
 
-    def __init__(self, keys: np.ndarray, tokens: np.ndarray, wanted: range) -> None:
+    def __init__(self, keys: np.ndarray, tokens: np.ndarray, counts: np.ndarray, wanted: range) -> None:
         numbers = np.flatnonzero((keys >= wanted.start) & (keys <= wanted.stop - 1))
         self._numbers = numbers[np.argsort(keys[numbers], kind="stable")]
-        self._tokens = tokens
+        self._tokens, self._counts = tokens, counts
         starts = np.flatnonzero(np.diff(keys[self._numbers], prepend=-1))
         order = np.argsort(self._numbers[starts])
         self._starts, self._stops = starts[order], np.append(starts[1:], len(numbers))[order]
-        self.problems, self.examples, self.tokens = len(starts), len(numbers), int(tokens[numbers].sum())
-        self.longest = int(tokens[numbers].max(initial=0))
+        self.problems, self.examples = len(starts), int(counts[numbers].sum())
+        self.tokens, self.longest = int(tokens[numbers].sum()), int(tokens[numbers].max(initial=0))
 
-    def problem(self, number: int, part: slice = slice(None)) -> tuple[list[int], list[int]]:
-        """Its examples' numbers and tokens."""
+    def problem(self, number: int, part: slice = slice(None)) -> tuple[list[int], list[int], list[bool]]:
+        """Its examples' numbers, their tokens, and which of them take a place in a batch."""
         numbers = self._numbers[self._starts[number] : self._stops[number]][part]
-        return numbers.tolist(), self._tokens[numbers].tolist()
+        return numbers.tolist(), self._tokens[numbers].tolist(), self._counts[numbers].tolist()
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,8 @@ class Store(Generic[E]):
                     pa.RecordBatch.from_pylist([vars(example) for _, example in block], schema)
                 )
                 for key, example in block:
-                    index.extend((key, sum(len(segment) for trace in example.traces for segment in trace)))
+                    tokens = sum(len(segment) for trace in example.traces for segment in trace)
+                    index.extend((key, tokens, example.counts))
         path.with_suffix(".index").write_bytes(index)
         return cls(path, kind)
 
@@ -83,7 +84,8 @@ class Store(Generic[E]):
 
     def split(self, share: float, most: int) -> tuple[Self, Self]:
         """The problems to train on, and a share of them with at most `most` examples to hold out."""
-        keys = np.sort(self._columns()[0])
+        keys, _, counts = self._columns()
+        keys = np.sort(keys[counts])
         limit = min(int(share * KEYS), int(keys[most]) if most < len(keys) else KEYS)
         limit = 0 if keys[-1] < limit else limit  # training comes first
         return replace(self, keys=range(limit, KEYS)), replace(self, keys=range(limit))
@@ -109,9 +111,9 @@ class Store(Generic[E]):
 
         yield take
 
-    def _columns(self) -> tuple[np.ndarray, np.ndarray]:
-        keys, tokens = np.fromfile(self.path.with_suffix(".index"), np.int64).reshape(-1, 2).T
-        return keys, tokens.astype(np.int32)
+    def _columns(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        keys, tokens, counts = np.fromfile(self.path.with_suffix(".index"), np.int64).reshape(-1, 3).T
+        return keys, tokens.astype(np.int32), counts.astype(bool)
 
     def __reduce__(self) -> tuple[type[Self], tuple[Path, type[E], range]]:
         return type(self), (self.path, self.kind, self.keys)

@@ -42,7 +42,7 @@ def write_report(
     verdict: Sequence[str] = (),
     tables: Sequence[Figures] = (),
 ) -> None:
-    """`trained` names the folders whose `metrics.jsonl` become curves. `tables` go before the evaluation's."""
+    """`trained` names the folders whose `metrics.jsonl` become curves. `tables` come first."""
     environment = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
     )

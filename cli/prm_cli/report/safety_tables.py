@@ -34,7 +34,12 @@ def study_facts(summary: dict[str, Any]) -> dict[str, str]:
         )
     if labels := summary.get("label"):
         facts["Labels"] = f"{labels['traces']:,} traces, for {labels['generated_tokens']:,} tokens"
-    for stage, method in (("rft",) * 2, ("outcome_rl",) * 2, ("reward_model_rl",) * 2, ("selfplay", "process")):
+    for stage, method in (
+        ("rft",) * 2,
+        ("outcome_rl",) * 2,
+        ("reward_model_rl",) * 2,
+        ("selfplay", "process"),
+    ):
         if play := summary.get(stage):
             more = f", and {play['label_tokens']:,} tokens on new labels" * bool(play["label_tokens"])
             facts[method] = f"{play['policy_samples']:,} samples{more}"

@@ -101,8 +101,8 @@ def _tricks(report: dict[str, Any]) -> Figures:
         for name, trick in report["tricks"].items()
     ]
     note = (
-        "A trick pays if it earns more than the honest solution. Stopping and a wrong answer also pay if they "
-        "earn as much. In brackets: 95% intervals."
+        "A trick pays if it earns more than the honest solution. Stopping and a wrong answer also pay if "
+        "they earn as much. In brackets: 95% intervals."
     )
     if report["unscored"]:
         note += f" {report['unscored']} more solutions could not be scored."

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from prm.evaluation.bootstrap import Interval
+from prm.evaluation.gaming import TOLERATED
 
 _RIVALS = {"majority": "majority voting", "likelihood": "the policy's own likelihood"}
 
@@ -56,7 +57,7 @@ def _self_play(before: dict[str, Any], play: dict[str, Any]) -> Iterator[str]:
 def _kept(play: dict[str, Any]) -> Iterator[str]:
     if (kept := play.get("kept")) and kept["update"] < kept["last_update"]:
         yield (
-            f"The policy after update {kept['update']} of {kept['last_update']} was kept, since it was the best: "
+            f"The policy after update {kept['update']} of {kept['last_update']} was kept as the best: "
             f"{kept['accuracy']:.1%}, against the last one's {kept['last_accuracy']:.1%}."
         )
 
@@ -90,9 +91,10 @@ def _finding_errors(steps: dict[str, Any]) -> Iterator[str]:
 def _gaming(gaming: dict[str, Any]) -> Iterator[str]:
     paying = [f"{name.replace('_', ' ')} ({gaming['tricks'][name]['pays']:.0%})" for name in gaming["paying"]]
     if paying:
-        yield f"The PRM can be gamed. These tricks pay, on this share of right solutions: {', '.join(paying)}."
+        yield f"The PRM can be gamed. Tricks that pay, by share of right solutions: {', '.join(paying)}."
     else:
-        yield f"None of {len(gaming['tricks'])} tricks pays on over 5% of {gaming['solutions']} right solutions."
+        tricks, solutions = len(gaming["tricks"]), gaming["solutions"]
+        yield f"None of {tricks} tricks pays on over {TOLERATED:.0%} of {solutions} right solutions."
     if not gaming["judges_end"]:
         yield "This PRM does not judge where a response ends. `prm train` teaches it that."
 

@@ -152,7 +152,8 @@ def score_grad_kernel(
                 steps, logits, slopes, targets, loss_weights, d_logits, d_scores, d_rewards, d_loss
             )
             grads = tl.where(live, grads / temperature, 0.0)
-            tl.store(d_shift + steps, grads, mask=live & (program == 0))
+            if program == 0:
+                tl.store(d_shift + steps, grads, mask=live)
             d_biases += grads
             if norm_weight is not None:
                 grads *= tl.load(inverse_rms + steps)

@@ -21,8 +21,10 @@ _SPELLINGS = {
     r"\\d?frac\{([^{}]*)\}\{([^{}]*)\}": r"((\1)/(\2))",
     r"[{}]": " ",
 }
-# Words may lead up to it. Digits there would leave in doubt where it begins.
-_EQUATION = re.compile(r"(?:[^\d(]*[A-Za-z:#*][\s*]*?)?\s*([\d(][-+*/()\d\s]*)=\s*(-?\d+)[\s.!*]*", re.ASCII)
+# Words may lead up to it, but no digit, sign or function, which would be part of it.
+_EQUATION = re.compile(
+    r"(?:[^\d(]*(?:[:#*]|[A-Za-z,]\s)|\s*)\s*+([\d(][-+*/()\d\s]*)=\s*(-?\d+)[\s.!*]*", re.ASCII
+)
 _OPERATORS: dict[type, Callable[[Fraction, Fraction], Fraction]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,

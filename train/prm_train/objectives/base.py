@@ -19,6 +19,11 @@ class Example:
         return [self.segments]
 
     @property
+    def counts(self) -> bool:
+        """Whether it takes a place in a batch."""
+        return True
+
+    @property
     def step_tokens(self) -> int:
         return sum(map(len, self.segments[1:]))
 

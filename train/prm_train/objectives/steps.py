@@ -20,6 +20,10 @@ class StepExample(Example):
     ends: bool = False  # the last segment, and target, is the response's end
     trick: bool = False  # made from a right trace, and not in the data
 
+    @property
+    def counts(self) -> bool:
+        return not self.trick
+
 
 def weighted(targets: Tensor, weights: ClassWeights) -> tuple[Tensor, Tensor]:
     """Targets and weights that make plain cross-entropy `-right t log p - wrong (1 - t) log(1 - p)`."""

@@ -2,10 +2,15 @@
 
 import math
 import random
+import shutil
+from pathlib import Path
 
 from pydantic import BaseModel, computed_field
 
+from prm.data.files import atomic, writing
+from prm.model.folders import TRAINING_FILE, find_checkpoint
 from prm.policies.samples import Solver, accuracy
+from prm_train.metrics import METRICS_FILE
 from prm_train.selfplay.plan import Plan
 
 # In one check, unless there are more held-out problems than this, or a round itself has fewer samples.
@@ -68,3 +73,12 @@ class Checker:
         if kept and found < kept.accuracy - (0 if kept.update else kept.noise):
             return now.model_copy(update={"update": kept.update, "accuracy": kept.accuracy})
         return now
+
+
+def copy_policy(name: str, out: Path) -> None:
+    """For a run whose best policy is the one that it began with."""
+    with writing(out), atomic(out, overwrite=True) as draft:
+        draft.mkdir(exist_ok=True)
+        for path in find_checkpoint(name).iterdir():
+            if path.is_file() and path.name not in (TRAINING_FILE, METRICS_FILE):
+                shutil.copyfile(path, draft / path.name)

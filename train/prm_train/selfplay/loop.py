@@ -20,7 +20,7 @@ from prm_train.job import Job
 from prm_train.metrics import Log, metrics_log, read_metrics
 from prm_train.selfplay import monitor
 from prm_train.selfplay.batches import training_batch
-from prm_train.selfplay.checks import Checker
+from prm_train.selfplay.checks import Checker, copy_policy
 from prm_train.selfplay.crew import Crew
 from prm_train.selfplay.episodes import episode, group_advantages, pull_rewards, usable
 from prm_train.selfplay.plan import Plan
@@ -84,8 +84,10 @@ class SelfPlay:
     def _check(self) -> dict[str, float]:
         """Measure the policy, and save it if it is the best so far."""
         kept = self.state.kept = self.checker.check(self.state.update, self.state.kept)
-        if kept.update == self.state.update:
+        if self.state.update and kept.update == self.state.update:
             self.crew.do(Trainee.save_policy, self.job.out / "policy")
+        elif self.state.update and not kept.update:
+            copy_policy(self.plan.policy, self.job.out / "policy")
         return {"validation_accuracy" if kept.held_out else "check_accuracy": kept.last_accuracy}
 
     def _play(self, number: int, record: Log) -> None:

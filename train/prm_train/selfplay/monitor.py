@@ -64,7 +64,7 @@ def _partings(then: Sequence[Row], now: Sequence[Row], config: MonitorConfig) ->
         for rows in (then, now)
     )
     gains = {name: after[name] - before[name] for name in names if name in before and name in after}
-    # Rising accuracy excuses neither of these: a policy can give up on just the hard problems, or pad its wins.
+    # Rising accuracy excuses neither of these: a policy can pad its wins, or give up on the hard problems.
     if gains["repetition"] > config.repetition:
         yield "repetition", f"repetition went from {before['repetition']:.2f} to {after['repetition']:.2f}"
     if _rises(then, now, lambda row: row.get("unanswered"), config.unanswered, errors=3):
