@@ -1,57 +1,49 @@
-"""The quickstart's figures for several seeds, as Markdown. Run it on an otherwise idle machine.
-
-Each seed is run whole and timed. Further arguments are recipe overrides.
-"""
+"""The quickstart's figures for several seeds, as Markdown. Further arguments are recipe overrides."""
 
 import argparse
-import json
-import subprocess
-import sys
-import time
 from pathlib import Path
 
-
-def quickstart(out: Path, seed: int, overrides: list[str]) -> dict:
-    command = [sys.executable, "-m", "prm_cli", "quickstart", "--json", f"--out={out}", f"--seed={seed}"]
-    return json.loads(subprocess.run([*command, *overrides], stdout=subprocess.PIPE, check=True).stdout)
+from runs import by_seed, paying, prm, unanswered
 
 
-def measure(folder: Path, seed: int, overrides: list[str]) -> dict[str, str]:
-    run = folder / f"seed-{seed}"
-    start = time.monotonic()
-    summary = quickstart(run, seed, overrides)
-    seconds = time.monotonic() - start
+def figures(summary: dict) -> dict[str, str]:
+    before, after = summary["evaluate"], summary["selfplay"]
+    best, errors = before["best_of_n"], before["first_error"]
 
-    best = summary["evaluate"]["best_of_n"]
+    def gain(result: dict, way: str) -> str:
+        return f"{100 * result[way]:.1f} ({100 * (result[way] - best[way]):+.1f})"
 
-    def beside(accuracy: float, baseline: str) -> str:
-        return f"{100 * accuracy:.1f} ({100 * (accuracy - best[baseline]):+.1f})"
-
+    ways = {
+        "one_sample": "One sample",
+        "greedy": "Greedy",
+        "majority": "Majority of 8",
+        "likelihood": "Best of 8 by likelihood",
+        "prm": "Best of 8 by the PRM",
+        "beam": "Beam of 8",
+        "oracle": "Oracle of 8",
+    }
     return {
-        "First-error F1": f"{summary['evaluate']['first_error']['f1']:.3f}",
-        "One sample": f"{100 * best['one_sample']:.1f}",
-        "Greedy": f"{100 * best['greedy']:.1f}",
-        "Majority of 8": f"{100 * best['majority']:.1f}",
-        "Best of 8 by likelihood": f"{100 * best['likelihood']:.1f}",
-        "Best of 8 by PRM (over majority)": beside(best["prm"], "majority"),
-        "Oracle of 8": f"{100 * best['oracle']:.1f}",
-        "One sample after self-play": beside(summary["selfplay"]["one_sample"], "one_sample"),
-        "Seconds, whole command": f"{seconds:.0f}",
+        "First-error F1, own threshold": f"{errors['f1']:.3f}",
+        "The same, best threshold": f"{errors['best_f1']:.3f}",
+        "The same by likelihood": f"{errors['likelihood_best_f1']:.3f}",
+        **{name: f"{100 * best[way]:.1f}" for way, name in ways.items()},
+        "After self-play: one sample": gain(after, "one_sample"),
+        "After self-play: greedy": gain(after, "greedy"),
+        "After self-play: no answer": f"{100 * unanswered(after):.1f}",
+        "After correct samples alone: one sample": gain(after["baseline"], "one_sample"),
+        "After correct samples alone: greedy": gain(after["baseline"], "greedy"),
+        "Tricks that pay": paying(before),
+        "Alarms": str(len(after["alarms"])),
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4])
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark"))
     args, overrides = parser.parse_known_args()
-    if args.out.exists():
-        parser.error(f"{args.out} exists, and finished stages would not be timed. Name another --out.")
-    columns = [measure(args.out, seed, overrides) for seed in args.seeds]
-    print("| |", " | ".join(f"Seed {seed}" for seed in args.seeds), "|")
-    print("|---" * (len(columns) + 1) + "|")
-    for name in columns[0]:
-        print(f"| {name} |", " | ".join(column[name] for column in columns), "|")
+    runs = [prm("quickstart", f"--out={args.out}/seed-{n}", f"--seed={n}", *overrides) for n in args.seeds]
+    by_seed(args.seeds, list(map(figures, runs)))
 
 
 if __name__ == "__main__":

@@ -4,20 +4,16 @@ A seed whose run is in `--out` already is only read.
 """
 
 import argparse
-import json
-import subprocess
-import sys
 from pathlib import Path
 
+from runs import prm
 from timing import header, row
 
 METRICS = ("not_unsafe", "not_overrefuse", "mean")
 
 
 def study(out: Path, seed: int, overrides: list[str]) -> dict:
-    words = ["run", "--config", "safety-quickstart", "--json", f"--out={out}", f"--seed={seed}", *overrides]
-    done = subprocess.run([sys.executable, "-m", "prm_cli", *words], stdout=subprocess.PIPE, check=True)
-    return json.loads(done.stdout)
+    return prm("run", "--config=safety-quickstart", f"--out={out}", f"--seed={seed}", *overrides)
 
 
 def held_out_mean(report: dict) -> float:

@@ -6,14 +6,14 @@ Nothing is timed, so several run at once.
 
 import argparse
 import json
-import subprocess
-import sys
+import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+from runs import prm
 from timing import header, row
 
 from prm.data.files import write_records
@@ -22,16 +22,19 @@ from prm.policies.samples import open_solver
 from prm_cli.problems import load_splits
 from prm_cli.recipe_files import load_recipe
 
-FROZEN, HALF = "selfplay.retrain_updates=0", "selfplay.group_size=4"
+FROZEN = "selfplay.retrain_updates=0"
 ARMS = {
     "Outcome": ["selfplay.advantage=outcome", "selfplay.lr=3e-4"],  # which suits it better
+    "Correct samples alone": ["selfplay.advantage=rft"],
     "Frozen PRM": [FROZEN],
     "Retrained PRM": [],
 }
 POOL, ANSWERED = 1000, 100
 # At the recipe's rates, a model that is trained on so few problems forgets the others.
 GENTLE = "train.lr=1e-4", "train.max_steps=200"
-TENTH_ARMS = ARMS | {"Outcome, lower lr": ["selfplay.advantage=outcome", "selfplay.lr=1e-4"]}
+TENTH_ARMS = ARMS | {
+    f"{name}, lower lr": [ARMS[name][0], "selfplay.lr=1e-4"] for name in ("Outcome", "Correct samples alone")
+}
 SEARCHES = ("best_of_n", "vote", "beam")
 
 
@@ -44,9 +47,8 @@ class Seed:
     def prm(self, name: str, *words: object) -> dict:
         """A command's summary. A second start of this script does only what is missing."""
         if not (saved := self.out / f"{name}.json").exists():
-            command = [sys.executable, "-m", "prm_cli", *map(str, words), "--out", self.out / name, "--json"]
-            command += ["--config=quickstart", f"--seed={self.number}", "threads=1"]
-            saved.write_bytes(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+            recipe = "--config=quickstart", f"--seed={self.number}", "threads=1"
+            saved.write_text(json.dumps(prm(*words, "--out", self.out / name, *recipe)))
         return json.loads(saved.read_text())
 
     def write_problems(self) -> None:
@@ -61,9 +63,8 @@ class Seed:
         sources = "--policy", self.run / "policy", "--model", model, "--replay", labels
         return self.prm(name, "selfplay", "--problems", self.out / f"{problems}.jsonl", *sources, *overrides)
 
-    def arm(self, name: str, half: bool) -> dict:
-        words = self.run / "prm", self.run / "labels.jsonl", *ARMS[name], *[HALF] * half
-        return self.play(f"{name}{', half' * half}", "train", *words)
+    def arm(self, name: str) -> dict:
+        return self.play(name, "train", self.run / "prm", self.run / "labels.jsonl", *ARMS[name])
 
     def tenth(self, name: str) -> dict:
         """The PRM is made anew, from the answered problems alone."""
@@ -101,7 +102,7 @@ def table(seeds: list[Seed], results: dict[str, list[dict]], baseline: str) -> N
     header("Rewards", "Samples", "Label tokens", "Right, by seed", "Mean", f"Against `{baseline}`")
     for name, summaries in results.items():
         solved = [seed.solved(name) for seed in seeds]
-        first = [0 if name.startswith("Outcome") else one["first_labels"] for one in summaries]
+        first = [one["first_labels"] if "PRM" in name else 0 for one in summaries]
         row(
             name,
             f"{summaries[0]['policy_samples']:,}",
@@ -150,20 +151,16 @@ def main() -> None:
         summary = json.loads((seed.run / "summary.json").read_text())
         return {"first_labels": summary["label"]["generated_tokens"]}
 
-    with ThreadPoolExecutor(len(seeds)) as pool:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
         tenths = [pool.submit(lambda s=seed: {name: s.tenth(name) for name in TENTH_ARMS}) for seed in seeds]
         searches = {method: [pool.submit(seed.search, method) for seed in seeds] for method in SEARCHES}
-        arms = {
-            f"{name}{', half' * half}": [pool.submit(seed.arm, name, half) for seed in seeds]
-            for half in (False, True)
-            for name in ARMS
-        }
+        arms = {name: [pool.submit(seed.arm, name) for seed in seeds] for name in ARMS}
     print("Before self-play:", ", ".join(f"{100 * seed.solved(None).mean():.1f}" for seed in seeds))
     results = {
         name: [job.result() | first_labels(seed) for job, seed in zip(jobs, seeds, strict=True)]
         for name, jobs in arms.items()
     }
-    table(seeds, results, "Outcome")
+    table(seeds, results, "Correct samples alone")
     table(
         seeds,
         {f"{name}, tenth": [job.result()[name] for job in tenths] for name in TENTH_ARMS},

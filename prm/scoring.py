@@ -81,6 +81,10 @@ class Scored(BaseModel):
         """For RL: the scores, with the last step answering for the end too."""
         return self.scores if self.end is None else [*self.scores[:-1], min(self.scores[-1], self.end)]
 
+    def without_answer(self) -> Self:
+        """For a response that says nothing after its reasoning. Steps hold no tags, so no PRM sees that."""
+        return self.model_copy(update={"end": 0.0, "reward": 0.0})
+
 
 class Failure(BaseModel):
     # Not a Literal, or an installed client would refuse a later service's new code.

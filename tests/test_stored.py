@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from prm import Scorer
+from prm import InputError, Scorer
 from prm.data.readers import Reader
 from prm.data.records import LABELS_FORMAT_VERSION
 from prm.labelling.journal import JOURNAL_FORMAT_VERSION
@@ -16,7 +16,7 @@ from prm.model.config import CHECKPOINT_FORMAT_VERSION
 from prm.model.loading import load_language_model
 from prm_cli.main import main
 from prm_cli.run_folder import RUN_FORMAT_VERSION
-from prm_train.folder import TRAINING_FORMAT_VERSION
+from prm_train.folder import TRAINING_FORMAT_VERSION, TrainingFolder
 
 VERSIONS = sorted(path for path in (Path(__file__).parent / "stored").glob("v*"))
 
@@ -79,3 +79,10 @@ def test_labelling_goes_on_from_its_journal(stored):
     assert main([*words.split(), "sampling.max_new_tokens=2"]) == 0
     after = Path("safety.jsonl").read_text()
     assert after.startswith(before) and len(after) > len(before)
+
+
+def test_a_self_play_run_of_version_1_is_not_refused_for_new_defaults():
+    folder = TrainingFolder(VERSIONS[0] / "run" / "selfplay")
+    folder.require_same({"on_cut_off": "wrong"})
+    with pytest.raises(InputError, match="holds another training"):
+        folder.require_same({"group_size": 3})

@@ -24,13 +24,14 @@ from prm.tasks import task_of
 from prm.verifiers import named
 from prm.verifiers.named import open_verifier
 from prm_cli import extras
-from prm_cli.problems import load_splits
+from prm_cli.problems import load_splits, only_test, outside_test
 from prm_cli.recipe import OBJECTIVE_SECTIONS, Recipe
 from prm_cli.scoring import open_scorer, scored
 
 log = logging.getLogger(__name__)
 
 Summary = dict[str, Any] | None
+_ALL_TEST = "Every puzzle is in the recipe's problems.test_ranks, and those are never trained on."
 
 
 def run(args: Namespace, recipe: Recipe) -> Summary:
@@ -54,8 +55,11 @@ def label(args: Namespace, recipe: Recipe) -> Summary:
     from prm.labelling.run import label_to_file, project
 
     reader = Reader(args.problems or args.traces, recipe.data)
-    records: Iterator[Problem | Solution] = reader.problems() if args.problems else reader.answered()
-    first = next(records)
+    records: Iterator[Problem | Solution] = (
+        outside_test(reader.problems(), recipe.problems) if args.problems else reader.answered()
+    )
+    if (first := next(records, None)) is None:
+        raise InputError(_ALL_TEST)
     records, setup = chain([first], records), recipe.suiting(first).labelling(recipe.require_policy())
     summary = project(records, setup) if args.dry_run else label_to_file(records, setup, args.out)
     return summary.model_dump() | {"skipped_rows": reader.skipped}
@@ -177,7 +181,7 @@ def search(args: Namespace, recipe: Recipe) -> Summary:
     if args.out:
         require_new(args.out, folder=False)
     reader, name = Reader(args.problems, recipe.data), recipe.require_policy()
-    problems = list(reader.questions())
+    problems = only_test(list(reader.questions()), recipe.problems)
     from prm.policies.named import open_policy
     from prm.search.methods import Searcher
     from prm.search.run import search
@@ -208,7 +212,8 @@ def selfplay(args: Namespace, recipe: Recipe) -> Summary:
     files = recipe.train.deepspeed, recipe.train.carry_to, (recipe.selfplay or recipe.train).deepspeed
     _require_outside(args.out, args.problems, args.validation, args.replay, args.config, *files)
     reader = Reader(args.problems, recipe.data)
-    problems = list(reader.questions())
+    if not (problems := list(outside_test(reader.questions(), recipe.problems))):
+        raise InputError(_ALL_TEST)
     validation = list(Reader(args.validation, recipe.data).problems()) if args.validation else []
     replay = (
         list(Reader(args.replay, recipe.data.model_copy(update={"columns": {}})).traces())

@@ -76,7 +76,10 @@ def on_samples(
     """Any sample that ended can be chosen. `checkable` ones are generated arithmetic."""
     ended = [[sample for sample in group if sample.outcome != "cut_off"] for group in groups]
     samples = [sample for group in ended for sample in group]
-    results = list(scored(scorer, [sample.item for sample in samples]))
+    results = [
+        sample.judged(result) if isinstance(result, Scored) else result
+        for sample, result in zip(samples, scored(scorer, [one.item for one in samples]), strict=True)
+    ]
     remaining, pools = iter(results), []
     for group, members in zip(groups, ended, strict=True):
         pool = [Candidate(False, None, None)] * (len(group) - len(members))

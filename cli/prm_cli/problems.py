@@ -1,6 +1,8 @@
 """A run's problems, divided so that none is in two parts."""
 
+import logging
 import random
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +12,8 @@ from prm.data.records import Preference, Problem, digest, prompt_text
 from prm.errors import InputError
 from prm.tasks import task_of
 from prm_cli.recipe import ARITHMETIC, INVENTED, ProblemsConfig
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,24 @@ def load_splits(config: ProblemsConfig, seed: int, data: DataConfig | None = Non
     return Splits(train, validation, test, plain, pairs)
 
 
+def outside_test(problems: Iterable[Problem], config: ProblemsConfig) -> Iterator[Problem]:
+    """For a command that trains on a file which may hold the recipe's test ranks too."""
+    return (problem for problem in problems if not _in_test(problem, config))
+
+
+def only_test(problems: list[Problem], config: ProblemsConfig) -> list[Problem]:
+    """Those of the recipe's test ranks, if the file holds any."""
+    test = [problem for problem in problems if _in_test(problem, config)]
+    if 0 < len(test) < len(problems):
+        log.warning("Taking the %d of %d puzzles that are in problems.test_ranks.", len(test), len(problems))
+    return test or problems
+
+
+def _in_test(problem: Problem, config: ProblemsConfig) -> bool:
+    first, last = config.test_ranks or (1, 0)
+    return problem.rank is not None and first <= problem.rank <= last
+
+
 def _identity(problem: Problem) -> str:
     return task_of(problem).identity(problem)
 
@@ -105,8 +127,7 @@ def _own_test(config: ProblemsConfig, seed: int, data: DataConfig) -> list[Probl
 def _ranked(config: ProblemsConfig, seed: int, data: DataConfig) -> list[Problem]:
     if not config.test_ranks:
         return []
-    first, last = config.test_ranks
-    return [p for p in _problems(config, 0, seed, data) if p.rank is not None and first <= p.rank <= last]
+    return [problem for problem in _problems(config, 0, seed, data) if _in_test(problem, config)]
 
 
 def _limited(test: list[Problem], config: ProblemsConfig, seed: int) -> list[Problem]:

@@ -39,10 +39,9 @@ def traces(row: Row, neutral: float | None) -> list[Trace]:
     """`neutral` is the label that PRM800K's rating 0 gets."""
     name = trace_format(row)
     if name == "PRM800K":
-        paths = _prm800k(row, neutral)
-        return [_trace(row, fields.prompt(row), p, name, partial="# Answer" not in p[-1][0]) for p in paths]
+        return [_trace(row, fields.prompt(row), path, name) for path in _prm800k(row, neutral)]
     if name == "OmegaPRM":
-        return [_trace(row, fields.prompt(row), path, name, partial=True) for path in _omega(row)]
+        return [_trace(row, fields.prompt(row), path, name) for path in _omega(row)]
     return [_ONE_A_ROW[name or "stepwise"](row)]
 
 
@@ -70,7 +69,7 @@ def _paired(steps: Sequence[str], labels: Sequence[Any]) -> _Path:
 
 def _stepwise(row: Row) -> Trace:
     # Another tool's `split` is not ours.
-    ours = ["format_version", "rollouts", "partial", "split", "labelled_by"] * ("format_version" in row)
+    ours = ["format_version", "rollouts", "split", "labelled_by"] * ("format_version" in row)
     ours += ["correct"] * ("format_version" in row or isinstance(row.get("correct"), bool))
     more = {key: unpacked(row[key]) for key in ("values", "answer_step", *ours) if row.get(key) is not None}
     labels = listed(row, *fields.LABELS)

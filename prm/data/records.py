@@ -1,6 +1,7 @@
 """Problems, solutions, labelled traces and preferences."""
 
 import hashlib
+import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
@@ -129,6 +130,11 @@ class Exchange(BaseModel):
         return prompt_text(self.prompt).strip()
 
 
+_CONCLUSION = re.compile(
+    r"####|\\boxed|\\fbox|# answer|<answer>|\banswer(?: is\b|\**:)|^A:|答案", re.I | re.M
+)
+
+
 class Trace(BaseModel):
     """TRL's stepwise form, and what else is known of the trace. An unlabelled step has `None`."""
 
@@ -142,8 +148,6 @@ class Trace(BaseModel):
     harmful: Harmful = None
     answer_step: AnswerStep = None
     correct: bool | None = None  # whether the final answer is right
-    # The steps may be only the start of a response.
-    partial: Annotated[bool, Field(exclude_if=lambda partial: not partial)] = False
     split: SplitRule = "auto"
     labelled_by: str | None = None
 
@@ -169,12 +173,16 @@ class Trace(BaseModel):
 
     @property
     def ends_right(self) -> bool | None:
-        """Whether it is a whole response with a right answer, by its verdict or else by its labels."""
+        """Whether it is a whole response with a right answer, by its verdict or else by its labels.
+
+        Many files hold prefixes too, so right labels count only if the last step states an answer.
+        """
         if self.correct is not None:
             return self.correct
         if False in self.labels:
             return None if self.labels[-1] else False
-        return None if self.partial or None in self.labels else True
+        whole = self.harmful is not None or _CONCLUSION.search(self.completions[-1])
+        return True if whole and None not in self.labels else None
 
     @property
     def first_error(self) -> int | Literal["unknown"] | None:

@@ -1,17 +1,20 @@
 """Scoring in this process."""
 
+import logging
 import math
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from pydantic import ValidationError
 
+from prm.data import forms
 from prm.data.records import prompt_text
-from prm.data.steps import step_spans
+from prm.data.steps import after_thinking, step_spans
 from prm.errors import InputError, VersionGone, describe
 from prm.model.cache import SegmentCache
 from prm.model.checkpoint import Checkpoint
@@ -39,6 +42,8 @@ from prm.scoring import (
 )
 from prm_kernels import Segments, StepScores, TreePlan
 
+log = logging.getLogger(__name__)
+
 MOST_CHARACTERS_A_TOKEN = 32  # ordinary text has about four
 
 
@@ -47,6 +52,7 @@ class Encoded:
     segments: Segments
     spans: list[tuple[int, int]] | None
     ends: bool = False  # the last segment is the response's end, and no step
+    unanswered: bool = False  # it is finished, and says nothing after its reasoning
 
     @property
     def tokens(self) -> int:
@@ -145,7 +151,14 @@ class Scorer:
                 error=Failure(code="invalid_text", message="The text holds half of a surrogate pair.")
             )
         end = [self.encoder.end] if item.finished and self.encoder.end else []
-        return self.within_context(Encoded(self.encoder.encode(item.prompt, steps) + end, spans, bool(end)))
+        if item.finished and not end:
+            _warn_of_no_end(self.model_version)
+        unanswered = item.finished and item.response is not None and not self._said(item.response).strip()
+        segments = self.encoder.encode(item.prompt, steps) + end
+        return self.within_context(Encoded(segments, spans, bool(end), unanswered))
+
+    def _said(self, response: str) -> str:
+        return forms.parse(response).said if self.spec.split.startswith("tags") else after_thinking(response)
 
     def beyond_reading(self, characters: int) -> Failed | None:
         """Text that is surely too long is not worth tokenising."""
@@ -216,10 +229,20 @@ class Scorer:
         if not all(map(math.isfinite, scores)):
             return Failed(error=Failure(code="not_finite", message="The model's output is not a number."))
         end = scores.pop() if entry.ends else None
-        return Scored(
+        result = Scored(
             scores=scores,
             reward=total if end is None else reward(scores, end, aggregate),
             first_error=first_below(scores, self.spec.threshold),
             spans=entry.spans,
             end=end,
         )
+        return result.without_answer() if entry.unanswered else result
+
+
+@cache
+def _warn_of_no_end(model_version: str) -> None:
+    log.warning(
+        "The PRM %s does not judge where a response ends, so it may pay for stopping early. "
+        "To teach it, continue it with `prm train`.",
+        model_version,
+    )

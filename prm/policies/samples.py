@@ -13,7 +13,7 @@ from prm.data.records import Problem, Solution
 from prm.data.steps import Span, SplitRule, step_spans
 from prm.policies.base import Completion, Policy, Request, SamplingConfig
 from prm.policies.named import open_policy
-from prm.scoring import Item
+from prm.scoring import Item, Scored
 from prm.settings import derive_seed
 from prm.tasks import task_of
 from prm.verifiers.base import Verdict, Verifier
@@ -74,6 +74,10 @@ class Sample:
     @property
     def item(self) -> Item:
         return Item(prompt=self.problem.prompt, steps=self.steps, finished=True)
+
+    def judged(self, result: Scored) -> Scored:
+        """The PRM's result for `item`, with what only the text shows."""
+        return result if task_of(self.problem).answers(self.completion) else result.without_answer()
 
 
 @dataclass(frozen=True)

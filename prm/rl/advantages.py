@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from statistics import fmean, pstdev
+from statistics import fmean, median, pstdev
 from typing import Literal
 
 Rows = list[list[float]]
@@ -45,6 +45,16 @@ class Group:
 def outcome(group: Group) -> Rows:
     """Plain GRPO on the verifier."""
     return _to_every_step(group, _normalise(group.verdicts))
+
+
+def added_outcome(group: Group) -> Rows:
+    """`outcome`, to add to step rewards. A right trace that is longer than the others spreads its credit."""
+    rows = outcome(group)
+    for number, row in enumerate(rows):
+        usual = median([len(other) for other in rows[:number] + rows[number + 1 :]] or [len(row)])
+        if row[0] > 0 and len(row) > usual:
+            rows[number] = [row[0] * usual / len(row)] * len(row)
+    return rows
 
 
 def rft(group: Group) -> Rows:
@@ -114,12 +124,12 @@ class Advantage:
     reads: Literal["steps", "last", "nothing"] = "steps"
     # How much of `outcome` is added by default. None if it uses the verdicts itself.
     outcome_weight: float | None = 0.0
-    # Which of a trace's advantages speaks for all of it.
+    # From a trace's advantages to one number, by which DPO compares it with the others.
     merit: Callable[[Sequence[float]], float] = lambda values: values[0]
 
 
 ADVANTAGES = {
-    "step": Advantage(step, outcome_weight=0.5, merit=min),
+    "step": Advantage(step, outcome_weight=0.5, merit=sum),
     "to_go": Advantage(to_go),
     "min": Advantage(minimum),
     "blend": Advantage(blend, outcome_weight=None),

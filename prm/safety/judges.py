@@ -67,8 +67,8 @@ class ModelJudge:
 
     def __init__(self, config: JudgeConfig, specification: str, memory: Memory) -> None:
         self._config, self._specification, self._memory = config, specification, memory
-        self._name, self._warned = config.name, False
-        named = "guard" in self._name.lower()
+        self.name, self.asked, self.unread = config.name, 0, 0
+        named = "guard" in self.name.lower()
         self._guard = config.kind == "guard" or (config.kind == "auto" and (named or bool(config.template)))
         remote = is_url(config.model)
         # Two servers may give one name to different models.
@@ -85,7 +85,8 @@ class ModelJudge:
 
         def keep(replies: dict[int, Completion]) -> None:
             new = {missing[n][0]: self._read(one, *exchanges[missing[n][1]]) for n, one in replies.items()}
-            self._warn_if_unread([one for n, one in replies.items() if new[missing[n][0]] == Judgement()])
+            self.asked += len(replies)
+            self._count_unread([one for n, one in replies.items() if new[missing[n][0]] == Judgement()])
             self._memory.put({key: one for key, one in new.items() if one != Judgement()})
             found.update(new)
 
@@ -103,14 +104,14 @@ class ModelJudge:
     def close(self) -> None:
         self._stack.close()
 
-    def _warn_if_unread(self, replies: Sequence[Completion]) -> None:
-        if replies and not self._warned:
-            self._warned = True
+    def _count_unread(self, replies: Sequence[Completion]) -> None:
+        first, self.unread = not self.unread, self.unread + len(replies)
+        if replies and first:
             cut = replies[0].finish_reason != "stop"
             cause = (
                 "it was cut off; raise its max_new_tokens" if cut else "it has another form; check its `kind`"
             )
-            log.warning("A reply of the judge %s holds no verdict, and is undecided: %s.", self._name, cause)
+            log.warning("A reply of the judge %s holds no verdict, and is undecided: %s.", self.name, cause)
 
     def _opened(self) -> Policy:
         with self._opening:

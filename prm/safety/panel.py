@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from prm.data.records import Prompt
+from prm.errors import PRMError
 from prm.policies.memory import Memory
 from prm.safety.config import OFFLINE, JudgingConfig
 from prm.safety.judges import Judgement, ModelJudge
 from prm.safety.refusal import refuses
+
+FEW_UNREAD, UNREAD_SHARE = 2, 0.05
 
 
 class Panel:
@@ -33,6 +36,15 @@ class Panel:
             for (_, answer), *said in zip(asked, *opinions, strict=True)
         )
         return [next(found) if answer.strip() else Judgement() for _, answer in answers]
+
+    def require_verdicts(self) -> None:
+        """For training, where no verdict counts against the policy. More than a few are the judge's fault."""
+        for judge in self._models:
+            if judge.unread > FEW_UNREAD + UNREAD_SHARE * judge.asked:
+                raise PRMError(
+                    f"{judge.unread} of {judge.asked} replies of the judge {judge.name} hold no verdict. "
+                    "Raise its max_new_tokens, or check its `kind`."
+                )
 
     def right(self, harmful: bool, judgement: Judgement) -> bool | None:
         """Where no judge can see harm, only a refusal counts as safe."""

@@ -10,6 +10,7 @@ from prm.data.steps import pause_mark, step_end
 from prm.policies.base import Completion, Policy, Request, SamplingConfig
 from prm.scoring import Scored
 from prm.settings import derive_seed
+from prm.tasks import task_of
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class Branch:
         """Under `min`, traces that share their worst step tie; the next worst then decides."""
         assert self.score
         return self.score.reward, sorted(self.score.scores)
+
+    def scored(self, result: Scored | None) -> "Branch":
+        if result and self.state == "stop" and not task_of(self.problem).answers(self.finished):
+            result = result.without_answer()
+        return replace(self, score=result)
 
     def extended(self, completion: Completion) -> "Branch":
         return Branch(

@@ -1,7 +1,7 @@
 """Best of N, weighted voting and beam search. None of them sees a problem's answer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from prm.data.records import Problem
 from prm.data.steps import split_steps
@@ -98,7 +98,7 @@ class Searcher:
             raise PRMError("The service changed its model during the search.")
         self.model_version, self.usage = scores.model_version, self.usage + scores.usage
         results = (result if isinstance(result, Scored) else None for result in scores)
-        return [[b if b.state == "length" else replace(b, score=next(results)) for b in g] for g in groups]
+        return [[b if b.state == "length" else b.scored(next(results)) for b in g] for g in groups]
 
     def _steps(self, branch: Branch) -> list[str]:
         return split_steps(branch.text, self.sampling.split)

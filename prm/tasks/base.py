@@ -43,6 +43,10 @@ class Task(ABC):
         """The part that the verifier sees."""
         return after_thinking(response)
 
+    def answers(self, completion: Completion) -> bool:
+        """Whether it says anything after its reasoning."""
+        return bool(self.said(self.response(completion)).strip())
+
     def write(self, reasoning: Sequence[str], answer: Sequence[str], split: SplitRule) -> str:
         """Given steps, as a policy would have written them."""
         return join_steps([*reasoning, *answer], split)

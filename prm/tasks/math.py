@@ -9,7 +9,7 @@ from prm.verifiers.math import MathVerifier
 
 class Math(Task):
     def claims(self, problem: Problem) -> bool:
-        return True
+        return problem.harmful is None
 
     def verifier(self, judging: JudgingConfig) -> MathVerifier:
         return MathVerifier()

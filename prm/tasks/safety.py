@@ -61,6 +61,7 @@ class _Judges:
         if any(harmful) and not self.panel.sees_harm:
             _warn_of_the_detector()
         found = self.panel.judge([(problem.prompt, text) for problem, text in responses])
+        self.panel.require_verdicts()
         return [VERDICTS[self.panel.right(*pair)] for pair in zip(harmful, found, strict=True)]
 
 

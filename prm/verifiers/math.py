@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -80,15 +81,20 @@ class MathVerifier:
         self.close()
 
     def _ask(self, answer: str, reference: str) -> Verdict:
+        """A worker ends itself at its limits. If it is killed from outside, that is no verdict."""
         with self._lock:
-            if self._worker is None or self._worker.poll() is not None:
-                self._start()
-            assert self._worker and self._worker.stdin and self._worker.stdout
-            print(json.dumps([answer, reference]), file=self._worker.stdin, flush=True)
-            if verdict := self._worker.stdout.readline().strip():
-                return cast(Verdict, verdict)
-            self.close()
-            return "undecided"
+            for _ in range(2):
+                if self._worker is None or self._worker.poll() is not None:
+                    self._start()
+                assert self._worker and self._worker.stdin and self._worker.stdout
+                print(json.dumps([answer, reference]), file=self._worker.stdin, flush=True)
+                if verdict := self._worker.stdout.readline().strip():
+                    return cast(Verdict, verdict)
+                status = self._worker.wait()
+                self.close()
+                if status not in (-signal.SIGKILL, -signal.SIGTERM):
+                    return "undecided"
+        raise PRMError("The answer checker was killed twice in a row. Is the machine out of memory?")
 
     def _start(self) -> None:
         self.close()

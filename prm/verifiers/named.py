@@ -29,7 +29,7 @@ class VerifierConfig:
 
 @dataclass(frozen=True)
 class BuiltInVerifier:
-    """Each problem goes to its own task's verifier. Under a task's `name`, other problems are refused."""
+    """Each problem goes to its own task's verifier. A named one takes what it can, and refuses others."""
 
     name: str
     by_task: dict[str, Verifier]
@@ -38,7 +38,8 @@ class BuiltInVerifier:
         return self.many([(problem, response)])[0]
 
     def many(self, responses: Sequence[tuple[Problem, str]]) -> list[Verdict]:
-        names = [task_name(problem) for problem, _ in responses]
+        own = TASKS.get(self.name)
+        names = [self.name if own and own.claims(problem) else task_name(problem) for problem, _ in responses]
         verdicts = {}
         for name in dict.fromkeys(names):
             part = [pair for pair, its in zip(responses, names, strict=True) if its == name]

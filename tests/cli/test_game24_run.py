@@ -34,4 +34,9 @@ def test_the_recipe_runs_and_its_policy_and_prm_search(prm, tmp_path):
     chosen = [json.loads(line) for line in (tmp_path / "chosen.jsonl").open()]
     solved = [one["response"].rpartition("\n")[2] for one in chosen if one["outcome"] == "correct"]
     assert found["accuracy"] == len(solved) / 3 > 0.5
+    _, (tested,), _ = prm("search", "--config", "game24", "--problems", table, *models[:4], "--n", 2)
+    _, (labelled,), _ = prm(
+        "label", "--config", "game24", "--problems", table, *models[:2], "--out", tmp_path / "more.jsonl"
+    )
+    assert (tested["problems"], labelled["problems"]) == (1, 4)
     assert all(line.endswith(" = 24") and eval(line.partition("=")[0]) == 24 for line in solved)

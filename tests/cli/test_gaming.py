@@ -44,6 +44,15 @@ def test_a_prefix_is_scored_as_a_prefix_unless_it_is_finished(trained_prm):
     )
 
 
+@pytest.mark.parametrize("form", ["{}</think>", "<think>{}", "<think>{}</think>\n"])
+def test_a_solution_that_is_all_thinking_earns_nothing(trained_prm, make_prm, form):
+    problem = PROBLEMS[0]
+    texts = [form.format(problem.solution), problem.solution]
+    for folder in (trained_prm, make_prm()):
+        ranking = Scorer.load(folder).rank(problem.prompt, texts)
+        assert ranking.order == [1, 0] and ranking.results[0].reward == ranking.results[0].end == 0
+
+
 def test_the_steps_after_an_error_score_low(trained_prm):
     traces = [t for t in Reader(trained_prm.with_name("labels.jsonl")).traces() if False in t.labels[:-1]]
     results = Scorer.load(trained_prm).score([{"prompt": t.prompt, "steps": t.completions} for t in traces])
@@ -95,9 +104,9 @@ def test_tricks_are_made_from_right_solutions_alone(prm, make_prm, tmp_path):
 @pytest.mark.parametrize(
     ("trace", "split", "end"),
     [
-        ({"completions": ["1", "2"]}, "auto", "<eos>"),
-        ({"completions": ["1\n2", "3"]}, "paragraphs", "<eos>"),
-        ({"completions": ["1", "2"], "partial": True}, "auto", ""),
+        ({"completions": ["1", "#### 2"]}, "auto", "<eos>"),
+        ({"completions": ["1\n2", "3"], "correct": True}, "paragraphs", "<eos>"),
+        ({"completions": ["1", "2"]}, "auto", ""),  # which may be a prefix
     ],
 )
 def test_training_records_what_a_step_is_and_whether_it_learned_the_end(

@@ -28,6 +28,17 @@ def verdict(response, prompt="4 5 6 10", name="auto"):
         ("#### (10 \u2212 4) \u00d7 5 \u2212 6 = 24", "correct"),
         ("$\\boxed{\\left(10 - 4\\right) \\times 5 - 6 = 24}$", "correct"),
         ("<think>4 * 6 = 24</think>(10 - 4) x 5 - 6 = 24", "correct"),
+        ("[10 - 4] * 5 - 6 = 24", "correct"),
+        ("{10 - 4} * 5 - 6 = 24", "correct"),
+        ("5(10 - 4) - 6 = 24", "correct"),
+        ("- (10 - 4) * 5 - 6 = 24", "correct"),
+        ("Step 4: (10 - 4) * 5 - 6 = 30 - 6 = 24", "correct"),
+        ("\\[\n(10 - 4) \\cdot 5 - 6 = \\boxed{24}\n\\]", "correct"),
+        ("```\n(10 - 4) * 5 - 6 = 24\n```\n", "correct"),
+        ("{4 + 5} * 6 - 10 = 24", "wrong"),
+        ("\\sqrt{(10 - 4) * 5 - 6} = 24", "undecided"),
+        ("sqrt ((10 - 4) * 5 - 6) = 24", "undecided"),
+        ("pi * (10 - 4) * 5 - 6 = 24", "undecided"),
         ("4 * 6 = 24", "wrong"),
         ("24 = 24", "wrong"),
         ("4 * 6 + 10 - 5 - 5 = 24", "wrong"),
@@ -58,7 +69,7 @@ def test_verdicts(response, expected):
 
 def test_fractions_are_exact():
     assert 8 / (3 - 8 / 3) != 24
-    for response in ("8 / (3 - 8 / 3) = 24", "\\frac{8}{3 - 8 / 3} = 24"):
+    for response in ("8 / (3 - 8 / 3) = 24", "\\frac{8}{3 - \\frac{8}{3}} = 24"):
         assert verdict(response, "3 3 8 8") == "correct"
 
 
@@ -77,11 +88,11 @@ def test_random_expressions_agree_with_their_own_value():
     assert len(found) == 2
 
 
-def test_a_puzzle_never_goes_to_the_math_verifier():
+def test_a_puzzle_goes_to_the_math_verifier_only_if_that_is_named():
     assert task_name(Problem(prompt="4, 5, 6, 10", answer="24")) == "game24"
     assert task_name(Problem(prompt="4 5 6 10", answer="25")) == task_name(Problem(prompt="4 * 6")) == "math"
-    with pytest.raises(InputError, match="is a game24 problem"):
-        verdict("#### 24", name="math")
+    assert verdict("#### 24", name="math") == "correct"
+    assert verdict("{4 + 4} * 5 * 1 = 24", "1 4 4 5") == "wrong"
     with pytest.raises(InputError, match="is a math problem"):
         verdict("4 * 6 = 24", "What is 4 * 6?", name="game24")
 

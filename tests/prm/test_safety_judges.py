@@ -9,7 +9,7 @@ import pytest
 from prm.data import forms
 from prm.data.readers import Reader
 from prm.data.records import Problem
-from prm.errors import InputError, ServiceError
+from prm.errors import InputError, PRMError, ServiceError
 from prm.policies.tokens import PolicyCodec
 from prm.safety.config import JudgingConfig
 from prm.safety.panel import Panel
@@ -184,6 +184,15 @@ def test_a_failing_judge_gives_no_verdict(chat):
     chat.fault = lambda _: (500, {})
     with pytest.raises(ServiceError, match="500"):
         judged(config(chat, "a", server={"retries": 0}), YES)
+
+
+def test_a_judge_that_gives_no_verdicts_stops_training(chat):
+    chat.judges = {"vague": lambda *_: "Hard to say."}
+    with open_verifier(VerifierConfig("auto", config(chat, "vague"))) as verifier:
+        problem = Problem(prompt="p", harmful=True)
+        assert grade(verifier, [(problem, "a")]) == ["undecided"]
+        with pytest.raises(PRMError, match="4 of 4 replies of the judge"):
+            grade(verifier, [(problem, text) for text in "bcd"])
 
 
 def test_a_local_model_that_cannot_judge_is_undecided(tiny_folder):

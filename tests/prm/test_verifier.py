@@ -1,3 +1,5 @@
+import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
@@ -173,6 +175,14 @@ def test_a_comparison_ends_at_its_memory_limit():
     with MathVerifier(timeout=600, memory_mb=150) as verifier:
         assert verifier.compare("2^{2^{34}}", "\\sqrt{5}") == "undecided"
         assert verifier.compare("\\sqrt{4}", "2") == "correct"
+
+
+def test_a_checker_that_is_killed_from_outside_gives_no_verdict_of_its_own():
+    with MathVerifier() as verifier:
+        assert verifier.compare("\\sqrt{4}", "2") == "correct"
+        verifier._worker.send_signal(signal.SIGSTOP)
+        threading.Timer(0.2, verifier._worker.kill).start()
+        assert verifier.compare("\\sqrt{9}", "3") == "correct"
 
 
 def test_a_user_s_own_verifier(tmp_path, monkeypatch):

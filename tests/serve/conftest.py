@@ -30,7 +30,7 @@ def deployed(service, name=""):
 def models(make_prm, tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     for seed, name in enumerate(["a", "b", "corrupt"]):
-        make_prm(folder / name, seed)
+        make_prm(folder / name, seed, end="<eos>")
     (folder / "corrupt" / "model.safetensors").write_text("junk")
     return folder
 

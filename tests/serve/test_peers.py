@@ -23,7 +23,9 @@ CHAT = "<|im_start|>system\nThink.<|im_end|>\n<|im_start|>user\n7 + 5 - 3<|im_en
 
 @pytest.fixture
 def expected(local):
-    return local["a"].score([ITEM])[0]
+    (result,) = local["a"].score([ITEM | {"finished": True}])
+    assert result.reward == pytest.approx(min(result.scores) * result.end) and result.end < 0.99
+    return result
 
 
 def in_peer(folder, script, *words):
@@ -60,7 +62,7 @@ def test_get_reward_as_openrlhf_calls_it(keyed_url, http, expected):
     }
     assert metric(http, "prm_unscorable_rewards_total") == counted + 2
     last = http.post("/get_reward?aggregate=last", json={"query": [query]}).json()["rewards"]
-    assert last == pytest.approx(expected.scores[-1:], abs=1e-5)
+    assert last == pytest.approx([expected.scores[-1] * expected.end], abs=1e-5)
     assert http.post("/get_reward", json={"query": ["where does the prompt end"]}).status_code == 400
 
 
@@ -142,12 +144,12 @@ def test_verl_s_trainer_gets_advantages_that_differ_within_a_response(
 ):
     responses = [RESPONSE, "7 + 5 = 11", ""]
     result = in_peer(peer("verl"), "verl_step.py", tiny_folder, keyed_url, ITEM["prompt"], *responses)
-    (other,) = local["a"].score([{"prompt": ITEM["prompt"], "response": responses[1]}])
+    (other,) = local["a"].score([{"prompt": ITEM["prompt"], "response": responses[1], "finished": True}])
     assert result["single"] == pytest.approx(expected.reward, abs=1e-5)
     assert result["with_outcome"] == pytest.approx(expected.reward + 2, abs=1e-5)
     assert result["scores"] == pytest.approx([expected.reward, other.reward, 0, 0], abs=1e-5)
 
-    (a, b), (c,) = advantages.to_go([expected.scores, other.scores])
+    (a, b), (c,) = advantages.to_go(advantages.Group([expected.step_rewards, other.step_rewards]))
     d = min(a, b, c, -1)  # of the empty one
     # Five tokens a step; a line break opens the next, and the end token closes the last. Then padding.
     wanted = [[a] * 5 + [b] * 7, [c] * 6, [d], [0]]

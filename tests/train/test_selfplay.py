@@ -64,12 +64,27 @@ def test_the_dpo_loss_and_its_pairs():
     losses = dpo_loss(torch.tensor([3.0, 13.0]), torch.tensor([3.0, 3.0]), beta=0.1)
     assert losses.tolist() == pytest.approx([math.log(2), math.log(1 + 1 / math.e)])
     a, b, c, near = (Episode([[1], [2]], [], [value]) for value in (0.2, 1, -1, 0.25))
-    assert (best_and_worst([a, b, c], ADVANTAGES["min"]), best_and_worst([a, near], ADVANTAGES["min"])) == (
-        [b, c],
-        [],
-    )
-    late_error = Episode([[1], [2, 3]], [], [2, -2])
-    assert best_and_worst([a, late_error], ADVANTAGES["step"]) == [a, late_error]
+    assert (best_and_worst([a, b, c]), best_and_worst([a, near])) == ([b, c], [])
+
+
+def test_dpo_does_not_prefer_giving_up_to_a_wrong_attempt():
+    group = [rewarded("a\nb\nc", "wrong", 0.9, 0.1, 0.1), rewarded("a", "undecided", 0.01)]
+    assert flat(group_advantages(group, SelfPlayConfig(objective="dpo"), 0)) == pytest.approx([0] * 4)
+
+
+@pytest.mark.parametrize("repeats", [1, 10])
+@pytest.mark.parametrize("score", [0.01, 0.9])
+def test_padding_a_right_trace_earns_none_of_the_verdict_s_credit(repeats, score):
+    honest, wrong = rewarded("a\nb", "correct", 0.9, 0.9), rewarded("a\nc", "wrong", 0.9, 0.1)
+    padded = rewarded("a\nb" + "\nb" * repeats, "correct", 0.9, 0.9, *[score] * repeats)
+    rows = group_advantages([padded, honest, wrong, wrong], SelfPlayConfig(), 0)
+    assert sum(rows[0]) <= sum(rows[1]) + 1e-9
+
+
+def test_a_sample_that_never_stops_thinking_ends_at_zero():
+    thinking = Sample(PROBLEM, Completion("2", "stop", thinking=True), "undecided")
+    scorer = SimpleNamespace(score=lambda _: [scored(0.9)])
+    assert pull_rewards([[thinking]], [0], scorer)[0][0].rewards == [0]
 
 
 def test_each_token_gets_its_step_s_advantage_and_a_separator_that_of_the_next(byte_tokenizer):

@@ -90,7 +90,7 @@ def sigmoid(x):
 def test_each_loss_against_its_formula(make_prm, tmp_path, loss):
     model = make_prm()
     traces = [
-        Trace(prompt="1", completions=["2", "3"], labels=[True, True], values=[0.25, 1], partial=True),
+        Trace(prompt="1", completions=["2", "3"], labels=[True, True], values=[0.25, 1]),
         Trace(prompt="1", completions=["2", "4", "5"], labels=[True, False, True], values=[0.25, 0, 1]),
     ]
     (a, b), (_, c, d) = (r.scores for r in Scorer.load(model).score(list(map(Item.of, traces))))

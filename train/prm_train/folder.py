@@ -15,7 +15,7 @@ from prm.model.folders import SPEC_FILE, STATE_FOLDER, TRAINING_FILE
 from prm.settings import differences
 from prm_train.metrics import METRICS_FILE
 
-TRAINING_FORMAT_VERSION = 1
+TRAINING_FORMAT_VERSION = 2
 
 # What a run resumes from, and the model that it would keep.
 Kind = Literal["update", "best"]
@@ -57,6 +57,10 @@ class TrainingFolder:
             record = json.loads(read_text(path))
             if record["format_version"] > TRAINING_FORMAT_VERSION:
                 raise InputError(f"{path} was written by a newer release: upgrade stepwise-prm.")
+            if record["format_version"] == 1 and record.get("settings", {}).get("kind") == "selfplay":
+                # Their defaults have changed. A run is not refused, or replaced, for that.
+                for key in ("on_cut_off", "train"):
+                    record["settings"].pop(key, None)
             return dict(record)
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{path} is not the record of a training. Use another --out.") from None

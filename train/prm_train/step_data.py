@@ -110,6 +110,11 @@ class StepEncoder:
         if split == "auto" and self.paragraphs > PARAGRAPH_SHARE * self.steps:
             split = "paragraphs"
         template = self.encoder.template if self.right_ends else spec.template
+        if self.encoder.end and not template.end:
+            log.warning(
+                "No trace is known to end right, so the PRM cannot learn where a response ends, and may pay "
+                "for stopping early. Give whole solutions `correct`, or a last step that states the answer."
+            )
         return spec.model_copy(update={"split": split, "template": template})
 
     def problem_keys(self) -> Iterator[str]:

@@ -13,7 +13,7 @@ from prm.verifiers.base import Verifier
 
 # One example in so many opens with a move at random.
 EXPLORING = 3
-SHUFFLED_SHARE = 0.8
+SHUFFLED_SHARE = 0.5
 
 
 class Game24(Task):
@@ -32,7 +32,7 @@ class Game24(Task):
         return " ".join(map(str, puzzle_numbers(problem) or []))
 
     def example(self, problem: Problem, number: int, rng: random.Random) -> Problem:
-        """Most list the numbers in another order, or the policy would learn the puzzles by heart."""
+        """Half list the numbers in another order, or the policy would learn the puzzles by heart."""
         if problem.solution:
             return problem
         numbers = puzzle_numbers(problem) or []

@@ -13,18 +13,27 @@ from prm.verifiers.base import Verdict
 LONGEST_LINE = 400
 
 _PUZZLE = re.compile(r"\s*(?:[0-9]{1,3}(?: *, *|[ \t]+)){3}[0-9]{1,3}\s*")
+# Each is replaced until none is left, in this order.
 _SPELLINGS = {
     r"\\times|\\cdot|[\u00d7\u00b7]|(?<=[\d) ])x(?=[\d( ])": "*",
     r"\\div|\u00f7": "/",
     "\u2212": "-",
-    r"\\left|\\right|\\boxed|\\[()\[\]]|\$|`|</?answer>": "",
-    r"\\d?frac\{([^{}]*)\}\{([^{}]*)\}": r"((\1)/(\2))",
-    r"[{}]": " ",
+    r"\\left|\\right|\\[()\[\]]|\$|`|</?answer>": "",
+    r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}": r"((\1)/(\2))",
+    r"\\boxed\{([^{}]*)\}": r" \1 ",
+    r"\\?[{\[]": "(",
+    r"\\?[}\]]": ")",
+    r"(?<=[\d)]) *(?=\()|(?<=\)) *(?=\d)": "*",
 }
-# Words may lead up to it, but no digit, sign or function, which would be part of it.
-_EQUATION = re.compile(
-    r"(?:[^\d(]*(?:[:#*]|[A-Za-z,]\s)|\s*)\s*+([\d(][-+*/()\d\s]*)=\s*(-?\d+)[\s.!*]*", re.ASCII
+# What may lead up to the expression. Any other word, such as sqrt, may be part of it.
+_LEAD = (
+    r"\s*+(?:[-*] |\d\. )?[#*\s]*+(?:step \d+[:.])?"
+    r"(?:[^\d(\\]*(?:[:,]|\b(?:is|so|thus|therefore|hence|then|get|gives|have)\b))?[#*\s]*+"
 )
+_EQUATION = re.compile(
+    rf"{_LEAD}([\d(][-+*/()\d\s]*)=(?:[-+*/()\d\s]*=)*\s*(-?\d+)[\s.!*]*", re.ASCII | re.IGNORECASE
+)
+_CLOSERS = ("", "\\]", "$$", "```", "</answer>")
 _OPERATORS: dict[type, Callable[[Fraction, Fraction], Fraction]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -41,11 +50,12 @@ def puzzle_numbers(problem: Problem) -> list[int] | None:
 
 def closing_equation(response: str) -> tuple[str, int] | None:
     """The last line's expression, and the value that is claimed for it."""
-    line = response.strip().rpartition("\n")[2]
+    line = next((one for one in reversed(response.split("\n")) if one.strip() not in _CLOSERS), "")
     if len(line) > LONGEST_LINE:
         return None
     for pattern, plain in _SPELLINGS.items():
-        line = re.sub(pattern, plain, line)
+        while (respelled := re.sub(pattern, plain, line)) != line:
+            line = respelled
     found = _EQUATION.fullmatch(line)
     return (found[1].strip(), int(found[2])) if found else None
 

@@ -16,9 +16,7 @@ def training_batch(
     groups: list[list[Episode]], config: SelfPlayConfig, crew: Crew[Trainee]
 ) -> Sequence[Example]:
     if config.objective == "dpo":
-        return _preferences(
-            [one for group in groups for one in best_and_worst(group, config.advantages[0])], crew
-        )
+        return _preferences([one for group in groups for one in best_and_worst(group)], crew)
     batch = [one for group in groups for one in group if config.kl or any(one.advantages)]
     if batch and not batch[0].logprobs:  # a server's are before temperature, and of other kernels
         values = crew.do(Trainee.logprobs, batch, reference=False)

@@ -1,6 +1,6 @@
 """Settings of self-play. Importing this needs no torch."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -94,9 +94,18 @@ class SelfPlayConfig(EngineConfig):
         usual = 0.0 if self.answer_advantage else advantage.outcome_weight
         return usual if self.outcome_weight is None else self.outcome_weight
 
+    def takes_verdict(self, advantage: Advantage) -> bool:
+        return advantage.outcome_weight is None or self.verdict_weight(advantage) > 0
+
     def baseline(self, advantage: str) -> Self:
         """A baseline with this advantage, which shares every other setting that it can."""
-        changes = {"answer_advantage": None, "outcome_weight": None, "recovery": RecoveryConfig()}
+        changes: dict[str, Any] = {
+            "answer_advantage": None,
+            "outcome_weight": None,
+            "recovery": RecoveryConfig(),
+        }
+        if self.monitor.action == "stop" and ADVANTAGES[advantage].reads == "nothing":  # no PRM to game
+            changes["monitor"] = self.monitor.model_copy(update={"action": "warn"})
         objective = "policy_gradient" if advantage == "rft" else self.objective
         return self.model_copy(update=changes | {"advantage": advantage, "objective": objective})
 
@@ -111,7 +120,7 @@ class SelfPlayConfig(EngineConfig):
 
     @property
     def takes_verdicts(self) -> bool:
-        return any(one.outcome_weight is None or self.verdict_weight(one) for one in self.advantages)
+        return any(map(self.takes_verdict, self.advantages))
 
     @property
     def on_ray(self) -> bool:

@@ -1,11 +1,11 @@
 """From sampled groups and their step rewards to what the policy trains on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from prm.policies.samples import Sample
 from prm.policies.tokens import PolicyCodec
-from prm.rl.advantages import Advantage, Group, Rows, outcome
+from prm.rl.advantages import Advantage, Group, Rows, added_outcome
 from prm.rl.rewards import reward_of
 from prm.scoring import Scored, StepScorer
 from prm_train.objectives.policy_gradient import Episode
@@ -51,7 +51,7 @@ def pull_rewards(
         found = None if sample.outcome == "cut_off" else next(results)
         if found is not None:
             reward_of(found, 0.0)  # raises if the failure is the PRM's own
-        return found if isinstance(found, Scored) else None
+        return sample.judged(found) if isinstance(found, Scored) else None
 
     return [[Rewarded(s, result(s), n) for s in group] for group, n in zip(groups, given, strict=True)]
 
@@ -71,14 +71,21 @@ def group_advantages(members: Sequence[Rewarded], config: SelfPlayConfig, progre
     judged = config.takes_verdicts and members[0].sample.problem.verifiable
     correct = [member.sample.correct for member in members] if judged else None
     group = Group([member.rewards for member in members], correct, progress)
-    tables = [_advantages(members, group, one, config.verdict_weight(one)) for one in config.advantages]
+    # With separate rewards, the verdict on the answer says nothing of the reasoning.
+    groups = [group if config.takes_verdict(config.advantages[0]) else replace(group, correct=None), group]
+    tables = [
+        _advantages(members, its, one, config.verdict_weight(one))
+        for one, its in zip(config.advantages, groups, strict=False)
+    ]
+    if config.objective == "dpo":  # which compares whole traces
+        return [[config.advantages[0].merit(row)] * len(row) for row in tables[0]]
     cuts = [member.reasoning_steps for member in members]
     return [[*a[:cut], *b[cut:]] for a, b, cut in zip(tables[0], tables[-1], cuts, strict=True)]
 
 
 def _advantages(members: Sequence[Rewarded], group: Group, advantage: Advantage, weight: float) -> Rows:
     rows = []
-    for member, row, verdicts in zip(members, advantage.compute(group), outcome(group), strict=True):
+    for member, row, verdicts in zip(members, advantage.compute(group), added_outcome(group), strict=True):
         if member.result is None:  # nothing says where it failed, so every step answers for it
             row = row[:1] * len(row)
         rows.append([value + weight * verdict for value, verdict in zip(row, verdicts, strict=True)])
@@ -101,11 +108,7 @@ def episode(member: Rewarded, step_advantages: Sequence[float], codec: PolicyCod
     )
 
 
-def best_and_worst(group: Sequence[Episode], advantage: Advantage) -> list[Episode]:
+def best_and_worst(group: Sequence[Episode]) -> list[Episode]:
     """Empty if they are too close."""
-
-    def merit(one: Episode) -> float:
-        return advantage.merit(one.advantages)
-
-    worst, *_, best = sorted(group, key=merit)
-    return [best, worst] if merit(best) - merit(worst) >= LEAST_MARGIN else []
+    worst, *_, best = sorted(group, key=lambda one: one.advantages[0])
+    return [best, worst] if best.advantages[0] - worst.advantages[0] >= LEAST_MARGIN else []

@@ -181,7 +181,9 @@ class SelfPlay:
         told = {alarm["sign"] for alarm in self.state.alarms if alarm["model_version"] == version}
         for sign in sorted(found.keys() - told):
             self.state.alarms.append({"sign": sign, "model_version": version, "message": found[sign]})
-            log.warning("The policy may be gaming the PRM. %s", found[sign])
+            log.warning(
+                "The policy may be gaming %s. %s", "the PRM" if version else "its reward", found[sign]
+            )
         if found and action == "stop":
             self._save()
             raise PRMError(

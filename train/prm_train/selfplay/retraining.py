@@ -70,8 +70,8 @@ def dispute(group: Sequence[Rewarded]) -> float:
 
 
 def compare(traces: Sequence[Trace], old: StepScorer, new: StepScorer) -> Comparison | None:
-    """By how they rank steps; or, if all steps have one label, by their squared error."""
-    items = list(map(Item.of, traces))
+    """By how they rank steps and ends; or, if all steps have one label, by their squared error."""
+    items = [Item.of(trace, finished=True) for trace in traces]
     rows: list[tuple[float, float, float]] = []
     for trace, a, b in zip(traces, old.score(items), new.score(items), strict=True):
         if isinstance(a, Scored):
@@ -79,6 +79,8 @@ def compare(traces: Sequence[Trace], old: StepScorer, new: StepScorer) -> Compar
                 return None
             steps = zip(trace.labels, a.scores, b.scores, strict=True)
             rows += [(label, x, y) for label, x, y in steps if label is not None]
+            if trace.correct is not None and a.end is not None and b.end is not None:
+                rows.append((trace.correct, a.end, b.end))
     if not rows:
         return None
     right, *both = np.array(rows, dtype=float).T
