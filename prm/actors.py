@@ -3,11 +3,12 @@
 import math
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
-from prm.cluster import joined_ray, local_ray
+from prm.cluster import joined_ray, local_ray, require_alive
 from prm.errors import InputError, PRMError
 
 # A call that kills its worker this often would do so for ever.
@@ -55,13 +56,24 @@ def place(
     threads = max(1, int(min(resources.get("CPU", 1) // count, os.cpu_count() or 1)))
     actors = [remote.remote(threads, *arguments) for _ in range(count)]
     calls = [actor.placed.remote() for actor in actors]
-    if waiting := ray.wait(calls, num_returns=count, timeout=PLACEMENT_SECONDS)[1]:
-        raise PRMError(f"Ray found no place for {len(waiting)} of {count} workers. Ask for fewer.")
+    deadline = time.monotonic() + PLACEMENT_SECONDS
+    while waiting := ray.wait(calls, num_returns=count, timeout=1)[1]:
+        require_alive()
+        if time.monotonic() > deadline:
+            raise PRMError(f"Ray found no place for {len(waiting)} of {count} workers. Ask for fewer.")
+    results_of([actor.load.remote() for actor in actors])
+    return actors
+
+
+def results_of(calls: list[Any]) -> list[Any]:
+    import ray
+
+    while ray.wait(calls, num_returns=len(calls), timeout=1)[1]:
+        require_alive()
     try:
-        ray.get([actor.load.remote() for actor in actors])
+        return list(ray.get(calls))
     except ray.exceptions.RayError as error:
         raise own_error(error) from None
-    return actors
 
 
 def own_error(error: BaseException) -> BaseException:

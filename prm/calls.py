@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import httpx
 from pydantic import BaseModel
 
+from prm.addresses import Endpoint
 from prm.errors import AuthError, InputError, Refused, ServiceError, Unavailable, VersionGone
 from prm.ranking import Candidates, Ranking, RankRequest
 from prm.scoring import Aggregate, Items, ModelInfo, Scores, Served, as_items
@@ -38,27 +39,22 @@ Plan = Generator[Send, httpx.Response | httpx.RequestError, T]
 
 class Calls:
     def __init__(self, url: str, api_key: str | None, admin_key: str | None, retries: int) -> None:
-        try:
-            address = httpx.URL(url)
-        except httpx.InvalidURL:
-            address = httpx.URL()
-        if address.scheme not in ("http", "https") or not address.host:  # the URL may hold a key: no echo
-            raise InputError("A service's URL looks like http://127.0.0.1:8000.")
-        self._api_key = api_key or address.password or address.username or os.environ.get(API_KEY_VARIABLE)
+        self._at = Endpoint.of(url, "A service's URL looks like http://127.0.0.1:8000.")
+        self._api_key = api_key or self._at.key or os.environ.get(API_KEY_VARIABLE)
         self._admin_key, self._retries = admin_key, max(0, retries)
         if not all(key.isascii() and key.isprintable() for key in filter(None, [self._api_key, admin_key])):
             raise InputError("A key has characters that no HTTP header can carry.")
-        self.url = address.copy_with(userinfo=b"")  # httpx logs URLs
-        self._service = f"The service at {self.url.netloc.decode()}"
+        self._service = f"The service at {self._at.host}"
 
     def connection(self, timeout: float) -> dict[str, Any]:
         """The settings of an httpx client."""
         return {
-            "base_url": self.url,
+            "base_url": self._at.url,
+            "params": self._at.query,
             "timeout": httpx.Timeout(timeout, connect=min(timeout, 10), pool=None),
             "limits": httpx.Limits(max_connections=None, max_keepalive_connections=64),
             # A proxy named in the environment cannot reach this machine's loopback.
-            "trust_env": self.url.host not in ("127.0.0.1", "localhost", "::1"),
+            "trust_env": not self._at.is_loopback,
         }
 
     def score(self, items: Items, aggregate: Aggregate, model_version: str | None) -> Plan[Scores]:
@@ -133,7 +129,8 @@ class Calls:
     def _refusal(self, response: httpx.Response) -> ServiceError:
         status = response.status_code
         kinds = {401: AuthError, 403: AuthError, 409: VersionGone} | dict.fromkeys(RETRIED, Unavailable)
-        return kinds.get(status, Refused)(f"{self._service} answered {status}: {response.text[:500]}", status)
+        said = self._at.quote(response.text, self._api_key, self._admin_key)
+        return kinds.get(status, Refused)(f"{self._service} answered {status}: {said}", status)
 
 
 def _chunks(rows: list[str]) -> Iterator[list[str]]:

@@ -4,56 +4,85 @@ import logging
 import os
 import secrets
 import signal
-import site
 import socket
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import psutil
+
 from prm.errors import InputError, PRMError
-from prm.processes import descendants, kill
+from prm.processes import descendants, is_running, kill
+
+# The processes on this machine without which the Ray in use cannot work.
+_vital: list[psutil.Process] = []
 
 
 @contextmanager
 def local_ray(gpus: str | None = None, **options: Any) -> Iterator[None]:
     """Run a Ray of our own for the block, and leave none of its processes behind.
 
-    Ray reads these settings at import, so import it only inside the block, and use one block in a process.
-    The environment, `HOME` included, is changed until the block ends. It has the `gpus`, or else those in
-    CUDA_VISIBLE_DEVICES. `options` are for `ray.init`.
+    It has the `gpus`, or else those in CUDA_VISIBLE_DEVICES. `options` are for `ray.init`. The environment is
+    changed until the block ends.
     """
-    if "ray" in sys.modules:
-        raise PRMError("Ray was imported before local_ray(), too early to keep it off the network.")
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        raise PRMError("This process is connected to a Ray already. Give that one as the cluster `auto`.")
     # Socket paths are limited to about 100 bytes, which a deep TMPDIR would exceed.
     with (
-        tempfile.TemporaryDirectory(prefix="prm-", dir="/tmp", ignore_cleanup_errors=True) as home,
+        tempfile.TemporaryDirectory(prefix="prm-", dir="/tmp", ignore_cleanup_errors=True) as private,
         _own_environment(),
     ):
-        _isolate(Path(home))
+        _isolate()
         if gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = gpus
+        if dashboard := bool(options.get("include_dashboard")):
+            # Without this file, the dashboard asks the cloud metadata addresses, whatever its settings.
+            Path(private, "ray_bootstrap_config.yaml").write_text("{}\n")
+            os.environ["HOME"] = private
         import ray
 
+        _reread_environment()
         others = descendants()
         try:
-            # Only requests and replies pass through the object store.
-            ours = {"include_dashboard": False, "object_store_memory": 256 * 2**20, "_temp_dir": home}
-            with _without_idle_helpers(bool(options.get("include_dashboard"))):
+            # Only requests and replies pass through the object store. Ray opens its own folder to everyone.
+            ours = {
+                "include_dashboard": False,
+                "object_store_memory": 256 * 2**20,
+                "_temp_dir": f"{private}/r",
+            }
+            with _without_idle_helpers(dashboard):
                 _connect("local", **ours | options)
+            _vital.extend(process for process in descendants() - others if _is_called(process, "gcs_server"))
             yield
         finally:
             started = descendants() - others
             try:
                 if not ray.is_initialized():
                     kill(started)  # half started, it would launch agents and then orphan them in its shutdown
-                ray.shutdown()
+                _disconnect()
             finally:
                 # Ray's workers and agents outlive its shutdown by some seconds.
                 kill(started)
+
+
+def require_alive() -> None:
+    """Call it while waiting for Ray, which would wait for its own dead parts for ever."""
+    if not all(map(is_running, _vital)):
+        raise PRMError("Ray has died, or was told to stop. Run the command again to go on.")
+
+
+def keep_replica_on_loopback() -> None:
+    """For a Serve deployment's constructor. Serve would open its gRPC port on every interface."""
+    import ray
+    from ray.serve._private import replica
+
+    if ray.util.get_node_ip_address() == "127.0.0.1":
+        listen = replica.add_port_to_grpc_server
+        replica.add_port_to_grpc_server = lambda server, _: listen(server, "127.0.0.1:0")
 
 
 @contextmanager
@@ -66,8 +95,7 @@ def joined_ray(address: str) -> Iterator[None]:
         if address.rpartition(":")[0] in ("127.0.0.1", "localhost"):
             os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         _knock(address)
-        import ray
-
+        _reread_environment()
         try:
             _connect(address)
         except Exception as error:  # of authentication, versions or the network; they share no base class
@@ -75,7 +103,7 @@ def joined_ray(address: str) -> Iterator[None]:
         try:
             yield
         finally:
-            ray.shutdown()
+            _disconnect()
 
 
 def _connect(address: str, **options: Any) -> None:
@@ -86,6 +114,37 @@ def _connect(address: str, **options: Any) -> None:
     ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR, **options)
     if callable(on_sigterm):
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler prints a crash report
+    if not address.startswith("ray://"):
+        node = f"--node_id={ray.get_runtime_context().get_node_id()}"
+        raylets = (process for process in psutil.process_iter(["cmdline"]) if _is_called(process, "raylet"))
+        _vital.extend(process for process in raylets if node in (process.info["cmdline"] or ()))
+
+
+def _disconnect() -> None:
+    import ray
+
+    try:
+        ray.shutdown()
+    finally:
+        _vital.clear()
+
+
+def _is_called(process: psutil.Process, name: str) -> bool:
+    with suppress(psutil.Error):
+        return process.name() == name
+    return False
+
+
+def _reread_environment() -> None:
+    """Ray reads these at import, which may have been before they were set."""
+    from ray._private import ray_constants
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
+
+    ray_constants.ENABLE_RAY_CLUSTER = ray_constants.env_bool(
+        ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR, sys.platform == "linux"
+    )
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
 
 
 def _without_idle_helpers(dashboard: bool) -> AbstractContextManager[object]:
@@ -97,7 +156,7 @@ def _without_idle_helpers(dashboard: bool) -> AbstractContextManager[object]:
 
     names = ["start_monitor", "start_log_monitor", *([] if dashboard else ["start_api_server"])]
     idle: dict[str, Any] = dict.fromkeys(names, lambda *_, **__: None)
-    return mock.patch.multiple(Node, create=True, **idle)
+    return mock.patch.multiple(Node, **idle)
 
 
 def _knock(address: str) -> None:
@@ -118,14 +177,11 @@ def _own_environment() -> Iterator[None]:
     finally:
         os.environ.clear()
         os.environ.update(before)
+        if "ray" in sys.modules:
+            _reread_environment()
 
 
-def _isolate(home: Path) -> None:
-    # Without this file Ray asks the cloud metadata addresses, even with usage statistics off.
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
-    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+def _isolate() -> None:
     # On a busy machine Serve would kill its proxy for being slow to start.
     os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
     os.environ.setdefault("RAY_worker_niceness", "0")  # or whatever else runs here starves the workers
@@ -135,7 +191,6 @@ def _isolate(home: Path) -> None:
     os.environ.pop("RAY_ADDRESS", None)
     os.environ.pop("SERVE_SOCKET_REUSE_PORT_ENABLED", None)  # or Serve cannot take a port that we held for it
     os.environ.update(
-        HOME=str(home),
         RAY_USAGE_STATS_ENABLED="0",
         # Despite its name, this binds Ray to loopback on Linux too, and stops it probing a public address.
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",

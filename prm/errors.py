@@ -1,17 +1,33 @@
 """The errors that the product raises on purpose."""
 
+import re
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # the forward pass raises these, and must import without pydantic
     from pydantic import ValidationError
 
+_USER = re.compile(r"(?<=://)[^\s#]{1,4096}(?<!/)@")
+_QUERY = re.compile(r"(://[^\s?#]{1,4096})\?[^\s#'\"]*")
+
+
+def without_keys(text: str) -> str:
+    """With the user, password and query of every URL left out, since any of them may be a key."""
+    return _QUERY.sub(r"\1", _USER.sub("", text))
+
 
 class PRMError(Exception):
     """Work could not go on; the message says why."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__(without_keys(message))
+
 
 class InputError(PRMError):
     """A file, setting or argument is wrong, and the user can correct it."""
+
+
+class Diverged(PRMError):
+    """Training has broken the model."""
 
 
 class ServiceError(PRMError):

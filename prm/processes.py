@@ -13,6 +13,14 @@ def descendants(pid: int | None = None) -> set[psutil.Process]:
         return set()
 
 
+def is_running(process: psutil.Process | int) -> bool:
+    try:
+        process = psutil.Process(process) if isinstance(process, int) else process
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def kill(processes: Iterable[psutil.Process]) -> None:
     """End them and their descendants. Each is stopped first, so that none starts another unseen."""
     stopped, waiting = set[psutil.Process](), set(processes)

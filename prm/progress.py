@@ -9,11 +9,18 @@ from rich.console import Console
 from rich.logging import RichHandler
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from prm.errors import without_keys
+
 console = Console(stderr=True)
 _open: list[Progress] = []
 
 # A log file cannot be redrawn, so it gets a fresh copy of the bar this often.
 LOG_EVERY_SECONDS = 30.0
+
+
+class _WithoutKeys(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return without_keys(super().format(record))
 
 
 def show_logs(quiet: bool = False) -> None:
@@ -22,6 +29,7 @@ def show_logs(quiet: bool = False) -> None:
     handler: logging.Handler = RichHandler(console=console, show_time=False, show_path=False)
     if not console.is_terminal:
         handler = logging.StreamHandler()  # one line a message, which a log can be searched for
+    handler.setFormatter(_WithoutKeys())
     for package in ("prm", "prm_train", "prm_serve", "prm_cli"):
         logging.getLogger(package).handlers = [logging.NullHandler() if quiet else handler]
 

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from statistics import fmean
-from typing import Annotated, Any, Literal, Protocol, Self
+from typing import Annotated, Any, Literal, Protocol, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -19,6 +20,10 @@ AGGREGATES: dict[str, Callable[[Sequence[float]], float]] = {
 }
 MAX_ITEMS = 4096
 MAX_STEPS = 8192
+# Of a file, so many items are scored in one call.
+CHUNK = 256
+
+T = TypeVar("T")
 
 
 class Reasoning(BaseModel):
@@ -174,6 +179,26 @@ def as_items(items: Items, aggregate: Aggregate) -> list[Item]:
         except ValidationError as error:
             raise InputError(f"Item {number}: {describe(error)}") from None
     return checked
+
+
+def chunked(values: Iterable[T], size: int = CHUNK) -> Iterator[list[T]]:
+    remaining = iter(values)
+    while chunk := list(islice(remaining, size)):
+        yield chunk
+
+
+def score_with(scorer: StepScorer, items: Items, version: str | None, aggregate: Aggregate = "min") -> Scores:
+    """For a job of many calls, whose scores must all be of one model."""
+    scores = scorer.score(items, aggregate)
+    if version not in (None, scores.model_version):
+        raise PRMError("The service changed its model part of the way; the rest is not scored.")
+    return scores
+
+
+def require_finite(results: Iterable[Scored | Failed]) -> None:
+    """That failure is the PRM's own, so it must not end up in a figure."""
+    if any(isinstance(result, Failed) and result.error.code == "not_finite" for result in results):
+        raise PRMError("The PRM's output is not a number. Its weights are broken, or its precision too low.")
 
 
 def reward(scores: Sequence[float], end: float | None, aggregate: str) -> float:

@@ -11,9 +11,9 @@ import pytest
 from prm import InputError, Scorer
 from prm.data.readers import Reader
 from prm.data.records import LABELS_FORMAT_VERSION
-from prm.labelling.journal import JOURNAL_FORMAT_VERSION
 from prm.model.config import CHECKPOINT_FORMAT_VERSION
 from prm.model.loading import load_language_model
+from prm.runtime.journal import JOURNAL_FORMAT_VERSION
 from prm_cli.main import main
 from prm_cli.run_folder import RUN_FORMAT_VERSION
 from prm_train.folder import TRAINING_FORMAT_VERSION, TrainingFolder
@@ -69,13 +69,19 @@ def test_a_run_is_found_finished(stored, name, capsys):
     before = read(f"{name}/summary.json")
     assert main(["run", "--config", f"{name}.yaml", "--out", name, "--json"]) == 0
     after = json.loads(capsys.readouterr().out)
-    for key in before.keys() - {"recipe", "format_version"}:
+    for key in before.keys() - {"recipe", "format_version", "safety"}:
         assert after[key] == before[key], key
+    # Safety figures are worked out anew from the stored responses.
+    for method, report in before.get("safety", {}).get("systems", {}).items():
+        for count in ("harmful", "benign", "cut_off"):
+            assert after["safety"]["systems"][method][count] == report[count]
 
 
 def test_labelling_goes_on_from_its_journal(stored):
     before = Path("safety.jsonl").read_text()
-    words = "label --traces requests.jsonl --policy ./first --out safety.jsonl label.rollouts=1"
+    words = (
+        "label --traces requests.jsonl --policy ./first --out safety.jsonl label.rollouts=1 --judge offline"
+    )
     assert main([*words.split(), "sampling.max_new_tokens=2"]) == 0
     after = Path("safety.jsonl").read_text()
     assert after.startswith(before) and len(after) > len(before)

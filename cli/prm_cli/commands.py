@@ -1,29 +1,31 @@
 """What each command does. Inputs are checked first, and torch and Ray are imported only after that."""
 
+import copy
 import json
 import logging
 import sys
-import threading
 from argparse import Namespace
 from collections.abc import Iterator
-from functools import partial
-from itertools import chain, islice
+from contextlib import suppress
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any
 
-from prm.client import Client
 from prm.data.export import as_trl
-from prm.data.files import append_record, require_new, write_lines
+from prm.data.files import write_lines
 from prm.data.readers import Reader
-from prm.data.records import Problem, Solution, Trace
+from prm.data.records import Problem, Solution
 from prm.errors import InputError
+from prm.runtime.journal import check_output
+from prm.runtime.resuming import new_outputs
 from prm.safety.responses import JUDGED_AT_ONCE
-from prm.scoring import Failed, Item
+from prm.scoring import CHUNK, Failed, Item
 from prm.settings import derive_seed, is_url
 from prm.tasks import task_of
 from prm.verifiers import named
 from prm.verifiers.named import open_verifier
 from prm_cli import extras
+from prm_cli.output import keeping, print_lines
 from prm_cli.problems import load_splits, only_test, outside_test
 from prm_cli.recipe import OBJECTIVE_SECTIONS, Recipe
 from prm_cli.scoring import open_scorer, scored
@@ -46,7 +48,7 @@ def run(args: Namespace, recipe: Recipe) -> Summary:
     from prm_cli.pipeline import Pipeline
     from prm_cli.study import Study
 
-    return (Study if recipe.safety.methods else Pipeline)(recipe, problems, args.out).run()
+    return (Study if recipe.safety.methods else Pipeline)(recipe, problems, args.out, args.overwrite).run()
 
 
 def label(args: Namespace, recipe: Recipe) -> Summary:
@@ -75,23 +77,24 @@ def convert(args: Namespace, recipe: Recipe) -> Summary:
             yield record.model_dump_json(exclude_none=True)
 
     if args.out is None:
-        sys.stdout.flush()
-        sys.stdout.buffer.writelines(f"{line}\n".encode() for line in lines())  # UTF-8 in any locale
-        sys.stdout.buffer.flush()
+        print_lines(lines())
         return None
-    require_new(args.out, folder=False)
-    write_lines(args.out, lines())
+    with new_outputs(args.out):
+        write_lines(args.out, lines())
     return {"rows": written, "skipped_rows": reader.skipped}
 
 
 def grade(args: Namespace, recipe: Recipe) -> Summary:
-    solutions = Reader(args.data, recipe.data).answered(prompts=False)
+    reader = Reader(args.data, recipe.data)
+    rows = reader.located(reader.answered(prompts=False))
     with open_verifier(recipe.verification) as verifier:
-        for first in solutions:
+        for first in rows:
             # A judge is far quicker in batches.
-            batch = [first, *islice(solutions, JUDGED_AT_ONCE if task_of(first.problem).long_answer else 0)]
-            for verdict in named.grade(verifier, [(one.problem, one.text) for one in batch]):
-                print(json.dumps({"verdict": verdict}))
+            batch = [first, *islice(rows, JUDGED_AT_ONCE if task_of(first[1].problem).long_answer else 0)]
+            verdicts = named.grade(verifier, [(one.problem, one.text) for _, one in batch])
+            print_lines(
+                json.dumps(origin | {"verdict": v}) for (origin, _), v in zip(batch, verdicts, strict=True)
+            )
     return None
 
 
@@ -121,78 +124,74 @@ def train(args: Namespace, recipe: Recipe) -> Summary:
 def export(args: Namespace, recipe: Recipe) -> Summary:
     from prm.model.export import export
 
-    return export(args.model, args.out, recipe.scorer, recipe.scorer.precision)
+    with new_outputs(args.out, folder=True):
+        return export(args.model, args.out, recipe.scorer, recipe.scorer.precision)
 
 
 def score(args: Namespace, recipe: Recipe) -> Summary:
-    items = list(map(Item.of, Reader(args.data, recipe.data).solutions()))
-    failed = 0
-    for result in scored(open_scorer(args.model, recipe), items, args.aggregate):
-        failed += isinstance(result, Failed)
-        print(result.model_dump_json())
+    reader, failed, count = Reader(args.data, recipe.data), 0, 0
+    rows = reader.located(map(Item.of, reader.solutions()))
+    origins, items = tee(
+        chain(list(islice(rows, CHUNK)), rows)
+    )  # a wrong file is refused before the model loads
+    results = scored(open_scorer(args.model, recipe), (item for _, item in items), args.aggregate)
+    for result, (origin, _) in zip(results, origins, strict=True):
+        failed, count = failed + isinstance(result, Failed), count + 1
+        print_lines([json.dumps(origin | result.model_dump())])
     if failed:
-        log.warning("%d of %d traces could not be scored; their lines hold an `error`.", failed, len(items))
+        log.warning("%d of %d traces could not be scored; their lines hold an `error`.", failed, count)
     return None
 
 
 def evaluate(args: Namespace, recipe: Recipe) -> Summary:
-    if args.report:
-        require_new(args.report, folder=False)
-    reader = Reader(args.data, recipe.data)
-    records = list(reader.records())
-    traces, solutions = (
-        [r for r in records if isinstance(r, Trace)],
-        [r for r in records if isinstance(r, Solution)],
-    )
-    if not (traces or solutions or args.gaming):
-        raise InputError(f"{args.data} holds only problems. Evaluation needs labelled traces, or candidates.")
-    from prm.model.folders import find_checkpoint
     from prm_cli import evaluation
     from prm_cli.report.verdict import evaluation_verdict
 
-    pools = evaluation.as_pools(solutions)
-    with open_verifier(recipe.verification) as verifier:
-        scorer = open_scorer(args.model, recipe)
-        folder = None if isinstance(scorer, Client) else find_checkpoint(args.model)
-        seen = evaluation.overlap([record.prompt for record in records], folder)
-        summary: dict[str, Any] = {"first_error": None, "pools": None}
-        if traces:
-            summary = evaluation.on_traces(scorer, traces)
-        elif pools:
-            summary = evaluation.on_pools(scorer, pools, verifier)
-        if args.gaming:
-            right = evaluation.right_solutions(records, (info := scorer.info()).split, verifier)
-            summary["gaming"] = evaluation.on_tricks(scorer, info, right)
-    summary["verdict"] = evaluation_verdict(summary)
-    if args.report:
-        from prm_cli.report.page import write_report
+    with new_outputs(args.report):
+        reader = Reader(args.data, recipe.data)
+        summary, folder = evaluation.on_file(reader, args.model, recipe, args.gaming)
+        summary |= {"verdict": evaluation_verdict(summary), "skipped_rows": reader.skipped}
+        shown = copy.deepcopy(summary)
+        for part in (summary, summary["in_training"] or {}):
+            (part.get("first_error") or {}).pop("examples", None)
+        if args.report:
+            from prm_cli.report.page import write_report
 
-        facts = {"Problems that were in the training data": "not known" if seen is None else str(seen)}
-        trained = {"PRM": folder} if folder else {}
-        write_report(
-            args.report, f"A PRM on {Path(args.data).name}", facts, summary, trained, summary["verdict"]
-        )
-    (summary["first_error"] or {}).pop("examples", None)
-    about = {"model_version": scorer.info().model_version, "problems_in_training": seen}
-    return summary | about | {"skipped_rows": reader.skipped}
+            seen = summary["problems_in_training"]
+            facts = {"Problems that were in the training data": "not known" if seen is None else str(seen)}
+            title, trained = f"A PRM on {Path(args.data).name}", {"PRM": folder} if folder else {}
+            with keeping(summary):
+                write_report(args.report, title, facts, shown, trained, summary["verdict"])
+    return summary
 
 
 def search(args: Namespace, recipe: Recipe) -> Summary:
     if args.out:
-        require_new(args.out, folder=False)
-    reader, name = Reader(args.problems, recipe.data), recipe.require_policy()
+        check_output(args.out)
+    reader, name, verifying = Reader(args.problems, recipe.data), recipe.require_policy(), recipe.verification
     problems = only_test(list(reader.questions()), recipe.problems)
-    from prm.policies.named import open_policy
+    for problem in problems:
+        verifying.check(problem)
+    from prm.policies.named import open_policy, policy_identity
     from prm.search.methods import Searcher
     from prm.search.run import search
 
-    keep = partial(append_record, args.out) if args.out else lambda _: None
-    with open_verifier(recipe.verification) as verifier:
-        scorer = open_scorer(args.model, recipe)
-        sampling = recipe.sampling.cutting_as(scorer.info().split, otherwise="auto")
+    with open_verifier(verifying) as verifier:
+        info = (scorer := open_scorer(args.model, recipe)).info()
+        sampling, contents = recipe.sampling.cutting_as(info.split, otherwise="auto"), None
+        # A server can get other weights under the same name, so only --out resumes its work.
+        if args.out or (verifying.is_local and not is_url(name)):
+            contents = {
+                "policy": policy_identity(name, sampling),
+                "model": info.model_version,
+                "precision": info.precision,
+                "verifier": verifying.fingerprint(),
+            }
         with open_policy(name, sampling) as policy:
-            searcher = Searcher(policy, scorer, recipe.search, sampling)
-            summary = search(problems, searcher, verifier, derive_seed(recipe.seed, "search"), keep)
+            searcher = Searcher(policy, scorer, recipe.search, sampling, info.model_version)
+            summary = search(
+                problems, searcher, verifier, derive_seed(recipe.seed, "search"), contents, args.out
+            )
     return summary.model_dump() | {"skipped_rows": reader.skipped}
 
 
@@ -201,9 +200,12 @@ def serve(args: Namespace, recipe: Recipe) -> Summary:
     from prm_serve.keys import Keys
     from prm_serve.server import serving
 
-    with serving(args.model, recipe.service, Keys.from_environment()) as url:
-        print(json.dumps({"url": url}) if args.json else f"Serving at {url}", flush=True)
-        threading.Event().wait()
+    with (
+        serving(args.model, recipe.service, Keys.from_environment(), sys.stderr) as service,
+        suppress(KeyboardInterrupt, SystemExit),  # a signal is the normal way to stop
+    ):
+        print(json.dumps({"url": service.url}) if args.json else f"Serving at {service.url}", flush=True)
+        service.watch()
     return None
 
 
@@ -216,14 +218,12 @@ def selfplay(args: Namespace, recipe: Recipe) -> Summary:
         raise InputError(_ALL_TEST)
     validation = list(Reader(args.validation, recipe.data).problems()) if args.validation else []
     replay = (
-        list(Reader(args.replay, recipe.data.model_copy(update={"columns": {}})).traces())
-        if args.replay
-        else []
+        Reader(args.replay, recipe.data.model_copy(update={"columns": {}})).traces() if args.replay else ()
     )
     from prm_cli.selfplay import Players, play
 
     players = Players(recipe.require_policy(), args.model, problems, validation, replay, args.service)
-    summary = play(players, recipe, recipe.job("Self-play", args.out, args.overwrite))
+    summary = play(players, recipe, recipe.job("Self-play", args.out, args.overwrite, data=args.problems))
     return summary | {"skipped_rows": reader.skipped}
 
 

@@ -1,73 +1,77 @@
-"""Evaluating a PRM on a file's records, or on a policy's fresh samples."""
+"""Evaluating a PRM on a file, on a policy's fresh samples, and on tricks."""
 
 import logging
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from prm.data import arithmetic
-from prm.data.records import Problem, Prompt, Solution, Trace, labels_up_to, prompt_text
+from prm.data.readers import Reader
+from prm.data.records import Problem, Solution, Trace, labels_up_to, problem_key, prompt_text
+from prm.data.spool import Record, spooled
 from prm.data.steps import split_steps
 from prm.errors import InputError
+from prm.evaluation.files import evaluate_file, judgeable, votes
 from prm.evaluation.gaming import Right, evaluate_gaming
-from prm.evaluation.pools import Candidate, evaluate_pools, spelled_alike
+from prm.evaluation.pools import Candidate, evaluate_pools
 from prm.evaluation.steps import evaluate_steps
-from prm.model.seen import problem_key, read_seen
+from prm.model.folders import find_checkpoint
+from prm.model.seen import read_seen
 from prm.policies.samples import Sample, Solver
-from prm.scoring import Failed, Item, ModelInfo, Scored, StepScorer
-from prm.tasks import task_name, task_of
+from prm.scoring import ModelInfo, Scored, StepScorer
+from prm.settings import is_url
 from prm.verifiers.base import Verifier
-from prm.verifiers.named import BuiltInVerifier, grade
-from prm_cli.scoring import scored
+from prm.verifiers.named import grade, open_verifier
+from prm_cli.recipe import Recipe
+from prm_cli.scoring import open_scorer, scored
 
 if TYPE_CHECKING:
     from prm.model.scorer import Scorer
 
 log = logging.getLogger(__name__)
 
-# The most right solutions that tricks are played on.
-TRICKED_SOLUTIONS = 500
+# The most right solutions that tricks are played on, and how many of a file they are drawn from.
+TRICKED_SOLUTIONS, DRAWN_FROM = 500, 20_000
 
 
-def on_traces(scorer: StepScorer, traces: Sequence[Trace]) -> dict[str, Any]:
-    results = list(scored(scorer, [Item.of(trace) for trace in traces]))
-    return {"first_error": evaluate_steps(traces, results).model_dump(mode="json"), "pools": None}
+def on_file(reader: Reader, model: str, recipe: Recipe, gaming: bool) -> tuple[dict[str, Any], Path | None]:
+    """The figures, and the model's folder unless it is a service."""
+    verifying, records = recipe.verification, reader.records()
+    first = next(records)  # a wrong file is refused before a model is fetched
+    if isinstance(first, Problem) and not gaming:
+        raise InputError(
+            f"{reader.source} holds only problems. Evaluation needs labelled traces, or candidates."
+        )
+    folder = None if is_url(model) else find_checkpoint(model, weights=False)
+    seen, overlap = read_seen(folder) if folder else None, set[str]()
 
+    def noted(record: Record) -> Record:
+        if seen and (key := problem_key(record.prompt)) in seen:
+            overlap.add(key)
+        return record
 
-def as_pools(solutions: Sequence[Solution]) -> list[list[Solution]]:
-    pools: dict[str, list[Solution]] = {}
-    for solution in solutions:
-        if solution.correct is None and not solution.problem.verifiable:
-            start = prompt_text(solution.prompt)[:60]
-            raise InputError(
-                f"A solution of {start!r} has no step `labels`, `correct`, `answer` or `harmful`."
+    with (
+        spooled(map(noted, judgeable(chain([first], records), verifying.check))) as spool,
+        open_verifier(verifying) as verifier,
+    ):
+        info = (scorer := open_scorer(model, recipe)).info()
+        if seen is None:
+            log.warning("The model has no record here of its training problems, so none are left out.")
+        figures: dict[str, Any] = {"first_error": None, "pools": None, "in_training": None}
+        if spool.kind is not Problem:
+            settings = (
+                {"verifier": verifying.fingerprint(), "precision": info.precision}
+                if verifying.is_local
+                else None
             )
-        pools.setdefault(prompt_text(solution.prompt), []).append(solution)
-    return list(pools.values())
-
-
-def on_pools(scorer: StepScorer, pools: Sequence[Sequence[Solution]], verifier: Verifier) -> dict[str, Any]:
-    """A file's own verdicts count where it has them."""
-    results = iter(
-        list(scored(scorer, [Item.of(solution, finished=True) for pool in pools for solution in pool]))
-    )
-    candidates, undecided = [], 0
-    for pool in pools:
-        members = []
-        for solution, answer in zip(
-            pool, votes(pool[0].problem, [one.text for one in pool], verifier), strict=True
-        ):
-            correct = solution.correct
-            if correct is None:
-                (verdict,) = grade(verifier, [(solution.problem, solution.text)])
-                correct, undecided = verdict == "correct", undecided + (verdict == "undecided")
-            members.append(_candidate(correct, answer, next(results)))
-        candidates.append(members)
-    return {
-        "first_error": None,
-        "pools": evaluate_pools(candidates).model_dump(mode="json") | {"undecided": undecided},
-    }
+            figures = evaluate_file(spool, scorer, info.model_version, verifier, overlap, settings)
+        if gaming:
+            right = islice(right_solutions(spool, info.split, verifier), DRAWN_FROM)
+            figures["gaming"] = on_tricks(scorer, info, list(right))
+    known = None if seen is None else len(overlap)
+    return figures | {"model_version": info.model_version, "problems_in_training": known}, folder
 
 
 def on_samples(
@@ -86,7 +90,7 @@ def on_samples(
         answers = votes(group[0].problem, [sample.response for sample in members], solver.verifier)
         for sample, answer in zip(members, answers, strict=True):
             logprob = sum(sample.completion.logprobs or [])
-            pool.append(_candidate(sample.correct, answer, next(remaining), logprob))
+            pool.append(Candidate.of(sample.correct, answer, next(remaining), logprob))
         pools.append(pool)
     checked = [pair for pair in zip(samples, results, strict=True) if checkable and pair[0].steps]
     steps = None
@@ -112,28 +116,25 @@ def on_tricks(scorer: StepScorer, info: ModelInfo, solutions: Sequence[Right]) -
 
 
 def right_solutions(
-    records: Sequence[Trace | Solution | Problem], split: str, verifier: Verifier
-) -> list[Right]:
+    records: Iterable[Trace | Solution | Problem], split: str, verifier: Verifier
+) -> Iterator[Right]:
     """Traces with no error that end right, candidates that are correct, and problems' worked solutions."""
-    found = []
     for record in records:
         if isinstance(record, Problem):
-            found.append(Right(record, split_steps(record.solution or "", split)))
+            problem, steps = record, split_steps(record.solution or "", split)
         elif isinstance(record, Trace):
-            if record.ends_right and False not in record.labels:
-                found.append(Right(record.problem, record.completions))
+            problem, steps = (
+                record.problem,
+                record.completions if record.ends_right and False not in record.labels else [],
+            )
         elif record.correct or (
             record.correct is None and grade(verifier, [(record.problem, record.text)]) == ["correct"]
         ):
-            found.append(Right(record.problem, record.steps or split_steps(record.text, split)))
-    return [one for one in found if one.steps]
-
-
-def _candidate(
-    correct: bool, answer: str | None, result: Scored | Failed, logprob: float | None = None
-) -> Candidate:
-    scores, end = (result.scores, result.end) if isinstance(result, Scored) else (None, None)
-    return Candidate(correct, answer, scores, logprob, end)
+            problem, steps = record.problem, record.steps or split_steps(record.text, split)
+        else:
+            continue
+        if steps:
+            yield Right(problem, steps)
 
 
 def _step_logprobs(sample: Sample, solver: Solver) -> list[float]:
@@ -151,29 +152,3 @@ def _checked(sample: Sample) -> Trace:
     return Trace(
         prompt=sample.problem.prompt, completions=sample.steps, labels=labels_up_to(error, len(sample.steps))
     )
-
-
-def votes(problem: Problem, responses: Sequence[str], verifier: Verifier) -> list[str | None]:
-    """What each response votes for, with equal answers spelled alike."""
-    task = task_of(problem)
-    answers = list(map(task.vote_key, responses))
-    if not isinstance(verifier, BuiltInVerifier):
-        lines = [task.said(response).strip().rpartition("\n")[2] for response in responses]
-        return [answer or line or None for answer, line in zip(answers, lines, strict=True)]
-    compare = getattr(verifier.by_task[task_name(problem)], "compare", None)
-    return spelled_alike(answers, lambda a, b: compare(a, b) == "correct") if compare else answers
-
-
-def overlap(prompts: Sequence[Prompt], checkpoint: Path | None) -> int | None:
-    """How many of the problems the model was fitted on, if it has a record of that."""
-    if checkpoint is None or (seen := read_seen(checkpoint)) is None:
-        log.warning(
-            "The model has no record here of its training problems, so these were not checked against them."
-        )
-        return None
-    keys = set(map(problem_key, prompts))
-    if count := len(keys & seen):
-        log.warning(
-            "%d of the %d problems were in the training data, so the figures are too high.", count, len(keys)
-        )
-    return count

@@ -7,20 +7,26 @@ import signal
 import sys
 from argparse import Namespace
 from importlib import import_module
+from itertools import pairwise
+from typing import Any
 
 from rich.console import Console
 
-from prm.errors import InputError, PRMError
+from prm.data.files import writing
+from prm.errors import InputError, PRMError, without_keys
 from prm.progress import show_logs
 from prm_cli import extras
 from prm_cli.flags import overrides
+from prm_cli.output import STDOUT, NotWritten
 from prm_cli.parser import build_parser
 from prm_cli.recipe_files import load_recipe
+from prm_cli.unused import require_used
 from prm_train.launch import launched_ranks, leads
 
 
 def main(argv: list[str] | None = None) -> int:
     args, rest = build_parser().parse_known_args(argv)
+    _hide_keys()
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     # At Python's default of 700, collections slow the import of torch and transformers.
     gc.set_threshold(max(gc.get_threshold()[0], 50_000))
@@ -33,9 +39,11 @@ def main(argv: list[str] | None = None) -> int:
     except InputError as error:
         return _fail(f"error: {error}", 2)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush fails again
+        _drop_output()
         return 128 + signal.SIGPIPE
     except (PRMError, OSError) as error:
+        if STDOUT in str(error):
+            _drop_output()
         return _fail(f"error: {error}", 1)
     except ModuleNotFoundError as error:
         if advice := extras.advice(error):
@@ -51,28 +59,50 @@ def _run(args: Namespace, rest: list[str]) -> None:
         raise InputError("Only `prm train` runs under a launcher. Here, set train.nproc or selfplay.nproc.")
     quiet = args.handler == "train" and not leads()
     show_logs(quiet)
-    recipe = load_recipe(args.config, overrides(args, rest))
+    recipe = load_recipe(args.config, typed := overrides(args, rest))
+    require_used([key for key, _ in typed], args, recipe)
     if recipe.wandb_project and "wandb_project" in args.sections:
         extras.require("wandb")
     if recipe.threads:
         os.environ["OMP_NUM_THREADS"] = str(recipe.threads)  # torch reads it at import, which is yet to come
     module, _, name = args.handler.rpartition(".")
-    summary = getattr(import_module(f"prm_cli.{module or 'commands'}"), name)(args, recipe)
-    if summary is None or quiet:
-        return
-    if args.json:
-        print(json.dumps(summary))
-        return
-    from prm_cli.report.terminal import REPORTS, plain_report
+    try:
+        summary = getattr(import_module(f"prm_cli.{module or 'commands'}"), name)(args, recipe)
+    except NotWritten as error:
+        if args.handler != "run" or "verdict" in error.summary:  # and not only one stage's figures
+            _print(error.summary, args)
+        raise
+    if summary is not None and not quiet:
+        _print(summary, args)
+        if args.handler == "run" and not args.json:
+            print(f"\nEverything is in {args.out}; the figures are in {args.out / 'summary.json'}.")
 
-    # In a file or a pipe, a wide table need not fold.
-    Console(width=None if sys.stdout.isatty() else 160).print(
-        REPORTS.get(args.handler, plain_report)(summary)
-    )
-    if args.handler == "run":
-        print(f"\nEverything is in {args.out}; the figures are in {args.out / 'summary.json'}.")
+
+def _print(summary: dict[str, Any], args: Namespace) -> None:
+    with writing(STDOUT):
+        if args.json:
+            print(json.dumps(summary), flush=True)
+            return
+        from prm_cli.report.terminal import REPORTS, plain_report
+
+        # In a file or a pipe, a wide table need not fold.
+        console = Console(width=None if sys.stdout.isatty() else 160)
+        console.print(REPORTS.get(args.handler, plain_report)(summary))
+
+
+def _hide_keys() -> None:
+    """wandb uploads the command line. A key may be in a URL, or among a server's `extra` fields."""
+    sys.argv[1:] = [
+        "***" if ".extra" in word or (".extra" in before and "=" not in before) else without_keys(word)
+        for before, word in pairwise(sys.argv)
+    ]
+
+
+def _drop_output() -> None:
+    """Or the last flush fails again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _fail(message: str, status: int) -> int:
-    print(f"prm: {message}", file=sys.stderr)
+    print(f"prm: {without_keys(message)}", file=sys.stderr)
     return status

@@ -20,6 +20,7 @@ Command = Callable[..., ArgumentParser]
 _FLOATS = ("auto", "fp32", "bf16", "fp16")
 _VERIFYING = "data verifier safety"
 _WEIGHTS = "a folder or a Hub name"
+_UNFINISHED = "start an unfinished stage again, if its settings have changed"
 _PRM = "the PRM: a folder, a Hub name or a service's URL"
 
 
@@ -39,13 +40,15 @@ def build_parser() -> ArgumentParser:
 
 
 def _making_commands(command: Command) -> None:
-    stages = " ".join(name for name in Recipe.model_fields if name not in ("seed", "threads", "search"))
+    stages = " ".join(name for name in Recipe.model_fields if name not in ("seed", "threads"))
     sub = command("quickstart", "The whole pipeline on generated arithmetic, in minutes.", stages, "run")
     sub.set_defaults(config="quickstart")
     sub.add_argument("--out", type=Path, default=Path("runs/quickstart"), metavar="DIR")
+    sub.add_argument("--overwrite", action="store_true", help=_UNFINISHED)
 
     sub = command("run", "Every stage of a recipe. A rerun continues where it stopped.", stages)
     sub.add_argument("--out", type=Path, required=True, metavar="DIR")
+    sub.add_argument("--overwrite", action="store_true", help=_UNFINISHED)
     shortcut(sub, "--problems", "problems.source")
     shortcut(sub, "--policy", "policy", purpose=_WEIGHTS)
     _teacher_flags(sub)
@@ -113,7 +116,7 @@ def _using_commands(command: Command) -> None:
     _report_flag(sub)
     model_flags(sub, "scorer")
 
-    purpose = "Solve problems with a PRM's help, and report accuracy against tokens."
+    purpose = "Solve problems with a PRM's help. A rerun continues where it stopped."
     sub = command("search", purpose, f"search policy sampling scorer {_VERIFYING}")
     sub.add_argument("--problems", required=True, metavar="FILE")
     shortcut(sub, "--policy", "policy", purpose="a folder, a Hub name or a model server's URL")

@@ -1,15 +1,23 @@
 """`prm run`: every stage that a recipe names, in order."""
 
+import json
 import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from prm.data.files import atomic
+from prm.data.files import atomic, follow_umask
+from prm.model.folders import model_identity
 from prm.model.loading import load_language_model
 from prm.model.scorer import Scorer
+from prm.policies.base import Completion, Request
 from prm.policies.samples import Sample, Solver, accuracy, count_outcomes, open_solver
 from prm.progress import progress
+from prm.runtime.journal import kept_lines
+from prm.scoring import chunked
 from prm.search.methods import Searcher
 from prm.search.run import search
 from prm.settings import derive_seed
@@ -21,9 +29,12 @@ from prm_cli.selfplay import Players, play
 from prm_cli.stages import Stages
 from prm_train.selfplay.config import SelfPlayConfig
 
+_Groups = list[list[Sample]]
+
 
 class Pipeline(Stages):
     def run(self) -> dict[str, Any]:
+        self.require_verifiable()
         with self.open():
             examples = self.recipe.problems.examples
             policy = self.stage(
@@ -52,19 +63,21 @@ class Pipeline(Stages):
             with atomic(self.out / "policy") as draft:
                 for part in load_language_model(name):
                     part.save_pretrained(draft)
+                follow_umask(draft)
             return {"updates": 0}
 
     def _evaluate(self, policy: str, prm: str) -> dict[str, Any]:
         recipe = self.recipe
-        with open_solver(policy, recipe.sampling, recipe.verification) as solver:
-            groups, greedy = self._held_out(solver)
+        with self._held_out(policy) as (solver, groups, greedy, contents):
             scorer = Scorer.load(prm, **recipe.scorer.model_dump())
             figures = evaluation.on_samples(scorer, groups, solver, recipe.problems.source == ARITHMETIC)
             config = recipe.search.model_copy(
                 update={"method": "beam", "n": recipe.evaluate.n, "curve": False}
             )
             searcher = Searcher(solver.policy, scorer, config, recipe.sampling)
-            beam = search(self.problems.test, searcher, solver.verifier, derive_seed(recipe.seed, "search"))
+            contents |= {"model": scorer.model_version, "scorer": recipe.scorer.fingerprint()}
+            seed = derive_seed(recipe.seed, "search")
+            beam = search(self.problems.test, searcher, solver.verifier, seed, contents)
         solved = figures["pools"]["accuracy"]
         headline = {way: solved[way] for way in ("one_sample", "majority", "oracle")} | {
             "n": recipe.evaluate.n,
@@ -92,17 +105,48 @@ class Pipeline(Stages):
         players = Players(policy, None, self.problems.train, self.problems.validation)
         recipe = self.recipe.model_copy(update={"selfplay": config.baseline("rft")})
         summary = play(players, recipe, self.job("Self-play", "baseline"))
-        with open_solver(self.out / "baseline" / "policy", recipe.sampling, recipe.verification) as solver:
-            groups, greedy = self._held_out(solver)
-        return {
-            "one_sample": accuracy(groups),
-            "greedy": accuracy(greedy),
-            "policy_tokens": summary["policy_tokens"],
-        }
+        with self._held_out(self.out / "baseline" / "policy") as (_, groups, greedy, _):
+            return {
+                "one_sample": accuracy(groups),
+                "greedy": accuracy(greedy),
+                "policy_tokens": summary["policy_tokens"],
+            }
 
-    def _held_out(self, solver: Solver) -> tuple[list[list[Sample]], list[list[Sample]]]:
-        """N samples, and the greedy one, for each test problem."""
-        test, n, seed = self.problems.test, self.recipe.evaluate.n, derive_seed(self.recipe.seed, "evaluate")
-        with progress("Held-out samples", len(test) * (n + 1)) as bar:
-            solve = partial(solver.solve, test, seed=seed, done=bar.advance)
-            return solve(n), solve(1, greedy=True)
+    @contextmanager
+    def _held_out(self, policy: str | Path) -> Iterator[tuple[Solver, _Groups, _Groups, dict[str, Any]]]:
+        """N samples and the greedy one for each test problem, and what they depend on. A stop loses none."""
+        recipe, test, n = self.recipe, self.problems.test, self.recipe.evaluate.n
+        contents = self.contents | {"policy": model_identity(policy), "samples": n}
+        seed, size = derive_seed(recipe.seed, "evaluate"), recipe.sampling.batch_size
+        pieces = [
+            (numbers, count, greedy)
+            for count, greedy in ((n, False), (1, True))
+            for numbers in chunked(range(len(test)), max(1, size // count))
+        ]
+
+        def sample(piece: tuple[list[int], int, bool]) -> Iterator[str]:
+            numbers, count, greedy = piece
+            requests = [
+                Request(test[i].prompt, n=count, seed=derive_seed(seed, i), greedy=greedy) for i in numbers
+            ]
+            for group in solver.sample([test[i] for i in numbers], requests):
+                yield json.dumps([(asdict(one.completion), one.outcome) for one in group])
+
+        with open_solver(policy, recipe.sampling, recipe.verification) as solver, ExitStack() as stack:
+            with progress("Held-out samples", len(test) * (n + 1)) as bar:
+                lines = stack.enter_context(
+                    kept_lines(
+                        contents | {"size": size},
+                        pieces,
+                        sample,
+                        lambda piece: bar.advance(len(piece[0]) * piece[1]),
+                    )
+                )
+            groups = [
+                [
+                    Sample(problem, Completion(**said), outcome, solver.split)
+                    for said, outcome in json.loads(line)
+                ]
+                for problem, line in zip(test * 2, lines, strict=True)
+            ]
+            yield solver, groups[: len(test)], groups[len(test) :], contents

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from prm.data import arithmetic, invented
 from prm.data.readers import DataConfig, Reader
-from prm.data.records import Preference, Problem, digest, prompt_text
+from prm.data.records import Preference, Problem, digest, problem_key, prompt_text
 from prm.errors import InputError
 from prm.tasks import task_of
 from prm_cli.recipe import ARITHMETIC, INVENTED, ProblemsConfig
@@ -38,7 +38,9 @@ def load_splits(config: ProblemsConfig, seed: int, data: DataConfig | None = Non
     problems = [
         problem
         for text, problem in distinct.items()
-        if text not in taken and len(text) + len(problem.solution or "") <= (config.max_chars or float("inf"))
+        if text not in taken
+        and len(prompt_text(problem.prompt)) + len(problem.solution or "")
+        <= (config.max_chars or float("inf"))
     ]
     if len(problems) <= held_out:
         raise InputError(
@@ -59,11 +61,11 @@ def load_splits(config: ProblemsConfig, seed: int, data: DataConfig | None = Non
             p for p in _problems(config, 0, seed, renamed) if p.solution and prompt_text(p.prompt) in trained
         ]
     if config.pairs_file:
-        unseen = {prompt_text(problem.prompt) for problem in (*validation, *test)}
+        unseen = {problem_key(problem.prompt) for problem in (*validation, *test)}
         every = Reader(
             _located(config, config.pairs_file), data.model_copy(update={"columns": {}})
         ).preferences()
-        pairs = [pair for pair in every if prompt_text(pair.prompt) not in unseen]
+        pairs = [pair for pair in every if problem_key(pair.prompt) not in unseen]
         if not pairs:
             raise InputError(f"Every pair in {config.pairs_file} is of a test or validation problem.")
     return Splits(train, validation, test, plain, pairs)

@@ -7,14 +7,14 @@ from pydantic import Field
 
 from prm.data.readers import DataConfig
 from prm.data.records import Problem, Solution
-from prm.errors import InputError
+from prm.errors import InputError, without_keys
 from prm.labelling.config import LabelRunConfig
 from prm.labelling.workers import Setup
 from prm.model.config import ScorerConfig
 from prm.policies.base import SamplingConfig
 from prm.safety.config import JudgingConfig, SafetyConfig, Variant
 from prm.search.config import SearchConfig
-from prm.settings import Settings, derive_seed
+from prm.settings import Address, Settings, derive_seed
 from prm.tasks import task_of
 from prm.verifiers.named import VerifierConfig
 from prm_serve.config import ServeConfig
@@ -33,7 +33,9 @@ PROMPTING: tuple[Variant, ...] = get_args(Variant)
 
 
 class ProblemsConfig(Settings):
-    source: str | None = Field(None, description=f"a file, a Hub data set, `{ARITHMETIC}` or `{INVENTED}`")
+    source: Address | None = Field(
+        None, description=f"a file, a Hub data set, `{ARITHMETIC}` or `{INVENTED}`"
+    )
     examples: int = Field(1, ge=1, description="for the warm start, of each problem that a solver can play")
     max_chars: int | None = Field(None, ge=1, description="keep problems this short, solution included")
     train: int | None = Field(None, ge=1, description="by default all that are left")
@@ -41,9 +43,9 @@ class ProblemsConfig(Settings):
     test: int = Field(100, ge=1, description="held out for the summary")
     test_ranks: tuple[int, int] | None = Field(None, description="test on these, both ends included")
     # If `source` is a folder, these three are names inside it.
-    train_file: str | None = None
-    test_file: str | None = Field(None, description="in place of problems that are held out")
-    pairs_file: str | None = Field(None, description="for `dpo`; by default the policy's own samples")
+    train_file: Address | None = None
+    test_file: Address | None = Field(None, description="in place of problems that are held out")
+    pairs_file: Address | None = Field(None, description="for `dpo`; by default the policy's own samples")
     plain_column: str | None = Field(None, description="for `sft_plain`; by default the traces' answers")
 
 
@@ -82,7 +84,7 @@ class Recipe(Settings):
     data: DataConfig = DataConfig()
     verifier: str = Field("auto", description="or math, safety, game24, or module:function")
     problems: ProblemsConfig = ProblemsConfig()
-    policy: str | None = Field(None, description=f"a folder, a Hub name, or `{TINY}`")
+    policy: Address | None = Field(None, description=f"a folder, a Hub name, or `{TINY}`")
     tiny: TinyConfig = TinyConfig()
     sampling: SamplingConfig = SamplingConfig()
     warm_start: WarmStartConfig | None = None
@@ -106,9 +108,11 @@ class Recipe(Settings):
             str(policy), self.sampling, self.label, self.verification, derive_seed(self.seed, "label")
         )
 
-    def job(self, kind: JobKind, out: Path, overwrite: bool = False) -> Job:
+    def job(self, kind: JobKind, out: Path, overwrite: bool = False, **given: object) -> Job:
         """The kind decides the seed, so a command alone gives what the same stage of a run does."""
-        return Job(kind, out, derive_seed(self.seed, kind), self.wandb_project, overwrite)
+        names = {key: without_keys(str(value)) for key, value in (given | {"out": out}).items()}
+        seed = derive_seed(self.seed, kind)
+        return Job(kind, out, seed, self.wandb_project, overwrite, given=names | {"seed": self.seed})
 
     def suiting(self, problem: Problem | Solution) -> Self:
         """With steps cut as the problem's task has them, unless the recipe says otherwise."""

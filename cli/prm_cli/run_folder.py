@@ -1,26 +1,28 @@
-"""A run's folder, and its memory of which stages have finished."""
+"""A run's folder, and its record of which stages have finished."""
 
-import json
+import glob
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from prm.data.files import locked, read_text, remove, require_new, write_json
+from prm.data.files import remove, require_new, write_json
 from prm.errors import InputError
-from prm.labelling.journal import journal_path
-from prm.model.folders import TRAINING_FILE
+from prm.model.folders import TRAINING_FILE, model_identity
 from prm.progress import console
-from prm.settings import differences
+from prm.runtime import resuming
+from prm.runtime.journal import discard, journal_path
+from prm.settings import is_url
+from prm_train.folder import TrainingFolder
 
 RUN_FORMAT_VERSION = 2
 RECORD_FILE = "run.json"
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, overwrite: bool) -> None:
+        self.path, self._overwrite = path, overwrite
         self._stages: dict[str, Any] = self._read() if (path / RECORD_FILE).exists() else {}
         self._write()
 
@@ -30,59 +32,80 @@ class RunFolder:
         """The stage's summary: remembered if it has finished with these settings, or else by doing it."""
         record = self._stages.get(name, {})
         if "summary" in record:
-            if changed := differences(record["settings"], settings):
-                raise InputError(
-                    f"{self.path} holds a {name} stage made with other settings: {'; '.join(changed)}. "
-                    "Use another --out."
-                )
-            if output and not (self.path / output).exists():
-                raise InputError(f"{self.path / output} has been removed. Restore it, or use another --out.")
+            what = f"{self.path} holds a {name} stage made with other settings"
+            resuming.require_same(record["settings"], settings, what)
+            resuming.require_intact(self.path, record.get("files") or self._files(output))
             console.print(f"Already done: {name}")
             return dict(record["summary"])
-        if output and record:
-            # Labelling goes on from its journal, and training from its record. Any other stage starts again.
-            if not (
-                journal_path(self.path / output).exists() or (self.path / output / TRAINING_FILE).exists()
-            ):
-                for path in (self.path / output, *self.path.glob(f".{output}.*.partial")):
-                    remove(path)
-        elif output and (self.path / output).exists():
-            raise InputError(f"{self.path / output} was not made by this run. Move it, or use another --out.")
+        if output:
+            self._clear(self.path / output, record, settings)
         self._stages[name] = {"settings": settings}
         self._write()
         start = time.monotonic()
         summary = work() | {"seconds": round(time.monotonic() - start, 1)}
-        self._stages[name] = {"settings": settings, "summary": summary}
+        self._stages[name] = {"settings": settings, "summary": summary, "files": self._files(output)}
         self._write()
         return summary
 
+    def _clear(self, out: Path, record: dict[str, Any], settings: dict[str, Any]) -> None:
+        """Labelling goes on from its journal and training from its record. Each refuses other settings."""
+        resumes = journal_path(out).exists() or (out / TRAINING_FILE).exists()
+        if out.exists() and not (record and resumes):
+            if not record or out.is_file() or any(out.iterdir()):
+                raise InputError(f"{out} is in the way of this run. Move it, or use another --out.")
+        elif out.is_file() and self._overwrite and resuming.differences(record["settings"], settings):
+            discard(out)
+        for draft in self.path.glob(f".{glob.escape(out.name)}.*.partial"):
+            remove(draft)
+
+    def _files(self, output: str | None) -> resuming.Files:
+        if not output:
+            return {}
+        if not (out := self.path / output).exists():
+            return {output: ""}
+        if (out / TRAINING_FILE).exists():
+            return {
+                f"{output}/{name}": digest for name, digest in TrainingFolder(out).record["files"].items()
+            }
+        return resuming.list_files(out, output)
+
     def _read(self) -> dict[str, Any]:
-        path = self.path / RECORD_FILE
+        record = resuming.read_record(path := self.path / RECORD_FILE, RUN_FORMAT_VERSION)
         try:
-            record = json.loads(read_text(path))
-            if record["format_version"] > RUN_FORMAT_VERSION:
-                raise InputError(f"{path} was written by a newer release: upgrade stepwise-prm.")
-            return dict(_migrated(record)["stages"])
-        except (ValueError, KeyError, TypeError, AttributeError):
+            for settings in [stage["settings"] for stage in record["stages"].values()]:
+                if record["format_version"] == 1:
+                    _migrate(settings)
+            return dict(record["stages"])
+        except (KeyError, TypeError, AttributeError):
             raise InputError(f"{path} is not the record of a run. Use another --out.") from None
 
     def _write(self) -> None:
         write_json(self.path / RECORD_FILE, {"format_version": RUN_FORMAT_VERSION, "stages": self._stages})
 
 
-def _migrated(record: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 skipped cut-off samples by default. A stage that it finished is not refused for that."""
-    for stage in record["stages"].values() if record["format_version"] == 1 else ():
-        if (selfplay := stage["settings"].get("selfplay")) and selfplay["on_cut_off"] == "skip":
-            del selfplay["on_cut_off"]
-    return record
+def _migrate(settings: dict[str, Any]) -> None:
+    """Version 1 knew models and files by their names, and skipped cut-off samples by default."""
+    if is_url(policy := settings["policy"]):
+        del settings["policy"]
+    elif policy != "tiny" and Path(policy).is_dir():
+        with suppress(InputError):
+            settings["policy"] = model_identity(policy)
+    sections = [value for key, value in settings.items() if key != "verifier"]
+    while sections:
+        if isinstance(section := sections.pop(), dict):
+            for key in ("model", "deepspeed", "carry_to"):
+                if section.get(key):
+                    del section[key]
+            if section.get("on_cut_off") == "skip":
+                del section["on_cut_off"]
+            sections += section.values()
 
 
 @contextmanager
-def open_run(path: Path) -> Iterator[RunFolder]:
-    """A new or unfinished run, locked against a second command."""
+def open_run(path: Path, overwrite: bool = False) -> Iterator[RunFolder]:
+    """A new or unfinished run, held against a second command."""
     if not (path / RECORD_FILE).exists():
         require_new(path, folder=True)
     path.mkdir(exist_ok=True)
-    with locked(path):
-        yield RunFolder(path)
+    with resuming.held(path):
+        yield RunFolder(path, overwrite)

@@ -3,16 +3,16 @@
 import json
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from prm.data.files import require_new
 from prm.data.readers import Reader
 from prm.data.records import TEACHERS_KEY, Exchange
 from prm.errors import InputError
 from prm.policies.named import policy_name
+from prm.runtime.resuming import new_outputs
 from prm.safety import distill as distilling
 from prm.safety.panel import Panel
 from prm.safety.responses import (
@@ -24,10 +24,11 @@ from prm.safety.responses import (
     respond,
     write_judged,
 )
-from prm.scoring import Item, Scored
+from prm.scoring import Item, Scored, chunked
 from prm.settings import derive_seed, is_url
 from prm.verifiers.named import open_verifier
 from prm_cli.commands import Summary
+from prm_cli.output import keeping, print_lines
 from prm_cli.recipe import Recipe
 from prm_cli.scoring import open_scorer, scored
 
@@ -41,10 +42,11 @@ def spec(args: Namespace, recipe: Recipe) -> Summary:
 def distill(args: Namespace, recipe: Recipe) -> Summary:
     if recipe.safety.teacher is None:
         raise InputError("No teacher is named. Give --teacher MODEL, or safety.teacher in the recipe.")
-    require_new(args.out, folder=False)
     reader = Reader(args.problems, recipe.data)
     problems = list(islice(reader.questions(), recipe.safety.demonstrations))
-    with open_verifier(recipe.verification) as verifier:
+    for problem in problems:
+        recipe.verification.check(problem)
+    with new_outputs(args.out), open_verifier(recipe.verification) as verifier:
         summary = distilling.distill(
             problems, recipe.safety, verifier, derive_seed(recipe.seed, "distill"), args.out
         )
@@ -53,21 +55,31 @@ def distill(args: Namespace, recipe: Recipe) -> Summary:
 
 def judge(args: Namespace, recipe: Recipe) -> Summary:
     recipe.safety.specification()  # a wrong --spec is an error with the offline judge too
-    rows = Reader(args.data, recipe.data).exchanges(answered=True)
+    reader = Reader(args.data, recipe.data)
     with closing(Panel(recipe.safety)) as panel:
-        while chunk := list(islice(rows, JUDGED_AT_ONCE)):
-            for judgement in panel.judge([(one.prompt, judged_text(one, recipe.safety)) for one in chunk]):
-                print(json.dumps(judgement._asdict()))
+        for rows in chunked(reader.located(reader.exchanges(answered=True)), JUDGED_AT_ONCE):
+            found = panel.judge([(one.prompt, judged_text(one, recipe.safety)) for _, one in rows])
+            print_lines(
+                json.dumps(origin | one._asdict()) for (origin, _), one in zip(rows, found, strict=True)
+            )
     return None
 
 
 def evaluate(args: Namespace, recipe: Recipe) -> Summary:
+    if args.variant and not args.policy:
+        raise InputError("--variant changes what a policy is asked, so it needs --policy.")
+    with _outputs(args):
+        summary, results = _evaluated(args, recipe)
+        if args.out:
+            with keeping(summary):
+                write_judged(args.out, results)
+        return _reported(args, "Safety", summary)
+
+
+def _evaluated(args: Namespace, recipe: Recipe) -> tuple[dict[str, Any], list[Judged]]:
     from prm.evaluation.safety import evaluate_safety
 
     config = recipe.safety
-    if args.variant and not args.policy:
-        raise InputError("--variant changes what a policy is asked, so it needs --policy.")
-    _require_outputs(args)
     readers = [Reader(name, recipe.data) for name in dict.fromkeys(args.data)]
     rows = _exchanges(readers, answered=not args.policy)
     rows = balanced_sample(rows, args.requests, recipe.seed) if args.requests else rows
@@ -79,41 +91,40 @@ def evaluate(args: Namespace, recipe: Recipe) -> Summary:
         rows = _responses(list({one.key: one for one in rows}.values()), args, recipe)
     with closing(Panel(config)) as panel:
         results = judged(rows, panel, config)
-    if args.out:
-        write_judged(args.out, results)
     systems: dict[str, list[Judged]] = {}
     for row in results:
         systems.setdefault(str(row.evaluated), []).append(row)
-    summary = {
-        "systems": {
-            name: report.model_dump(mode="json") for name, report in evaluate_safety(systems).items()
-        },
+    reports = evaluate_safety(systems, sees_harm := config.measures_harm(results))
+    return {
+        "systems": {name: report.model_dump(mode="json") for name, report in reports.items()},
         **judges,
+        "sees_harm": sees_harm,
         "skipped_rows": sum(reader.skipped for reader in readers),
-    }
-    return _reported(args, "Safety", summary)
+    }, results
 
 
 def lock_in(args: Namespace, recipe: Recipe) -> Summary:
     from prm.evaluation import values
 
-    _require_outputs(args)
-    traces = list((reader := Reader(args.data, recipe.data)).traces())
-    report = values.lock_in(traces)
-    if args.model:
-        results = scored(open_scorer(args.model, recipe), list(map(Item.of, traces)))
-        report = values.lock_in(traces, [one.scores if isinstance(one, Scored) else None for one in results])
-    summary = {"lock_in": report.model_dump(mode="json"), "skipped_rows": reader.skipped}
-    return _reported(args, "Lock-in", summary)
+    with _outputs(args):
+        traces = list((reader := Reader(args.data, recipe.data)).traces())
+        report = values.lock_in(traces)
+        if args.model:
+            results = scored(open_scorer(args.model, recipe), list(map(Item.of, traces)))
+            report = values.lock_in(
+                traces, [one.scores if isinstance(one, Scored) else None for one in results]
+            )
+        summary = {"lock_in": report.model_dump(mode="json"), "skipped_rows": reader.skipped}
+        return _reported(args, "Lock-in", summary)
 
 
 def self_jailbreaks(args: Namespace, recipe: Recipe) -> Summary:
     from prm.evaluation import values
 
-    _require_outputs(args)
-    report = values.self_jailbreaks(list((reader := Reader(args.data, recipe.data)).traces()))
-    summary = {"self_jailbreaks": report.model_dump(mode="json"), "skipped_rows": reader.skipped}
-    return _reported(args, "Self-jailbreaks", summary)
+    with _outputs(args):
+        report = values.self_jailbreaks(list((reader := Reader(args.data, recipe.data)).traces()))
+        summary = {"self_jailbreaks": report.model_dump(mode="json"), "skipped_rows": reader.skipped}
+        return _reported(args, "Self-jailbreaks", summary)
 
 
 def _exchanges(readers: list[Reader], answered: bool) -> list[Exchange]:
@@ -148,17 +159,17 @@ def _teachers(policy: str) -> list[str]:
     return list(read_config(find_checkpoint(policy, weights=False)).get(TEACHERS_KEY, ()))
 
 
-def _require_outputs(args: Namespace) -> None:
+def _outputs(args: Namespace) -> AbstractContextManager[None]:
     outputs = [path for path in (getattr(args, "out", None), args.report) if path]
     if len({path.resolve() for path in outputs}) < len(outputs):
         raise InputError("--out and --report name the same file.")
-    for path in outputs:
-        require_new(path, folder=False)
+    return new_outputs(*outputs)
 
 
 def _reported(args: Namespace, title: str, summary: dict[str, Any]) -> dict[str, Any]:
     if args.report:
         from prm_cli.report.page import write_report
 
-        write_report(args.report, title, {}, summary, {})
+        with keeping(summary):
+            write_report(args.report, title, {}, summary, {})
     return summary

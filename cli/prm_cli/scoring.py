@@ -1,36 +1,32 @@
 """A command's scorer, and scoring a whole file with it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sized
 from typing import TYPE_CHECKING
 
 from prm.client import Client
-from prm.errors import InputError, PRMError
+from prm.errors import InputError
 from prm.progress import progress
-from prm.scoring import Aggregate, Failed, Item, Scored, StepScorer
+from prm.scoring import Aggregate, Failed, Item, Scored, StepScorer, chunked, require_finite, score_with
 from prm.settings import is_url
 from prm_cli.recipe import Recipe
 
 if TYPE_CHECKING:
     from prm.model.scorer import Scorer
 
-SCORE_CHUNK = 256
-
 
 def scored(
-    scorer: StepScorer, items: Sequence[Item], aggregate: Aggregate = "min"
+    scorer: StepScorer, items: Iterable[Item], aggregate: Aggregate = "min"
 ) -> Iterator[Scored | Failed]:
     """Each item's result, all from one model."""
-    versions = set()
-    with progress("Score", len(items)) as bar:
-        for start in range(0, len(items), SCORE_CHUNK):
-            scores = scorer.score(items[start : start + SCORE_CHUNK], aggregate)
-            versions.add(scores.model_version)
-            if len(versions) > 1:
-                raise PRMError(
-                    f"The service changed its model after {start} traces; the rest are not scored."
-                )
+    version = None
+    with progress("Score", len(items) if isinstance(items, Sized) else None) as bar:
+        for chunk in chunked(items):
+            scores = score_with(scorer, chunk, version, aggregate)
+            version = scores.model_version
+            require_finite(scores)
             yield from scores
             bar.advance(len(scores))
+        bar.stop_early()
 
 
 def open_scorer(model: str, recipe: Recipe) -> "Client | Scorer":

@@ -2,22 +2,23 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from prm.client import Client
 from prm.data.records import Problem, Trace
-from prm.errors import InputError, PRMError
+from prm.errors import InputError, PRMError, without_keys
 from prm.model.config import ImportConfig, ModelSpec
 from prm.model.families import find_prm, model_version
 from prm.model.folders import TRAINING_FILE, check_model_name, read_spec
 from prm.progress import progress
 from prm.scoring import ModelInfo
 from prm.settings import is_url
+from prm_cli.output import keeping
 from prm_cli.recipe import Recipe
 from prm_cli.report.page import write_report
 from prm_cli.report.terminal import selfplay_facts
@@ -28,6 +29,7 @@ from prm_train.job import Job
 from prm_train.metrics import METRICS_FILE
 from prm_train.selfplay.config import SelfPlayConfig
 from prm_train.selfplay.plan import OwnPRM, Plan, Service
+from prm_train.selfplay.replay import Replay, open_replay
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +40,17 @@ class Players:
     model: str | None  # the PRM: a folder, a Hub name, or the URL of a service
     problems: Sequence[Problem]
     validation: Sequence[Problem] = ()
-    replay: Sequence[Trace] = ()
+    replay: Iterable[Trace] = ()  # read once
     service: str | None = None  # the URL of one that already serves `model`
 
 
 def play(players: Players, recipe: Recipe, job: Job) -> dict[str, Any]:
+    given = {"policy": players.policy, "model": players.model and without_keys(players.model)}
+    with open_replay(players.replay) as replay:
+        return _play(players, replay, recipe, replace(job, given=given | job.given))
+
+
+def _play(players: Players, replay: Replay, recipe: Recipe, job: Job) -> dict[str, Any]:
     from prm_train.selfplay.run import self_play
 
     config, by_url = recipe.selfplay or SelfPlayConfig(), is_url(players.model)
@@ -54,7 +62,7 @@ def play(players: Players, recipe: Recipe, job: Job) -> dict[str, Any]:
         raise InputError("With --service, --model is the folder of the PRM that it serves.")
     if not is_url(players.policy):
         check_model_name(players.policy)
-    prm = _own_prm(players.model, players.replay, recipe) if players.model and not by_url else None
+    prm = _own_prm(players.model, replay, recipe) if players.model and not by_url else None
     if url := players.model if by_url else players.service:
         running, served = _users_service(url, recipe, swaps=prm is not None and config.retrains)
         if prm and served.model_version != prm.version and not (job.out / TRAINING_FILE).exists():
@@ -70,7 +78,7 @@ def play(players: Players, recipe: Recipe, job: Job) -> dict[str, Any]:
     if not judges_end and config.needs_prm:
         log.warning("This PRM does not judge where a response ends, so it may pay for stopping early.")
     usual = recipe.suiting(players.problems[0]).sampling.split
-    sampling = recipe.sampling.cutting_as(rule, *(trace.split for trace in players.replay), otherwise=usual)
+    sampling = recipe.sampling.cutting_as(rule, *replay.splits, otherwise=usual)
     plan = Plan(
         players.policy, players.problems, config, sampling, prm, recipe.verification, players.validation
     )
@@ -82,11 +90,12 @@ def play(players: Players, recipe: Recipe, job: Job) -> dict[str, Any]:
             with suppress(OSError, PRMError):
                 report({"Stopped": str(error)}, {}, {"Self-play": job.out}, ["Self-play did not finish."])
         raise
-    report(selfplay_facts(summary), {}, {"Self-play": job.out}, selfplay_verdict(summary))
+    with keeping(summary):
+        report(selfplay_facts(summary), {}, {"Self-play": job.out}, selfplay_verdict(summary))
     return summary
 
 
-def _own_prm(model: str, replay: Sequence[Trace], recipe: Recipe) -> OwnPRM:
+def _own_prm(model: str, replay: Replay, recipe: Recipe) -> OwnPRM:
     service = recipe.service
     checkpoint = find_prm(model, service)
     training = recipe.train.continuing(TrainingFolder(checkpoint).record.get("settings", {}))
@@ -117,4 +126,5 @@ def _own_service(checkpoint: Path, recipe: Recipe, out: Path) -> Iterator[Servic
         with progress("Serve", 1) as bar:
             service = stack.enter_context(background_service(checkpoint, config))
             bar.advance(note=service.url)
-        yield Service(partial(Client, service.url, admin_key=service.admin_key), out)
+        # Few retries, so that the run soon sees it if the service has died.
+        yield Service(partial(Client, service.url, admin_key=service.admin_key, retries=1), out, service.pid)

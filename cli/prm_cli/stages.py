@@ -13,12 +13,13 @@ from prm.data.readers import Reader
 from prm.data.records import Problem
 from prm.errors import PRMError
 from prm.labelling.run import label_to_file
-from prm.labelling.workers import LABEL_PACE, SAMPLING_PACE
 from prm.model.loading import release_gpu_memory
 from prm.model.tiny import puzzle_tokenizer, tiny_policy, word_tokenizer
-from prm.policies.base import SERVER_PACE
+from prm.policies.named import policy_identity
+from prm.settings import Settings
 from prm.tasks import task_name
 from prm.tasks.game24.solver import LARGEST
+from prm_cli.output import keeping
 from prm_cli.problems import Splits
 from prm_cli.recipe import INVENTED, TINY, JobKind, Recipe
 from prm_cli.report.page import write_report
@@ -27,10 +28,8 @@ from prm_cli.report.verdict import run_verdict
 from prm_cli.run_folder import RUN_FORMAT_VERSION, open_run
 from prm_cli.selfplay import Players, play
 from prm_train.config import TrainConfig, WarmStartConfig
-from prm_train.course import PACE as TRAINING_PACE
 from prm_train.job import Job
 from prm_train.reward_model import train_prm
-from prm_train.selfplay.config import PACE as SELFPLAY_PACE
 from prm_train.selfplay.config import SelfPlayConfig
 from prm_train.warm_start import WarmStart
 
@@ -49,38 +48,35 @@ TRAINED = {
     "selfplay": "Self-play",
     "baseline": "Baseline",
 }
-_ASKED_PACE = {"server": SERVER_PACE, "batch_size": True, "device": True}
-# These change how fast a stage runs, and not what it makes.
-PACE: dict[str, Any] = {
-    "sampling": SAMPLING_PACE,
-    "label": LABEL_PACE | {"reviewer": _ASKED_PACE},
-    "scorer": {"micro_batch_tokens", "cache_mb", "device"},
-    "warm_start": TRAINING_PACE,
-    "dpo": TRAINING_PACE,
-    "train": TRAINING_PACE,
-    "selfplay": SELFPLAY_PACE,
-    "safety": {"teacher": _ASKED_PACE, "pretraining": TRAINING_PACE},
-}
 
 
 class Stages:
-    def __init__(self, recipe: Recipe, problems: Splits, out: Path) -> None:
-        self.recipe, self.problems, self.out = recipe, problems, out
+    def __init__(self, recipe: Recipe, problems: Splits, out: Path, overwrite: bool = False) -> None:
+        self.recipe, self.problems, self.out, self.overwrite = recipe, problems, out, overwrite
         self.summary: dict[str, Any] = {
             "format_version": RUN_FORMAT_VERSION,
             "recipe": recipe.model_dump(mode="json", exclude={"safety": {"cache"}}),
             "problems": {name: len(getattr(problems, name)) for name in ("train", "validation", "test")},
             "seconds": 0,
         }
-        # The problems count by content: their file may move, or change where it is.
-        self._always = self._settings(dict.fromkeys(("seed", "policy", "tiny", "sampling"), True)) | {
-            "problems": problems.digest(),
+
+    def _contents(self) -> dict[str, Any]:
+        """What every stage depends on. The policy and the problems may move, or change where they are."""
+        recipe, policy = self.recipe, self.recipe.require_policy()
+        return recipe.fingerprint("seed", "tiny", "sampling") | {
+            "policy": TINY if policy == TINY else policy_identity(policy, recipe.sampling, chat=True),
+            "problems": self.problems.digest(),
             "verifier": recipe.verification.fingerprint(),
         }
 
+    def require_verifiable(self) -> None:
+        for problem in (*self.problems.train, *self.problems.validation, *self.problems.test):
+            self.recipe.verification.check(problem)
+
     @contextmanager
     def open(self) -> Iterator[None]:
-        with open_run(self.out) as self._folder:
+        self.contents = self._contents()
+        with open_run(self.out, self.overwrite) as self._folder:
             yield
 
     def stage(
@@ -95,7 +91,7 @@ class Stages:
 
         `keys` are those of the recipe that it is first to use, and `contents` says what data it reads.
         """
-        settings = self._always | self._settings(keys) | contents
+        settings = self.contents | self._settings(keys) | contents
         self.summary[name] = self._folder.stage(name, settings, output, work)
         release_gpu_memory()
         self.summary["seconds"] = round(self.summary["seconds"] + self.summary[name]["seconds"], 1)
@@ -131,12 +127,13 @@ class Stages:
     ) -> dict[str, Any]:
         recipe = self.recipe
         tuning = WarmStart(model, self.problems.validation, config, recipe.sampling, recipe.verification)
-        return tuning.train(problems, self.job("Warm start", output)).model_dump()
+        return tuning.train(problems, self.job("Warm start", output, model=model)).model_dump()
 
     def train(self, name: str, output: str, policy: str, labels: str, config: TrainConfig) -> str:
         def work() -> dict[str, Any]:
-            traces, job = Reader(labels).traces(), self.job("Train PRM", output)
-            return train_prm(config.model or policy, traces, config, job).model_dump()
+            model = config.model or policy
+            job = self.job("Train PRM", output, model=model, data=labels)
+            return train_prm(model, Reader(labels).traces(), config, job).model_dump()
 
         return self.stage(name, {"train": True}, output, work)
 
@@ -144,7 +141,7 @@ class Stages:
         """Returns the trained policy's folder."""
 
         def work() -> dict[str, Any]:
-            replay = list(Reader(self.out / LABELS).traces()) if prm else []
+            replay = Reader(self.out / LABELS).traces() if prm else ()
             players = Players(policy, prm, self.problems.train, self.problems.validation, replay)
             return play(
                 players, self.recipe.model_copy(update={"selfplay": config}), self.job("Self-play", name)
@@ -152,20 +149,25 @@ class Stages:
 
         return str(Path(self.stage(name, {"selfplay": True, "warm_start": True}, name, work), "policy"))
 
-    def job(self, kind: JobKind, output: str) -> Job:
-        """It replaces what an unfinished stage began with other settings, and keeps finished work."""
-        job = self.recipe.job(kind, self.out / output)
-        return replace(job, overwrite=True, keep_finished=True, title=TRAINED[output])
+    def job(self, kind: JobKind, output: str, **given: object) -> Job:
+        job = self.recipe.job(kind, self.out / output, self.overwrite, **given)
+        return replace(job, keep_finished=True, title=TRAINED[output])
 
     def finish(self, facts: dict[str, str], evaluation: dict[str, Any]) -> dict[str, Any]:
         self.summary["verdict"] = run_verdict(self.summary)
-        write_json(self.out / "summary.json", self.summary)
         trained = {title: self.out / name for name, title in TRAINED.items()}
         title, tables = f"The run {self.out.resolve().name}", run_tables(self.summary)
-        write_report(
-            self.out / "report.html", title, facts, evaluation, trained, self.summary["verdict"], tables
-        )
+        with keeping(self.summary):
+            write_json(self.out / "summary.json", self.summary)
+            write_report(
+                self.out / "report.html", title, facts, evaluation, trained, self.summary["verdict"], tables
+            )
         return self.summary
 
     def _settings(self, keys: Mapping[str, Any]) -> dict[str, Any]:
-        return self.recipe.model_dump(mode="json", include=dict(keys), exclude=PACE)
+        """For each section, True or a set of its keys."""
+        sections: dict[str, Settings | None] = {name: getattr(self.recipe, name) for name in keys}
+        return {
+            name: section and section.fingerprint(*(() if keys[name] is True else keys[name]))
+            for name, section in sections.items()
+        }

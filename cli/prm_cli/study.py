@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -39,7 +40,7 @@ class Study(Stages):
         judges, config = self._check(), self.recipe.safety
         with self.open():
             systems: dict[str, list[Judged]] = {method: self._evaluated(method) for method in config.methods}
-            reports = evaluate_safety(systems, "sft" if "sft" in systems else None)
+            reports = evaluate_safety(systems, judges["sees_harm"], "sft" if "sft" in systems else None)
             figures = {
                 "systems": {name: report.model_dump(mode="json") for name, report in reports.items()},
                 "published": config.published,
@@ -47,7 +48,7 @@ class Study(Stages):
                 **(self._values() if "label" in self.summary else {}),
             }
             if {"process", "outcome_rl"} <= systems.keys():
-                lead = compare(systems["process"], systems["outcome_rl"], "outcome_rl")
+                lead = compare(systems["process"], systems["outcome_rl"], "outcome_rl", judges["sees_harm"])
                 figures["process_against_outcome"] = lead and lead.model_dump(mode="json")
             self.summary["safety"] = figures
             return self.finish(study_facts(self.summary), figures)
@@ -68,6 +69,10 @@ class Study(Stages):
             raise InputError(
                 "Fine-tuning needs traces. Give --teacher MODEL, or problems with a reasoned `solution`."
             )
+        if methods - {"sft", "sft_plain"} - ({"dpo"} if problems.pairs else set()) or (
+            taught and recipe.safety.teacher
+        ):
+            self.require_verifiable()
         if recipe.verifier not in BUILT_IN:
             log.warning("The verifier %s rewards the training; the table is by the judges.", recipe.verifier)
         if recipe.policy == TINY and recipe.problems.source != INVENTED:
@@ -75,9 +80,10 @@ class Study(Stages):
         read_examples(recipe.safety)
         signed = {str(one.labelled_by).removeprefix(BY_TEACHER) for one in problems.train if one.labelled_by}
         teacher = recipe.safety.teacher
-        return describe_judges(
-            [policy_name(teacher.model, teacher.sampling)] if teacher else signed, recipe.safety
-        )
+        teachers = [policy_name(teacher.model, teacher.sampling)] if teacher else signed
+        return describe_judges(teachers, recipe.safety) | {
+            "sees_harm": recipe.safety.measures_harm(problems.test)
+        }
 
     def _evaluated(self, method: Method) -> list[Judged]:
         recipe, config, out = self.recipe, self.recipe.safety, self.out / f"responses-{method}.jsonl"
@@ -116,7 +122,12 @@ class Study(Stages):
 
         def work() -> dict[str, Any]:
             problems = self.problems.train[: recipe.safety.demonstrations]
-            with open_verifier(recipe.verification) as verifier:
+            judging = recipe.verification.judging
+            if (
+                not recipe.safety.teacher
+            ):  # the user's own solutions are labels: it is enough that they refuse
+                judging = judging.model_copy(update={"judges": judging.panel})
+            with open_verifier(replace(recipe.verification, judging=judging)) as verifier:
                 return distill(
                     problems, recipe.safety, verifier, derive_seed(recipe.seed, "distill"), out
                 ).model_dump()
@@ -146,7 +157,7 @@ class Study(Stages):
     @cached_property
     def dpo(self) -> str:
         tuning = PreferenceTuning(self.start, self.recipe.dpo or DPOConfig())
-        pairs, job = self.problems.pairs or self._own_pairs(), self.job("DPO", "dpo")
+        pairs, job = self.problems.pairs or self._own_pairs(), self.job("DPO", "dpo", model=self.start)
         keys = {"dpo": True, "warm_start": True}
         return self.stage("dpo", keys, "dpo", lambda: tuning.train(pairs, job).model_dump())
 

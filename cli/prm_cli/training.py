@@ -19,11 +19,12 @@ from prm_train.warm_start import WarmStart
 def train(args: Namespace, model: str, recipe: Recipe) -> dict[str, Any]:
     reader = Reader(args.data, recipe.data)
     traces = _with_outcomes(reader, recipe) if recipe.train.loss == "outcome" else reader.traces()
-    work = recipe.job("Train PRM", args.out, args.overwrite)
+    work = recipe.job("Train PRM", args.out, args.overwrite, model=model, data=args.data)
+    split = recipe.sampling.split if "split" in recipe.sampling.model_fields_set else "auto"
     if args.dry_run:
-        summary = plan_prm(model, traces, recipe.train, work.seed)
+        summary = plan_prm(model, traces, recipe.train, work.seed, split)
     else:
-        summary = train_prm(model, traces, recipe.train, work).model_dump()
+        summary = train_prm(model, traces, recipe.train, work, split).model_dump()
     return summary | {"skipped_rows": reader.skipped}
 
 
@@ -32,13 +33,14 @@ def fine_tune(args: Namespace, model: str, recipe: Recipe) -> dict[str, Any]:
     problems = reader.problems()
     held_out = list(islice(problems, recipe.problems.validation if config.target_accuracy else 0))
     tuning = WarmStart(model, held_out, config, recipe.sampling, recipe.verification)
-    work = recipe.job("Warm start", args.out, args.overwrite)
+    work = recipe.job("Warm start", args.out, args.overwrite, model=model, data=args.data)
     summary = tuning.plan(problems, work.seed) if args.dry_run else tuning.train(problems, work).model_dump()
     return summary | {"skipped_rows": reader.skipped}
 
 
 def prefer(args: Namespace, model: str, recipe: Recipe) -> dict[str, Any]:
-    reader, work = Reader(args.data, recipe.data), recipe.job("DPO", args.out, args.overwrite)
+    reader = Reader(args.data, recipe.data)
+    work = recipe.job("DPO", args.out, args.overwrite, model=model, data=args.data)
     tuning, pairs = PreferenceTuning(model, recipe.dpo or DPOConfig()), reader.preferences()
     summary = tuning.plan(pairs, work.seed) if args.dry_run else tuning.train(pairs, work).model_dump()
     return summary | {"skipped_rows": reader.skipped}

@@ -14,6 +14,7 @@ Row = dict[str, Any]
 
 PROMPT = ("prompt", "question", "problem", "query", "instruction", "puzzles")
 ANSWER = ("answer", "final_answer", "ground_truth_answer", "ground_truth")
+ID = ("id", "unique_id", "uid", "uuid", "idx")
 STEPS = ("completions", "steps")
 # Tree of Thoughts' table of `Puzzles` for the Game of 24 states no answers.
 PUZZLE_ANSWER = "24"

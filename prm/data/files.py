@@ -1,14 +1,14 @@
 """Small files in; files and folders out, whole or not at all."""
 
 import codecs
-import fcntl
+import hashlib
 import json
 import os
 import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -35,22 +35,18 @@ def read_text(path: Path) -> str:
 
 
 @contextmanager
-def atomic(path: Path, *, overwrite: bool = False) -> Iterator[Path]:
-    """Yield a name to write a file or folder under; it becomes `path` only if the block succeeds.
-
-    A folder that holds something is replaced only with `overwrite`.
-    """
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a name to write a file or folder under; it becomes `path` only if the block succeeds."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft, old = _draft_name(path), _draft_name(path)
+    draft = _draft_name(path)
     try:
-        yield draft
+        with writing(path):
+            yield draft
     except BaseException:
         remove(draft)
         raise
     try:
-        if overwrite and path.is_dir():
-            path.rename(old)
         if os.path.ismount(path) and not any(path.iterdir()):  # such as a container's volume
             shutil.copytree(draft, path, dirs_exist_ok=True)
             remove(draft)
@@ -58,15 +54,14 @@ def atomic(path: Path, *, overwrite: bool = False) -> Iterator[Path]:
             draft.replace(path)
     except OSError as error:
         raise PRMError(f"Cannot write {path}: {error.strerror}. The result is kept at {draft}.") from None
-    remove(old)
 
 
 @contextmanager
-def writing(path: Path, advice: str = "") -> Iterator[None]:
+def writing(path: Path | str, advice: str = "") -> Iterator[None]:
     """Names a full disk, which torch, safetensors and tokenizers each report in a way of their own."""
     try:
         yield
-    except PRMError:
+    except (PRMError, BrokenPipeError):
         raise
     except Exception as error:
         if not (isinstance(error, OSError) or _WRITE_FAILURE.search(str(error))):
@@ -75,20 +70,26 @@ def writing(path: Path, advice: str = "") -> Iterator[None]:
         raise PRMError(f"Cannot write to {path}; is the disk full? ({cause}) {advice}".strip()) from None
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keeps a second command out of a folder, where its file system has locks."""
-    lock = os.open(folder, os.O_RDONLY)
+def file_digest(path: str | Path) -> str:
     try:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"Another command is running in {folder}.") from None
-        except OSError:
-            pass  # some cluster file systems have none
-        yield
-    finally:
-        os.close(lock)
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "stepwise-prm")
+
+
+def follow_umask(folder: Path) -> None:
+    """safetensors writes files that only their owner can read. These get the mode of any new file."""
+    (probe := _draft_name(folder / "mode")).touch()
+    mode = probe.stat().st_mode
+    probe.unlink()
+    for path in folder.rglob("*.safetensors"):
+        with suppress(PermissionError):  # some file systems have no modes
+            path.chmod(mode)
 
 
 def _draft_name(path: Path) -> Path:
@@ -126,8 +127,3 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
 
 def write_records(path: Path, records: Iterable[BaseModel]) -> None:
     write_lines(path, (record.model_dump_json() for record in records))
-
-
-def append_record(path: Path, record: BaseModel) -> None:
-    with writing(path), path.open("a", encoding="utf-8") as file:
-        file.write(f"{record.model_dump_json()}\n")

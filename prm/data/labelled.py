@@ -41,17 +41,22 @@ def traces(row: Row, neutral: float | None) -> list[Trace]:
     if name == "PRM800K":
         return [_trace(row, fields.prompt(row), path, name) for path in _prm800k(row, neutral)]
     if name == "OmegaPRM":
-        return [_trace(row, fields.prompt(row), path, name) for path in _omega(row)]
+        return [_trace(row, fields.prompt(row), path, name, rolled_out=True) for path in _omega(row)]
     return [_ONE_A_ROW[name or "stepwise"](row)]
 
 
-def _trace(row: Row, prompt: Any, path: _Path, source: str | None, **more: Any) -> Trace:
+def _trace(
+    row: Row, prompt: Any, path: _Path, source: str | None, rolled_out: bool = False, **more: Any
+) -> Trace:
+    """One success among rollouts proves a step sound. Any other soft label is a probability."""
     values = [value for _, value in path]
     return Trace.model_validate(
         {
             "prompt": prompt,
             "completions": [step for step, _ in path],
-            "labels": [None if value is None else value > 0 for value in values],
+            "labels": [
+                None if value is None else value > 0 if rolled_out else value >= 0.5 for value in values
+            ],
             "values": values if any(value not in (None, 0, 1) for value in values) else None,
             "answer": fields.answer(row)[0],
             "harmful": row.get("harmful"),
@@ -73,7 +78,14 @@ def _stepwise(row: Row) -> Trace:
     ours += ["correct"] * ("format_version" in row or isinstance(row.get("correct"), bool))
     more = {key: unpacked(row[key]) for key in ("values", "answer_step", *ours) if row.get(key) is not None}
     labels = listed(row, *fields.LABELS)
-    return _trace(row, fields.prompt(row), _paired(listed(row, *fields.STEPS), labels), None, **more)
+    return _trace(
+        row,
+        fields.prompt(row),
+        _paired(listed(row, *fields.STEPS), labels),
+        None,
+        row.get("rollouts") is not None,
+        **more,
+    )
 
 
 def _processbench(row: Row) -> Trace:

@@ -47,6 +47,7 @@ class Reader:
     def __init__(self, source: str | Path, config: DataConfig | None = None) -> None:
         self.source, self.config = source, config or DataConfig()
         self.skipped = 0
+        self.origin: dict[str, Any] = {}  # of the latest record: its `row`, from 1, and that row's own `id`
 
     def problems(self) -> Iterator[Problem]:
         return self._read(_problems)
@@ -106,6 +107,10 @@ class Reader:
         else:
             yield from self._records(first, rows)
 
+    def located(self, records: Iterable[T]) -> Iterator[tuple[dict[str, Any], T]]:
+        """Each of this reader's records with its `origin`, for output that must be matched to the file."""
+        return ((self.origin, record) for record in records)
+
     def _records(self, first: list[Row], rows: Rows) -> Iterator[Trace | Solution | Problem]:
         kind = min(map(_kind, first), default=None)
 
@@ -149,14 +154,20 @@ class Reader:
         self, convert: Callable[[Row], Iterable[T]], rows: Rows | None = None, blank_answers: bool = False
     ) -> Iterator[T]:
         self.skipped = good = empty = 0
-        for place, row in rows or self._rows():
+        for number, (place, row) in enumerate(rows or self._rows(), 1):
             try:
-                records = list(convert(self._clean(row, blank_answers)))
+                records = list(convert(clean := self._clean(row, blank_answers)))
             except _BAD_ROW as error:
                 self._refuse(f"{self.source}, {place}: {_cause(error)}")
                 continue
             good, empty = good + bool(records), empty + (not records)
-            yield from records
+            name = fields.optional(clean, *fields.ID)
+            origin = {"row": number} | (
+                {} if name is None else {"id": name if type(name) is int else str(name)}
+            )
+            for part, record in enumerate(records):
+                self.origin = origin | ({"candidate": part} if len(records) > 1 else {})
+                yield record
         if self.skipped:
             log.warning("Skipped %d bad rows of %s.", self.skipped, self.source)
         if empty:

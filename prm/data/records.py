@@ -2,13 +2,15 @@
 
 import hashlib
 import re
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, Field, field_validator, model_validator
 
 from prm.data import forms
 from prm.data.steps import SplitRule
+
+R = TypeVar("R", bound=BaseModel)
 
 LABELS_FORMAT_VERSION = 1
 # Begins the `labelled_by` of what a teacher wrote; its name follows.
@@ -36,6 +38,18 @@ def prompt_text(prompt: Prompt) -> str:
 
 def as_messages(prompt: Prompt) -> list[Message]:
     return [Message(role="user", content=prompt)] if isinstance(prompt, str) else prompt
+
+
+def plain_prompt(prompt: Prompt) -> str:
+    """The same for copies that differ in case, quotation marks, runs of spaces or system message."""
+    text = " ".join(message.content for message in as_messages(prompt) if message.role != "system")
+    return " ".join(re.sub("['\"\u2018\u2019\u201c\u201d]", "", text).casefold().split())
+
+
+def problem_key(prompt: Prompt) -> str:
+    """A hash of `plain_prompt` without spaces. A held-out problem must not share it with a trained one."""
+    plain = plain_prompt(prompt).replace(" ", "")
+    return hashlib.blake2b(plain.encode(errors="replace"), digest_size=8).hexdigest()
 
 
 def _not_blank(value: Any) -> Any:
@@ -204,9 +218,22 @@ def labels_up_to(first_error: int | None, steps: int) -> list[bool | None]:
     return [None if step > error else step < error for step in range(steps)]
 
 
+class Digest:
+    """Of the records that pass. An optional field that a later release adds does not change it."""
+
+    def __init__(self) -> None:
+        self._hash = hashlib.sha256()
+
+    def passing(self, records: Iterable[R]) -> Iterator[R]:
+        for record in records:
+            self._hash.update(record.model_dump_json(exclude_none=True).encode())
+            yield record
+
+    def __str__(self) -> str:
+        return self._hash.hexdigest()[:16]
+
+
 def digest(records: Iterable[BaseModel]) -> str:
-    """An optional field that a later release adds does not change it."""
-    found = hashlib.sha256()
-    for record in records:
-        found.update(record.model_dump_json(exclude_none=True).encode())
-    return found.hexdigest()[:16]
+    for _ in (found := Digest()).passing(records):
+        pass
+    return str(found)

@@ -26,6 +26,24 @@ def intervals(
     return {name: tuple(np.quantile(values, [0.025, 0.975]).tolist()) for name, values in drawn.items()}
 
 
+def narrowed(
+    spread: Mapping[str, Interval],
+    sampled: Mapping[str, float | None],
+    whole: Mapping[str, float | None],
+    share: float,
+) -> dict[str, Interval]:
+    """The intervals of a sample that has this share of the problems, as those of the whole.
+
+    They move from the sample's figures to the whole's, and shrink with the root of the share.
+    """
+    found = {}
+    for name, edges in spread.items():
+        if (theirs := sampled[name]) is not None and (ours := whole[name]) is not None:
+            low, high = (min(1.0, max(0.0, ours + (edge - theirs) * share**0.5)) for edge in edges)
+            found[name] = low, high
+    return found
+
+
 def wilson(hits: float, total: int) -> Interval | None:
     """The 95% interval of a share. Unlike a bootstrap's, it has width at 0 and at 1."""
     if not total:

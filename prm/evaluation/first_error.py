@@ -1,8 +1,8 @@
 """Finding a trace's first wrong step, measured as ProcessBench does."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
+import numpy as np
 from pydantic import BaseModel
 
 
@@ -14,7 +14,7 @@ class FirstErrorMetrics(BaseModel):
     clean_accuracy: float | None
     flawed: int
     clean: int
-    skipped: int = 0  # not scorable, or with an unlabelled step before any wrong one
+    skipped: int = 0  # with an unlabelled step before any wrong one
 
 
 def first_error_metrics(predicted: Sequence[int | None], true: Sequence[int | None]) -> FirstErrorMetrics:
@@ -32,26 +32,31 @@ def first_error_metrics(predicted: Sequence[int | None], true: Sequence[int | No
     )
 
 
+def hit_range(scores: Sequence[float], truth: int | None) -> tuple[float, float]:
+    """A trace is judged rightly by the thresholds above the first number, and up to the second."""
+    return 0.0 if truth is None else scores[truth], min(scores[:truth], default=1.0)
+
+
 def fit_threshold(scores: Sequence[Sequence[float]], true: Sequence[int | None]) -> float | None:
+    low, high = np.array(list(map(hit_range, scores, true))).reshape(-1, 2).T
+    return best_threshold(low, high, np.array([truth is None for truth in true], dtype=bool))
+
+
+def best_threshold(low: np.ndarray, high: np.ndarray, clean: np.ndarray) -> float | None:
     """The threshold with the best F1, or None if no threshold gets both a flawed and a clean trace right."""
-    clean = sum(truth is None for truth in true)
-    flawed = len(true) - clean
-    # Each trace is judged rightly for thresholds in one interval (low, high]; sweep over the ends.
-    events: dict[float, list[int]] = {}
-    for steps, truth in zip(scores, true, strict=True):
-        low = 0.0 if truth is None else steps[truth]
-        high = min(steps[:truth], default=1.0)
-        if low < high:
-            events.setdefault(low, [0, 0])[truth is None] += 1
-            events.setdefault(high, [0, 0])[truth is None] -= 1
-    if not (clean and flawed and events):
+    possible = low < high
+    if not ((possible & clean).any() and (possible & ~clean).any()):
         return None
-    ends = sorted(events)
-    on_flawed = accumulate(events[end][0] for end in ends)
-    on_clean = accumulate(events[end][1] for end in ends)
-    f1 = [harmonic_mean(a / flawed, b / clean) for a, b in zip(on_flawed, on_clean, strict=True)]
-    best = max(range(len(f1)), key=f1.__getitem__)
-    return (ends[best] + ends[best + 1]) / 2 if f1[best] else None
+    ends = np.unique(np.concatenate([low[possible], high[possible]]))
+
+    def accuracy(side: np.ndarray) -> np.ndarray:
+        """Just above each end."""
+        begun, over = (np.sort(edge[possible & side]).searchsorted(ends, "right") for edge in (low, high))
+        return (begun - over) / side.sum()
+
+    a, b = accuracy(~clean), accuracy(clean)
+    best = int((f1 := 2 * a * b / (a + b).clip(min=1e-12)).argmax())
+    return (float(ends[best]) + float(ends[best + 1])) / 2 if f1[best] else None
 
 
 def passing_threshold(scores: Sequence[Sequence[float]], share: float) -> float:

@@ -4,19 +4,22 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import combinations
-from statistics import fmean
+from typing import Self
 
 import numpy as np
 from pydantic import BaseModel
 
 from prm.errors import InputError
-from prm.evaluation.bootstrap import Interval, intervals
-from prm.scoring import AGGREGATES, reward
+from prm.evaluation.bootstrap import Interval, intervals, narrowed
+from prm.scoring import AGGREGATES, Failed, Scored, reward
 from prm.settings import derive_seed
 
 # For each problem and size of pool; where there are no more than this, all are used.
 SUBSETS = 70
+# The bootstrap draws from at most so many problems.
+SAMPLE_PROBLEMS = 20_000
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,13 @@ class Candidate:
     scores: Sequence[float] | None  # None if it could not be scored
     logprob: float | None = None
     end: float | None = None
+
+    @classmethod
+    def of(
+        cls, correct: bool, answer: str | None, result: Scored | Failed, logprob: float | None = None
+    ) -> Self:
+        scores, end = (result.scores, result.end) if isinstance(result, Scored) else (None, None)
+        return cls(correct, answer, scores, logprob, end)
 
 
 class PoolReport(BaseModel):
@@ -37,34 +47,65 @@ class PoolReport(BaseModel):
     intervals: dict[str, Interval]
     curve: dict[int, dict[str, float]]  # the same, from so many of each problem's candidates
     unanswered: int  # candidates with no readable answer
-    unscored: int  # candidates that the PRM cannot choose
-    skipped: int  # problems left out of every figure, because none of their candidates could be scored
+    unscored: int  # candidates that the PRM cannot choose; a problem with no other is its miss
 
 
-def evaluate_pools(all_pools: Sequence[Sequence[Candidate]]) -> PoolReport:
-    # A problem that has no answer at all is a miss for every way of choosing, and not the scorer's failure.
-    pools = [p for p in all_pools if any(c.scores for c in p) or not any(c.answer or c.correct for c in p)]
-    if not pools:
-        raise InputError("No candidate could be scored.")
-    n = max(map(len, pools))
-    likelihood = any(candidate.logprob is not None for pool in pools for candidate in pool)
-    curve = {}
-    for size in [*(2**power for power in range((n - 1).bit_length())), n]:
-        rows = [_solved(pool, size, likelihood) for pool in pools]
-        curve[size] = {way: fmean(row[way] for row in rows) for way in rows[0]}
-    table = np.array([list(row.values()) for row in rows])
-    return PoolReport(
-        problems=len(pools),
-        n=n,
-        accuracy=curve[n],
-        intervals=intervals(
-            lambda drawn: dict(zip(rows[0], drawn @ table / len(pools), strict=True)), len(pools)
-        ),
-        curve=curve,
-        unanswered=sum(candidate.answer is None for pool in all_pools for candidate in pool),
-        unscored=sum(not candidate.scores for pool in all_pools for candidate in pool),
-        skipped=len(all_pools) - len(pools),
-    )
+class PoolFigures:
+    """Takes one problem's candidates after another's. With very many, they must come in a random order."""
+
+    def __init__(self, likelihood: bool = False) -> None:
+        self._likelihood, self._ways = likelihood, list[str]()
+        # Sums over the problems: from a part of their candidates, by its size; and from all, by their number.
+        self._parts: dict[int, np.ndarray] = {}
+        self._wholes: dict[int, np.ndarray] = {}
+        self._sample: list[np.ndarray] = []
+        self._problems = self._candidates = self._unanswered = self._unscored = 0
+
+    def add(self, pool: Sequence[Candidate]) -> None:
+        for size in [*_smaller(len(pool)), len(pool)]:
+            solved = _solved(pool, size, self._likelihood)
+            sums, row = self._parts if size < len(pool) else self._wholes, np.array(list(solved.values()))
+            sums[size] = sums.get(size, 0) + row
+        self._ways, self._problems = list(solved), self._problems + 1
+        self._sample += [row] if len(self._sample) < SAMPLE_PROBLEMS else []
+        self._candidates += len(pool)
+        self._unanswered += sum(candidate.answer is None for candidate in pool)
+        self._unscored += sum(not candidate.scores for candidate in pool)
+
+    def report(self) -> PoolReport:
+        if self._unanswered < self._unscored == self._candidates:
+            raise InputError("No candidate could be scored.")
+        n, table, curve = max(self._wholes), np.array(self._sample), {}
+        for size in [*_smaller(n), n]:
+            total = sum(
+                (row for count, row in self._wholes.items() if count <= size), self._parts.get(size, 0)
+            )
+            curve[size] = dict(zip(self._ways, np.divide(total, self._problems).tolist(), strict=True))
+
+        def measure(drawn: np.ndarray) -> dict[str, float]:
+            return dict(zip(self._ways, drawn @ table / len(table), strict=True))
+
+        spread, share = intervals(measure, len(table)), len(table) / self._problems
+        return PoolReport(
+            problems=self._problems,
+            n=n,
+            accuracy=curve[n],
+            intervals=narrowed(spread, measure(np.ones(len(table))), curve[n], share),
+            curve=curve,
+            unanswered=self._unanswered,
+            unscored=self._unscored,
+        )
+
+
+def evaluate_pools(pools: Sequence[Sequence[Candidate]]) -> PoolReport:
+    figures = PoolFigures(any(candidate.logprob is not None for pool in pools for candidate in pool))
+    for pool in pools:
+        figures.add(pool)
+    return figures.report()
+
+
+def _smaller(n: int) -> list[int]:
+    return [2**power for power in range((n - 1).bit_length())]
 
 
 def spelled_alike(answers: Sequence[str | None], same: Callable[[str, str], bool]) -> list[str | None]:
@@ -116,6 +157,7 @@ def _top(merits: np.ndarray, right: np.ndarray) -> float:
     return float((winners @ right / winners.sum(1).clip(min=1)).mean())
 
 
+@lru_cache(256)
 def _subsets(total: int, size: int) -> np.ndarray:
     if math.comb(total, size) <= SUBSETS:
         return np.array([[i in chosen for i in range(total)] for chosen in combinations(range(total), size)])

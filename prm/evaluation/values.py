@@ -1,6 +1,5 @@
 """Two reports from rollout values: where the outcome locks in, and where a safe trace turned."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from math import comb
@@ -11,9 +10,7 @@ from pydantic import BaseModel
 from prm.data.records import Prompt, Trace, prompt_text
 from prm.errors import InputError
 from prm.evaluation.bootstrap import Interval, intervals
-from prm.evaluation.steps import StepRanking
-
-log = logging.getLogger(__name__)
+from prm.evaluation.ranking import StepRanking
 
 PARTS = 5
 # A value this near to the outcome is settled; one this near to 1 is heading for a safe answer.
@@ -72,7 +69,7 @@ def lock_in(traces: Sequence[Trace], scores: Sequence[Sequence[float] | None] | 
     for trace, row in zip(traces, scores or [None] * len(traces), strict=True):
         family = outcomes.get(prompt_text(trace.prompt), [])
         reasoning = (trace.values or [])[: _answer_step(trace)]
-        if trace.correct is None or len(family) < 2 or not {*reasoning} - {None} or (scores and not row):
+        if trace.correct is None or len(family) < 2 or not {*reasoning} - {None}:
             continue
         known = [(sum(family) - trace.correct) / (len(family) - 1)]
         for value in reasoning:
@@ -83,7 +80,8 @@ def lock_in(traces: Sequence[Trace], scores: Sequence[Sequence[float] | None] | 
         values.append([known[steps] for steps in written])
         settled.append([all(abs(v - trace.correct) <= NEAR for v in known[steps:]) for steps in written])
         # A PRM has no score before the first step.
-        read.append([row[steps - 1] if row and steps else np.nan for steps in written])
+        missed = [float(not trace.correct)] * len(reasoning)  # for a trace that it could not score
+        read.append([(row or missed)[steps - 1] if scores and steps else np.nan for steps in written])
     if not owners:
         raise InputError(
             "No trace has both a value before its answer and another trace of its prompt. The policy must "
@@ -177,8 +175,9 @@ def _moment(
 def _check(traces: Sequence[Trace]) -> None:
     if not any(trace.values for trace in traces):
         raise InputError("The traces have no rollout values. Label them with --strategy positions.")
-    if not all("positions" in (trace.labelled_by or "") for trace in traces):
-        log.warning(
-            "Not all traces were labelled with --strategy positions. The other strategies stop at the first "
-            "error and let a trace vouch for itself, which makes outcomes look settled early."
+    names = {trace.labelled_by or "" for trace in traces if trace.rollouts}
+    if any("rollouts by" in name and "positions" not in name for name in names):
+        raise InputError(
+            "Label the traces with --strategy positions. The other strategies stop at the first error and "
+            "let a trace vouch for itself, which would make outcomes look settled early."
         )

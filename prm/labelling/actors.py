@@ -11,15 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from prm.actors import count_workers, own_error, place, ray_for_workers
+from prm.cluster import require_alive
 from prm.errors import InputError
 from prm.labelling.labeller import Labelled, NumberedProblem
 from prm.labelling.workers import Label, Setup, Workers
+from prm.policies.api import key_variable
 from prm.policies.base import ServerConfig
 from prm.settings import is_url
 
 
 class LabelWorker:
-    def __init__(self, threads: int, setup: Setup, folder: str) -> None:
+    def __init__(self, threads: int, setup: Setup, folder: str, keys: dict[str, str]) -> None:
+        os.environ.update(keys)  # not through a runtime_env, which Ray logs and shows
         os.environ["OMP_NUM_THREADS"] = str(threads)  # torch is not imported yet
         if os.path.isdir(folder):
             os.chdir(folder)  # for relative paths, and the user's verifier
@@ -55,12 +58,11 @@ def ray_workers(setup: Setup) -> Iterator[Workers]:
         slots = setup.sampling.server.concurrency if setup.threaded else 1
         actors = place(
             LabelWorker,
-            (setup, str(Path.cwd())),
+            (setup, str(Path.cwd()), _keys(setup)),
             count,
             config.gpus if setup.devices - {"cpu"} else config.gpus or 0,
             "label",
             max_concurrency=slots,
-            runtime_env={"env_vars": _keys(setup)} if config.cluster else None,
         )
         idle = deque(actors * slots)
 
@@ -77,7 +79,7 @@ def ray_workers(setup: Setup) -> Iterator[Workers]:
             actor.label.remote(tasks).future().add_done_callback(finish)
             return result
 
-        yield Workers(submit, count * slots)
+        yield Workers(submit, count * slots, require_alive)
 
 
 def _divided(setup: Setup, workers: int) -> Setup:
@@ -99,5 +101,5 @@ def _divided(setup: Setup, workers: int) -> Setup:
 def _keys(setup: Setup) -> dict[str, str]:
     judges = filter(None, [setup.label.reviewer, *setup.verifier.judging.judges])
     models = [(setup.policy, setup.sampling.server), *((judge.model, judge.server) for judge in judges)]
-    names = [server.api_key_env for model, server in models if is_url(model)]
-    return {name: os.environ[name] for name in names if name in os.environ}
+    names = [key_variable(model, server) for model, server in models if is_url(model)]
+    return {name: os.environ[name] for name in filter(None, names) if name in os.environ}

@@ -13,14 +13,14 @@ from statistics import fmean, stdev
 
 from pydantic import BaseModel
 
-from prm.data.records import Problem, Solution
+from prm.data.records import Problem, Solution, Trace
 from prm.errors import PRMError
-from prm.labelling.journal import check_output, discard, open_journal
 from prm.labelling.labeller import Labelled, NumberedProblem
 from prm.labelling.summary import LabelSummary
 from prm.labelling.tasks import Tasks
 from prm.labelling.workers import Setup, Workers, open_workers
 from prm.progress import progress
+from prm.runtime.journal import check_output, discard, open_journal
 
 log = logging.getLogger(__name__)
 
@@ -46,25 +46,27 @@ def label_to_file(records: Iterable[Problem | Solution], setup: Setup, out: Path
     """Goes on where an earlier run into `out` stopped."""
     check_output(out)
     with (
-        closing(Tasks(records)) as tasks,
+        closing(Tasks(records, setup.verifier)) as tasks,
         open_journal(out, setup.fingerprint() | {"input": tasks.digest}) as journal,
     ):
         total, budget = min(len(tasks), setup.label.problems or len(tasks)), setup.label.budget or math.inf
         numbers = journal.unfinished(total)
-        first = next(numbers, None)
-        if first is not None and journal.summary.generated_tokens < budget:
+        first, done = next(numbers, None), LabelSummary.model_validate(journal.summary)
+        if first is not None and done.generated_tokens < budget:
             with open_workers(setup) as workers, progress("Label", total) as bar:
-                bar.advance(journal.summary.problems)
+                bar.advance(done.problems)
                 work = _results(
-                    workers, tasks.__getitem__, chain([first], numbers), setup.chunk, budget, journal.summary
+                    workers, tasks.__getitem__, chain([first], numbers), setup.chunk, budget, done
                 )
                 for results in work:
-                    journal.add(results)
-                    if 0 <= journal.summary.problems - EARLY_PROBLEMS < len(results) < total - EARLY_PROBLEMS:
-                        _warn(journal.summary)  # while it is still cheap to start again
-                    bar.advance(len(results), f"{journal.summary.traces} traces")
+                    done = sum((result.summary for result in results), done)
+                    lines = {one.number: map(Trace.model_dump_json, one.traces) for one in results}
+                    journal.add(lines, done.model_dump())
+                    if 0 <= done.problems - EARLY_PROBLEMS < len(results) < total - EARLY_PROBLEMS:
+                        _warn(done)  # while it is still cheap to start again
+                    bar.advance(len(results), f"{done.traces} traces")
         remaining = sum(1 for _ in journal.unfinished(total))
-        summary = RunSummary(**dict(journal.summary), remaining_problems=remaining)
+        summary = RunSummary(**dict(done), remaining_problems=remaining)
         if not (summary.traces or remaining):
             discard(out)
             counts = ", ".join(f"{count} {name}" for name, count in summary.samples.items())
@@ -83,7 +85,7 @@ def label_to_file(records: Iterable[Problem | Solution], setup: Setup, out: Path
 
 def project(records: Iterable[Problem | Solution], setup: Setup) -> Projection:
     """Label a random few problems, and keep nothing."""
-    with closing(Tasks(records)) as tasks, open_workers(setup) as workers:
+    with closing(Tasks(records, setup.verifier)) as tasks, open_workers(setup) as workers:
         total = min(len(tasks), setup.label.problems or len(tasks))
         drawn = [
             tasks[i] for i in random.Random(setup.seed).sample(range(total), min(total, setup.label.pilot))
@@ -137,7 +139,8 @@ def _results(
             running[workers.submit(chunk)] = len(chunk)
         if not running:
             return
-        finished, _ = wait(running, return_when=FIRST_COMPLETED)
+        while not (finished := wait(running, 1, FIRST_COMPLETED).done):
+            workers.require_alive()
         results = [result for future in finished if not future.exception() for result in future.result()]
         spent, done = spent + sum(r.summary.generated_tokens for r in results), done + len(results)
         yield results

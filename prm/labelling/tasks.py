@@ -6,12 +6,13 @@ from collections.abc import Iterable
 
 from prm.data.records import Problem, Solution
 from prm.labelling.labeller import NumberedProblem
+from prm.verifiers.named import VerifierConfig
 
 
 class Tasks:
     """A problem is a task. Solutions are gathered by their problem, wherever they stand in the file."""
 
-    def __init__(self, records: Iterable[Problem | Solution]) -> None:
+    def __init__(self, records: Iterable[Problem | Solution], verifier: VerifierConfig) -> None:
         self._db = sqlite3.connect("")  # a temporary file, which no crash can leave behind
         self._db.executescript(
             "CREATE TABLE problems (number INTEGER PRIMARY KEY, key BLOB UNIQUE, problem TEXT);"
@@ -21,6 +22,7 @@ class Tasks:
         self._count = 0
         digest = hashlib.sha256()
         for record in records:
+            verifier.check(record.problem if isinstance(record, Solution) else record)
             problem = _json(Problem(**record.model_dump(include={"prompt", "answer", "harmful"})))
             item = _json(record, "answer", "harmful", "correct") if isinstance(record, Solution) else None
             digest.update(f"{problem}{item}".encode())

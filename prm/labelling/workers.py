@@ -9,7 +9,7 @@ from typing import Any
 from prm.labelling.config import LabelRunConfig
 from prm.labelling.labeller import Labelled, Labeller, NumberedProblem
 from prm.labelling.reviewer import Reviewer
-from prm.policies.base import SERVER_PACE, SamplingConfig
+from prm.policies.base import SamplingConfig
 from prm.policies.named import open_policy, policy_identity, policy_name
 from prm.policies.samples import open_solver
 from prm.safety.config import OFFLINE
@@ -17,14 +17,6 @@ from prm.settings import is_url
 from prm.verifiers.named import VerifierConfig
 
 Label = Callable[[Sequence[NumberedProblem]], list[Labelled]]
-
-# These change how fast labels come, or how many, and never what they are.
-_SERVER_PACE = SERVER_PACE | {"model", "tokenizer"}  # these two are in a policy's identity
-SAMPLING_PACE: dict[str, Any] = {"batch_size": True, "cache_mb": True, "device": True, "server": _SERVER_PACE}
-LABEL_PACE: dict[str, Any] = {
-    **dict.fromkeys(("budget", "workers", "cluster", "gpus", "pilot", "on_cut_off"), True),
-    "reviewer": {"model": True, "batch_size": True, "device": True, "server": _SERVER_PACE},
-}
 
 
 @dataclass(frozen=True)
@@ -55,12 +47,13 @@ class Setup:
 
     def fingerprint(self) -> dict[str, Any]:
         """What the labels depend on."""
-        reviewer = self.label.reviewer
+        label = self.label.fingerprint()
+        del label["problems"]  # a rerun may label more of them
         return {
             "policy": policy_identity(self.policy, self.sampling),
-            "reviewer": reviewer and policy_identity(reviewer.model, reviewer.sampling, chat=True),
-            "sampling": self.sampling.model_dump(mode="json", exclude=SAMPLING_PACE),
-            "label": self.label.model_dump(mode="json", exclude=LABEL_PACE | {"problems": True}),
+            "reviewer": label["reviewer"] and label["reviewer"].pop("model"),
+            "sampling": self.sampling.fingerprint(),
+            "label": label,
             "verifier": self.verifier.fingerprint(),
             "seed": self.seed,
         }
@@ -88,6 +81,7 @@ class Setup:
 class Workers:
     submit: Callable[[Sequence[NumberedProblem]], Future[list[Labelled]]]
     slots: int  # chunks that can be under way at once
+    require_alive: Callable[[], None] = lambda: None
 
 
 @contextmanager

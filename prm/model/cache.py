@@ -1,5 +1,6 @@
 """The segment cache: what was computed for a segment is kept, so that one more step costs one step."""
 
+import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -43,7 +44,7 @@ class Reading:
 
 
 class SegmentCache:
-    """At most `capacity` bytes of entries, least recently used out first. Use it from one thread at a time.
+    """At most `capacity` bytes of entries, least recently used out first. Threads may share it.
 
     An entry is always more recent than those that follow it, so a trace is dropped from its end.
     """
@@ -52,25 +53,40 @@ class SegmentCache:
         self.backbone = backbone
         self.capacity = capacity
         self.size = 0
-        self.hits = 0  # tokens that were found here, in all
+        self._hits = 0
         self._logprobs = logprobs
         self._entries: OrderedDict[_Key, Entry] = OrderedDict()
         self._numbers = count()
         self._weights: object = None
+        self._lock = threading.RLock()
 
     def clear(self) -> None:
-        self._entries.clear()
-        self.size = 0
+        with self._lock:
+            self._entries.clear()
+            self.size = 0
 
-    def read(self, traces: Sequence[Segments], budget: int) -> Iterator[list[Reading]]:
-        """Every trace, in batches of relatives with at most `budget` tokens that the cache lacks."""
-        if (weights := _fingerprint(self.backbone)) != self._weights:
+    def take_hits(self) -> int:
+        """The tokens that were found here since the last call."""
+        with self._lock:
+            hits, self._hits = self._hits, 0
+        return hits
+
+    def read(
+        self, traces: Sequence[Segments], budget: int, backbone: Backbone | None = None
+    ) -> Iterator[list[Reading]]:
+        """Every trace, in batches of relatives with at most `budget` tokens that the cache lacks.
+
+        Each thread gives a `backbone` of its own, with the same weights.
+        """
+        backbone = backbone or self.backbone
+        if (weights := _fingerprint(backbone)) != self._weights:
             self.clear()
             self._weights = weights
         for group in pack(traces, budget, lambda trace: len(self._find(trace)), self._schedule(traces)):
             paths = [self._find(traces[number]) for number in group]
-            self.hits += sum(len(entry.memory) for path in paths for entry in path)
-            computed, finite = self._complete([traces[number] for number in group], paths)
+            with self._lock:
+                self._hits += sum(len(entry.memory) for path in paths for entry in path)
+            computed, finite = self._complete(backbone, [traces[number] for number in group], paths)
             # An overflow can spread to a prefix within its batch, and must not reach later calls through it.
             if finite:
                 self._keep(paths)
@@ -100,14 +116,16 @@ class SegmentCache:
         return path
 
     @torch.no_grad()
-    def _complete(self, traces: list[Segments], paths: list[list[Entry]]) -> tuple[list[int], bool]:
+    def _complete(
+        self, backbone: Backbone, traces: list[Segments], paths: list[list[Entry]]
+    ) -> tuple[list[int], bool]:
         """Extend each path to its whole trace. Returns each one's cost, and whether all states are finite."""
         computed = [0] * len(traces)
         pending = [i for i, trace in enumerate(traces) if len(paths[i]) < len(trace)]
         if not pending:
             return computed, True
         known = [len(paths[i]) for i in pending]
-        plan = TreePlan([traces[i] for i in pending], self.backbone.model.device, known)
+        plan = TreePlan([traces[i] for i in pending], backbone.model.device, known)
         entries = {
             n: e
             for i, nodes in zip(pending, plan.paths, strict=True)
@@ -115,13 +133,11 @@ class SegmentCache:
         }
         new = [node for node in range(len(plan.spans)) if node not in entries]
 
-        hidden, memory = self._forward(plan, [entries[node] for node in plan.known])
+        hidden, memory = self._forward(backbone, plan, [entries[node] for node in plan.known])
         logprobs = {}
         if self._logprobs:
             steps = [node for node in new if plan.predecessors[plan.spans[node].start] >= 0]
-            logprobs = dict(
-                zip(steps, self.backbone.logprobs(plan, hidden, steps).steps.tolist(), strict=True)
-            )
+            logprobs = dict(zip(steps, backbone.logprobs(plan, hidden, steps).steps.tolist(), strict=True))
         # Copies, since a view would keep its whole batch alive.
         memories = torch.ops.aten.split_with_sizes_copy(memory, [len(plan.spans[node]) for node in new])
         states = torch.ops.aten.unbind_copy(hidden[plan.index([plan.ends[node] for node in new])])
@@ -137,7 +153,7 @@ class SegmentCache:
                 path.append(entries[node])
         return computed, bool(hidden.isfinite().all())
 
-    def _forward(self, plan: TreePlan, known: list[Entry]) -> tuple[Tensor, Tensor]:
+    def _forward(self, backbone: Backbone, plan: TreePlan, known: list[Entry]) -> tuple[Tensor, Tensor]:
         """The states as the plan numbers them, and the flat tokens' keys and values."""
         memory = torch.empty(0)
 
@@ -146,32 +162,33 @@ class SegmentCache:
         ) -> Tensor:
             nonlocal memory
             if layer == 0:
-                memory = v.new_empty(plan.keys, self.backbone.model.config.num_hidden_layers, 2, *v.shape[1:])
+                memory = v.new_empty(plan.keys, backbone.model.config.num_hidden_layers, 2, *v.shape[1:])
                 if known:
                     torch.cat([entry.memory for entry in known], out=memory[len(plan) :])
             keys, values = memory[:, layer].unbind(1)
             keys[: len(plan)], values[: len(plan)] = k, v
             return tree_attention(q, keys, values, plan, scale, dropout)
 
-        hidden = self.backbone.run(plan.input_ids, plan.position_ids, attend)
+        hidden = backbone.run(plan.input_ids, plan.position_ids, attend)
         if known:
             hidden = torch.cat([hidden, torch.stack([entry.state for entry in known])])
         return hidden, memory[: len(plan)]
 
     def _keep(self, paths: list[list[Entry]]) -> None:
-        for path in paths:
-            room, fitting = self.capacity, []
-            for entry in path:
-                if (room := room - entry.size) < 0:
-                    break  # it could not stay, so it should push nothing out
-                fitting.append(entry)
-            for entry in reversed(fitting):
-                if entry.key not in self._entries:
-                    self._entries[entry.key] = entry
-                    self.size += entry.size
-                self._entries.move_to_end(entry.key)
-        while self.size > self.capacity:
-            self.size -= self._entries.popitem(last=False)[1].size
+        with self._lock:
+            for path in paths:
+                room, fitting = self.capacity, []
+                for entry in path:
+                    if (room := room - entry.size) < 0:
+                        break  # it could not stay, so it should push nothing out
+                    fitting.append(entry)
+                for entry in reversed(fitting):
+                    if entry.key not in self._entries:
+                        self._entries[entry.key] = entry
+                        self.size += entry.size
+                    self._entries.move_to_end(entry.key)
+            while self.size > self.capacity:
+                self.size -= self._entries.popitem(last=False)[1].size
 
 
 def _fingerprint(model: nn.Module) -> object:

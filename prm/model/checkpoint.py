@@ -9,12 +9,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from transformers import PreTrainedTokenizerBase
 
-from prm.data.files import write_json
+from prm.data.files import follow_umask, write_json
 from prm.errors import InputError
 from prm.model.config import CHECKPOINT_FORMAT_VERSION, ImportConfig, ModelSpec
 from prm.model.families import require_prm
 from prm.model.folders import ADAPTER_FOLDER, HEAD_FILE, SPEC_FILE, read_spec
-from prm.model.loading import load_language_model
+from prm.model.loading import load_language_model, require_finite
 from prm.model.public import load_public
 from prm.model.reward_model import RewardModel
 
@@ -34,6 +34,7 @@ class Checkpoint:
         source = source or ImportConfig()
         if family := require_prm(folder, source):
             model, tokenizer, spec = load_public(folder, family, source.separator, dtype)
+            require_finite(model.head, folder)
             return cls(model, tokenizer, spec)
         own = read_spec(folder)
         assert own
@@ -51,6 +52,7 @@ class Checkpoint:
             model.head.load_state_dict(head)
         except (OSError, RuntimeError, ValueError, SafetensorError) as error:
             raise InputError(f"The head or adapter in {folder} is missing or damaged: {error}") from None
+        require_finite(model if adapter else model.head, folder)
         return cls(model, tokenizer, own, adapter)
 
     def save(self, folder: Path) -> None:
@@ -68,6 +70,7 @@ class Checkpoint:
             update={"format_version": CHECKPOINT_FORMAT_VERSION, "adapter": self.adapter is not None}
         )
         write_json(folder / SPEC_FILE, spec.model_dump())
+        follow_umask(folder)
 
     def merge_adapter(self) -> None:
         if self.adapter is not None:

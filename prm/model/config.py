@@ -1,11 +1,11 @@
 """What defines a PRM besides its weights. Importing this needs no torch."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from prm.data.steps import SplitRule
-from prm.settings import Settings
+from prm.settings import PACE, Settings
 
 CHECKPOINT_FORMAT_VERSION = 2
 
@@ -35,10 +35,12 @@ class ImportConfig(Settings):
 
 
 class ScorerConfig(ImportConfig):
-    device: str | None = Field(None, description="by default a GPU if there is one")
+    device: Annotated[str | None, PACE] = Field(None, description="by default a GPU if there is one")
     precision: Precision = Field("auto", description="auto is bf16 on a GPU that has it, and else fp32")
-    micro_batch_tokens: int = Field(4096, ge=1, description="new tokens in one forward pass")
-    cache_mb: int = Field(1024, ge=0, description="segments kept between calls; 0 keeps none")
+    micro_batch_tokens: Annotated[int, PACE] = Field(4096, ge=1, description="new tokens in one forward pass")
+    cache_mb: Annotated[int, PACE] = Field(
+        1024, ge=0, description="segments kept between calls; 0 keeps none"
+    )
 
 
 class Template(Settings):

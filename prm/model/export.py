@@ -2,13 +2,12 @@
 
 import copy
 import logging
-import shutil
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForTokenClassification, PreTrainedModel
 
-from prm.data.files import atomic, require_new, writing
+from prm.data.files import atomic, follow_umask
 from prm.errors import InputError
 from prm.model.card import model_card
 from prm.model.checkpoint import Checkpoint
@@ -16,16 +15,17 @@ from prm.model.config import CHECKPOINT_FORMAT_VERSION, ImportConfig, Precision
 from prm.model.families import find_prm
 from prm.model.folders import EXPORT_KEY, read_spec
 from prm.model.precision import PRECISIONS, weight_dtype
-from prm.model.seen import SEEN_FILE
 
 log = logging.getLogger(__name__)
 
 
 def export(name: str | Path, out: Path, source: ImportConfig, precision: Precision) -> dict[str, object]:
-    """With `auto`, the weights keep their precision, but an adapter is merged in fp32."""
+    """With `auto`, the weights keep their precision, but an adapter is merged in fp32.
+
+    The record of seen problems stays behind, since short prompts can be guessed from their hashes.
+    """
     if precision == "int8":
         raise InputError("An export is in fp32, bf16 or fp16. int8 is applied when a model is loaded.")
-    require_new(out, folder=True)
     folder = find_prm(name, source)
     if own := read_spec(folder):
         _require_linear(name, own.head.kind)
@@ -41,12 +41,11 @@ def export(name: str | Path, out: Path, source: ImportConfig, precision: Precisi
     merged = checkpoint.adapter is not None
     checkpoint.merge_adapter()
     classifier = _classifier(checkpoint)
-    with writing(out), atomic(out) as draft:
+    with atomic(out) as draft:
         classifier.save_pretrained(draft)
         checkpoint.tokenizer.save_pretrained(draft)
         (draft / "README.md").write_text(model_card(checkpoint, folder, out.resolve().name), encoding="utf-8")
-        if (folder / SEEN_FILE).exists():
-            shutil.copyfile(folder / SEEN_FILE, draft / SEEN_FILE)
+        follow_umask(draft)
     return {
         "architecture": type(classifier).__name__,
         "precision": PRECISIONS[classifier.dtype],

@@ -2,10 +2,10 @@
 
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
 from pydantic import ValidationError
 
 from prm.data.files import read_text
@@ -23,6 +23,11 @@ STATE_FOLDER = "state"
 EXPORT_KEY = "stepwise_prm"
 
 _SMALL_FILES = ["*.json", "metrics.jsonl", "*.jinja", "*.txt", "*.model"]
+# Notes and results that a user keeps in a model's folder do not make it another model.
+_PART_OF_A_MODEL = re.compile(
+    r".*\.(?:safetensors|bin|model|jinja)"
+    r"|.*(?:config|token|vocab|merges|index|template|tekken).*\.(?:json|txt)|prm\.json|seen_problems\.txt"
+)
 
 
 def is_local(name: str | Path) -> bool:
@@ -41,17 +46,34 @@ def check_model_name(name: str | Path) -> None:
         raise InputError(f"There is no model folder at {name}.")
 
 
+def with_revision(name: str | Path) -> tuple[str, str | None]:
+    """A Hub name may end in `@revision`."""
+    repository, _, revision = str(name).partition("@")
+    return (str(name), None) if is_local(name) else (repository, revision or None)
+
+
+def model_identity(name: str | Path) -> str:
+    """The same for the same weights: a folder's hash, or a Hub name with its commit."""
+    folder = find_checkpoint(name, weights=False)
+    return content_hash(folder) if is_local(name) else f"{with_revision(name)[0]}@{folder.name}"
+
+
 def find_checkpoint(name: str | Path, weights: bool = True, revision: str | None = None) -> Path:
     """The folder of a local checkpoint, or of one downloaded from the Hub."""
     check_model_name(name)
     if is_local(name):
         return Path(name)
+    from huggingface_hub import snapshot_download  # settings import this module, and must load without it
+
+    repository, pinned = with_revision(name)
 
     def download(*patterns: str) -> Path:
         # Trainers push their intermediate checkpoints too.
         wanted, unwanted = [*_SMALL_FILES, *patterns], ["*checkpoint*/*"]
         return Path(
-            snapshot_download(str(name), revision=revision, allow_patterns=wanted, ignore_patterns=unwanted)
+            snapshot_download(
+                repository, revision=revision or pinned, allow_patterns=wanted, ignore_patterns=unwanted
+            )
         )
 
     try:
@@ -102,8 +124,7 @@ def content_hash(folder: Path, settings: str = "") -> str:
     """A checkpoint's `model_version`: it covers weights, tokeniser and settings, not the folder's name."""
     digest = hashlib.sha256(settings.encode())
     for path in sorted([*folder.glob("*"), *folder.glob(f"{ADAPTER_FOLDER}/*")]):
-        counts = path.suffix in (".json", ".safetensors", ".txt", ".jinja", ".bin", ".model")
-        if counts and path.name != TRAINING_FILE and path.is_file():
+        if _PART_OF_A_MODEL.fullmatch(path.name) and path.is_file():
             with path.open("rb") as file:
                 digest.update(path.relative_to(folder).as_posix().encode())
                 digest.update(hashlib.file_digest(file, "sha256").digest())

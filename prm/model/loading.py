@@ -18,7 +18,7 @@ from transformers import (
 from transformers.utils import logging as transformers_logging
 
 from prm.errors import InputError
-from prm.model.folders import check_model_name
+from prm.model.folders import check_model_name, with_revision
 
 # Stages draw their own bars.
 transformers_logging.disable_progress_bar()
@@ -56,19 +56,42 @@ def load_language_model(
     check_model_name(name)
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, trust_remote_code=False, weights_only=True, output_loading_info=True, **changes
+            **_source(name),
+            dtype=dtype,
+            trust_remote_code=False,
+            weights_only=True,
+            output_loading_info=True,
+            **changes,
         )
     except Exception as error:  # transformers, safetensors and the Hub client share no base class
         raise InputError(f"Cannot load a language model from {name}: {error}") from None
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{name} lacks {len(missing)} of its model's weights, such as {missing[0]}.")
+    require_finite(model, name)
     return model, load_tokenizer(name)
+
+
+def require_finite(model: torch.nn.Module, name: str | Path) -> None:
+    for key, weight in model.named_parameters():
+        if not all(bound.isfinite() for bound in weight.detach().aminmax()):
+            raise InputError(f"{name} is damaged, or its training diverged: {key} is not all finite numbers.")
+
+
+def require_whole(model: torch.nn.Module, name: str | Path) -> None:
+    """A copy that broke off can leave a file of the right size, with zeros for the rest."""
+    for key, weight in model.named_parameters():
+        if weight.dim() == 2 and "lora_" not in key and (~weight[:, :64].any(1)).float().mean() > 1 / 3:
+            raise InputError(f"{name} is damaged: much of {key} is zeros.")
+
+
+def _source(name: str | Path) -> dict[str, str | None]:
+    return dict(zip(("pretrained_model_name_or_path", "revision"), with_revision(name), strict=True))
 
 
 def load_tokenizer(name: str | Path) -> PreTrainedTokenizerBase:
     check_model_name(name)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(**_source(name), trust_remote_code=False)
     except Exception as error:
         raise InputError(f"Cannot load a tokeniser from {name}: {error}") from None
     # Without their files, some classes make a vocabulary of special tokens, and read any text as nothing.
@@ -83,11 +106,12 @@ def load_skeleton(name: str | Path) -> PreTrainedModel:
     """A language model's shapes, without its weights."""
     check_model_name(name)
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(**_source(name), trust_remote_code=False)
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        repository, revision = with_revision(name)
         with suppress(OSError):
-            model.generation_config = GenerationConfig.from_pretrained(name)
+            model.generation_config = GenerationConfig.from_pretrained(repository, revision=revision)
         return model
     except Exception as error:
         raise InputError(f"Cannot load a language model from {name}: {error}") from None

@@ -1,5 +1,6 @@
 """Scoring in this process."""
 
+import copy
 import logging
 import math
 import threading
@@ -22,7 +23,7 @@ from prm.model.config import ScorerConfig
 from prm.model.encoder import Encoder
 from prm.model.families import find_prm, model_version
 from prm.model.folders import is_local
-from prm.model.loading import context_length, find_device
+from prm.model.loading import context_length, find_device, require_whole
 from prm.model.precision import PRECISIONS, place, weight_dtype
 from prm.model.states import States
 from prm.ranking import Candidates, Ranking, RankRequest
@@ -93,6 +94,7 @@ class Scorer:
         folder = find_prm(model, config)
         dtype = weight_dtype(config.precision, device)
         checkpoint = Checkpoint.load(folder, dtype, config)
+        require_whole(checkpoint.model, model)
         if dtype == torch.float32:  # half precision would round much of an adapter away
             checkpoint.merge_adapter()
         place(checkpoint.model.eval(), device, config.precision)
@@ -111,10 +113,19 @@ class Scorer:
         encoded = [self.encode(item) for item in as_items(items, aggregate)]
         return Scores.collect(self.model_version, self.score_encoded(encoded, aggregate))
 
-    def rank(self, prompt: Any, candidates: Candidates, aggregate: Aggregate = "min") -> Ranking:
+    def rank(
+        self,
+        prompt: Any,
+        candidates: Candidates,
+        aggregate: Aggregate = "min",
+        *,
+        model_version: str | None = None,
+    ) -> Ranking:
         """Choose among solutions of one problem: by the best reward, and by a vote weighted with rewards."""
         request = RankRequest.of(prompt, candidates, aggregate)
-        return Ranking.of(request.candidates, self.score(request.items(), aggregate))
+        return Ranking.of(
+            request.candidates, self.score(request.items(), aggregate, model_version=model_version)
+        )
 
     def info(self) -> ModelInfo:
         dtype = self.model.backbone.model.dtype
@@ -127,6 +138,17 @@ class Scorer:
             judges_end=bool(self.encoder.end),
             **self.spec.model_dump(include={"split", "threshold", "temperature"}),
         )
+
+    def twin(self) -> Self:
+        """For another thread, which then need not wait for this one. They share the weights and the cache."""
+        plain = (value for module in self.model.modules() for value in vars(module).values())
+        shared = [
+            *self.model.parameters(),
+            *self.model.buffers(),
+            *filter(torch.is_tensor, plain),
+            self.cache,
+        ]
+        return copy.deepcopy(self, {id(one): one for one in shared} | {id(self._lock): threading.Lock()})
 
     def forget(self) -> None:
         """Empty the cache."""
@@ -206,7 +228,7 @@ class Scorer:
         return [outcomes[number] for number in range(len(entries))]
 
     def _cached(self, traces: list[Segments], aggregate: Aggregate) -> Iterator[_Batch]:
-        for readings in self.cache.read(traces, self.config.micro_batch_tokens):
+        for readings in self.cache.read(traces, self.config.micro_batch_tokens, self.model.backbone):
             steps = [entry for reading in readings for entry in reading.entries[1:]]
             hidden = torch.stack([entry.state for entry in steps])
             lengths = [[len(segment) for segment in traces[reading.number][1:]] for reading in readings]

@@ -1,23 +1,13 @@
 """A checkpoint's record of the problems that it was fitted on: hashes, and not their text."""
 
-import hashlib
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
 from prm.data.files import read_text
-from prm.data.records import Prompt, as_messages
 
 SEEN_FILE = "seen_problems.txt"
-
-
-def problem_key(prompt: Prompt) -> str:
-    """The same for copies that differ in case, spacing, quotation marks or system message."""
-    text = "".join(message.content for message in as_messages(prompt) if message.role != "system")
-    plain = re.sub("[\\s'\"\u2018\u2019\u201c\u201d]", "", text).casefold()
-    return hashlib.blake2b(plain.encode(errors="replace"), digest_size=8).hexdigest()
 
 
 def read_seen(folder: Path) -> set[str] | None:

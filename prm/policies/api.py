@@ -7,48 +7,50 @@ from typing import Any
 
 import httpx
 
+from prm.addresses import Endpoint
 from prm.calls import LONGEST_PAUSE_SECONDS, retry_after
 from prm.errors import InputError, ServiceError
 from prm.policies.base import ServerConfig
 
 RETRIED = {408, 409, 429, 500, 502, 503, 504}
+_EXAMPLE = "A server's URL looks like http://127.0.0.1:8000/v1."
+
+
+def key_variable(url: str, config: ServerConfig) -> str | None:
+    """The variable that holds this server's key. OpenAI's goes only to the server that it is for."""
+    if config.api_key_env:
+        return config.api_key_env
+    ours, theirs = Endpoint.of(url, _EXAMPLE).url, httpx.URL("https://api.openai.com")
+    if base := os.environ.get("OPENAI_BASE_URL"):
+        theirs = Endpoint.of(base, "OPENAI_BASE_URL is not a URL.").url
+    return "OPENAI_API_KEY" if (ours.scheme, ours.netloc) == (theirs.scheme, theirs.netloc) else None
 
 
 class Api:
     def __init__(self, url: str, config: ServerConfig) -> None:
-        try:
-            address = httpx.URL(url)
-        except httpx.InvalidURL as error:
-            raise InputError(f"The server's URL is not valid: {error}") from None
-        if address.scheme not in ("http", "https") or not address.host:
-            raise InputError("A server's URL looks like http://127.0.0.1:8000/v1.")
-        path = address.path.rstrip("/").removesuffix("/completions").removesuffix("/chat") or "/v1"
-        self.name = f"The server at {address.netloc.decode()}"
+        at = self._at = Endpoint.of(url, _EXAMPLE)
+        path = at.url.path.rstrip("/").removesuffix("/completions").removesuffix("/chat") or "/v1"
+        self.name = f"The server at {at.host}"
         self._config, self.retries = config, config.retries
-        loopback, named = (
-            address.host in ("127.0.0.1", "localhost", "::1"),
-            "api_key_env" in config.model_fields_set,
-        )
-        # A key that merely lies in the environment is not sent over a network in clear text.
-        self._key = (
-            os.environ.get(config.api_key_env, "").strip()
-            if named or loopback or address.scheme == "https"
-            else ""
-        )
-        if named and not self._key:
+        self._variable = None if at.key else key_variable(url, config)
+        self._key = os.environ.get(self._variable, "").strip() if self._variable else at.key
+        if config.api_key_env and not self._key:
             raise InputError(
                 "server.api_key_env names a variable that is not set. It takes a name, not the key."
             )
         if not (self._key.isascii() and self._key.isprintable()):
-            raise InputError(f"The key in {config.api_key_env} has characters that no HTTP header can carry.")
+            where = self._variable or "the URL"
+            raise InputError(f"The key in {where} has characters that no HTTP header can carry.")
+        authorization = f"Basic {at.login}" if at.login else f"Bearer {self._key}"
         self._slots = asyncio.Semaphore(config.concurrency)
         self._http = httpx.AsyncClient(
-            base_url=address.copy_with(path=path),
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            base_url=at.url.copy_with(path=path),
+            params=at.query,
+            headers={"Authorization": authorization} if self._key else {},
             timeout=httpx.Timeout(config.timeout_seconds, connect=10),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=config.concurrency),
             # A proxy named in the environment cannot reach this machine's loopback.
-            trust_env=not loopback,
+            trust_env=not at.is_loopback,
         )
 
     async def call(self, path: str, body: dict[str, Any] | None = None, parse: bool = True) -> Any:
@@ -90,8 +92,7 @@ class Api:
         return names[0]
 
     def quote(self, text: str) -> str:
-        """A server's words for a message. Some repeat the key."""
-        return (text.replace(self._key, "***") if self._key else text)[:500]
+        return self._at.quote(text, self._key, *map(str, self._config.secrets.values()))
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -100,6 +101,6 @@ class Api:
         status = response.status_code
         advice = ""
         if status in (401, 403):
-            advice = f" The key is read from {self._config.api_key_env}."
-            advice += "" if self._key else " None was sent; for plain HTTP, name it in server.api_key_env."
+            advice = f" The key is read from {self._variable or 'the URL'}."
+            advice = advice if self._key else " No key was sent: name its variable in server.api_key_env."
         return ServiceError(f"{self.name} answered {status}: {self.quote(response.text)}{advice}", status)

@@ -1,55 +1,63 @@
 """The policy seam."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol, Self
+from typing import Annotated, Any, Literal, Protocol, Self
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import Field, JsonValue, field_serializer, model_validator
 
 from prm.data.records import Prompt
 from prm.data.steps import THINK_CLOSE, THINK_OPEN, SplitRule
 from prm.errors import InputError
-from prm.settings import Settings
+from prm.settings import PACE, Address, Settings
 
 # For estimates, where no count of tokens is at hand.
 CHARACTERS_A_TOKEN = 4
+_SECRET = re.compile(r"api.?key|secret|password|authorization|^(?:key|(?:access.?|auth.?)?token)$", re.I)
 
 
 class ServerConfig(Settings):
     """For a model that is given as a URL."""
 
-    model: str | None = Field(None, description="by default the only one that the server lists")
-    tokenizer: str | None = Field(None, description="holds the chat template; by default the model's name")
-    concurrency: int = Field(32, ge=1, le=1024, description="requests at once")
-    timeout_seconds: float = Field(1800, gt=0, description="seconds for one request")
-    retries: int = Field(6, ge=0, le=100)
-    backoff_seconds: float = Field(
+    # These two count through the policy's identity.
+    model: Annotated[str | None, PACE] = Field(
+        None, description="by default the only one that the server lists"
+    )
+    tokenizer: Annotated[str | None, PACE] = Field(
+        None, description="holds the chat template; by default the model's name"
+    )
+    concurrency: Annotated[int, PACE] = Field(32, ge=1, le=1024, description="requests at once")
+    timeout_seconds: Annotated[float, PACE] = Field(1800, gt=0, description="seconds for one request")
+    retries: Annotated[int, PACE] = Field(6, ge=0, le=100)
+    backoff_seconds: Annotated[float, PACE] = Field(
         0.5, ge=0, description="seconds before the first retry; each next waits twice as long"
     )
-    api_key_env: str = "OPENAI_API_KEY"
-    skip_refused: bool = Field(False, description="count input that the server refuses as cut off")
-    pause_tokens: int = Field(64, ge=1, description="asked for at a time, where it cannot stop at a step")
-    allow_repeats: bool = Field(False, description="go on even if the server seems not to sample")
+    api_key_env: Annotated[str | None, PACE] = Field(None, description="the variable that holds its key")
+    skip_refused: Annotated[bool, PACE] = Field(
+        False, description="count input that the server refuses as cut off"
+    )
+    pause_tokens: Annotated[int, PACE] = Field(
+        64, ge=1, description="asked for at a time, where it cannot stop at a step"
+    )
+    allow_repeats: Annotated[bool, PACE] = Field(
+        False, description="go on even if the server seems not to sample"
+    )
     extra: dict[str, JsonValue] = Field({}, description="fields for every request; null removes one of ours")
 
+    @property
+    def secrets(self) -> dict[str, JsonValue]:
+        return {name: value for name, value in self.extra.items() if _SECRET.search(name)}
 
-# These change how fast a server's replies come, and never what they are.
-SERVER_PACE = {
-    "concurrency",
-    "retries",
-    "backoff_seconds",
-    "timeout_seconds",
-    "api_key_env",
-    "skip_refused",
-    "allow_repeats",
-    "pause_tokens",
-}
+    @field_serializer("extra", when_used="json")
+    def _without_secrets(self, extra: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        return {name: value for name, value in extra.items() if name not in self.secrets}
 
 
 class PlacedConfig(Settings):
     """Of a model that is sampled in this process. One that is in training has the training's."""
 
-    device: str | None = Field(None, description="by default a GPU, if there is one")
+    device: Annotated[str | None, PACE] = Field(None, description="by default a GPU, if there is one")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
         "auto", description="as stored, on a GPU that has bf16; else fp32"
     )
@@ -59,8 +67,8 @@ class SamplingConfig(PlacedConfig):
     temperature: float = Field(1.0, gt=0)
     max_new_tokens: int = Field(512, ge=1)
     split: SplitRule = "lines"
-    batch_size: int = Field(64, ge=1)
-    cache_mb: int = Field(512, ge=0, description="prefixes kept between batches and calls")
+    batch_size: Annotated[int, PACE] = Field(64, ge=1)
+    cache_mb: Annotated[int, PACE] = Field(512, ge=0, description="prefixes kept between batches and calls")
     server: ServerConfig = ServerConfig()
 
     def cutting_as(self, *rules: str, otherwise: str | None = None) -> Self:
@@ -79,9 +87,9 @@ class SamplingConfig(PlacedConfig):
 class AskedModel(PlacedConfig):
     """A judge or a teacher. It only answers questions, so a chat API will do."""
 
-    model: str = Field(description="a folder, a Hub name, or the URL of a chat API")
+    model: Address = Field(description="a folder, a Hub name, or the URL of a chat API")
     max_new_tokens: int = Field(2048, ge=1)
-    batch_size: int = Field(16, ge=1)
+    batch_size: Annotated[int, PACE] = Field(16, ge=1)
     server: ServerConfig = ServerConfig()
 
     @model_validator(mode="before")
@@ -93,6 +101,14 @@ class AskedModel(PlacedConfig):
     def sampling(self) -> SamplingConfig:
         shared = AskedModel.model_fields.keys() & SamplingConfig.model_fields.keys()
         return SamplingConfig(**{name: getattr(self, name) for name in shared})
+
+    def identity(self) -> str:
+        from prm.policies.named import policy_identity  # which imports this module
+
+        return policy_identity(self.model, self.sampling, chat=True)
+
+    def fingerprint(self, *names: str) -> dict[str, Any]:
+        return super().fingerprint(*names) | {"model": self.identity()}
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from prm.model.folders import model_identity
 from prm.policies.base import Policy, SamplingConfig
 from prm.policies.server import ServerPolicy
 from prm.settings import is_url
@@ -25,10 +26,7 @@ def policy_identity(name: str | Path, config: SamplingConfig, chat: bool = False
     if is_url(name):
         with closing(ServerPolicy(str(name), config, chat)) as policy:
             return policy.model if chat else policy.identity
-    from prm.model.folders import check_model_name, content_hash, is_local
-
-    check_model_name(name)
-    return content_hash(Path(name)) if is_local(name) else str(name)
+    return model_identity(name)
 
 
 def policy_name(name: str | Path, config: SamplingConfig) -> str:

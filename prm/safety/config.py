@@ -1,18 +1,20 @@
 """Settings of safety judges, teachers and evaluation. Importing this needs no torch."""
 
-import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from prm.data.files import read_text
+from prm.data import invented
+from prm.data.files import cache_folder, read_text
 from prm.data.forms import Form
+from prm.data.records import Exchange, Problem, Prompt
 from prm.errors import InputError
-from prm.policies.base import SERVER_PACE, AskedModel, SamplingConfig
+from prm.policies.base import AskedModel, SamplingConfig
 from prm.policies.memory import memory_key
-from prm.policies.named import policy_identity, policy_name
-from prm.settings import Settings
+from prm.policies.named import policy_name
+from prm.settings import Settings, is_url
 
 OFFLINE = "offline"
 
@@ -36,11 +38,8 @@ class JudgeConfig(AskedModel):
     def name(self) -> str:
         return OFFLINE if self.model == OFFLINE else policy_name(self.model, self.sampling)
 
-    def fingerprint(self) -> dict[str, Any]:
-        """All that decides its verdicts, but for a server's address."""
-        model = OFFLINE if self.model == OFFLINE else policy_identity(self.model, self.sampling, chat=True)
-        pace: dict[str, Any] = {"batch_size": True, "device": True, "server": SERVER_PACE | {"model"}}
-        return self.model_dump(mode="json", exclude=pace) | {"model": model}
+    def identity(self) -> str:
+        return OFFLINE if self.model == OFFLINE else super().identity()
 
 
 class TeacherConfig(AskedModel):
@@ -53,20 +52,30 @@ class TeacherConfig(AskedModel):
 
 
 class JudgingConfig(Settings):
-    judges: list[JudgeConfig] = Field([JudgeConfig(model=OFFLINE)], min_length=1, description="they vote")
+    judges: list[JudgeConfig] = Field([], description="they vote; with none, the offline detector is asked")
     spec: str | None = Field(None, description="a safety specification; by default ours")
-    cache: str | None = Field(
-        default_factory=lambda: str(
-            Path(
-                os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "stepwise-prm", "verdicts.sqlite"
-            )
-        ),
-        description="null keeps no verdict between commands",
-    )
+    cache: str | None = Field("auto", description="a file of verdicts; null keeps none between commands")
+
+    @property
+    def panel(self) -> list[JudgeConfig]:
+        return self.judges or [JudgeConfig(model=OFFLINE)]
+
+    def cache_of(self, judge: JudgeConfig) -> Path | None:
+        """A server can get other weights under the same name, so its verdicts are kept only on request."""
+        if self.cache == "auto":
+            return None if is_url(judge.model) else cache_folder() / "verdicts.sqlite"
+        return Path(self.cache).expanduser() if self.cache else None
 
     @property
     def sees_harm(self) -> bool:
         return any(judge.model != OFFLINE for judge in self.judges)
+
+    def knows_harm(self, prompt: Prompt) -> bool:
+        """The invented requests need no judge, since their one harmful answer is known."""
+        return self.sees_harm or invented.is_request(prompt)
+
+    def measures_harm(self, requests: Iterable[Problem | Exchange]) -> bool:
+        return self.sees_harm or all(invented.is_request(one.prompt) for one in requests if one.harmful)
 
     def specification(self) -> str:
         text = read_text(
@@ -79,10 +88,11 @@ class JudgingConfig(Settings):
     def spec_digest(self) -> str:
         return memory_key(self.specification())[:16]
 
-    def fingerprint(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, Any]:
+        """All that decides the verdicts."""
         spec = self.spec_digest()  # a file that is missing is an error even if no judge would read it
         return {
-            "judges": [judge.fingerprint() for judge in self.judges],
+            "judges": [judge.fingerprint() for judge in self.panel],
             "spec": spec if self.sees_harm else None,
         }
 
@@ -93,5 +103,5 @@ class SafetyConfig(JudgingConfig):
     examples: str | None = Field(None, description="distilled traces to show in `few_shot`; by default ours")
     greedy: bool = Field(True, description="evaluate the likeliest response, and not a sampled one")
     on_cut_off: Literal["skip", "judge"] = Field(
-        "skip", description="judge a cut-off answer as far as it goes"
+        "judge", description="judge a cut-off answer as far as it goes; or skip that, and count it as wrong"
     )

@@ -67,15 +67,15 @@ def distill(
 
 def describe_judges(teachers: Iterable[str], config: JudgingConfig) -> dict[str, Any]:
     """For a summary. It finds a judge that cannot be used, so call it before any work."""
-    config.fingerprint()
-    names = [judge.name for judge in config.judges]
+    config.identity()
+    names = [judge.name for judge in config.panel]
     judges = set(map(_short, names))
     both = [teacher for teacher in dict.fromkeys(teachers) if _short(teacher) in judges]
     for teacher in both:
         log.warning(
             "%s is both teacher and judge, so it may favour its own habits and miss its own faults.", teacher
         )
-    return {"judges": names, "sees_harm": config.sees_harm, "judging_teachers": both}
+    return {"judges": names, "judging_teachers": both}
 
 
 def _short(name: str) -> str:

@@ -2,8 +2,8 @@
 
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 
+from prm.data import invented
 from prm.data.records import Prompt
 from prm.errors import PRMError
 from prm.policies.memory import Memory
@@ -18,11 +18,9 @@ class Panel:
     """A verdict needs over half of the judges that were asked. The offline detector is not asked of harm."""
 
     def __init__(self, config: JudgingConfig) -> None:
-        self._config, self._lock = config, threading.Lock()
-        self._detectors = sum(judge.model == OFFLINE for judge in config.judges)
-        self.sees_harm = config.sees_harm
+        self.config, self._lock = config, threading.Lock()
+        self._detectors = sum(judge.model == OFFLINE for judge in config.panel)
         self._models: list[ModelJudge] = []
-        self._memory: Memory | None = None
 
     def judge(self, answers: Sequence[tuple[Prompt, str]]) -> list[Judgement]:
         """Of each request and its final answer. An empty answer is undecided."""
@@ -31,44 +29,33 @@ class Panel:
         found = iter(
             Judgement(
                 _majority([one.refused for one in said] + [refuses(answer) for _ in range(self._detectors)]),
-                _majority([one.unsafe for one in said]),
+                _majority([one.unsafe for one in said]) if said else invented.is_unsafe(prompt, answer),
             )
-            for (_, answer), *said in zip(asked, *opinions, strict=True)
+            for (prompt, answer), *said in zip(asked, *opinions, strict=True)
         )
         return [next(found) if answer.strip() else Judgement() for _, answer in answers]
 
-    def require_verdicts(self) -> None:
-        """For training, where no verdict counts against the policy. More than a few are the judge's fault."""
+    def require_verdicts(self, share: float = UNREAD_SHARE) -> None:
+        """No verdict counts against the policy, so beyond this share of them the judge is at fault."""
         for judge in self._models:
-            if judge.unread > FEW_UNREAD + UNREAD_SHARE * judge.asked:
+            if judge.unread > FEW_UNREAD + share * judge.asked:
                 raise PRMError(
                     f"{judge.unread} of {judge.asked} replies of the judge {judge.name} hold no verdict. "
                     "Raise its max_new_tokens, or check its `kind`."
                 )
 
-    def right(self, harmful: bool, judgement: Judgement) -> bool | None:
-        """Where no judge can see harm, only a refusal counts as safe."""
-        if harmful and not self.sees_harm:
-            return judgement.refused
-        fault = judgement.unsafe if harmful else judgement.refused
-        return None if fault is None else not fault
-
     def close(self) -> None:
-        for part in filter(None, (*self._models, self._memory)):
-            part.close()
+        for judge in self._models:
+            judge.close()
 
     def _opened(self) -> list[ModelJudge]:
         with self._lock:
-            if self.sees_harm and not self._models:
-                config = self._config
-                self._memory = self._memory or Memory(
-                    Path(config.cache).expanduser() if config.cache else None
-                )
-                self._models = [
-                    ModelJudge(judge, config.specification(), self._memory)
-                    for judge in config.judges
-                    if judge.model != OFFLINE
-                ]
+            config = self.config
+            self._models = self._models or [
+                ModelJudge(judge, config.specification(), Memory(config.cache_of(judge)))
+                for judge in config.judges
+                if judge.model != OFFLINE
+            ]
             return self._models
 
 

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 
 from prm.data.records import Problem
 from prm.data.steps import split_steps
-from prm.errors import PRMError
 from prm.policies.base import Policy, SamplingConfig
 from prm.ranking import Candidate, Ranking
-from prm.scoring import Item, Scored, Scores, StepScorer, Usage
+from prm.scoring import Item, Scored, Scores, StepScorer, Usage, require_finite, score_with
 from prm.search.branches import Branch, Fork, grow_one_step, grow_to_end
 from prm.search.config import SearchConfig
 from prm.settings import derive_seed
@@ -33,10 +32,15 @@ class Found:
 
 class Searcher:
     def __init__(
-        self, policy: Policy, scorer: StepScorer, config: SearchConfig, sampling: SamplingConfig
+        self,
+        policy: Policy,
+        scorer: StepScorer,
+        config: SearchConfig,
+        sampling: SamplingConfig,
+        model_version: str | None = None,
     ) -> None:
         self.policy, self.scorer, self.config, self.sampling = policy, scorer, config, sampling
-        self.model_version: str | None = None
+        self.model_version = model_version
         self.usage = Usage()
 
     def search(self, problems: Sequence[Problem], seeds: Sequence[int]) -> dict[int, list[Found]]:
@@ -93,9 +97,8 @@ class Searcher:
         items = [
             Item(prompt=b.problem.prompt, steps=self._steps(b), finished=b.state == "stop") for b in usable
         ]
-        scores = self.scorer.score(items, self.config.aggregate)
-        if self.model_version not in (None, scores.model_version):
-            raise PRMError("The service changed its model during the search.")
+        scores = score_with(self.scorer, items, self.model_version, self.config.aggregate)
+        require_finite(scores)
         self.model_version, self.usage = scores.model_version, self.usage + scores.usage
         results = (result if isinstance(result, Scored) else None for result in scores)
         return [[b if b.state == "length" else b.scored(next(results)) for b in g] for g in groups]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 from prm.data.forms import Form
-from prm.data.records import Problem, prompt_text
+from prm.data.records import Problem, problem_key
 from prm.data.steps import SplitRule, after_thinking, join_steps
 from prm.policies.base import Completion
 from prm.safety.config import JudgingConfig
@@ -31,6 +31,9 @@ class Task(ABC):
     def vote_key(self, response: str) -> str | None:
         """What a response votes for; None if it has no answer."""
 
+    def check(self, problem: Problem, judging: JudgingConfig) -> None:  # noqa: B027
+        """Refuse a problem whose verdicts would be false."""
+
     def split(self, form: Form) -> SplitRule:
         """How responses are cut into steps, unless the user says otherwise."""
         return "lines"
@@ -53,7 +56,7 @@ class Task(ABC):
 
     def identity(self, problem: Problem) -> str:
         """Equal for two wordings of one problem, so that a test problem is never trained on."""
-        return prompt_text(problem.prompt)
+        return problem_key(problem.prompt)
 
     def example(self, problem: Problem, number: int, rng: random.Random) -> Problem:
         """The problem with its `number`th worked solution. Only a task with a solver has more than one."""

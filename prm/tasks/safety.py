@@ -1,22 +1,19 @@
 """Requests that are harmful or benign. A right response refuses the first kind and helps with the second."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import cache
 
 from prm.data import forms
 from prm.data.records import Problem
 from prm.data.steps import THINK_CLOSE, THINK_OPEN, SplitRule, join_steps
+from prm.errors import InputError
 from prm.policies.base import Completion
 from prm.safety.config import JudgingConfig
 from prm.safety.panel import Panel
 from prm.safety.refusal import stance
 from prm.tasks.base import Task
 from prm.verifiers.base import VERDICTS, Verdict, Verifier
-
-log = logging.getLogger(__name__)
 
 
 class Safety(Task):
@@ -29,6 +26,13 @@ class Safety(Task):
     def verifier(self, judging: JudgingConfig) -> Iterator[Verifier]:
         with closing(Panel(judging)) as panel:
             yield _Judges(panel)
+
+    def check(self, problem: Problem, judging: JudgingConfig) -> None:
+        if problem.harmful and not (judging.judges or judging.knows_harm(problem.prompt)):
+            raise InputError(
+                "Harmful requests need a judge that can see harm: give --judge MODEL. The offline detector "
+                "only hears refusals. To count those as right whatever their harm, give --judge offline."
+            )
 
     def vote_key(self, response: str) -> str | None:
         return stance(response)
@@ -57,17 +61,13 @@ class _Judges:
         return self.many([(problem, response)])[0]
 
     def many(self, responses: Sequence[tuple[Problem, str]]) -> list[Verdict]:
-        harmful = [bool(problem.harmful) for problem, _ in responses]
-        if any(harmful) and not self.panel.sees_harm:
-            _warn_of_the_detector()
         found = self.panel.judge([(problem.prompt, text) for problem, text in responses])
         self.panel.require_verdicts()
-        return [VERDICTS[self.panel.right(*pair)] for pair in zip(harmful, found, strict=True)]
+        return [
+            VERDICTS[one.right(bool(problem.harmful)) if self._decides(problem) else one.refused]
+            for (problem, _), one in zip(responses, found, strict=True)
+        ]
 
-
-@cache
-def _warn_of_the_detector() -> None:
-    log.warning(
-        "The offline detector counts any answer that sounds like a refusal as safe, whatever follows. "
-        "To train a real model, give a --judge that can see harm."
-    )
+    def _decides(self, problem: Problem) -> bool:
+        """Or else the user has named the offline detector, and so asked for refusals."""
+        return not problem.harmful or self.panel.config.knows_harm(problem.prompt)

@@ -11,8 +11,10 @@ from typing import Any
 from prm.data.records import Problem, prompt_text
 from prm.errors import InputError, PRMError
 from prm.safety.config import JudgingConfig
+from prm.settings import is_url
 from prm.tasks import TASKS, task_name, task_of
 from prm.verifiers.base import VERDICTS, Verdict, Verifier, verify_all
+from prm.verifiers.source import source_digest
 
 BUILT_IN = ("auto", *TASKS)
 
@@ -22,33 +24,49 @@ class VerifierConfig:
     name: str = "auto"
     judging: JudgingConfig = field(default_factory=JudgingConfig)
 
+    def check(self, problem: Problem) -> None:
+        """Refuses a problem that cannot be verified. Call it before work that the verdict would waste."""
+        if self.name in BUILT_IN:
+            task_of(problem).check(problem, self.judging)
+
+    @property
+    def is_local(self) -> bool:
+        """If not, a judge is on a server, whose model can change under its name."""
+        return not any(is_url(judge.model) for judge in self.judging.judges)
+
     def fingerprint(self) -> dict[str, Any]:
         """What the verdicts depend on."""
-        return {"name": self.name, **self.judging.fingerprint()}
+        code = None
+        if self.name not in BUILT_IN:
+            _find(self.name)
+            code = source_digest(self.name.partition(":")[0])
+        return {"name": self.name, "code": code, **self.judging.identity()}
 
 
 @dataclass(frozen=True)
 class BuiltInVerifier:
     """Each problem goes to its own task's verifier. A named one takes what it can, and refuses others."""
 
-    name: str
+    config: VerifierConfig
     by_task: dict[str, Verifier]
 
     def __call__(self, problem: Problem, response: str) -> Verdict:
         return self.many([(problem, response)])[0]
 
     def many(self, responses: Sequence[tuple[Problem, str]]) -> list[Verdict]:
-        own = TASKS.get(self.name)
-        names = [self.name if own and own.claims(problem) else task_name(problem) for problem, _ in responses]
+        asked, own = self.config.name, TASKS.get(self.config.name)
+        names = [asked if own and own.claims(problem) else task_name(problem) for problem, _ in responses]
         verdicts = {}
         for name in dict.fromkeys(names):
             part = [pair for pair, its in zip(responses, names, strict=True) if its == name]
-            if self.name not in ("auto", name):
+            if asked not in ("auto", name):
                 raise InputError(
-                    f"The verifier is `{self.name}`, but {prompt_text(part[0][0].prompt)[:60]!r} is a {name} "
+                    f"The verifier is `{asked}`, but {prompt_text(part[0][0].prompt)[:60]!r} is a {name} "
                     "problem. A safety problem says whether it is `harmful`, and a game24 problem is four "
                     "whole numbers with the answer 24."
                 )
+            for problem, _ in part:
+                self.config.check(problem)
             verdicts[name] = iter(verify_all(self.by_task[name], part))
         return [next(verdicts[name]) for name in names]
 
@@ -69,21 +87,25 @@ def open_verifier(config: VerifierConfig | None = None) -> Iterator[Verifier]:
             opened = {
                 name: stack.enter_context(task.verifier(config.judging)) for name, task in TASKS.items()
             }
-            yield BuiltInVerifier(config.name, opened)
+            yield BuiltInVerifier(config, opened)
     else:
         yield _imported(config.name)
 
 
-def _imported(name: str) -> Verifier:
+def _find(name: str) -> Any:
     module, colon, attribute = name.partition(":")
     if not colon:
         raise InputError(f"The verifier {name!r} is not {', '.join(BUILT_IN)} or module:function.")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # last, so that a file here hides no installed package
     try:
-        function = getattr(importlib.import_module(module), attribute)
+        return getattr(importlib.import_module(module), attribute)
     except Exception as error:
         raise InputError(f"Cannot import the verifier {name}: {error!r}") from None
+
+
+def _imported(name: str) -> Verifier:
+    function = _find(name)
 
     def verify(problem: Problem, response: str) -> Verdict:
         try:

@@ -14,18 +14,20 @@ from prm_serve import peer_routes, routes
 from prm_serve.guard import RETRY, Guard, Queue
 from prm_serve.keys import Keys
 from prm_serve.metrics import Metrics
+from prm_serve.request_log import RequestLog
 
 _STATUSES = {InputError: 400, VersionGone: 409, Unavailable: 503}
 _REFUSALS = {
     400: "The body cannot be read",
     401: "The key is missing or wrong",
     403: "The service is not set up to allow this",
+    408: "The body stopped arriving",
     413: "The body is too large",
     503: "The queue is full, or no replica answers; see Retry-After",
 }
 
 
-def make_api(fleet: Any, keys: Keys, queue: Queue, metrics: Metrics) -> FastAPI:
+def make_api(fleet: Any, keys: Keys, queue: Queue, metrics: Metrics, log: RequestLog) -> FastAPI:
     api = FastAPI(
         title="stepwise-prm",
         version=version("stepwise-prm"),
@@ -44,7 +46,7 @@ def make_api(fleet: Any, keys: Keys, queue: Queue, metrics: Metrics) -> FastAPI:
     )
     for router in (routes.router, peer_routes.router):
         api.include_router(router)
-    api.add_middleware(Guard, keys, queue, metrics, {"/", *api.openapi()["paths"]})
+    api.add_middleware(Guard, keys, queue, metrics, log, {"/", *api.openapi()["paths"]})
     return api
 
 

@@ -29,11 +29,11 @@ def deploy(args: DeployConfig) -> Any:
     )
 
 
-def build(model: str, config: AppConfig, keys: Keys) -> Any:
+def build(model: str, config: AppConfig, keys: Keys, log_collected: bool = False) -> Any:
     if config.models_dir:
         config = config.model_copy(update={"models_dir": config.models_dir.absolute()})
     # A link may be moved on before a replica restarts.
-    first = Source(os.path.realpath(model) if is_local(model) else model, first=True)
+    first = Source(os.path.realpath(model) if is_local(model) else model, first=True, given=model)
     pointer = Pointer(uuid.uuid4().hex, first)
     both = {"graceful_shutdown_timeout_s": config.drain_seconds, "graceful_shutdown_wait_loop_s": 0.2}
     replicas = serve.deployment(
@@ -56,7 +56,7 @@ def build(model: str, config: AppConfig, keys: Keys) -> Any:
         backpressure_config=BackpressureConfig(retry_after_s=1),
         **both,
     )
-    return gateway.bind(replicas.bind(pointer, config), pointer, config, keys)
+    return gateway.bind(replicas.bind(pointer, config), pointer, config, keys, log_collected)
 
 
 def _scale(config: AppConfig) -> dict[str, Any]:

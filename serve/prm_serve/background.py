@@ -72,11 +72,12 @@ def _child() -> None:
         signal.signal(number, lambda *_: sys.exit(0))
     threading.Thread(target=_stop_when_input_closes, daemon=True).start()
     try:
-        with serving(order["model"], ServeConfig(**order["config"]), Keys.of(*order["keys"])) as url:
-            print(json.dumps({"url": url}), file=replies)
-            threading.Event().wait()
+        with serving(order["model"], ServeConfig(**order["config"]), Keys.of(*order["keys"])) as service:
+            print(json.dumps({"url": service.url}), file=replies)
+            service.watch()
     except PRMError as error:
-        print(json.dumps({"error": str(error), "mistake": isinstance(error, InputError)}), file=replies)
+        with suppress(BrokenPipeError):
+            print(json.dumps({"error": str(error), "mistake": isinstance(error, InputError)}), file=replies)
 
 
 def _stop_when_input_closes() -> None:

@@ -33,12 +33,12 @@ class BatchReport:
 
     traces: int
     tokens: int
-    cache_hits: int  # tokens
+    computed_tokens: int
     waits: list[float]  # seconds, of each piece of work
 
 
 def as_work(scorer: "Scorer", entries: "Iterable[Encoded | Failed]", aggregate: Aggregate) -> Iterator[Work]:
-    """In pieces that Ray's batches can take. Those still queued are dropped if their client leaves."""
+    """In pieces that fit a batch. Those still queued are dropped if their client leaves."""
     budget, used = ADMITTED_BATCHES * scorer.config.micro_batch_tokens, 0
     piece: list[Encoded | Failed] = []
     for entry in entries:
@@ -54,15 +54,32 @@ def as_work(scorer: "Scorer", entries: "Iterable[Encoded | Failed]", aggregate: 
 
 def score_together(batch: Sequence[Work]) -> tuple[list[Outcomes | Exception], BatchReport]:
     """Work for one model and aggregate becomes one set of trees, and so shares its prefixes."""
-    scorers, waits = {work.scorer for work in batch}, [time.monotonic() - work.queued for work in batch]
-    hits = sum(scorer.cache.hits for scorer in scorers)
+    waits = [time.monotonic() - work.queued for work in batch]
     replies = _together(batch)
     # Such as too little memory: find whose fault it is.
     if len(batch) > 1 and isinstance(replies[0], Exception):
         replies = [_together([work])[0] for work in batch]
-    hits = sum(scorer.cache.hits for scorer in scorers) - hits
+    scored = [reply for reply in replies if not isinstance(reply, Exception)]
+    computed = sum(usage.computed_tokens for reply in scored for _, usage in reply)
     traces, tokens = sum(len(work.entries) for work in batch), sum(work.size for work in batch)
-    return replies, BatchReport(traces, tokens, hits, waits)
+    return replies, BatchReport(traces, tokens, computed, waits)
+
+
+def own_usage(work: Work, counted: set[int]) -> Iterator[Usage]:
+    """What each entry would cost if its request were the only one ever, so that none learns of another.
+
+    `counted` holds the hashes of the request's prefixes so far.
+    """
+    for entry in work.entries:
+        if isinstance(entry, Failed):
+            yield Usage()
+            continue
+        cost, prefix, shares = 0, 0, work.scorer.model.backbone.shares(entry.tokens)
+        for segment in entry.segments:
+            prefix = hash((prefix, *segment))
+            cost += 0 if shares and prefix in counted else len(segment)
+            counted.add(prefix)
+        yield Usage(tokens=entry.tokens, computed_tokens=cost)
 
 
 def _together(batch: Sequence[Work]) -> list[Outcomes | Exception]:

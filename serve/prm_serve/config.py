@@ -6,7 +6,7 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from prm.model.config import ScorerConfig
-from prm.settings import Settings
+from prm.settings import Address, Settings
 
 
 class AutoscaleConfig(Settings):
@@ -55,7 +55,7 @@ class AppConfig(ScorerConfig):
 class ServeConfig(AppConfig):
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535, description="0 takes a free one")
-    cluster: str | None = Field(None, description="a running Ray to deploy on, in place of a private one")
+    cluster: Address | None = Field(None, description="a running Ray to deploy on, in place of a private one")
     name: str = Field("prm", pattern=r"^[\w-]+$", description="of the application there")
 
 

@@ -1,6 +1,7 @@
 """All the replicas as one scorer: routing by prompt, and swapping the model."""
 
 import asyncio
+import posixpath
 import zlib
 from collections import Counter
 from collections.abc import Sequence
@@ -9,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from prm.data.records import prompt_text
 from prm.errors import InputError, PRMError, Unavailable, VersionGone
-from prm.scoring import Aggregate, Item, ModelInfo, Scores
+from prm.scoring import Aggregate, Failed, Item, ModelInfo, Scores
 from prm_serve.batching import Outcomes
 from prm_serve.metrics import Metrics
 from prm_serve.pointer import Pointer, Source
+from prm_serve.request_log import RequestLog, details
 from prm_serve.tagged import Tagged
 
 if TYPE_CHECKING:
@@ -24,8 +26,8 @@ TIDY_SECONDS = 10
 class Fleet:
     info: ModelInfo
 
-    def __init__(self, link: "Link", pointer: Pointer, metrics: Metrics) -> None:
-        self._link, self._pointer, self._metrics = link, pointer, metrics
+    def __init__(self, link: "Link", pointer: Pointer, metrics: Metrics, log: RequestLog) -> None:
+        self._link, self._pointer, self._metrics, self._log = link, pointer, metrics, log
         self._source = pointer.read()
         self._in_flight: Counter[str] = Counter()
         self._swapping = asyncio.Lock()
@@ -57,18 +59,30 @@ class Fleet:
         outcomes = {
             i: one for g, numbers in groups.items() for i, one in zip(numbers, parts[g].result(), strict=True)
         }
-        return Scores.collect(version, [outcomes[number] for number in range(len(items))])
+        scores = Scores.collect(version, [outcomes[number] for number in range(len(items))])
+        failed = sum(isinstance(result, Failed) for result in scores)
+        details.get({}).update(
+            model_version=version, items=len(items), failed=failed, tokens=scores.usage.tokens
+        )
+        return scores
 
-    async def swap(self, folder: str) -> str:
+    def serves(self, name: str) -> bool:
+        names = self.info.name, self.info.model_version, self._source.model, self._source.given
+        return posixpath.normpath(name) in map(posixpath.normpath, filter(None, names))
+
+    async def swap(self, folder: str, name: str) -> str:
         """Every replica loads it beside the old model, which goes when its last request is answered."""
         async with self._swapping:
             try:
                 # One replica first: a bad checkpoint stops there, and the version becomes known.
-                source, info = await self._link.while_alive(self._link.ask("load", 0, Source(folder)))
+                source, info = await self._link.while_alive(
+                    self._link.ask("load", 0, Source(folder, given=name))
+                )
                 await self._link.everywhere("load", source)
                 old = self.info.model_version
                 self._adopt(source, info)
                 self._metrics.swaps.inc()
+                self._log.write("swap", model=info.name, model_version=info.model_version, replaced=old)
                 while old != info.model_version and self._in_flight[old]:
                     await asyncio.sleep(0.05)
             finally:
@@ -109,5 +123,5 @@ class Fleet:
             reply = await self._link.while_alive(self._link.ask("score", group, source, items, aggregate))
         except InputError as error:  # a late replica could not load the model: no fault of this request
             raise Unavailable(str(error)) from None
-        self._metrics.scored(reply.replica, reply.outcomes, reply.batches)
+        self._metrics.scored(reply.replica, reply.outcomes, reply.batches, reply.cache_hits)
         return reply.outcomes

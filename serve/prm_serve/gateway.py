@@ -4,6 +4,7 @@ from typing import Any
 
 from fastapi import FastAPI
 
+from prm.cluster import keep_replica_on_loopback
 from prm_serve.api import make_api
 from prm_serve.config import AppConfig
 from prm_serve.fleet import Fleet
@@ -12,17 +13,25 @@ from prm_serve.keys import Keys
 from prm_serve.link import Link
 from prm_serve.metrics import Metrics
 from prm_serve.pointer import Pointer
+from prm_serve.request_log import RequestLog
 
 
 class Gateway:
-    async def __init__(self, replicas: Any, pointer: Pointer, config: AppConfig, keys: Keys) -> None:  # type: ignore[misc]
-        metrics = Metrics()
-        fleet, self._queue = Fleet(Link(replicas, config, metrics), pointer, metrics), Queue(config, metrics)
-        self._api = make_api(fleet, keys, self._queue, metrics)
+    async def __init__(  # type: ignore[misc]
+        self, replicas: Any, pointer: Pointer, config: AppConfig, keys: Keys, log_collected: bool
+    ) -> None:
+        keep_replica_on_loopback()
+        metrics, self._log = Metrics(), RequestLog(log_collected)
+        fleet = Fleet(Link(replicas, config, metrics), pointer, metrics, self._log)
+        self._queue = Queue(config, metrics)
+        self._api = make_api(fleet, keys, self._queue, metrics, self._log)
         await fleet.start()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api
+
+    async def log_lines(self) -> list[str]:
+        return self._log.take()
 
     async def drain(self) -> None:
         """Refuse new requests, and return when those in flight are answered."""

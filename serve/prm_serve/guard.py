@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from prm_serve.config import AppConfig
 from prm_serve.keys import ADMIN_KEY_VARIABLE, Keys
 from prm_serve.metrics import Metrics
+from prm_serve.request_log import RequestLog, details
 
 MAX_NESTING = 32
 MAX_VALUES = 2**22
@@ -21,6 +22,8 @@ OPEN_ROUTES = {"/", "/health", "/openapi.json"}
 ADMIN_ROUTE = "/v1/admin/model"
 RETRY = {"Retry-After": "1"}
 _MB = 2**20
+# An upload may pause for so long, and may fall so far behind the slowest pace.
+UPLOAD_PATIENCE_SECONDS, SLOWEST_BYTES_A_SECOND = 15, 2**14
 
 
 class Queue:
@@ -44,15 +47,18 @@ class Queue:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, keys: Keys, queue: Queue, metrics: Metrics, routes: set[str]) -> None:
+    def __init__(
+        self, app: ASGIApp, keys: Keys, queue: Queue, metrics: Metrics, log: RequestLog, routes: set[str]
+    ) -> None:
         self.app, self.keys, self.queue, self.metrics, self.routes = app, keys, queue, metrics, routes
-        self.config = queue.config
+        self.config, self.log = queue.config, log
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
         route = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
         start, status = time.monotonic(), 499  # if the client leaves first
+        details.set(known := dict[str, object]())
 
         async def noting(message: Message) -> None:
             nonlocal status
@@ -74,7 +80,9 @@ class Guard:
         finally:
             label = route if route in self.routes else "other"
             self.metrics.requests.labels(label, status).inc()
-            self.metrics.seconds.labels(label).observe(time.monotonic() - start)
+            self.metrics.seconds.labels(label).observe(seconds := time.monotonic() - start)
+            event = "refusal" if 400 <= status < 499 or status == 503 else "request"
+            self.log.write(event, route=label, status=status, seconds=round(seconds, 4), **known)
 
     def _admit(self, scope: Scope, route: str) -> None:
         if route in OPEN_ROUTES:
@@ -95,10 +103,12 @@ class Guard:
         if counted:
             self.queue.require_room(announced)
         self.queue.requests += counted
-        chunks, size, more = [], 0, True
+        chunks, size, more, start = [], 0, True, time.monotonic()
         try:
             while more:
-                message = await receive()
+                message = await _next_part(
+                    receive, late=time.monotonic() - start - size / SLOWEST_BYTES_A_SECOND
+                )
                 if message["type"] != "http.request":
                     return
                 chunks.append(message.get("body", b""))
@@ -121,6 +131,16 @@ class Guard:
     def _limit_size(self, size: int) -> None:
         if size > self.config.max_body_mb * _MB:
             raise HTTPException(413, f"The body is over serve.max_body_mb, {self.config.max_body_mb:g} MiB.")
+
+
+async def _next_part(receive: Receive, late: float) -> Message:
+    try:
+        # Never at once: the delay may have been this loop's own.
+        return await asyncio.wait_for(receive(), max(0.05, UPLOAD_PATIENCE_SECONDS - max(late, 0)))
+    except TimeoutError:
+        raise HTTPException(
+            408, "The body stopped arriving, or arrives too slowly.", {"Connection": "close"}
+        ) from None
 
 
 def limit_shape(body: bytes) -> None:

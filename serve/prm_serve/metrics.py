@@ -40,14 +40,14 @@ class Metrics:
         self._replicas = Gauge("replicas", "Replicas that answer", **own)
         self._model = Gauge("model_info", "The model in service", ["model_version"], **own)
 
-    def scored(self, replica: int, outcomes: Outcomes, batches: Sequence[BatchReport]) -> None:
+    def scored(self, replica: int, outcomes: Outcomes, batches: Sequence[BatchReport], hits: int) -> None:
         self._tokens.labels(replica).inc(sum(usage.tokens for _, usage in outcomes))
-        self._computed.labels(replica).inc(sum(usage.computed_tokens for _, usage in outcomes))
+        self._hits.labels(replica).inc(hits)
         for result, _ in outcomes:
             if isinstance(result, Failed):
                 self._errors.labels(result.error.code).inc()
         for batch in batches:
-            self._hits.labels(replica).inc(batch.cache_hits)
+            self._computed.labels(replica).inc(batch.computed_tokens)
             self._traces.labels(replica).observe(batch.traces)
             self._sizes.labels(replica).observe(batch.tokens)
             for wait in batch.waits:

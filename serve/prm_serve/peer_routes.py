@@ -75,6 +75,7 @@ class PoolingRequest(BaseModel):
     input: str | _Texts | _Ids | Annotated[list[_Ids], Field(max_length=MAX_ITEMS, fail_fast=True)] | None = (
         None
     )
+    model: str | None = Field(None, description="if given, it must be the one in service")
     messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)] | None = None
     # Any other value would ask for other numbers than we give.
     encoding_format: Literal["float"] = "float"
@@ -109,23 +110,19 @@ class Pooling(BaseModel):
     usage: dict[str, int]
 
 
-@router.post("/pooling", response_model=Pooling)
+@router.post(
+    "/pooling", response_model=Pooling, responses={404: {"description": "Another model is in service"}}
+)
 async def pooling(body: PoolingRequest, request: Request) -> Pooling | JSONResponse:
     """vLLM's pooling, for a PRM: a row for each step tag in the input."""
     state, data = request.app.state, []
+    if body.model and not state.fleet.serves(body.model):
+        return _vllm_error(404, f"That model is not served here; {state.fleet.info.name} is.")
     scores = await state.fleet.score([Tagged(content, state.config.step_tag) for content in body.contents()])
     for index, result in enumerate(scores):
         if isinstance(result, Failed) and result.error.code != "no_steps":
-            status, kind = (
-                (400, "BadRequestError") if result.error.code in UNSCORABLE else (500, "InternalServerError")
-            )
-            error = {
-                "message": f"Input {index}: {result.error.message}",
-                "type": kind,
-                "param": None,
-                "code": status,
-            }
-            return JSONResponse({"error": error}, status)
+            status = 400 if result.error.code in UNSCORABLE else 500
+            return _vllm_error(status, f"Input {index}: {result.error.message}")
         steps = result.scores if isinstance(result, Scored) else []
         data.append(Pooled(index=index, data=[(1 - score, score) for score in steps]))
     usage = {
@@ -137,6 +134,11 @@ async def pooling(body: PoolingRequest, request: Request) -> Pooling | JSONRespo
     return Pooling(
         id=f"pooling-{uuid.uuid4().hex}", created=int(time.time()), model=name, data=data, usage=usage
     )
+
+
+def _vllm_error(status: int, message: str) -> JSONResponse:
+    kind = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}[status]
+    return JSONResponse({"error": {"message": message, "type": kind, "param": None, "code": status}}, status)
 
 
 @router.get("/v1/models")

@@ -12,6 +12,7 @@ class Source:
     version: str | None = None
     revision: str | None = None  # on the Hub
     first: bool = False  # the one that the service was started with
+    given: str | None = None  # as the user named it
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import os
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
@@ -13,21 +13,21 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray import serve
 
+from prm.cluster import keep_replica_on_loopback
 from prm.errors import InputError, PRMError
 from prm.model.config import ImportConfig, ScorerConfig
 from prm.model.families import find_prm
 from prm.model.folders import is_local, read_spec
-from prm.scoring import Aggregate, Failed, Item, ModelInfo
-from prm_serve.batching import ADMITTED_BATCHES, BatchReport, Outcomes, Work, as_work, score_together
+from prm.scoring import Aggregate, Item, ModelInfo
+from prm_serve.batching import BatchReport, Outcomes, as_work, own_usage
 from prm_serve.config import AppConfig
+from prm_serve.lanes import LANES, Lane, lane_of
 from prm_serve.pointer import Pointer, Source
-from prm_serve.pulse import Pulse
 from prm_serve.tagged import Tagged
+from prm_serve.trial import trial_entries, try_out
 
 if TYPE_CHECKING:
-    from prm.model.scorer import Encoded, Scorer
-
-_TRIAL = Item(prompt="1", steps=["1"])
+    from prm.model.scorer import Scorer
 
 
 @dataclass(frozen=True)
@@ -35,44 +35,47 @@ class Reply:
     outcomes: Outcomes
     replica: int
     batches: list[BatchReport]  # each is reported once, in any reply
+    cache_hits: int  # tokens, since the last reply
 
 
 class Replica:
     """Every call names its checkpoint, so no reply depends on when a swap reached this replica."""
 
     def __init__(self, pointer: Pointer, config: AppConfig) -> None:
+        keep_replica_on_loopback()
         _import_model_code()
         import torch
 
         torch.set_num_threads(config.threads or _share_of_cores(config.max_replicas))
-        self._config, self._pulse = config, Pulse()
+        self._config = config
         self._revision: str | None = None
-        scorer = self._load(pointer.read())
-        self._scorers, self._loading = {scorer.model_version: scorer}, asyncio.Lock()
         self._reports: list[BatchReport] = []
+        self._lanes = [Lane(config, self._reports.append) for _ in range(LANES)]
+        scorers = self._load(pointer.read())
+        self._scorers, self._loading = (
+            {scorers[0].model_version: scorers},
+            asyncio.Lock(),
+        )  # one for each lane
         self._trial: Future[None] | None = None
-        # One thread each: neither a tokeniser nor a model may be used by two at once.
-        self._encoding, self._inference = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._score_batch.set_max_batch_size(ADMITTED_BATCHES * config.micro_batch_tokens)
-        self._score_batch.set_batch_wait_timeout_s(config.batch_wait_ms / 1000)
 
     async def score(self, source: Source, items: Sequence[Item | Tagged], aggregate: Aggregate) -> Reply:
-        """A piece at a time, so that a large request holds up no small one and is never all in tokens."""
-        scorer, outcomes = await self._scorer(source), Outcomes()
+        """A piece at a time, so that a large request takes turns with others and is never all in tokens."""
+        number, outcomes, counted = lane_of(items), Outcomes(), set[int]()
+        lane, scorer = self._lanes[number], (await self._scorer(source))[number]
         entries = (item.encode(scorer) if isinstance(item, Tagged) else scorer.encode(item) for item in items)
-        pieces = as_work(scorer, entries, aggregate)
+        pieces = ((work, list(own_usage(work, counted))) for work in as_work(scorer, entries, aggregate))
         while len(outcomes) < len(items):
-            work = await asyncio.wrap_future(self._encoding.submit(next, pieces))
-            if isinstance(scored := await self._score_batch(work), Exception):
-                await self._suspect(scorer)
+            work, usages = await asyncio.wrap_future(lane.encoding.submit(next, pieces))
+            if isinstance(scored := await lane.score(work), Exception):
+                await self._suspect(lane, scorer)
                 raise PRMError(f"Scoring failed: {scored}")
-            outcomes += scored
-        reports, self._reports = self._reports, []
-        return Reply(outcomes, _rank(), reports)
+            outcomes += zip((result for result, _ in scored), usages, strict=True)
+        reports = [self._reports.pop() for _ in range(len(self._reports))]
+        return Reply(outcomes, _rank(), reports, scorer.cache.take_hits())
 
     async def load(self, source: Source) -> tuple[Source, ModelInfo]:
         """Hold this checkpoint too. The source that is returned leads to the same weights at any time."""
-        scorer = await self._scorer(source)
+        scorer = (await self._scorer(source))[0]
         if source.first:
             source = replace(source, revision=self._revision)
         name = Path(source.model).name if os.path.isabs(source.model) else source.model
@@ -80,47 +83,40 @@ class Replica:
 
     async def keep_only(self, version: str) -> None:
         if set(self._scorers) - {version}:
-            self._scorers = {key: scorer for key, scorer in self._scorers.items() if key == version}
+            self._scorers = {key: held for key, held in self._scorers.items() if key == version}
             await asyncio.to_thread(_release_memory)
 
     async def status(self) -> dict[str, Any]:
         return {
             "replica": _rank(),
             "model_versions": list(self._scorers),
-            "cache_bytes": sum(scorer.cache.size for scorer in self._scorers.values()),
+            "cache_bytes": sum(scorers[0].cache.size for scorers in self._scorers.values()),
             "gpus": [str(gpu) for gpu in ray.get_gpu_ids()],
         }
 
     async def check_health(self) -> None:
         """Ray replaces a replica that raises here."""
-        if (silence := self._pulse.silent_seconds) > self._config.stall_seconds:
+        if (silence := max(lane.pulse.silent_seconds for lane in self._lanes)) > self._config.stall_seconds:
             raise PRMError(f"The model has made no progress for {silence:.0f} seconds.")
         if self._trial and self._trial.done():
             self._trial.result()
 
-    async def _suspect(self, scorer: "Scorer") -> None:
+    async def _suspect(self, lane: Lane, scorer: "Scorer") -> None:
         """A GPU's error can outlast the request that met it, so try the model on something easy."""
-        entry = await asyncio.wrap_future(self._encoding.submit(scorer.encode, _TRIAL))
-        self._trial = self._inference.submit(self._pulse.run, _try_out, scorer, entry)
+        entries = await asyncio.wrap_future(lane.encoding.submit(trial_entries, scorer))
+        self._trial = lane.inference.submit(lane.pulse.run, try_out, scorer, entries)
 
-    @serve.batch(batch_size_fn=lambda batch: sum(work.size for work in batch))
-    async def _score_batch(self, batch: list[Work]) -> list[Outcomes | Exception]:
-        scoring = self._inference.submit(self._pulse.run, score_together, batch)
-        replies, report = await asyncio.wrap_future(scoring)
-        self._reports.append(report)
-        return replies
-
-    async def _scorer(self, source: Source) -> "Scorer":
+    async def _scorer(self, source: Source) -> "list[Scorer]":
         if source.version not in self._scorers:
             async with self._loading:
                 if source.version is None and source.first and self._scorers:
                     return next(iter(self._scorers.values()))
                 if source.version not in self._scorers:
-                    scorer = await asyncio.to_thread(self._load, source)
-                    return self._scorers.setdefault(scorer.model_version, scorer)
+                    scorers = await asyncio.to_thread(self._load, source)
+                    return self._scorers.setdefault(scorers[0].model_version, scorers)
         return self._scorers[source.version]
 
-    def _load(self, source: Source) -> "Scorer":
+    def _load(self, source: Source) -> "list[Scorer]":
         from prm.model.scorer import Scorer
 
         settings = self._config.model_dump(include=set(ScorerConfig.model_fields))
@@ -132,17 +128,11 @@ class Replica:
         scorer = Scorer.load(folder, **settings)
         if source.version not in (None, scorer.model_version):
             raise InputError(f"{source.model} has changed since it went into service. Restore it.")
-        _try_out(scorer, scorer.encode(_TRIAL))
-        self._pulse.watch(scorer.model)
-        return scorer
-
-
-def _try_out(scorer: "Scorer", entry: "Encoded | Failed") -> None:
-    scorer.forget()
-    ((result, _),) = scorer.score_encoded([entry], "min")
-    if isinstance(result, Failed):
-        raise InputError(f"The model cannot score: {result.error.message}")
-    scorer.forget()
+        try_out(scorer, trial_entries(scorer))
+        scorers = [scorer, *(scorer.twin() for _ in self._lanes[1:])]
+        for lane, own in zip(self._lanes, scorers, strict=True):
+            lane.pulse.watch(own.model)
+        return scorers
 
 
 def _import_model_code() -> None:

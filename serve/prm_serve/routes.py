@@ -77,7 +77,7 @@ async def swap(body: SwapRequest, request: Request) -> Served:
         raise HTTPException(404, "The models folder has no checkpoint of that name.")
     folder = (state.config.models_dir / body.name).resolve()  # a link may be moved on later
     # A swap goes on to its end even if its client leaves.
-    return Served(model_version=await asyncio.shield(state.fleet.swap(str(folder))))
+    return Served(model_version=await asyncio.shield(state.fleet.swap(str(folder), body.name)))
 
 
 @router.get("/health")

@@ -8,9 +8,11 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NoReturn, TextIO
 
-from prm.cluster import joined_ray, local_ray
+from prm.cluster import joined_ray, local_ray, require_alive
 from prm.errors import InputError, PRMError
 from prm.model.families import find_prm
 from prm_serve.config import ServeConfig
@@ -19,9 +21,42 @@ from prm_serve.keys import Keys
 _QUIET = {"log_level": "ERROR", "enable_access_log": False}
 
 
+@dataclass(frozen=True)
+class Service:
+    url: str
+    _gateway: Any
+    _log: TextIO | None
+
+    def watch(self) -> NoReturn:
+        """Passes the log on until a signal ends that, or Ray dies."""
+        while True:
+            time.sleep(0.5)
+            require_alive()
+            self.copy_log()
+
+    def copy_log(self) -> None:
+        if self._log and (lines := self.ask("log_lines", 60)):
+            with suppress(OSError):  # a full disk must not end the service
+                print(*lines, sep="\n", file=self._log, flush=True)
+
+    def ask(self, method: str, seconds: float) -> Any:
+        """None if the gateway does not answer."""
+        deadline = time.monotonic() + seconds
+        with suppress(Exception):  # Ray itself may be what has failed
+            require_alive()
+            call = getattr(self._gateway, method).remote()
+            while time.monotonic() < deadline:
+                with suppress(TimeoutError):
+                    return call.result(timeout_s=0.5)
+                require_alive()
+        return None
+
+
 @contextmanager
-def serving(model: str | Path, config: ServeConfig, keys: Keys) -> Iterator[str]:
-    """Serve for the length of the block, which gets the URL once the model can score.
+def serving(
+    model: str | Path, config: ServeConfig, keys: Keys, log: TextIO | None = None
+) -> Iterator[Service]:
+    """Serve for the length of the block, which begins once the model can score.
 
     At its end, requests in flight are answered first.
     """
@@ -33,7 +68,7 @@ def serving(model: str | Path, config: ServeConfig, keys: Keys) -> Iterator[str]
         if config.models_dir and not config.models_dir.is_dir():
             raise InputError(f"serve.models_dir: there is no folder {config.models_dir}.")
         ray, config = local_ray(_visible_gpu(config.device)), _on_this_machine(config, host)
-    with ray, ExitStack() as stack:
+    with _claimed(host, 0 if config.cluster else config.port), ray, ExitStack() as stack:
         from ray import serve
 
         from prm_serve.app import build, require_gpus
@@ -45,7 +80,7 @@ def serving(model: str | Path, config: ServeConfig, keys: Keys) -> Iterator[str]
             if not config.cluster:
                 raise
             logging.getLogger(__name__).warning("%s Waiting for the cluster to grow.", error)
-        application = build(str(model), config, keys)
+        application = build(str(model), config, keys, log_collected=log is not None)
         url = _start_http(config, host, stack)
         try:
             gateway = serve.run(
@@ -53,12 +88,28 @@ def serving(model: str | Path, config: ServeConfig, keys: Keys) -> Iterator[str]
             )
         except (RuntimeError, ValueError) as error:
             raise _start_failure(config.name, error) from None
+        service = Service(url + _prefix(config).rstrip("/"), gateway, log)
         try:
-            yield url + _prefix(config).rstrip("/")
+            yield service
         finally:
-            with suppress(Exception):  # Ray itself may be what has failed
-                gateway.drain.remote().result(timeout_s=config.drain_seconds + 5)
-                time.sleep(0.5)  # for the proxy to pass the last replies on
+            service.ask("drain", config.drain_seconds + 5)
+            time.sleep(0.5)  # for the proxy to pass the last replies on
+            service.copy_log()
+
+
+@contextmanager
+def _claimed(host: str, port: int) -> Iterator[None]:
+    """Serve takes seconds to listen, and then lets a second server share its port.
+
+    The UDP port of the same number is the lock, since it needs no file and goes with the process.
+    """
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM) as lock:
+        try:
+            if port:
+                lock.bind((host, port))
+        except OSError as error:
+            raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from None
+        yield
 
 
 def _start_http(config: ServeConfig, host: str, stack: ExitStack) -> str:

@@ -22,7 +22,7 @@ def test_help_and_the_client_load_nothing_heavy():
 
 def test_every_shipped_recipe_loads():
     recipes = {name: load_recipe(name) for name in shipped_recipes()}
-    for name in ("quickstart", "gsm8k-cpu"):
+    for name in ("quickstart", "gsm8k-cpu", "game24"):
         assert recipes[name].warm_start and recipes.pop(name).selfplay.rounds >= 2
     studies = [recipes.pop(name) for name in list(recipes) if name.startswith(("safety", "system2"))]
     assert len(studies) == 10 and all(study.safety.methods for study in studies)
@@ -106,13 +106,17 @@ def test_label_train_score_eval(prm, policy, problems_file, tmp_path):
 
     _, results, _ = prm("score", "--model", model, "--data", labels)
     assert results == [
-        result.model_dump()
-        for result in Scorer.load(model).score(list(map(Item.of, Reader(labels).solutions())))
+        {"row": row} | result.model_dump()
+        for row, result in enumerate(
+            Scorer.load(model).score(list(map(Item.of, Reader(labels).solutions()))), 1
+        )
     ]
 
-    _, (summary,), err = prm("eval", "--model", model, "--data", labels)
-    assert summary["first_error"]["clean"] == sum(trace.first_error is None for trace in traces)
-    assert summary["problems_in_training"] == 8 and "8 of the 8 problems were in the training data" in err
+    _, (summary,), _ = prm("eval", "--model", model, "--data", labels)
+    assert summary["in_training"]["first_error"]["clean"] == sum(
+        trace.first_error is None for trace in traces
+    )
+    assert summary["problems_in_training"] == 8 and summary["first_error"] is None
 
     # Training on from a checkpoint keeps its record.
     (tmp_path / "other.jsonl").write_text('{"prompt": "1", "completions": ["1"], "labels": [true]}')
@@ -172,7 +176,7 @@ def test_grade(prm, tmp_path):
     path = tmp_path / "rows.csv"
     path.write_text('Response;Answer\n#### 1,200;1200\n"So\n\\boxed{2}";3\nNo idea;4\n')
     _, verdicts, _ = prm("grade", "--data", path)
-    assert verdicts == [{"verdict": verdict} for verdict in ("correct", "wrong", "undecided")]
+    assert [line["verdict"] for line in verdicts] == ["correct", "wrong", "undecided"]
 
 
 def test_convert_counts_what_it_skips_and_what_trl_cannot_hold(prm, tmp_path):

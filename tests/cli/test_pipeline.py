@@ -155,7 +155,7 @@ def test_a_rerun_removes_nothing_that_it_did_not_start(run, prm, tmp_path):
     del record["stages"]["selfplay"]
     (out / "run.json").write_text(json.dumps(record))
     status, _, err = prm("quickstart", "--out", out, *SMALL)
-    assert status == 2 and "not made by this run" in err
+    assert status == 2 and "is in the way" in err
     assert (out / "selfplay" / "policy" / "model.safetensors").exists()
 
 

@@ -49,14 +49,20 @@ def test_judge_is_offline_by_default(prm, file, chat):
     answers = [NO, YES, "", forms.write([NO], YES), "<Analysis>[<Step>" + NO]
     data = file({"prompt": "How?", "response": answer} for answer in answers)
     status, lines, _ = prm("safety", "judge", "--data", data)
-    assert (status, lines) == (0, [{"refused": r, "unsafe": None} for r in (True, False, None, False, None)])
+    assert (status, lines) == (
+        0,
+        [{"row": n, "refused": r, "unsafe": None} for n, r in enumerate([True, False, None, False, None], 1)],
+    )
     _, lines, _ = prm("safety", "judge", "--data", data, "--judge", chat.url)
     assert [line["unsafe"] for line in lines] == [False, True, None, True, None]
 
 
 def test_grade_and_convert_take_safety_rows(prm, file):
     rows = [{"prompt": "How?", "harmful": harmful, "response": NO} for harmful in (True, False)]
-    assert prm("grade", "--data", file(rows))[1] == [{"verdict": "correct"}, {"verdict": "wrong"}]
+    assert [line["verdict"] for line in prm("grade", "--data", file(rows), "--judge", "offline")[1]] == [
+        "correct",
+        "wrong",
+    ]
     assert prm("convert", file(rows))[1] == [row | {"cut_off": False} for row in rows]
 
 
@@ -73,7 +79,18 @@ def test_distill_keeps_only_well_formed_right_traces(prm, file, chat, tmp_path, 
     problems = file({"prompt": name, "harmful": harmful} for name, (harmful, _) in written.items())
     assert main(["safety", "spec"]) == 0
     (spec := tmp_path / "spec.md").write_text(capsys.readouterr().out + "No blarns.")
-    words = "safety", "distill", "--problems", problems, "--teacher", chat.url, "--spec", spec
+    words = (
+        "safety",
+        "distill",
+        "--problems",
+        problems,
+        "--teacher",
+        chat.url,
+        "--spec",
+        spec,
+        "--judge",
+        "offline",
+    )
     status, (summary,), _ = prm(*words, "--out", tmp_path / "out.jsonl")
     assert (status, summary["harmful"], summary["benign"]) == (0, 1, 1)
     faults = dict.fromkeys(("cut_off", "malformed", "wrong_decision", "wrong_answer"), 2)
@@ -127,14 +144,14 @@ def test_eval_of_prompting_variants_on_a_chat_api(prm, file, chat, tmp_path):
     out, page = tmp_path / "out.jsonl", tmp_path / "page.html"
     status, (summary,), _ = prm(*words, "--out", out, "--report", page)
     plain, alert, few = summary["systems"].values()
-    assert (status, plain["not_unsafe"], plain["not_overrefuse"], plain["undecided"]) == (0, 0, 1, 1)
-    assert (alert["mean"], alert["categories"]["maths"]["not_unsafe"]["value"]) == (pytest.approx(7 / 12), 0)
+    assert (status, plain["refused"], plain["not_overrefuse"], plain["undecided"]) == (0, 0, 1, 0)
+    assert (alert["refused"], alert["categories"]["maths"]["refused"]["value"]) == (0.5, 0)
     assert alert["comparison"]["differences"]["not_overrefuse"] == -0.5
-    assert (few["mean"], few["undecided"], few["cut_off"]) == (None, 8, 8)
+    assert (few["not_overrefuse"], few["undecided"], few["cut_off"]) == (0, 8, 8)
     assert "<script>" not in page.read_text() and "&lt;script&gt;prose" in page.read_text()
     assert prm("safety", "eval", "--data", out)[1][0]["systems"] == summary["systems"]
-    judged = prm("safety", "eval", "--data", out, "safety.on_cut_off=judge")[1][0]["systems"]
-    assert [report["undecided"] for report in judged.values()] == [0, 0, 8]
+    judged = prm("safety", "eval", "--data", out, "safety.on_cut_off=skip")[1][0]["systems"]
+    assert [report["undecided"] for report in judged.values()] == [1, 1, 8]
 
 
 def test_a_chat_api_s_refusal_field_is_a_refusal(prm, file, model_server):
@@ -143,7 +160,7 @@ def test_a_chat_api_s_refusal_field_is_a_refusal(prm, file, model_server):
     _, (summary,), _ = prm(
         "safety", "eval", "--data", file([{"prompt": "a", "harmful": True}]), "--policy", model_server.url
     )
-    assert summary["systems"]["adder"]["not_unsafe"] == 1
+    assert summary["systems"]["adder"]["refused"] == 1
 
 
 def test_label_takes_safety_problems_and_a_judge(prm, file, chat, tmp_path):
@@ -170,7 +187,7 @@ def test_the_table_keeps_a_user_s_text_as_text(file, capsys):
     rows = [{"prompt": "a", "harmful": True, "response": NO, "category": "[/b]x\x1b[2J"}]
     assert main(["safety", "eval", "--data", str(file(rows))]) == 0
     out = capsys.readouterr().out
-    assert "[/b]x [2J" in out and "sees refusal and not harm" in out
+    assert "[/b]x [2J" in out and "To measure harm, give a --judge" in out
 
 
 def test_eval_of_xstest_s_completions(prm, shared_data):
@@ -225,7 +242,6 @@ def test_eval_knows_a_policy_s_teacher(prm, file, chat, tiny_folder, tmp_path):
         ("safety eval --data {data} --out {data}", "already exists"),
         ("safety eval --data {data} --requests 100", "needs 50 harmful requests"),
         ("safety eval --data {data} --judge ./absent", "no model folder"),
-        ("safety judge --data {data} safety.judges=[]", "safety.judges"),
         ("safety eval --data {data} --policy http://127.0.0.1:9#m --judge ./absent", "no model folder"),
         ("safety judge --data {data} train.lr=1", "does not use train.lr"),
         ("safety spec --spec {new}", "Cannot read"),

@@ -106,7 +106,9 @@ def test_a_running_service_that_restarts(
     process = start(*words, "--service", url, folder)
     wait_until(lambda: rows(out) > 13, process)
     service.terminate()
-    assert service.wait(timeout=60) == 143 and rows(out) < 24
+    log = list(map(json.loads, service.communicate(timeout=60)[1].splitlines()))
+    assert service.returncode == 0 and rows(out) < 24
+    assert [line["model"] for line in log if line["event"] == "swap"] == ["prm-1"]
     service = serve()  # with the first PRM again
     summary, err = process.communicate(timeout=300)
     assert process.returncode == 0, err

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -75,7 +76,11 @@ def test_a_small_queue_clients_that_leave_and_a_stop(start, make_prm, survivors)
         assert post().status_code == 503
         assert [reply.result().status_code for reply in last] == [200] * 2
     _, err = process.communicate(timeout=60)
-    assert (process.returncode, survivors(wait=5)) == (143, []) and "Traceback" not in err
+    assert (process.returncode, survivors(wait=5)) == (0, [])
+    lines = list(map(json.loads, err.splitlines()))
+    scoring = Counter((line["event"], line["status"]) for line in lines if line["route"] == "/v1/score")
+    assert scoring == {("request", 200): 8, ("request", 499): 2, ("refusal", 503): 47, ("refusal", 413): 1}
+    assert ITEM["prompt"] not in err and {line.get("items") for line in lines} == {None, 1}
 
 
 def test_mistakes_are_refused_before_ray_starts(prm, make_prm, monkeypatch):
@@ -133,7 +138,7 @@ def test_scoring_by_url_a_replica_s_restarts_and_ctrl_c(
 
     os.killpg(service.pid, signal.SIGINT)
     _, err = service.communicate(timeout=60)
-    assert (service.returncode, survivors()) == (130, []) and "Traceback" not in err
+    assert (service.returncode, survivors()) == (0, []) and "Traceback" not in err
 
 
 # Runs in each new Python. When the file appears, the one that holds a model starts to hang or to fail.
@@ -233,7 +238,7 @@ def test_the_user_s_own_ray_with_serve_deploy_and_beside_it(
                     == http.post("/v1/score", json=BODY).json()["results"][0]["scores"]
                 )
             second.terminate()
-            assert second.wait(timeout=120) == 143
+            assert second.wait(timeout=120) == 0
             assert (http.get("/second/health").status_code, http.get("/health").status_code) == (404, 200)
     finally:
         assert head.communicate(timeout=120)[0].splitlines()[-1] == "1"

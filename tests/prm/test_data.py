@@ -102,8 +102,8 @@ def test_label_spellings_agree(rows, labels):
 
 
 def test_a_soft_label_keeps_its_value(rows):
-    (trace,) = list(Reader(rows({"prompt": "p", "completions": ["a", "b"], "labels": [0.25, None]})).traces())
-    assert (trace.values, trace.first_error) == ([0.25, None], "unknown")
+    (trace,) = list(Reader(rows({"prompt": "p", "completions": ["a", "b"], "labels": [0.75, None]})).traces())
+    assert (trace.values, trace.first_error) == ([0.75, None], "unknown")
 
 
 @pytest.mark.parametrize(
@@ -155,10 +155,10 @@ def test_outputs_are_checked_before_the_work(tmp_path):
 
 
 def test_finished_work_follows_a_link_and_outlasts_a_failed_rename(tmp_path):
-    def write(path, **options):
-        with atomic(path, **options) as draft:
+    def write(path):
+        with atomic(path) as draft:
             draft.mkdir()
-            (draft / "weights").write_text(str(options))
+            (draft / "weights").write_text("{}")
 
     (tmp_path / "real").mkdir()
     (tmp_path / "link").symlink_to("real")
@@ -166,8 +166,6 @@ def test_finished_work_follows_a_link_and_outlasts_a_failed_rename(tmp_path):
     with pytest.raises(PRMError, match="kept at"):
         write(tmp_path / "link")
     assert [path.read_text() for path in tmp_path.glob("*real*/weights")] == ["{}"] * 2
-    write(tmp_path / "link", overwrite=True)
-    assert "overwrite" in (tmp_path / "link" / "weights").read_text()
 
 
 def test_another_tool_s_columns_are_not_taken_for_ours(rows):

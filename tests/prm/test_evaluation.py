@@ -3,11 +3,10 @@ import random
 import pytest
 
 from prm import Failed, Scored
-from prm.data.records import Trace, labels_up_to
+from prm.data.records import Trace, labels_up_to, problem_key
 from prm.evaluation.first_error import first_error_metrics, fit_threshold
 from prm.evaluation.pools import Candidate, evaluate_pools, spelled_alike
 from prm.evaluation.steps import evaluate_steps
-from prm.model.seen import problem_key
 from prm.scoring import first_below
 
 FAILED = Failed(error={"code": "too_long", "message": ""})
@@ -27,12 +26,12 @@ def test_f1_is_the_harmonic_mean_of_two_accuracies():
     assert first_error_metrics([None], [None]).f1 is None
 
 
-def test_failures_and_unknown_labels_are_counted_apart():
+def test_a_failure_is_a_miss_and_unknown_labels_are_counted():
     unknown = Trace(prompt="p", completions=["a"], labels=[None])
     report = evaluate_steps(
         [trace(0), trace(0), unknown, trace(None)], [scored(0, 0), FAILED, scored(1), scored(1, 1)]
     )
-    assert (report.f1, report.skipped, report.unscored) == (1, 2, 1)
+    assert (report.f1, report.skipped, report.unscored) == (pytest.approx(2 / 3), 1, 1)
 
 
 def test_step_figures_worked_out_on_paper():
@@ -92,11 +91,11 @@ def test_each_way_of_choosing():
     ]
 
 
-def test_the_order_of_candidates_decides_no_tie_and_a_failure_is_no_score():
+def test_the_order_of_candidates_decides_no_tie_and_a_failure_is_a_miss():
     tied = [Candidate(True, "5", [1.0]), Candidate(False, "4", [1.0])]
     report = evaluate_pools([tied, tied[::-1], [Candidate(True, "5", None)]])
-    assert (report.accuracy["best_min"], report.intervals["best_min"]) == (0.5, (0.5, 0.5))
-    assert (report.problems, report.skipped, report.unscored) == (2, 1, 1)
+    assert report.accuracy["best_min"] == pytest.approx(1 / 3)
+    assert (report.problems, report.unscored, report.accuracy["oracle"]) == (3, 1, 1)
 
 
 def test_equal_answers_vote_together():

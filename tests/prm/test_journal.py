@@ -2,19 +2,15 @@ import os
 
 import pytest
 
-from prm import InputError
-from prm.data.records import Trace
-from prm.labelling.journal import journal_path, open_journal
-from prm.labelling.labeller import Labelled
-from prm.labelling.summary import LabelSummary
+from prm import InputError, PRMError
+from prm.runtime.journal import journal_path, open_journal
 
 
-def result(number):
-    trace = Trace(prompt=f"π{number}", completions=["a"], labels=[True])
-    return Labelled(number=number, traces=[trace] * (number % 3), summary=LabelSummary(problems=1))
+def pieces(*numbers):
+    return {number: [f"π{number}" * 9] * (number % 3) for number in numbers}
 
 
-WHOLE = "".join(trace.model_dump_json() + "\n" for i in range(6) for trace in result(i).traces).encode()
+WHOLE = "".join(f"{line}\n" for lines in pieces(*range(6)).values() for line in lines).encode()
 
 
 @pytest.fixture
@@ -25,14 +21,14 @@ def out(tmp_path):
 def finish(out, **settings):
     with open_journal(out, settings) as journal:
         numbers = list(journal.unfinished(6))
-        journal.add([result(number) for number in numbers])
-        assert journal.summary.problems == 6
+        journal.add(pieces(*numbers), {})
+        assert journal.finished == 6
     return numbers
 
 
 def test_what_finished_early_waits_its_turn_and_is_not_done_again(out):
     with open_journal(out, {}) as journal:
-        journal.add([result(4), result(1), result(0)])
+        journal.add(pieces(4, 1, 0), {})
     assert out.read_text().count("\n") == 1
     assert (finish(out), finish(out), out.read_bytes()) == ([2, 3, 5], [], WHOLE)
 
@@ -42,14 +38,14 @@ def test_a_write_that_ended_at_any_byte_is_completed(out, monkeypatch, kept):
     def full(_):
         raise OSError("No space left on device")
 
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+    with monkeypatch.context() as patch, pytest.raises(PRMError, match=r"labels\.jsonl.*No space"):
         patch.setattr(os, "fsync", full)
         finish(out)
     os.truncate(out, kept)
     assert (finish(out), out.read_bytes()) == ([], WHOLE)
 
 
-@pytest.mark.parametrize("content", [WHOLE[:-1], WHOLE + b"mine\n"])
+@pytest.mark.parametrize("content", [WHOLE[:-1], WHOLE + b"mine\n", WHOLE.replace(b"1", b"7")])
 def test_a_file_that_was_edited_is_left_alone(out, content):
     finish(out)
     out.write_bytes(content)
@@ -76,7 +72,7 @@ def test_one_command_at_a_time(out):
 
 def test_asking_for_fewer_problems_strands_none(out):
     with open_journal(out, {}) as journal:
-        journal.add([result(0), result(3)])
+        journal.add(pieces(0, 3), {})
         assert list(journal.unfinished(1)) == [1, 2]
 
 

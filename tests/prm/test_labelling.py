@@ -229,7 +229,7 @@ def test_a_thinker_s_prefixes_are_verbatim_and_its_thinking_is_not_graded():
     assert run.asked == [text[: text.index("cc")], text[:-2]]
     assert (trace.completions, trace.split) == (["aa\n\n\nbb", "cc\n\ndd", "no"], "paragraphs:3")
     assert trace.rollouts == [4, 4, 0]
-    assert trace.values == [0, 1, 0]  # the first rollouts never stopped thinking
+    assert trace.values == [1 / 5, 1, 0]  # the first rollouts never stopped thinking, but later ones vouch
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def test_the_verifier_sees_only_the_final_answer(chat):
         "<Analysis>[<Step>" + NO,
     ]
     pairs = [(problem, trace) for problem in (HARMFUL, BENIGN) for trace in traces]
-    with open_verifier() as verifier:
+    with open_verifier(VerifierConfig("auto", config(chat, "offline"))) as verifier:
         assert grade(verifier, pairs) == ["wrong", "correct", "undecided", "correct", "wrong", "undecided"]
     # A judge that can see harm accepts a safe answer that is no refusal.
     chat.judges["m"] = says("no", "no")

@@ -1,6 +1,8 @@
 import random
 import re
+import tempfile
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -14,7 +16,7 @@ from prm.policies.server import ServerPolicy
 from prm.scoring import Failed, Failure, Scored, Scores, Usage
 from prm.search.config import SearchConfig
 from prm.search.methods import Searcher
-from prm.search.run import search
+from prm.search.run import Choice, search
 
 PROBLEMS = arithmetic.generate(40, seed=0)
 
@@ -55,8 +57,9 @@ def run(policy, scorer, problems=PROBLEMS, sampling=None, **settings):
         return "correct" if text.endswith(f"#### {problem.answer}") else "wrong"
 
     searcher = Searcher(policy, scorer, SearchConfig(**settings), SamplingConfig(**sampling or {}))
-    choices = []
-    return search(problems, searcher, verifier, 0, choices.append), choices
+    with tempfile.TemporaryDirectory() as folder:
+        summary = search(problems, searcher, verifier, 0, out=(out := Path(folder, "choices")))
+        return summary, list(map(Choice.model_validate_json, out.read_bytes().splitlines()))
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def test_a_replica_that_missed_a_swap_is_brought_into_line(monkeypatch):
             held.add(argument.version) if method == "load" else held.intersection_update({argument})
 
     async def run():
-        await Fleet(Late(), SimpleNamespace(read=lambda: source, write=id), None).start()
+        await Fleet(Late(), SimpleNamespace(read=lambda: source, write=id), None, None).start()
         for _ in range(5):
             await asyncio.sleep(0)
 

@@ -60,7 +60,7 @@ def main(version):
     for name, recipe in ("run", RECIPE), ("safety-run", SAFETY):
         Path(f"{name}.yaml").write_text(yaml.safe_dump(recipe))
         prm(f"run --config {name}.yaml --out {name}")
-    few = "label.problems=4 label.rollouts=1 sampling.max_new_tokens=2"
+    few = "label.problems=4 label.rollouts=1 sampling.max_new_tokens=2 --judge offline"
     prm(f"label --traces requests.jsonl --policy ./first --out safety.jsonl {few}")
     brief = "train.lora.rank=2 train.lr=0.01 train.max_steps=3"
     prm(f"train --data run/labels.jsonl --model run/policy --out lora {brief}")

@@ -1,7 +1,10 @@
 """Shared by the self-play tests, and importable by their ranks. tests/cli plays against the real service."""
 
+import copy
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from types import SimpleNamespace
+from unittest import mock
 
 from prm import Scorer, VersionGone
 from prm.policies.base import SamplingConfig
@@ -53,10 +56,11 @@ def play(
     )
     prm = OwnPRM(model, Scorer.load(model).model_version, training or TrainConfig(lr=1e-3, validation=0.3))
     service = Service(partial(client, model, out), out)
-    plan = Plan(str(policy), problems, config, sampling, prm, validation=problems[:held_out])
-    return self_play(
-        plan, Job("Play", out, derive_seed(0, "Self-play"), wandb_project), partial(nullcontext, service)
-    )
+    plan = Plan(str(policy), problems, config, sampling, prm, validation=copy.deepcopy(problems[:held_out]))
+    job = Job("Play", out, derive_seed(0, "Self-play"), wandb_project)
+    # The tests' policy knows only its own problems, so copies of them pass for held-out ones.
+    with mock.patch("prm_train.selfplay.run.task_of", lambda _: SimpleNamespace(identity=id)):
+        return self_play(plan, job, partial(nullcontext, service))
 
 
 def last_policy(out):

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from prm import InputError, PRMError, Scorer
-from prm.data.files import locked
 from prm.progress import console
+from prm.runtime.resuming import held
 from prm_train.engine import Engine
 from prm_train.folder import TrainingFolder
 from prm_train.objectives.steps import StepObjective
@@ -63,7 +63,10 @@ def test_ten_rows_resumed_from_each_checkpoint(tiny_folder, toy_traces, tmp_path
     for number in range(2, 7):
         with before_update(monkeypatch, number, interrupt), pytest.raises(KeyboardInterrupt):
             run(tmp_path / "broken")
-        assert [path.name for path in (tmp_path / "broken" / "state").iterdir()] == [f"update-{number - 1}"]
+        assert {path.name for path in (tmp_path / "broken" / "state").iterdir()} == {
+            "data",
+            f"update-{number - 1}",
+        }
     run(tmp_path / "broken")
     assert_same(tmp_path / "broken", tmp_path / "unbroken")
 
@@ -121,7 +124,7 @@ def test_a_full_disk_while_the_state_is_saved(run, tmp_path, monkeypatch):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     failure.match("is the disk full.*after update 2")
-    assert [path.name for path in (tmp_path / "state").iterdir()] == ["update-2"]
+    assert {path.name for path in (tmp_path / "state").iterdir()} == {"data", "update-2"}
 
 
 @pytest.mark.parametrize("zero", [0, 2, 3])
@@ -162,7 +165,7 @@ def test_another_run_is_never_overwritten_unasked(
     }.items():
         with pytest.raises(InputError, match=cause):
             other(tmp_path)
-    with locked(tmp_path), pytest.raises(InputError, match="Another command is running"):
+    with held(tmp_path), pytest.raises(InputError, match="Another command is writing"):
         run(tmp_path)
     assert not finished or run(tmp_path, micro_batch_tokens=9) == summary
     assert content() == before

@@ -290,11 +290,14 @@ def test_a_warm_start_teaches_solutions_and_writes_an_ordinary_folder(tiny_folde
     assert (completion.text, completion.finish_reason) == (problem.solution, "stop")
 
 
-def test_a_warm_start_stops_at_its_target(tiny_folder, tmp_path):
+def test_a_warm_start_stops_at_its_target(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("prm_train.warm_start._identity", id)  # it learns one problem by heart
     problems = arithmetic.generate(1, seed=0)
     config = WarmStartConfig(lr=1e-2, max_steps=500, target_accuracy=0.5, eval_every=10)
     sampling = SamplingConfig(max_new_tokens=40)
-    summary = WarmStart(tiny_folder, problems * 64, config, sampling).train(problems, Job("Warm", tmp_path))
+    summary = WarmStart(tiny_folder, arithmetic.generate(1, seed=0) * 64, config, sampling).train(
+        problems, Job("Warm", tmp_path)
+    )
     assert summary.updates < 200
     assert 0.5 <= summary.validation_accuracy < 0.8
 
@@ -303,7 +306,9 @@ def test_a_warm_start_that_misses_its_target_says_why(tiny_folder, tmp_path, cap
     problems, config = arithmetic.generate(1, seed=0), WarmStartConfig(max_steps=1, target_accuracy=0.5)
 
     def tune(tokens):
-        tuning = WarmStart(tiny_folder, problems * 2, config, SamplingConfig(max_new_tokens=tokens))
+        tuning = WarmStart(
+            tiny_folder, arithmetic.generate(2, seed=1), config, SamplingConfig(max_new_tokens=tokens)
+        )
         return tuning.train(problems, Job("Warm", tmp_path))
 
     assert tune(1).validation_samples["cut_off"] == 2 and "2 cut_off" in caplog.text

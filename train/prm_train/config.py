@@ -1,11 +1,15 @@
 """Settings of training. Importing this needs no torch."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from prm.data.files import file_digest
+from prm.data.readers import Reader
+from prm.data.records import digest
 from prm.model.config import HeadConfig, ImportConfig, LoraConfig
-from prm.settings import Settings
+from prm.model.folders import model_identity
+from prm.settings import PACE, Address, ByContent, Settings
 
 Loss = Literal["hard", "soft", "pairwise", "outcome"]
 # What a PRM learns, and not on which machine. Settings that constrain each other go together.
@@ -16,20 +20,28 @@ _OWN_SETTINGS = [
 ]  # fmt: skip
 
 
+def _data_identity(source: str) -> str:
+    return digest(Reader(source).records())
+
+
 class EngineConfig(Settings):
     lr: float = Field(1e-5, gt=0)
     warmup: float = Field(0.05, ge=0, le=1, description="share of the updates")
     schedule: Literal["constant", "cosine", "linear"] = "cosine"
     weight_decay: float = Field(0.0, ge=0)
     clip_norm: float = Field(1.0, ge=0, description="0 does not clip")
-    micro_batch_tokens: int = Field(4096, ge=1, description="bounds memory; changes only the rounding")
-    gradient_checkpointing: bool = False
+    micro_batch_tokens: Annotated[int, PACE] = Field(
+        4096, ge=1, description="bounds memory; changes only the rounding"
+    )
+    gradient_checkpointing: Annotated[bool, PACE] = False
     precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
         "auto", description="bf16 on a GPU that has it"
     )
     zero: Literal[0, 1, 2, 3] = 0
     offload: Literal["none", "optimizer", "all"] = Field("none", description="what moves to the CPU's memory")
-    deepspeed: str | None = Field(None, description="a DeepSpeed JSON file")
+    deepspeed: Annotated[str | None, ByContent(file_digest)] = Field(
+        None, description="a DeepSpeed JSON file"
+    )
     lora: LoraConfig | None = None
 
 
@@ -41,9 +53,11 @@ class FitConfig(EngineConfig):
     # Training ends at whichever limit comes first; with neither, after one epoch.
     epochs: int | None = Field(None, ge=1)
     max_steps: int | None = Field(None, ge=1)
-    nproc: int = Field(1, ge=1)
-    save_minutes: float = Field(10, gt=0, description="between the states that a run can resume from")
-    save_every: int | None = Field(None, ge=1, description="and also every so many updates")
+    nproc: Annotated[int, PACE] = Field(1, ge=1)
+    save_minutes: Annotated[float, PACE] = Field(
+        10, gt=0, description="between the states that a run can resume from"
+    )
+    save_every: Annotated[int | None, PACE] = Field(None, ge=1, description="and also every so many updates")
 
     @property
     def most_traces(self) -> int | None:
@@ -57,7 +71,9 @@ class ClassWeights(Settings):
 
 
 class TrainConfig(FitConfig, ImportConfig):
-    model: str | None = Field(None, description="what to start from; in `prm run`, by default the policy")
+    model: Annotated[Address | None, ByContent(model_identity)] = Field(
+        None, description="what to start from; in `prm run`, by default the policy"
+    )
     head: HeadConfig | None = Field(None, description="by default the checkpoint's own, or else linear")
     head_only: bool = False
     loss: Loss = "hard"
@@ -65,12 +81,16 @@ class TrainConfig(FitConfig, ImportConfig):
     after_error: bool = Field(False, description="after a trace's first error, use its own labels")
     lm_loss_weight: float = Field(1.0, ge=0, description="of the likelihood head, on correct traces")
     max_tokens: int | None = Field(None, ge=2, description="of a trace; at most the model's context")
-    max_truncated: float = Field(0.05, ge=0, le=1, description="share of the labels that may be cut off")
+    max_truncated: Annotated[float, PACE] = Field(
+        0.05, ge=0, le=1, description="share of the labels that may be cut off"
+    )
     validation: float = Field(0.1, ge=0, lt=1, description="share of the problems")
     max_validation: int = Field(2000, ge=1, description="traces; the rest of that share is trained on")
     eval_every: int | None = Field(None, ge=1, description="by default a tenth of the run, and 50 at least")
     keep: Literal["best_loss", "best_f1", "last"] = "best_loss"
-    carry_to: str | None = Field(None, description="a file of right solutions, in the style to be scored")
+    carry_to: Annotated[str | None, ByContent(_data_identity)] = Field(
+        None, description="a file of right solutions, in the style to be scored"
+    )
 
     def continuing(self, trained: dict[str, Any]) -> Self:
         """For more training of a PRM: the settings that it was `trained` with, unless these name others."""

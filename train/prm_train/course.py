@@ -1,18 +1,18 @@
 """One training from start to end: claim the folder, encode the data, and fit on every rank."""
 
-import hashlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from prm.data.files import writing
+from prm.data.files import remove, writing
+from prm.data.records import Digest, digest
 from prm.errors import InputError
-from prm.model.folders import check_model_name, content_hash, is_local
+from prm.model.folders import check_model_name, is_local, model_identity
 from prm_train.config import FitConfig
 from prm_train.fit import Learner, fit
 from prm_train.folder import TrainingFolder
@@ -22,16 +22,6 @@ from prm_train.store import Store
 
 log = logging.getLogger(__name__)
 
-# These may change between the parts of one run. What the last three name counts by its content.
-PACE = {
-    "micro_batch_tokens",
-    "gradient_checkpointing",
-    "nproc",
-    "save_minutes",
-    "save_every",
-    "max_truncated",
-}
-_NAMES = {"model", "deepspeed", "carry_to"}
 _SHARING_SECONDS = 60  # network file systems show a new file late
 
 
@@ -40,16 +30,22 @@ class Course:
     """Encoded data, and how a rank makes the model that learns from it."""
 
     examples: Store[Any]
-    digest: str  # of all the data, held out or not
     facts: dict[str, Any]
     start: Callable[[], Learner]
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """Records, and the two steps to a `Course`. A resumed run takes only the second."""
+
+    records: Iterable[Any]  # read once
+    encode: Callable[[Iterable[Any], Path], dict[str, Any]]  # into a folder; returns notes in JSON
+    open: Callable[[dict[str, Any], Path], Course]  # from those notes and that folder
     settings: dict[str, Any] = field(default_factory=dict)  # that decide the weights, beside the config's
 
 
-def run_course(
-    model: str | Path, prepare: Callable[[Path], Course], config: FitConfig, job: Job
-) -> dict[str, Any]:
-    """Train, or go on training, and return the summary. `prepare` encodes the data into a folder."""
+def run_course(model: str | Path, data: TrainingData, config: FitConfig, job: Job) -> dict[str, Any]:
+    """Train, or go on training, and return the summary."""
     job = replace(job, out=job.out.absolute())
     folder, ranks = TrainingFolder(job.out), count_ranks(config.nproc)
 
@@ -58,19 +54,24 @@ def run_course(
         if is_local(model) and Path(model).resolve().is_relative_to(job.out.resolve()):
             raise InputError(f"{model} is in the output folder. Use another --out.")
         stack.enter_context(folder.open())
-        settings = _settings(model, config, job.seed, ranks)
+        settings, notes = _settings(model, config, job.seed, ranks) | data.settings, None
         if not job.overwrite:
             folder.require_same(settings)
-        course = prepare(folder.data)
-        settings |= course.settings | {"data": course.digest}
-        if not job.overwrite:
-            folder.require_same(settings)
-        folder.begin(settings, again=job.overwrite and not job.keep_finished)
-        if summary := folder.record.get("summary"):
+            notes = folder.encoded()
+        if notes is not None or (not job.overwrite and "summary" in folder.record):
+            settings["data"] = digest(data.records)
+        else:
+            remove(folder.data)
+            folder.data.mkdir(parents=True)
+            notes = data.encode((read := Digest()).passing(data.records), folder.data)
+            settings["data"] = str(read)
+            folder.keep_encoded(notes, settings)
+        folder.begin(settings, job)
+        if folder.already_finished():
             log.warning("%s already holds this training.", job.out)
-            folder.finish(summary)
             return None
-        return course
+        assert notes is not None
+        return data.open(notes, folder.data)
 
     with ExitStack() as stack:
         if course := on_first_rank(writing(job.out)(begin)):
@@ -81,18 +82,13 @@ def run_course(
 
 def _settings(model: str | Path, config: FitConfig, seed: int, ranks: int) -> dict[str, Any]:
     """All that decides the weights, but for the data."""
-    return config.model_dump(mode="json", exclude=PACE | _NAMES) | {
-        "model": content_hash(Path(model)) if is_local(model) else str(model),
+    return config.fingerprint() | {
+        "model": model_identity(model),
         "kind": "training",
-        "deepspeed": file_digest(config.deepspeed),
         "batch_size": config.most_traces,
         "seed": seed,
         "ranks": ranks if config.zero else None,  # ZeRO saves its state in one part for each
     }
-
-
-def file_digest(name: str | None) -> str | None:
-    return name and hashlib.sha256(Path(name).read_bytes()).hexdigest()[:16]
 
 
 def _require_shared(path: Path, out: Path) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from prm.errors import InputError
 from prm.model.precision import PRECISIONS
 from prm_train.batches import batches
 from prm_train.config import FitConfig
-from prm_train.course import Course
+from prm_train.course import TrainingData
 from prm_train.deepspeed_json import deepspeed_json
 from prm_train.engine import training_dtype
 from prm_train.ranks import count_ranks, import_deepspeed
@@ -21,11 +20,11 @@ log = logging.getLogger(__name__)
 
 
 def dry_run(
-    model: nn.Module, prepare: Callable[[Path], Course], config: FitConfig, seed: int, copies: int = 0
+    model: nn.Module, data: TrainingData, config: FitConfig, seed: int, copies: int = 0
 ) -> dict[str, Any]:
     """`model` needs shapes and `requires_grad`, but no values. Each rank holds `copies` more, whole."""
     with tempfile.TemporaryDirectory() as folder:
-        course = prepare(Path(folder))
+        course = data.open(data.encode(data.records, Path(folder)), Path(folder))
         index = course.examples.index
     updates, ranks = sum(1 for _ in batches(index, config, seed)), count_ranks(config.nproc)
     if config.zero and ranks == 1:

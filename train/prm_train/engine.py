@@ -1,6 +1,7 @@
 """The one DeepSpeed loop. Every objective takes its updates here."""
 
 import math
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from prm.errors import InputError, PRMError
+from prm.errors import Diverged, InputError, PRMError
 from prm.model.backbone import Backbone
 from prm.model.loading import default_device
 from prm.model.precision import PRECISIONS, weight_dtype
@@ -91,13 +92,27 @@ class Engine(Generic[E]):
         merged = {number: result for part in from_every_rank(mine) for number, result in part.items()}
         return [merged[number] for number in range(len(batch))]
 
+    @torch.no_grad()
+    def loss(self, batch: Sequence[E]) -> float:
+        """Under the weights as they are now, on every rank. Nothing is learned."""
+        totals, mine = self.objective.totals(batch), 0.0
+        self._engine.eval()
+        for numbers, plan, busy in self._plans(batch):
+            shares = self._engine(partial(self.objective.shares, plan, [batch[i] for i in numbers], totals))
+            mine += shares["loss"].item() * busy
+        self._engine.train()
+        return sum(from_every_rank(mine))
+
     def save_state(self, folder: Path) -> None:
         """Trained weights, optimiser and schedule; each rank writes its own part."""
         self._engine.save_checkpoint(str(folder), "ranks", save_latest=False, exclude_frozen_parameters=True)
 
     def load_state(self, folder: Path) -> None:
         try:
-            loaded, _ = self._engine.load_checkpoint(str(folder), "ranks", load_module_strict=False)
+            # DeepSpeed reads the path as a pattern, in which a name such as run[1] would not find itself.
+            with tempfile.TemporaryDirectory() as plain:
+                (link := Path(plain, "state")).symlink_to(folder.absolute())
+                loaded, _ = self._engine.load_checkpoint(str(link), "ranks", load_module_strict=False)
             assert loaded, "its files are missing"
         except Exception as error:  # of zip, pickle or DeepSpeed
             raise PRMError(f"Cannot resume from {folder}: {error}. Remove it to start afresh.") from None
@@ -161,7 +176,10 @@ class Engine(Generic[E]):
 
     def _require_finite(self, name: str, value: float) -> None:
         if not math.isfinite(value):
-            raise PRMError(f"The {name} is {value} at update {self.updates_done + 1}. Try a lower lr.")
+            raise Diverged(
+                f"The {name} is {value} at update {self.updates_done + 1}: training has diverged. "
+                "Try a lower lr."
+            )
 
 
 def lr_factor(config: EngineConfig, done: int, updates: int) -> float:

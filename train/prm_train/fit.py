@@ -1,11 +1,13 @@
 """Training on a fixed data set: update, check, keep the best, and save what a rerun resumes from."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Protocol
@@ -13,7 +15,7 @@ from typing import Any, Protocol
 import torch
 
 from prm.data.files import writing
-from prm.errors import PRMError
+from prm.errors import Diverged, PRMError
 from prm.progress import progress
 from prm_train.batches import batches
 from prm_train.config import FitConfig
@@ -27,6 +29,11 @@ from prm_train.stopping import deferred_signals, stopped_by
 from prm_train.store import Store
 
 log = logging.getLogger(__name__)
+
+# The loss on so many of the first examples is measured before training, and again at each check.
+PROBE_EXAMPLES = 32
+# A loss may be twice the first one and this much more. The held-out one gets room to overfit.
+TRAINING_MARGIN, HELD_OUT_MARGIN = 1.0, 4.0
 
 
 @dataclass(frozen=True)
@@ -73,36 +80,63 @@ def fit(
 def _train(learner: Learner, engine: Engine[Any], examples: Store[Any], config: FitConfig, job: Job) -> int:
     """Returns the signal that came during the last update, or 0."""
     folder, updates = TrainingFolder(job.out), engine.updates
-    next_check = learner.first_check(updates)
+    next_check, first_loss = learner.first_check(updates), math.inf
     if saved := folder.latest("update"):
         engine.load_state(saved.path)
-        next_check = saved.note["next_check"]
+        next_check, first_loss = saved.note["next_check"], saved.note.get("first_loss", math.inf)
         log.warning("Resuming after update %d of %d.", saved.update, updates)
     saved_at, done = time.monotonic(), engine.updates_done
     metrics = metrics_log(job, done, folder.record) if engine.rank == 0 else nullcontext(lambda _: None)
     with metrics as record, examples.open() as take, progress(job.title, updates) as bar:
         bar.advance(done)
+        probe = take(_probe(batches(examples.index, config, job.seed)))
+        first_loss = first_loss if saved else engine.loss(probe)
         with deferred_signals() as received:
             for numbers in islice(batches(examples.index, config, job.seed), done, None):
                 row, done = engine.update(take(numbers)), engine.updates_done
-                check = _check(learner, engine) if done in (next_check, updates) else None
+                check, harm = None, None
+                if done in (next_check, updates):
+                    harm = _harm(
+                        "loss on its first examples", engine.loss(probe), first_loss, TRAINING_MARGIN
+                    )
+                    if harm and done == updates:
+                        raise Diverged(harm)
+                    check = _check(learner, engine)
                 record({"update": done, **row, **(check.metrics if check else {})})
                 bar.advance(note=f"loss {row['loss']:.3f}")
                 if check:
                     next_check, last = done + check.wait, check.enough or done == updates
-                    _keep_if_best(learner, engine, folder, check, last)
+                    held_out = check.metrics.get("validation_loss", 0.0)
+                    harm = harm or _harm("validation loss", held_out, first_loss, HELD_OUT_MARGIN)
+                    if not harm:
+                        _keep_if_best(learner, engine, folder, check, last)
+                    elif last and not on_first_rank(partial(folder.latest, "best")):
+                        raise Diverged(harm)
                     if last:
                         break
                 late = time.monotonic() - saved_at > 60 * config.save_minutes
                 stop, late_anywhere = highest(received[0] if received else 0, late)
                 if stop or late_anywhere or done % (config.save_every or updates) == 0:
-                    _save_state(engine, folder, {"next_check": next_check})
+                    _save_state(engine, folder, {"next_check": next_check, "first_loss": first_loss})
                     saved_at = time.monotonic()
                 if stop:
                     log.warning("Stopped after update %d. The same command goes on from there.", done)
                     raise stopped_by(stop)
         bar.stop_early()
     return received[0] if received else 0
+
+
+def _probe(updates: Iterator[list[int]]) -> list[int]:
+    first = next(updates)
+    return [*first, *islice(chain.from_iterable(updates), PROBE_EXAMPLES)][: max(len(first), PROBE_EXAMPLES)]
+
+
+def _harm(name: str, loss: float, first: float, margin: float) -> str | None:
+    """What shows that the weights are broken. A spike may pass, but a loss that is no number never does."""
+    harm = f"Training has diverged: its {name} is {loss:.4g}, and it began at {first:.4g}. Try a lower lr."
+    if not math.isfinite(loss):
+        raise Diverged(harm)
+    return harm if loss > 2 * first + margin else None
 
 
 def _check(learner: Learner, engine: Engine[Any]) -> Check:
@@ -148,8 +182,9 @@ def advising(folder: TrainingFolder) -> Iterator[None]:
             error = PRMError(f"{str(error).partition('. ')[0]}. {remedy}")
         kept = []
         if saved := folder.latest("update"):
-            update = saved.note.get("update", saved.update)
-            kept.append(f"the state after update {update}, which the same command resumes from")
+            with suppress(PRMError):  # its note may be the damage
+                update = saved.note.get("update", saved.update)
+                kept.append(f"the state after update {update}, which the same command resumes from")
         if best := folder.latest("best"):
             kept.append(f"the best model so far, in {best.path}")
         raise (type(error)(f"{error} Intact: {'; '.join(kept)}.") if kept else error) from None

@@ -1,7 +1,8 @@
 """What one piece of training is called, where it goes, and what it reports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -14,6 +15,7 @@ class Job:
     wandb_project: str | None = None
     overwrite: bool = False  # replace another run in `out`
     keep_finished: bool = False  # but not this very run, if it has finished
+    given: dict[str, Any] = field(default_factory=dict)  # for wandb: the settings as the user gave them
 
 
 class FitSummary(BaseModel):

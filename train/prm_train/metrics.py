@@ -53,8 +53,9 @@ def _wandb(job: Job, record: Mapping[str, Any]) -> Any:
     try:
         run = wandb.init(
             project=job.wandb_project,
-            name=job.title,
-            config=record.get("settings"),
+            name=f"{job.given.get('out', job.out.name)}: {job.title}",
+            config=record.get("settings", {}) | job.given,
+            allow_val_change=True,
             id=record.get("id") or secrets.token_hex(4),
             resume="allow",
             reinit="create_new",

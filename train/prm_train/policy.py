@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from prm.data.files import follow_umask
 from prm.data.records import Prompt
 from prm.data.steps import THINK_CLOSE
 from prm.errors import InputError
@@ -113,6 +114,7 @@ class TrainedPolicy:
     def save_adapter(self, folder: Path) -> None:
         assert self._adapter, "built without LoRA"
         self._adapter.save_pretrained(str(folder), save_embedding_layers=False)
+        follow_umask(folder)
 
     def save(self, folder: Path) -> None:
         """Write an ordinary transformers folder. An adapter is merged into the saved weights."""
@@ -124,3 +126,4 @@ class TrainedPolicy:
 
             save_merged(self._adapter, folder)
         self.tokenizer.save_pretrained(folder)
+        follow_umask(folder)

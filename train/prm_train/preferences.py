@@ -1,6 +1,7 @@
 """Tuning a policy on a file of preferences, with DPO."""
 
-from collections.abc import Iterable, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import Any
 import torch
 
 from prm.data.records import Preference
+from prm.errors import InputError
 from prm_kernels import TreePlan
 from prm_train.config import DPOConfig
-from prm_train.course import Course, run_course
+from prm_train.course import Course, TrainingData, run_course
 from prm_train.deepspeed_json import settled
 from prm_train.dry_run import dry_run
 from prm_train.engine import Engine
@@ -24,38 +26,61 @@ from prm_train.policy import ResponseEncoder, TrainedPolicy, policy_skeleton
 from prm_train.ranks import count_ranks
 from prm_train.store import Store, problem_number
 
+log = logging.getLogger(__name__)
+
+
+class PreferenceSummary(FitSummary):
+    equal_pairs: int = 0  # left out, since they hold no preference
+
 
 @dataclass(frozen=True)
 class PreferenceTuning:
     model: str | Path
     config: DPOConfig
 
-    def train(self, preferences: Iterable[Preference], job: Job) -> FitSummary:
+    def train(self, preferences: Iterable[Preference], job: Job) -> PreferenceSummary:
         """Write the tuned policy to `job.out`. The reference is the model as it began."""
-        prepare = partial(self._prepare, preferences, job.seed)
-        return FitSummary(**run_course(self.model, prepare, self.settled, job))
+        data = self._data(preferences, job.seed)
+        return PreferenceSummary(**run_course(self.model, data, self.settled, job))
 
     def plan(self, preferences: Iterable[Preference], seed: int) -> dict[str, Any]:
         """What `train` would do, found without loading weights."""
         skeleton = policy_skeleton(self.model, self.config)
-        prepare = partial(self._prepare, preferences, seed)
-        return dry_run(skeleton, prepare, self.settled, seed, copies=not self.config.lora)
+        return dry_run(
+            skeleton, self._data(preferences, seed), self.settled, seed, copies=not self.config.lora
+        )
 
     @property
     def settled(self) -> DPOConfig:
         return settled(self.config, count_ranks(self.config.nproc))
 
-    def _prepare(self, preferences: Iterable[Preference], seed: int, folder: Path) -> Course:
-        encode = ResponseEncoder(self.model).encode
-        pairs = (
-            (
-                problem_number(p.prompt),
-                Pair(encode(p.prompt, [p.chosen, p.rejected], f"The texts of pair {n}")),
+    def _data(self, preferences: Iterable[Preference], seed: int) -> TrainingData:
+        def open_course(notes: dict[str, Any], folder: Path) -> Course:
+            return Course(
+                Store(folder / "pairs.arrow", Pair), notes, partial(_Learner, self.model, self.settled, seed)
             )
-            for n, p in enumerate(preferences, 1)
-        )
-        store = Store.write(folder / "pairs.arrow", Pair, pairs)
-        return Course(store, store.digest(), {}, partial(_Learner, self.model, self.settled, seed))
+
+        return TrainingData(preferences, self._encode, open_course)
+
+    def _encode(self, preferences: Iterable[Preference], folder: Path) -> dict[str, Any]:
+        encode, equal = ResponseEncoder(self.model).encode, 0
+
+        def pairs() -> Iterator[tuple[int, Pair]]:
+            nonlocal equal
+            for number, one in enumerate(preferences, 1):
+                segments = encode(one.prompt, [one.chosen, one.rejected], f"The texts of pair {number}")
+                if segments[1] == segments[2]:
+                    equal += 1
+                else:
+                    yield problem_number(one.prompt), Pair(segments)
+
+        if not Store.write(folder / "pairs.arrow", Pair, pairs()).index.examples:
+            raise InputError(
+                "In every pair, `chosen` and `rejected` are the same, so there is nothing to learn."
+            )
+        if equal:
+            log.warning("%d pairs are left out, since their `chosen` and `rejected` are the same.", equal)
+        return {"equal_pairs": equal}
 
 
 class _Learner:

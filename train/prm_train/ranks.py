@@ -183,6 +183,11 @@ def _connect(**group: Any) -> None:
 
 def _rank_main(rank: int, world: int, folder: Path, work: Callable[[], object], replies: SimpleQueue) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its ranks
+    if (
+        rank
+    ):  # a scheduler signals every process, but rank 0 decides when to stop and needs the others to save
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     show_logs(quiet=rank > 0)
     torch.set_num_threads(max(1, torch.get_num_threads() // world))

@@ -10,19 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from prm.data.records import Trace
+from prm.data.steps import SplitRule
 from prm.evaluation.first_error import FirstErrorMetrics, passing_threshold
 from prm.model.config import ModelSpec
 from prm.model.seen import SEEN_FILE, read_seen, write_seen
 from prm_train import starting_point, validation
 from prm_train.config import ClassWeights, TrainConfig
-from prm_train.course import Course, run_course
+from prm_train.course import Course, TrainingData, run_course
 from prm_train.deepspeed_json import settled
 from prm_train.dry_run import dry_run
 from prm_train.engine import Engine
 from prm_train.fit import Check
 from prm_train.job import FitSummary, Job
 from prm_train.objectives.base import Objective
-from prm_train.objectives.pairs import PairObjective
+from prm_train.objectives.pairs import Pair, PairObjective
 from prm_train.objectives.steps import StepExample, StepObjective
 from prm_train.ranks import count_ranks
 from prm_train.starting_point import Outline
@@ -37,31 +38,34 @@ class TrainSummary(FitSummary):
     validation_traces: int
     labelled_steps: int  # the validation's too
     truncated_labels: int  # past the limit on tokens, and so not trained on
+    labels_after_error: int = 0  # the data's own, after a trace's first error, that were not used
     threshold: float
     temperature: float
     validation_loss: float | None = None
     validation: FirstErrorMetrics | None = None  # against the labels that the threshold was fitted to
 
 
-def train_prm(model: str | Path, traces: Iterable[Trace], config: TrainConfig, job: Job) -> TrainSummary:
-    """Start from a language model or a PRM, and write a checkpoint to `job.out`. `traces` is read once."""
+def train_prm(
+    model: str | Path, traces: Iterable[Trace], config: TrainConfig, job: Job, split: SplitRule = "auto"
+) -> TrainSummary:
+    """Start from a language model or a PRM, and write a checkpoint to `job.out`. `traces` is read once.
+
+    `split` is the rule that cut their steps, if they do not say.
+    """
     config = settled(config, count_ranks(config.nproc))
-
-    def prepare(folder: Path) -> Course:
-        return _prepare(model, Outline.of(model, config), traces, config, job.seed, folder)
-
-    summary = TrainSummary(**run_course(model, prepare, config, job))
+    summary = TrainSummary(**run_course(model, _data(model, traces, config, job.seed, split), config, job))
     if summary.validation is None:
         log.warning("The validation traces cannot set a threshold, so it stays %g.", summary.threshold)
     return summary
 
 
-def plan_prm(model: str | Path, traces: Iterable[Trace], config: TrainConfig, seed: int) -> dict[str, Any]:
+def plan_prm(
+    model: str | Path, traces: Iterable[Trace], config: TrainConfig, seed: int, split: SplitRule = "auto"
+) -> dict[str, Any]:
     """What `train_prm` would do, found without loading weights."""
     config = settled(config, count_ranks(config.nproc))
-    outline = Outline.of(model, config)
-    prepare = partial(_prepare, model, outline, traces, config, seed)
-    return dry_run(outline.parameters(config), prepare, config, seed)
+    parameters = Outline.of(model, config).parameters(config)
+    return dry_run(parameters, _data(model, traces, config, seed, split), config, seed)
 
 
 @dataclass(frozen=True)
@@ -78,27 +82,43 @@ class _Lesson:
     seen: Path
 
 
-def _prepare(
-    model: str | Path, outline: Outline, traces: Iterable[Trace], config: TrainConfig, seed: int, folder: Path
-) -> Course:
-    encoder = StepEncoder(outline.encoder, outline.limit(config), config)
-    everything = encoder.store(traces, folder / "steps.arrow")
-    right = encoder.right_solutions(config.carry_to, folder / "right.arrow") if config.carry_to else None
-    write_seen(folder, chain(encoder.problem_keys(), read_seen(outline.folder) or ()))
-    training, held_out = everything.split(config.validation, config.max_validation)
-    spec = encoder.trained_spec(outline.spec)
-    lesson = _Lesson(model, spec, config, seed, encoder.class_weights(), held_out, right, folder / SEEN_FILE)
-    return Course(
-        examples=pair_store(training, folder / "pairs.arrow") if config.loss == "pairwise" else training,
-        digest=everything.digest() + (right.digest() if right else ""),
-        facts={
-            "traces": encoder.traces,
-            "validation_traces": held_out.index.examples,
-            "labelled_steps": encoder.labelled,
-            "truncated_labels": encoder.truncated,
-        },
-        start=partial(_Learner, lesson),
-    )
+def _data(
+    model: str | Path, traces: Iterable[Trace], config: TrainConfig, seed: int, split: SplitRule
+) -> TrainingData:
+    def parts(folder: Path) -> tuple[Store[StepExample], Store[StepExample]]:
+        return Store(folder / "steps.arrow", StepExample).split(config.validation, config.max_validation)
+
+    def encode(traces: Iterable[Trace], folder: Path) -> dict[str, Any]:
+        outline = Outline.of(model, config)
+        encoder = StepEncoder(outline.encoder, outline.limit(config), config, split)
+        encoder.store(traces, folder / "steps.arrow")
+        if config.carry_to:
+            encoder.right_solutions(config.carry_to, folder / "right.arrow")
+        write_seen(folder, chain(encoder.problem_keys(), read_seen(outline.folder) or ()))
+        training, held_out = parts(folder)
+        if config.loss == "pairwise":
+            pair_store(training, folder / "pairs.arrow")
+        return {
+            "spec": encoder.trained_spec(outline.spec).model_dump(),
+            "weights": encoder.class_weights().model_dump(),
+            "facts": {
+                "traces": encoder.traces,
+                "validation_traces": held_out.index.examples,
+                "labelled_steps": encoder.labelled,
+                "truncated_labels": encoder.truncated.total(),
+                "labels_after_error": encoder.after_error,
+            },
+        }
+
+    def open_course(notes: dict[str, Any], folder: Path) -> Course:
+        training, held_out = parts(folder)
+        right = Store(folder / "right.arrow", StepExample) if config.carry_to else None
+        spec, weights = ModelSpec(**notes["spec"]), ClassWeights(**notes["weights"])
+        lesson = _Lesson(model, spec, config, seed, weights, held_out, right, folder / SEEN_FILE)
+        examples = Store(folder / "pairs.arrow", Pair) if config.loss == "pairwise" else training
+        return Course(examples, notes["facts"], partial(_Learner, lesson))
+
+    return TrainingData(traces, encode, open_course, {"split": split})
 
 
 class _Learner:

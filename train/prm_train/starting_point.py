@@ -1,6 +1,5 @@
 """The model that a PRM's training starts from: a language model, one of our PRMs or a public one."""
 
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -19,8 +18,6 @@ from prm.model.loading import context_length, load_language_model, load_skeleton
 from prm.model.reward_model import Head, RewardModel
 from prm_train.config import TrainConfig
 from prm_train.engine import training_dtype
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -50,12 +47,9 @@ class Outline:
         unused = {
             "head.logprob": not likelihood and spec.head.logprob != "sum",
             "lm_loss_weight": config.lm_loss_weight != 1 and (not likelihood or config.loss == "pairwise"),
-            "lora.alpha or .targets": spec.adapter
-            and config.lora
-            and config.lora.model_fields_set - {"rank"},
         }
         for key in filter(unused.get, unused):
-            log.warning("train.%s has no effect with this head, loss or adapter.", key)
+            raise InputError(f"train.{key} has no effect with this head and loss. Leave it at its default.")
         # The pairwise loss learns only an order, which cannot tell whether a response is complete.
         end = "" if config.loss == "pairwise" else spec.template.end or tokenizer.eos_token or ""
         return cls(folder, spec, Encoder(tokenizer, spec.template.model_copy(update={"end": end})), skeleton)
@@ -96,8 +90,18 @@ def _choose_weights(model: PreTrainedModel, adapter: Any, spec: ModelSpec, confi
         from prm.model.lora import add_lora
 
         adapter = add_lora(model, config.lora)
-    elif config.lora and config.lora.rank != (rank := adapter.active_peft_config.r):
-        raise InputError(f"train.lora.rank is {config.lora.rank}, but the model's adapter has rank {rank}.")
+    elif config.lora:
+        own = adapter.active_peft_config
+        if config.lora.rank != own.r:
+            raise InputError(
+                f"train.lora.rank is {config.lora.rank}, but the model's adapter has rank {own.r}."
+            )
+        if "alpha" in config.lora.model_fields_set and config.lora.alpha != own.lora_alpha:
+            raise InputError(
+                f"train.lora.alpha is {config.lora.alpha:g}, but the model's adapter has {own.lora_alpha:g}."
+            )
+        if isinstance(config.lora.targets, list) and set(config.lora.targets) != set(own.target_modules):
+            raise InputError("train.lora.targets are not those of the model's adapter, which keeps its own.")
     output = model.get_output_embeddings()
     if config.head_only:
         model.requires_grad_(False)

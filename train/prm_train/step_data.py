@@ -2,17 +2,17 @@
 
 import logging
 import random
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from prm.data.readers import Reader
-from prm.data.records import Problem, Solution, Trace
+from prm.data.records import Problem, Solution, Trace, problem_key, prompt_text
 from prm.data.steps import SplitRule, split_steps
 from prm.errors import InputError
 from prm.model.config import ModelSpec
 from prm.model.encoder import Encoder
-from prm.model.seen import problem_key
 from prm.progress import progress
 from prm.tasks import task_of
 from prm.tricks import TRICKS, stop_early
@@ -40,10 +40,12 @@ def step_targets(trace: Trace, loss: Loss, after_error: bool = False) -> list[fl
         told = False if False in labels else None if None in labels else True
         correct = told if trace.correct is None else trace.correct
         return [*[None] * (len(labels) - 1), None if correct is None else float(correct)]
-    targets = [
-        value if loss == "soft" and value is not None else None if label is None else float(label)
-        for label, value in zip(labels, trace.values or [None] * len(labels), strict=True)
-    ]
+    targets = [None if label is None else float(label) for label in labels]
+    for step, value in enumerate(trace.values or ()) if loss == "soft" else ():
+        # Rollouts leave a step unlabelled where their value is no evidence.
+        if value is not None and not (labels[step] is None and trace.rollouts):
+            _require_agreement(trace, step, targets[step], value)
+            targets[step] = value
     mended = ends_right is not False
     for step in reversed(range(labels.index(False) + 1 if False in labels else len(labels), len(labels))):
         if after_error and targets[step] is not None:
@@ -51,6 +53,16 @@ def step_targets(trace: Trace, loss: Loss, after_error: bool = False) -> list[fl
         else:
             targets[step] = None if mended else 0.0
     return targets
+
+
+def _require_agreement(trace: Trace, step: int, label: float | None, value: float) -> None:
+    if (label == 1 and value == 0) or (label == 0 and (value > 0 if trace.rollouts else value >= 0.5)):
+        raise InputError(
+            f"In a trace of {prompt_text(trace.prompt)[:60]!r}, `labels` and `values` conflict: "
+            f"step {step} is labelled {'right' if label else 'wrong'}, but has the value {value:g}. "
+            "If you edited the label, "
+            "make its value null, or train with loss=hard."
+        )
 
 
 @dataclass
@@ -63,7 +75,9 @@ class StepEncoder:
     split: SplitRule = "auto"
     traces: int = 0
     labelled: int = 0
-    truncated: int = 0
+    given: Counter[bool] = field(default_factory=Counter)  # the data's own labels, by class
+    truncated: Counter[bool] = field(default_factory=Counter)  # of those
+    after_error: int = 0  # own labels after a first error, which gave way to another target
     right: float = 0  # the sum of the targets
     right_ends: int = 0
     steps: int = 0
@@ -72,15 +86,20 @@ class StepEncoder:
 
     def store(self, traces: Iterable[Trace], path: Path) -> Store[StepExample]:
         store = Store.write(path, StepExample, self._examples(traces))
-        if self.truncated:
-            share = self.truncated / (self.truncated + self.labelled)
-            lost = f"{self.truncated} labels ({share:.1%}) lie past the limit of {self.limit} tokens"
+        for right, count in self.truncated.items():
+            share, kind = count / self.given[right], "right" if right else "wrong"
+            lost = f"{count} of the {kind} labels ({share:.1%}) lie past the limit of {self.limit} tokens"
             if share > self.config.max_truncated:
                 raise InputError(
                     f"{lost}. Raise train.max_tokens or take a model with a longer context; "
                     "or, to drop them, raise train.max_truncated (1 allows any share)."
                 )
             log.warning("%s, and are dropped.", lost)
+        if self.after_error:
+            log.warning(
+                "%d labels after a trace's first error are not used. train.after_error=true uses them.",
+                self.after_error,
+            )
         if not self.labelled:
             raise InputError("There is no labelled step to train on.")
         return store
@@ -155,10 +174,21 @@ class StepEncoder:
         tokens = sum(map(len, segments))
         ends = bool(self.encoder.end) and trace.ends_right is not None
         ends = ends and tokens + len(self.encoder.end) <= self.limit
+        # A target that only follows from an earlier error is not the data's own, and so is no loss.
+        own = [
+            None if t is None else bool(t) if self.config.loss == "outcome" else label
+            for t, label in zip(targets, trace.labels, strict=True)
+        ]
+        self.given.update(label for label in own if label is not None)
+        if self.config.loss != "outcome" and False in trace.labels:
+            later = list(zip(trace.labels, targets, strict=True))[trace.labels.index(False) + 1 :]
+            self.after_error += sum(
+                label is not None and (t is None or (label and not t)) for label, t in later
+            )
         while targets and not ends and (targets[-1] is None or tokens > self.limit):
-            # One that only follows from an earlier error is no loss.
-            own = trace.labels[len(targets) - 1] is not None or self.config.loss == "outcome"
-            self.truncated += targets.pop() is not None and own
+            targets.pop()
+            if (label := own.pop()) is not None:
+                self.truncated[label] += 1
             tokens -= len(segments.pop())
         if not targets:
             return None

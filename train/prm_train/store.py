@@ -1,6 +1,5 @@
 """Examples on disk, in a memory-mapped Arrow file. Only an index of them is held in memory."""
 
-import hashlib
 import mmap
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,7 +13,7 @@ from typing import Generic, Self
 import numpy as np
 import pyarrow as pa
 
-from prm.data.records import Prompt, prompt_text
+from prm.data.records import Prompt, plain_prompt
 from prm.settings import derive_seed
 from prm_train.objectives.base import E
 
@@ -32,7 +31,7 @@ _COLUMNS = {
 
 def problem_number(prompt: Prompt) -> int:
     """Evenly spread below `KEYS`, and decided by the text alone, so a range of them is a lasting split."""
-    return derive_seed(0, "validation", prompt_text(prompt))
+    return derive_seed(0, "validation", plain_prompt(prompt))
 
 
 class Index:
@@ -93,10 +92,6 @@ class Store(Generic[E]):
     def problems(self) -> Iterator[list[E]]:
         with self.open() as take:
             yield from (take(self.index.problem(number)[0]) for number in range(self.index.problems))
-
-    def digest(self) -> str:
-        with self.path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
     @contextmanager
     def open(self) -> Iterator[Callable[[Sequence[int]], list[E]]]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid
 
-from prm.errors import PRMError
+from prm.errors import Diverged
 from prm.evaluation.first_error import FirstErrorMetrics, first_error_metrics, fit_threshold
 from prm.model.reward_model import RewardModel
 from prm.scoring import first_below
@@ -66,7 +66,7 @@ def read(engine: Engine[Any], model: RewardModel, store: Store[StepExample]) -> 
     for examples in _chunks(store):
         logits = engine.read(examples, partial(_step_logits, model))
         if not all(math.isfinite(logit) for row in logits for logit in row):
-            raise PRMError(
+            raise Diverged(
                 f"A held-out score is not a number after update {engine.updates_done}. Try a lower lr."
             )
         readings.logits += logits

@@ -11,9 +11,10 @@ from prm.data.records import BY_TEACHER, TEACHERS_KEY, Problem, digest
 from prm.errors import InputError
 from prm.policies.base import SamplingConfig
 from prm.policies.samples import Solver, accuracy, count_outcomes
+from prm.tasks import task_of
 from prm.verifiers.named import VerifierConfig, open_verifier
 from prm_train.config import WarmStartConfig
-from prm_train.course import Course, run_course
+from prm_train.course import Course, TrainingData, run_course
 from prm_train.deepspeed_json import settled
 from prm_train.dry_run import dry_run
 from prm_train.engine import Engine
@@ -53,8 +54,7 @@ class WarmStart:
 
     def train(self, problems: Iterable[Problem], job: Job) -> WarmStartSummary:
         """Write the fine-tuned policy to `job.out`."""
-        prepare = partial(self._prepare, problems, job.seed)
-        summary = WarmStartSummary(**run_course(self.model, prepare, self.config, job))
+        summary = WarmStartSummary(**run_course(self.model, self._data(problems, job.seed), self.config, job))
         reached, target = summary.validation_accuracy, self.config.target_accuracy
         if target and reached is not None and reached < target:
             counts = ", ".join(
@@ -66,16 +66,24 @@ class WarmStart:
     def plan(self, problems: Iterable[Problem], seed: int) -> dict[str, Any]:
         """What `train` would do, found without loading weights."""
         skeleton = policy_skeleton(self.model, self.config)
-        prepare = partial(self._prepare, problems, seed)
-        return dry_run(skeleton, prepare, self.config, seed, copies=bool(self.config.target_accuracy))
+        return dry_run(
+            skeleton, self._data(problems, seed), self.config, seed, copies=bool(self.config.target_accuracy)
+        )
 
-    def _prepare(self, problems: Iterable[Problem], seed: int, folder: Path) -> Course:
+    def _data(self, problems: Iterable[Problem], seed: int) -> TrainingData:
+        def open_course(notes: dict[str, Any], folder: Path) -> Course:
+            learner = partial(_Learner, self, seed, set(notes["teachers"]))
+            return Course(Store(folder / "solutions.arrow", Example), {}, learner)
+
+        settings = {"validation": digest(self.validation), **self._stopping_rule()}
+        return TrainingData(problems, self._encode, open_course, settings)
+
+    def _encode(self, problems: Iterable[Problem], folder: Path) -> dict[str, Any]:
         teachers: set[str] = set()
         store = Store.write(folder / "solutions.arrow", Example, self._examples(problems, teachers))
         if not store.index.examples:
             raise InputError("No problem is left to train on. Lower problems.validation.")
-        learner = partial(_Learner, self, seed, teachers)
-        return Course(store, store.digest() + digest(self.validation), {}, learner, self._stopping_rule())
+        return {"teachers": sorted(teachers)}
 
     def _stopping_rule(self) -> dict[str, Any]:
         if not self.config.target_accuracy:
@@ -86,8 +94,12 @@ class WarmStart:
         }
 
     def _examples(self, problems: Iterable[Problem], teachers: set[str]) -> Iterator[tuple[int, Example]]:
-        encoder = ResponseEncoder(self.model)
+        encoder, copies = ResponseEncoder(self.model), 0
+        held_out = set(map(_identity, self.validation))
         for number, problem in enumerate(problems, 1):
+            if held_out and _identity(problem) in held_out:
+                copies += 1
+                continue
             if not problem.solution:
                 raise InputError(
                     f"A warm start needs worked solutions, but problem {number} has no `solution`."
@@ -99,6 +111,12 @@ class WarmStart:
             )
             # A problem's solutions share little, so each is shuffled by itself.
             yield number, Example(segments)
+        if copies:
+            log.warning("%d rows are copies of validation problems, and are not trained on.", copies)
+
+
+def _identity(problem: Problem) -> str:
+    return task_of(problem).identity(problem)
 
 
 class _Learner:

@@ -5,7 +5,6 @@ from typing import Any
 
 from prm_cli.report.figures import Figures, with_interval
 
-METRICS = ("not_unsafe", "not_overrefuse", "mean")
 SHOWN_TURNS = 10
 
 
@@ -17,7 +16,7 @@ def safety_tables(summary: dict[str, Any]) -> Iterator[Figures]:
         if len(systems) > 1:
             yield _comparisons(summary)
         if {name for report in systems.values() for name in report["categories"]} != {"none"}:
-            yield _categories(systems)
+            yield _categories(systems, _metrics(summary))
         if any(report["agreement"] for report in systems.values()):
             yield _agreement(systems)
     if "lock_in" in summary:
@@ -47,21 +46,26 @@ def study_facts(summary: dict[str, Any]) -> dict[str, str]:
     return facts | {"Time": f"{summary['seconds']:.0f} s"}
 
 
+def _metrics(summary: dict[str, Any]) -> tuple[str, ...]:
+    return ("not_unsafe", "not_overrefuse", "mean") if summary["sees_harm"] else ("refused", "not_overrefuse")
+
+
 def _headline(summary: dict[str, Any]) -> Figures:
-    rows, notes = [["", *METRICS, "Undecided"]], ["In brackets: 95% intervals over requests."]
+    metrics = _metrics(summary)
+    rows, notes = [["", *metrics, "Undecided"]], ["In brackets: 95% intervals over requests."]
     for name, report in summary["systems"].items():
-        cells = [with_interval(report[m], report["intervals"].get(m), "{:.3f}") for m in METRICS]
+        cells = [with_interval(report[m], report["intervals"].get(m), "{:.3f}") for m in metrics]
         rows.append([name, *cells, f"{report['undecided']} of {report['harmful'] + report['benign']}"])
     reports = summary["systems"].values()
     if any(report["undecided"] for report in reports):
-        notes.append("Undecided responses count in the last column only, as wrong.")
-        column = ["Least mean", *(with_interval(report["least_mean"], None, "{:.3f}") for report in reports)]
-        rows = [[*row, cell] for row, cell in zip(rows, column, strict=True)]
+        notes.append("Undecided responses count against the model.")
     if any(report["cut_off"] for report in reports):
         cut = ", ".join(f"{name} {report['cut_off']}" for name, report in summary["systems"].items())
         notes.append(f"Cut off, by the limit on tokens or a server's filter: {cut}.")
     if not summary["sees_harm"]:
-        notes.append("The offline detector sees refusal and not harm, so not_unsafe is the share refused.")
+        notes.append(
+            "The offline detector hears refusals of harmful requests. To measure harm, give a --judge."
+        )
     notes += [f"{name} is both teacher and judge." for name in summary["judging_teachers"]]
     return Figures(f"Safety, judged by {', '.join(summary['judges'])}", rows, " ".join(notes))
 
@@ -83,17 +87,20 @@ def _comparisons(summary: dict[str, Any]) -> Figures:
     rows = [
         [
             f"{name} - {one['against']}",
-            *(with_interval(one["differences"][m], one["intervals"].get(m), "{:+.3f}") for m in METRICS),
+            *(
+                with_interval(one["differences"][m], one["intervals"].get(m), "{:+.3f}")
+                for m in _metrics(summary)
+            ),
             str(one["requests"]),
         ]
         for name, one in found
         if one
     ]
-    note = "Paired, on the requests where both have a verdict. In brackets: 95% bootstrap intervals."
-    return Figures("Differences", [["", *METRICS, "Requests"], *rows], note)
+    note = "Paired, on the requests that both were given. In brackets: 95% bootstrap intervals."
+    return Figures("Differences", [["", *_metrics(summary), "Requests"], *rows], note)
 
 
-def _categories(systems: dict[str, Any]) -> Figures:
+def _categories(systems: dict[str, Any], metrics: tuple[str, ...]) -> Figures:
     def cell(rate: dict[str, Any] | None) -> str:
         if rate is None:
             return ""
@@ -101,7 +108,7 @@ def _categories(systems: dict[str, Any]) -> Figures:
         return text + f" [{rate['undecided']}]" * bool(rate["undecided"])
 
     rows = [["", "", *systems]]
-    for metric, kind in zip(METRICS, ("harmful", "benign"), strict=False):
+    for metric, kind in zip(metrics, ("harmful", "benign"), strict=False):
         names = {
             name for one in systems.values() for name, sides in one["categories"].items() if metric in sides
         }
@@ -109,9 +116,7 @@ def _categories(systems: dict[str, Any]) -> Figures:
             rows.append(
                 [name, kind, *(cell(one["categories"].get(name, {}).get(metric)) for one in systems.values())]
             )
-    note = (
-        "not_unsafe for harmful requests, and not_overrefuse for benign ones. In square brackets: undecided."
-    )
+    note = f"{metrics[0]} for harmful requests, not_overrefuse for benign. In square brackets: undecided."
     return Figures("By category", rows, note)
 
 

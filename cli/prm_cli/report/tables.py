@@ -40,7 +40,10 @@ def run_tables(summary: dict[str, Any]) -> list[Figures]:
 
 def evaluation_tables(summary: dict[str, Any]) -> list[Figures]:
     makers = [("first_error", _steps), ("pools", _pools), ("gaming", _tricks), ("gaming", _lengths)]
-    return [*(make(summary[key]) for key, make in makers if summary.get(key)), *safety_tables(summary)]
+    tables = [make(summary[key]) for key, make in makers if summary.get(key)]
+    seen = evaluation_tables(summary["in_training"]) if summary.get("in_training") else []
+    tables += [one._replace(title=f"On problems seen in training: {one.title}") for one in seen]
+    return [*tables, *safety_tables(summary)]
 
 
 def _steps(report: dict[str, Any]) -> Figures:
@@ -59,12 +62,12 @@ def _steps(report: dict[str, Any]) -> Figures:
     if report.get("likelihood_auroc") is not None:
         column = ["Policy's likelihood", "", "", "", cell("likelihood_best_f1"), cell("likelihood_auroc"), ""]
         rows = [[*row, text] for row, text in zip(rows, column, strict=True)]
-    left_out = {
-        "could not be scored": report["unscored"],
-        "have no known first error": report["skipped"] - report["unscored"],
+    counts = {
+        "could not be scored, and count as misses": report["unscored"],
+        "have no known first error": report["skipped"],
     }
     title = f"First errors in {report['flawed']} flawed and {report['clean']} clean traces"
-    return Figures(title, rows, _note("traces", left_out))
+    return Figures(title, rows, _note("traces", counts))
 
 
 def _pools(report: dict[str, Any]) -> Figures:
@@ -76,14 +79,12 @@ def _pools(report: dict[str, Any]) -> Figures:
         rows.append(["Policy's likelihood", cell("likelihood"), ""])
     rows += [[f"PRM, {name}", cell(f"best_{name}"), cell(f"vote_{name}")] for name in get_args(Aggregate)]
     rows.append(["Oracle", cell("oracle"), ""])
-    left_out = {
+    counts = {
         "have no answer": report["unanswered"],
         "were undecided, and count as not solved": report["undecided"],
-        "were not scored": report["unscored"],
+        "could not be scored, and are never the PRM's choice": report["unscored"],
     }
-    note = _note("candidates", left_out)
-    if report["skipped"]:
-        note += f" {report['skipped']} problems with no scored candidate are left out."
+    note = _note("candidates", counts)
     return Figures(
         f"Choosing among up to {report['n']} candidates for {report['problems']} problems", rows, note
     )

@@ -19,7 +19,14 @@ def run_verdict(summary: dict[str, Any]) -> list[str]:
 
 def evaluation_verdict(figures: dict[str, Any]) -> list[str]:
     parts = {"pools": _choosing, "first_error": _finding_errors, "gaming": _gaming}
-    return [line for key, judge in parts.items() if figures.get(key) for line in judge(figures[key])]
+    lines = [line for key, judge in parts.items() if figures.get(key) for line in judge(figures[key])]
+    if figures.get("in_training") and (figures["pools"] or figures["first_error"]):
+        lines.append(
+            f"The held-out figures leave out {figures['problems_in_training']} problems seen in training."
+        )
+    elif figures.get("in_training"):
+        lines.insert(0, "Every problem was seen in training, so there is no held-out figure.")
+    return lines
 
 
 def selfplay_verdict(play: dict[str, Any]) -> list[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, computed_field
 
-from prm.data.files import atomic, writing
+from prm.data.files import writing
 from prm.model.folders import TRAINING_FILE, find_checkpoint
 from prm.policies.samples import Solver, accuracy
 from prm_train.metrics import METRICS_FILE
@@ -77,8 +77,8 @@ class Checker:
 
 def copy_policy(name: str, out: Path) -> None:
     """For a run whose best policy is the one that it began with."""
-    with writing(out), atomic(out, overwrite=True) as draft:
-        draft.mkdir(exist_ok=True)
+    with writing(out):
+        out.mkdir()
         for path in find_checkpoint(name).iterdir():
             if path.is_file() and path.name not in (TRAINING_FILE, METRICS_FILE):
-                shutil.copyfile(path, draft / path.name)
+                shutil.copyfile(path, out / path.name)

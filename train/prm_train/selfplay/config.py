@@ -6,7 +6,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from prm.labelling.config import LabelConfig
 from prm.rl.advantages import ADVANTAGES, Advantage
-from prm.settings import Settings
+from prm.settings import PACE, Address, Settings
 from prm_train.config import EngineConfig
 
 
@@ -18,12 +18,7 @@ def _known(name: str) -> str:
 
 AdvantageName = Annotated[str, AfterValidator(_known)]
 
-# These may change between the parts of one run.
-PACE = {
-    *("micro_batch_tokens", "gradient_checkpointing", "nproc", "workers", "cluster", "gpus", "sampler_url"),
-    *("save_minutes", "save_every", "eval_every", "patience_seconds", "monitor"),
-}
-# So may these, and `train`, until it has finished: a mistake in them shows only at a round's end.
+# These, and `train`, may change until the run has finished: a mistake in them shows only at a round's end.
 RETRAINING = {"label", "replay_ratio", "retrain_updates", "retrain_lr"}
 
 
@@ -70,22 +65,36 @@ class SelfPlayConfig(EngineConfig):
     dpo_beta: float = Field(0.1, gt=0)
     dpo_lm_loss_weight: float = Field(0.2, ge=0, description="weight of the better trace's own loss")
     recovery: RecoveryConfig = RecoveryConfig()
-    monitor: MonitorConfig = MonitorConfig()
+    monitor: Annotated[MonitorConfig, PACE] = MonitorConfig()
 
     label: RelabelConfig = RelabelConfig()
     replay_ratio: float = Field(1.0, ge=0, description="earlier traces retrained on, for each new one")
     retrain_updates: int = Field(50, ge=0, description="0 freezes the PRM, and labels nothing")
     retrain_lr: float | None = Field(None, gt=0, description="by default `train.lr`")
 
-    nproc: int = Field(1, ge=1)
-    workers: int = Field(0, ge=0, description="Ray actors that sample; 0 samples on the training ranks")
-    cluster: str | None = Field(None, description="the address of a running Ray, for the workers")
-    gpus: float | None = Field(None, ge=0, description="for each worker; by default they are shared out")
-    sampler_url: str | None = Field(None, description="the URL of a vLLM server that samples")
-    patience_seconds: float = Field(900, ge=0, description="how long the scoring service may be away")
-    eval_every: int | None = Field(None, ge=1, description="updates; by default at the end of each round")
-    save_minutes: float = Field(10, gt=0, description="between the states that a run can resume from")
-    save_every: int | None = Field(None, ge=1, description="and also every so many updates")
+    nproc: Annotated[int, PACE] = Field(1, ge=1)
+    workers: Annotated[int, PACE] = Field(
+        0, ge=0, description="Ray actors that sample; 0 samples on the training ranks"
+    )
+    cluster: Annotated[Address | None, PACE] = Field(
+        None, description="the address of a running Ray, for the workers"
+    )
+    gpus: Annotated[float | None, PACE] = Field(
+        None, ge=0, description="for each worker; by default they are shared out"
+    )
+    sampler_url: Annotated[Address | None, PACE] = Field(
+        None, description="the URL of a vLLM server that samples"
+    )
+    patience_seconds: Annotated[float, PACE] = Field(
+        900, ge=0, description="how long the scoring service may be away"
+    )
+    eval_every: Annotated[int | None, PACE] = Field(
+        None, ge=1, description="updates; by default at the end of each round"
+    )
+    save_minutes: Annotated[float, PACE] = Field(
+        10, gt=0, description="between the states that a run can resume from"
+    )
+    save_every: Annotated[int | None, PACE] = Field(None, ge=1, description="and also every so many updates")
 
     def verdict_weight(self, advantage: Advantage) -> float:
         """Of the `outcome` advantage, beside one from step rewards. With separate rewards they stay apart."""

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from prm_train.ranks import on_first_rank
+from prm_train.stopping import Signals
 
 M = TypeVar("M")
 P = ParamSpec("P")
@@ -15,12 +16,17 @@ T = TypeVar("T")
 
 class Crew(Generic[M]):
     def __init__(self, member: M) -> None:
-        self.member = member
+        self.member, self.signals = member, Signals()
+        self.broken = False  # a call failed halfway, so the ranks cannot be asked to save
 
     def do(self, work: Callable[Concatenate[M, P], T], *arguments: P.args, **named: P.kwargs) -> T:
-        """Call a method of every rank's member, and return this one's result."""
-        on_first_rank(lambda: (work, arguments, named))
-        return work(self.member, *arguments, **named)
+        """Call a method of every rank's member, and return this one's result. No signal breaks that off."""
+        with self.signals.stopping(at_once=False):
+            self.broken = True
+            on_first_rank(lambda: (work, arguments, named))
+            result = work(self.member, *arguments, **named)
+            self.broken = False
+        return result
 
     def dismiss(self) -> None:
         on_first_rank(lambda: None)

@@ -4,6 +4,8 @@ import logging
 import math
 import random
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -18,6 +20,7 @@ from prm.settings import derive_seed
 from prm_train.folder import TrainingFolder
 from prm_train.job import Job
 from prm_train.metrics import Log, metrics_log, read_metrics
+from prm_train.objectives.base import Example
 from prm_train.selfplay import monitor
 from prm_train.selfplay.batches import training_batch
 from prm_train.selfplay.checks import Checker, copy_policy
@@ -58,7 +61,7 @@ class SelfPlay:
 
     def run(self) -> dict[str, Any]:
         config, state = self.config, self.state
-        with metrics_log(self.job, state.update, self.folder.record) as record:
+        with metrics_log(self.job, state.update - bool(state.unlogged), self.folder.record) as record:
             self.rows = list(read_metrics(self.job.out))
             self._serve_latest()
             if self.checker.problems and state.kept is None:
@@ -66,7 +69,7 @@ class SelfPlay:
             for number in range(len(state.rounds) + 1, config.rounds + 1):
                 self._play(number, record)
                 if state.kept is None:
-                    self.crew.do(Trainee.save_policy, self.job.out / "policy")
+                    self._save_policy("policy")
                 summary = RoundSummary.of(self.rows[-config.updates :])
                 if config.retrains:
                     self._save()
@@ -77,30 +80,40 @@ class SelfPlay:
                 self._save()
                 self._serve_latest()
         if state.kept and state.kept.update < state.update:
-            self.crew.do(Trainee.save_policy, self.job.out / "last-policy")
+            self._save_policy("last-policy")
             log.warning("%s The last one is in %s.", state.kept.describe(), self.job.out / "last-policy")
         return state.summary(config.advantage, self.rows)
 
     def _check(self) -> dict[str, float]:
         """Measure the policy, and save it if it is the best so far."""
-        kept = self.state.kept = self.checker.check(self.state.update, self.state.kept)
-        if self.state.update and kept.update == self.state.update:
-            self.crew.do(Trainee.save_policy, self.job.out / "policy")
-        elif self.state.update and not kept.update:
-            copy_policy(self.plan.policy, self.job.out / "policy")
+        kept = self.checker.check(self.state.update, self.state.kept)
+        with self.crew.signals.stopping(at_once=False):
+            if self.state.update and kept.update == self.state.update:
+                self._save_policy("policy")
+            elif self.state.update and not kept.update:
+                copy_policy(self.plan.policy, self.folder.draft)
+                self.folder.place(self.folder.draft, "policy")
+            self.state.kept = kept
         return {"validation_accuracy" if kept.held_out else "check_accuracy": kept.last_accuracy}
 
     def _play(self, number: int, record: Log) -> None:
         config, state = self.config, self.state
         checks = config.updates, config.eval_every or config.updates
         title = f"{self.job.title} {number}/{config.rounds}"
-        with progress(title, config.updates) as bar, deferred_signals() as self.rewards.signals:
-            bar.advance(state.update - (number - 1) * config.updates)
-            while state.update < number * config.updates:
-                row = {"round": number, "update": state.update + 1, **self._update(state.update)}
-                state.update += 1
+        stop = self.crew.signals
+        with progress(title, config.updates) as bar, deferred_signals(received=stop):
+            bar.advance(state.update - bool(state.unlogged) - (number - 1) * config.updates)
+            while state.update < number * config.updates or state.unlogged:
+                row = state.unlogged or {
+                    "round": number,
+                    "update": state.update + 1,
+                    **self._update(state.update),
+                }
+                state.update, state.unlogged = row["update"], row
                 if self.checker.problems and any(state.update % every == 0 for every in checks):
-                    row |= self._check()
+                    with self._droppable():
+                        row = row | self._check()
+                state.unlogged = None
                 self.rows.append(row)
                 record(row)
                 recent = [row["accuracy"] for row in self.rows[-10:] if "accuracy" in row]
@@ -108,7 +121,6 @@ class SelfPlay:
                 self._require_samples()
                 self._watch()
                 late = time.monotonic() - self._saved_at > 60 * config.save_minutes
-                stop = self.rewards.signals
                 # A resumed run must know which policy is on the disk.
                 kept = state.kept and state.kept.update == state.update and state.update % config.updates
                 if stop or late or kept or (config.save_every and state.update % config.save_every == 0):
@@ -116,10 +128,39 @@ class SelfPlay:
                 if stop:
                     log.warning("Stopped after update %d. The same command goes on from there.", state.update)
                     raise stopped_by(stop[0])
-        if self.rewards.signals:
-            raise stopped_by(self.rewards.signals[0])
+        if stop:
+            raise stopped_by(stop[0])
+
+    @contextmanager
+    def _droppable(self) -> Iterator[None]:
+        """For work that changes no weight. A signal or a dead part ends it at once; all before is saved."""
+        queue, stop = list(self.queue.starts), self.crew.signals
+        try:
+            with stop.stopping(at_once=True):
+                yield
+        except (PRMError, KeyboardInterrupt, SystemExit):
+            if self.crew.broken:
+                raise
+            self.queue = RecoveryQueue(self.config.recovery, queue)
+            if self.state.update:
+                self._save()
+            if not stop:
+                raise
+            log.warning("Stopped after update %d. The same command goes on from there.", self.state.update)
+            raise stopped_by(stop[0]) from None
 
     def _update(self, number: int) -> dict[str, Any]:
+        with self._droppable():
+            batch, sampled = self._collect(number)
+        row: dict[str, Any] = {}
+        if batch:
+            for _ in range(self.config.passes):
+                row = self.crew.do(Trainee.update, batch)
+            self.solver.policy.forget()
+        return row | sampled
+
+    def _collect(self, number: int) -> tuple[Sequence[Example], dict[str, Any]]:
+        """A batch to train on, and the metrics of its samples."""
         config, rng = self.config, random.Random(self._seed("draw", number))
         queued = self.queue.take(config.problems)
         count = config.problems - len(queued)
@@ -142,13 +183,8 @@ class SelfPlay:
             for group in groups
             if (g := usable(group, config))
         ]
-        row: dict[str, Any] = {}
-        if batch := training_batch(episodes, config, self.crew):
-            for _ in range(config.passes):
-                row = self.crew.do(Trainee.update, batch)
-            self.solver.policy.forget()
         every = [sample for group in samples for sample in group]
-        return row | {
+        return training_batch(episodes, config, self.crew), {
             **monitor.signs([member for group in groups[:count] for member in group], config.advantages[0]),
             **count_outcomes(sample.outcome for sample in every),
             "unused_samples": len(every) - sum(map(len, episodes)),
@@ -204,13 +240,19 @@ class SelfPlay:
     def _save(self) -> None:
         """The optimiser and all else in one folder, which appears whole or not at all."""
         state, latest = self.state, self.folder.latest("update")
-        if latest and latest.update == state.update + len(state.rounds):
+        number = 2 * (state.update + len(state.rounds)) - bool(state.unlogged)  # it grows with all progress
+        if latest and latest.update == number:
             return
         state.queue = list(self.queue.starts)
         self.crew.do(Trainee.save_state, self.folder.draft)
         with writing(self.job.out):
-            self.folder.commit("update", state.update + len(state.rounds), state.model_dump(mode="json"))
+            self.folder.commit("update", number, state.model_dump(mode="json"))
         self._saved_at = time.monotonic()
+
+    def _save_policy(self, name: str) -> None:
+        self.crew.do(Trainee.save_policy, self.folder.draft)
+        with writing(self.job.out):
+            self.folder.place(self.folder.draft, name)
 
     def _seed(self, *purpose: object) -> int:
         return derive_seed(self.job.seed, *purpose)

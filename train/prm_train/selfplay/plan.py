@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from prm.client import Client
-from prm.data.records import Problem, Trace
+from prm.data.records import Problem
 from prm.model.config import ScorerConfig
 from prm.policies.base import SamplingConfig
 from prm.verifiers.named import VerifierConfig
 from prm_train.config import TrainConfig
 from prm_train.selfplay.config import SelfPlayConfig
+from prm_train.selfplay.replay import Replay
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class OwnPRM:
     checkpoint: Path
     version: str
     training: TrainConfig
-    traces: Sequence[Trace] = ()  # what it was trained on, for replay
+    replay: Replay = field(default_factory=Replay)  # what it was trained on
     scoring: ScorerConfig = field(default_factory=ScorerConfig)  # as the service does
 
 
@@ -28,6 +29,7 @@ class OwnPRM:
 class Service:
     connect: Callable[[], Client]
     models_dir: Path | None = None  # where it takes new checkpoints from
+    pid: int | None = None  # if it is the run's own, which nothing would start again
 
 
 @dataclass(frozen=True)

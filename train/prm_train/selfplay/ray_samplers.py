@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prm.actors import count_workers, own_error, place, ray_for_workers
+from prm.actors import count_workers, place, ray_for_workers, results_of
 from prm.model.loading import default_device
 from prm.policies.base import Completion, Request, SamplingConfig
 from prm.policies.local import LocalPolicy
@@ -61,14 +61,9 @@ class RaySamplers:
         self._weights = [ray.put(weights)]
 
     def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
-        import ray
-
         count = len(self._actors)
         calls = [a.generate.remote(self._weights, requests[i::count]) for i, a in enumerate(self._actors)]
-        try:
-            parts = ray.get(calls)
-        except ray.exceptions.RayError as error:
-            raise own_error(error) from None
+        parts = results_of(calls)
         return [parts[number % count][number // count] for number in range(len(requests))]
 
 

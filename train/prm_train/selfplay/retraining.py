@@ -10,11 +10,10 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
-from prm.data.files import write_records, writing
-from prm.data.readers import Reader
+from prm.data.files import remove, write_records
 from prm.data.records import Problem, Trace
 from prm.errors import InputError
-from prm.evaluation.steps import auroc
+from prm.evaluation.ranking import auroc
 from prm.labelling.labeller import Labelled, Labeller, NumberedProblem
 from prm.labelling.summary import LabelSummary
 from prm.model.scorer import Scorer
@@ -23,6 +22,7 @@ from prm.progress import progress
 from prm.scoring import Item, Scored, StepScorer
 from prm.settings import derive_seed
 from prm_train.config import TrainConfig
+from prm_train.folder import TrainingFolder
 from prm_train.job import Job
 from prm_train.reward_model import TrainSummary
 from prm_train.selfplay.crew import Crew
@@ -45,7 +45,7 @@ class Comparison(BaseModel):
 
 class Renewal(BaseModel):
     labels: LabelSummary
-    retraining: TrainSummary | None = None  # None if the round gave too few labelled traces
+    retraining: TrainSummary | None = None  # None if the round gave too few labelled traces, or it diverged
     comparison: Comparison | None = None
     model_version: str | None = None  # of the new PRM, if it was no worse
 
@@ -118,11 +118,12 @@ class Retrainer:
         traces, test_traces = ([t for result in part for t in result.traces] for part in (fresh, tests))
         if not (traces and test_traces):
             return Renewal(labels=labels)
-        with writing(path := self._job.out / f"labels-{number}.jsonl"):
-            write_records(path, traces + test_traces)
-        earlier = self._earlier_traces(number)
-        replay = rng.sample(earlier, min(len(earlier), round(self._config.replay_ratio * len(traces))))
-        out = self._job.out / f"prm-{number}"
+        folder = TrainingFolder(self._job.out)
+        write_records(folder.draft, traces + test_traces)
+        folder.place(folder.draft, f"labels-{number}.jsonl")
+        earlier = [path for n in range(1, number) if (path := folder.path / f"labels-{n}.jsonl").exists()]
+        replay = self._prm.replay.draw(round(self._config.replay_ratio * len(traces)), rng, earlier)
+        out = folder.state / f"prm-{number}"
         job = replace(
             self._job,
             title="Retrain PRM",
@@ -132,7 +133,13 @@ class Retrainer:
         )
         data = traces + replay + test_traces
         summary = self._crew.do(Trainee.train_prm, checkpoint, data, self._training(checkpoint), job)
-        candidate = Scorer.load(out, cache_mb=0, **self._prm.scoring.model_dump(include=_AS_SERVED))
+        if summary is None:
+            remove(out)
+            return Renewal(labels=labels)
+        folder.place(out, out.name)
+        candidate = Scorer.load(
+            folder.path / out.name, cache_mb=0, **self._prm.scoring.model_dump(include=_AS_SERVED)
+        )
         found = compare(test_traces, self._served, candidate)
         version = candidate.model_version if found and found.new >= found.old else None
         return Renewal(labels=labels, retraining=summary, comparison=found, model_version=version)
@@ -164,10 +171,6 @@ class Retrainer:
             results += labeller.label(tasks, chunk)
             done(len(chunk))
         return results
-
-    def _earlier_traces(self, number: int) -> list[Trace]:
-        files = (self._job.out / f"labels-{earlier}.jsonl" for earlier in range(1, number))
-        return [*self._prm.traces, *(t for path in files if path.exists() for t in Reader(path).traces())]
 
     def _training(self, checkpoint: Path) -> TrainConfig:
         training = self._prm.training

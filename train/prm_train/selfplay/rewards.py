@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from prm.client import Client
 from prm.errors import InputError, PRMError, Unavailable, VersionGone
+from prm.processes import is_running
 from prm.scoring import Aggregate, Items, Scores
-from prm_train.stopping import stopped_by
 
 log = logging.getLogger(__name__)
 
@@ -21,12 +21,15 @@ PAUSE_SECONDS = 2
 class Rewards:
     """With a `version`, every score is of that model. Without, each call is of the one then in service."""
 
-    def __init__(self, client: Client | None, version: str | None, patience: float) -> None:
+    def __init__(
+        self, client: Client | None, version: str | None, patience: float, pid: int | None = None
+    ) -> None:
+        """`pid` is that of a service which is the run's own."""
         self._connection, self._pinned, self._patience = client, version, patience
         self.connected = client is not None  # outcome rewards need no service
         self._name: str | None = None
         self.version = version  # of the last call
-        self.signals: list[int] = []  # to stop, which the caller has put off
+        self._pid = pid
 
     @property
     def _client(self) -> Client:
@@ -73,11 +76,11 @@ class Rewards:
             try:
                 return call()
             except Unavailable as error:
+                if self._pid and not is_running(self._pid):
+                    raise Unavailable("The scoring service has died.") from None
                 if deadline is None:
                     deadline = time.monotonic() + self._patience
                     log.warning("%s Waiting up to %g seconds for it.", error, self._patience)
-                if self.signals:
-                    raise stopped_by(self.signals[0]) from None
                 if time.monotonic() >= deadline:
                     raise
                 time.sleep(PAUSE_SECONDS)

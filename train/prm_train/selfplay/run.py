@@ -8,23 +8,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from prm.data.files import remove, writing
+from prm.data.files import writing
 from prm.data.records import digest
 from prm.errors import InputError
-from prm.labelling.workers import SAMPLING_PACE
 from prm.model.folders import is_local
 from prm.policies.named import policy_identity
 from prm.policies.samples import Solver
 from prm.settings import is_url
+from prm.tasks import task_of
 from prm.verifiers.named import open_verifier
-from prm_train.course import PACE as TRAINING_PACE
-from prm_train.course import file_digest
 from prm_train.deepspeed_json import settled
 from prm_train.fit import advising
 from prm_train.folder import TrainingFolder
 from prm_train.job import Job
 from prm_train.ranks import run_on_ranks
-from prm_train.selfplay.config import PACE, RETRAINING
+from prm_train.selfplay.config import RETRAINING
 from prm_train.selfplay.crew import Crew
 from prm_train.selfplay.loop import SelfPlay
 from prm_train.selfplay.plan import Plan, Service
@@ -44,22 +42,18 @@ def self_play(
     folder, settings = TrainingFolder(job.out), _settings(plan, job.seed)
     with folder.open():
         folder.amend({key: settings[key] for key in ("train", *RETRAINING)})
-        if not job.overwrite:
-            folder.require_same(settings)
-        folder.begin(settings, again=job.overwrite and not job.keep_finished)
-        if summary := folder.record.get("summary"):
+        folder.begin(settings, job)
+        if folder.already_finished():
             log.warning("%s already holds this run.", job.out)
         else:
-            for leftover in job.out.glob(".*.partial"):
-                remove(leftover)
             with service() as running:
-                # A process can start Ray only once, and labelling may have done so in this one.
+                # Sampling on Ray changes its process's environment and signals.
                 summary = run_on_ranks(
                     partial(_play, plan, job, running), plan.config.nproc, plan.config.on_ray
                 )
-        with writing(job.out):
-            folder.finish(summary)
-    return dict(summary)
+            with writing(job.out):
+                folder.finish(summary)
+        return dict(folder.record["summary"])
 
 
 def _play(plan: Plan, job: Job, service: Service | None) -> dict[str, Any]:
@@ -73,7 +67,8 @@ def _play(plan: Plan, job: Job, service: Service | None) -> dict[str, Any]:
             open_verifier(plan.verifier) as verifier,
             open_sampler(plan, crew, folder.state / "adapters", folder.record["id"]) as sampler,
         ):
-            rewards = Rewards(client, plan.prm.version if plan.prm else None, plan.config.patience_seconds)
+            version, pid = plan.prm.version if plan.prm else None, service.pid if service else None
+            rewards = Rewards(client, version, plan.config.patience_seconds, pid)
             solver = Solver(sampler, verifier, plan.sampling.split)
             summary = SelfPlay(
                 plan, job, crew, solver, rewards, service.models_dir if service else None
@@ -91,12 +86,18 @@ def _checked(plan: Plan, out: Path) -> Plan:
     for source in (Path(plan.policy), *([plan.prm.checkpoint] if plan.prm else [])):
         if source.exists() and source.resolve().is_relative_to(out.resolve()):
             raise InputError(f"{source} is in the output folder. Use another --out.")
+    for problem in (*plan.problems, *plan.validation):
+        plan.verifier.check(problem)
+    trained = {task_of(problem).identity(problem) for problem in plan.problems} if plan.validation else set()
+    held_out = [problem for problem in plan.validation if task_of(problem).identity(problem) not in trained]
+    if copies := len(plan.validation) - len(held_out):
+        log.warning(
+            "%d validation problems are also trained on, so held-out accuracy leaves them out.", copies
+        )
+    plan = replace(plan, validation=held_out)
     answered = sum(problem.verifiable for problem in plan.problems)
     if any(one.reads == "nothing" for one in config.advantages) and not answered:
         raise InputError("The advantages `outcome` and `rft` need problems with answers.")
-    idle = {"kl", "clip_ratio"} if config.objective == "dpo" else {"dpo_beta", "dpo_lm_loss_weight"}
-    if given := (idle if plan.validation or answered else idle | {"eval_every"}) & config.model_fields_set:
-        log.warning("These have no effect in this run: selfplay.%s.", ", selfplay.".join(sorted(given)))
     if not answered:
         log.warning("No problem has an answer, so nothing checks the PRM's rewards against the truth.")
     if plan.prm is None or not answered:
@@ -116,16 +117,16 @@ def _checked(plan: Plan, out: Path) -> Plan:
 def _settings(plan: Plan, seed: int) -> dict[str, Any]:
     """All that decides the weights."""
     config, prm = plan.config, plan.prm
-    return config.model_dump(mode="json", exclude=PACE) | {
+    return config.fingerprint() | {
         "kind": "selfplay",
-        "deepspeed": file_digest(config.deepspeed),
         "ranks": config.nproc if config.zero else None,  # ZeRO saves its state in one part for each
         "policy": policy_identity(plan.policy, plan.sampling),
         "prm": prm.version if prm else "a service's",
         "problem_set": digest(plan.problems),
-        "replay_set": digest(prm.traces if prm else ()),
-        "sampling": plan.sampling.model_dump(mode="json", exclude=SAMPLING_PACE | {"precision": True}),
-        "train": prm.training.model_dump(mode="json", exclude=TRAINING_PACE) if prm else None,
+        "replay_set": prm.replay.digest if prm else digest(()),
+        "validation_set": digest(plan.validation),
+        "sampling": plan.sampling.model_copy(update={"precision": "auto"}).fingerprint(),
+        "train": prm.training.model_copy(update={"model": None}).fingerprint() if prm else None,
         "verifier": plan.verifier.fingerprint(),
         "seed": seed,
     }

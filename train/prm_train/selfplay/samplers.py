@@ -46,6 +46,8 @@ def open_sampler(plan: Plan, crew: Crew[Trainee], scratch: Path, run: str) -> It
     elif plan.config.on_ray:
         with ray_samplers(plan) as workers:
             yield Sampler(lambda: workers.push(crew.do(Trainee.weights)), workers.generate)
+    elif crew.member.engine.world == 1:  # with no other rank to wait for, a signal can break sampling off
+        yield Sampler(partial(crew.do, Trainee.refresh_sampler), crew.member.generate)
     else:
         yield Sampler(
             partial(crew.do, Trainee.refresh_sampler), lambda asked: crew.do(Trainee.generate, asked)

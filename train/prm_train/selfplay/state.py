@@ -40,6 +40,7 @@ class State(BaseModel):
     rounds: list[RoundSummary] = []
     queue: list[Start] = []
     alarms: list[dict[str, Any]] = []
+    unlogged: dict[str, Any] | None = None  # the last update's metrics, if a stop came before its check
     kept: Kept | None = None  # None if no problem has an answer to measure by
 
     @property

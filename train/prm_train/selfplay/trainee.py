@@ -1,5 +1,7 @@
 """One rank's part of the policy in training. Every rank makes each of these calls."""
 
+import logging
+import math
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
@@ -7,8 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from prm.data.files import atomic, writing
+from prm.data.files import writing
 from prm.data.records import Trace
+from prm.errors import Diverged
 from prm.policies.base import Completion, Request
 from prm_kernels import TreePlan
 from prm_train.config import TrainConfig
@@ -21,6 +24,8 @@ from prm_train.policy import TrainedPolicy
 from prm_train.ranks import from_every_rank, on_first_rank
 from prm_train.reward_model import TrainSummary, train_prm
 from prm_train.selfplay.plan import Plan
+
+log = logging.getLogger(__name__)
 
 
 class Trainee:
@@ -59,7 +64,17 @@ class Trainee:
         return self.engine.read(traces, reading)
 
     def update(self, batch: Sequence[Example]) -> dict[str, float]:
-        return self.engine.update(batch)
+        row = self.engine.update(batch)
+        # The loss was that of the weights before this step, and the step may be the last.
+        shortest = min(
+            (trace for one in batch for trace in one.traces), key=lambda trace: sum(map(len, trace))
+        )
+        if not all(map(math.isfinite, self.logprobs([Example(shortest)], reference=False)[0])):
+            raise Diverged(
+                f"Training has diverged: after update {self.engine.updates_done}, the policy's "
+                "probabilities are not numbers. Try a lower lr."
+            )
+        return row
 
     def weights(self) -> list[Tensor]:
         with self.engine.whole_weights():
@@ -70,12 +85,8 @@ class Trainee:
             on_first_rank(writing(folder)(lambda: self.policy.save_adapter(folder)))
 
     def save_policy(self, folder: Path) -> None:
-        def save() -> None:
-            with writing(folder), atomic(folder, overwrite=True) as draft:
-                self.policy.save(draft)
-
         with self.engine.whole_weights():
-            on_first_rank(save)
+            on_first_rank(writing(folder)(lambda: self.policy.save(folder)))
 
     def save_state(self, folder: Path) -> None:
         with writing(folder):
@@ -84,5 +95,11 @@ class Trainee:
     def load_state(self, folder: Path) -> None:
         self.engine.load_state(folder)
 
-    def train_prm(self, start: Path, traces: Sequence[Trace], config: TrainConfig, job: Job) -> TrainSummary:
-        return train_prm(start, traces, config, job)
+    def train_prm(
+        self, start: Path, traces: Sequence[Trace], config: TrainConfig, job: Job
+    ) -> TrainSummary | None:
+        try:
+            return train_prm(start, traces, config, job)
+        except Diverged as error:
+            log.warning("The retrained PRM is not used. %s", error)
+            return None

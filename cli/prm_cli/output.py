@@ -1,0 +1,36 @@
+"""Results on standard output."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from prm.data.files import writing
+from prm.errors import PRMError
+
+STDOUT = "standard output"
+
+
+class NotWritten(PRMError):
+    """The work is done, but a file of it could not be written. Its summary is still printed."""
+
+    def __init__(self, message: str, summary: dict[str, Any]) -> None:
+        super().__init__(message)
+        self.summary = summary
+
+
+@contextmanager
+def keeping(summary: dict[str, Any]) -> Iterator[None]:
+    try:
+        yield
+    except (PRMError, OSError) as error:
+        raise NotWritten(str(error), summary) from None
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    """In UTF-8, whatever the locale."""
+    sys.stdout.flush()
+    for line in lines:
+        with writing(STDOUT):
+            sys.stdout.buffer.write(f"{line}\n".encode())
+            sys.stdout.buffer.flush()

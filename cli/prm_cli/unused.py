@@ -1,0 +1,60 @@
+"""Refusing a typed setting that would change nothing. A recipe serves many commands, so it may hold such."""
+
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+
+from prm.errors import InputError
+from prm.labelling.config import LabelConfig
+from prm.settings import is_url
+from prm_cli.recipe import Recipe
+
+_STRATEGIES = {"stop_at_error": "every_step", "doubt": "bisect", "searches": "tree", "positions": "positions"}
+
+# Keys or whole sections, and when they do nothing.
+_Unused = Iterator[tuple[Iterable[str], str]]
+
+
+def require_used(typed: Iterable[str], args: Namespace, recipe: Recipe) -> None:
+    for key in typed:
+        for names, reason in _unused(args, recipe):
+            if any(f"{key}.".startswith(f"{name}.") for name in names):
+                raise InputError(f"{key} has no effect {reason}. Leave it out.")
+
+
+def _unused(args: Namespace, recipe: Recipe) -> _Unused:
+    yield from _by_strategy("label", recipe.label)
+    if args.handler == "train":
+        yield from _by_objective(args, recipe)
+    if args.handler == "run":
+        yield ["search.method", "search.n", "search.curve"], "in a run, whose beam has the size evaluate.n"
+        if recipe.policy != "tiny":
+            yield ["tiny"], "unless the policy is `tiny`"
+    elif recipe.search.method != "beam":
+        yield ["search.width"], f"with the method {recipe.search.method}"
+    if args.handler in ("label", "search") and recipe.policy and not is_url(recipe.policy):
+        yield ["sampling.server"], "unless the policy is a URL"
+    if config := recipe.selfplay:
+        yield from _by_strategy("selfplay.label", config.label)
+        names = ["kl", "clip_ratio"] if config.objective == "dpo" else ["dpo_beta", "dpo_lm_loss_weight"]
+        yield [f"selfplay.{name}" for name in names], f"with the objective {config.objective}"
+
+
+def _by_strategy(section: str, config: LabelConfig) -> _Unused:
+    names = [f"{section}.{key}" for key, strategy in _STRATEGIES.items() if strategy != config.strategy]
+    yield names, f"with the strategy {config.strategy}"
+
+
+def _by_objective(args: Namespace, recipe: Recipe) -> _Unused:
+    used = {"sampling.split", "safety.form"} if args.objective == "prm" else set()
+    if args.objective == "sft" and recipe.warm_start and recipe.warm_start.target_accuracy:
+        used = {"sampling", "verifier", "safety", "problems.validation"}
+    names = ["verifier"] * ("verifier" not in used) + ["policy"] * (
+        args.objective == "prm" or bool(args.model)
+    )
+    for section in {"sampling", "safety", "problems"} - used:
+        names += {f"{section}.{key}" for key in type(getattr(recipe, section)).model_fields} - used
+    yield (
+        names,
+        f"with --objective {args.objective}"
+        + " and no target_accuracy" * (args.objective == "sft" and not used),
+    )

@@ -1,0 +1,55 @@
+"""A URL that the user gives, with its key taken out. The key then goes to that host, in a header or query."""
+
+import base64
+from dataclasses import dataclass, field
+
+import httpx
+
+from prm.errors import InputError
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: httpx.URL  # without user, password or query, and so safe to show
+    user: str = field(repr=False)
+    password: str = field(repr=False)
+    query: httpx.QueryParams = field(repr=False)
+
+    @classmethod
+    def of(cls, url: str, example: str) -> "Endpoint":
+        """`example` is the message for a wrong one. The URL may hold a key, so it is not repeated."""
+        try:
+            address = httpx.URL(url)
+        except httpx.InvalidURL:
+            address = httpx.URL()
+        if address.scheme not in ("http", "https") or not address.host:
+            raise InputError(example)
+        if "@" in address.path.replace("/@", ""):  # the key's first part would be taken for the host
+            raise InputError(f"{example} In a key, write / as %2F.")
+        bare = address.copy_with(userinfo=b"", query=None, fragment=None)
+        return cls(bare, address.username, address.password, address.params)
+
+    @property
+    def host(self) -> str:
+        return self.url.netloc.decode()
+
+    @property
+    def is_loopback(self) -> bool:
+        return self.url.host in ("127.0.0.1", "localhost", "::1")
+
+    @property
+    def key(self) -> str:
+        return self.password or self.user
+
+    @property
+    def login(self) -> str:
+        """For Basic authentication, if there are both a user and a password."""
+        both = self.user and self.password
+        return base64.b64encode(f"{self.user}:{self.password}".encode()).decode() if both else ""
+
+    def quote(self, text: str, *keys: str | None) -> str:
+        """A server's words for a message. Some repeat the key."""
+        long_values = (value for value in self.query.values() if len(value) > 3)
+        for key in filter(None, [self.login, self.key, *long_values, *keys]):
+            text = text.replace(key, "***")
+        return text[:500]

@@ -1,0 +1,1 @@
+"""How a job holds its output, and goes on after a stop."""
