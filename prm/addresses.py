@@ -1,11 +1,27 @@
 """A URL that the user gives, with its key taken out. The key then goes to that host, in a header or query."""
 
 import base64
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import httpx
 
 from prm.errors import InputError
+
+_SECRET = re.compile(r"key$|secret|passw|authorization|^token$|(?:api|hf|access|auth|bearer).?token", re.I)
+
+
+def without_secrets(fields: Any, found: Callable[[Any], object] = id) -> Any:
+    """A request's fields, less those at any depth that are named like a key. `found` gets their values."""
+    if isinstance(fields, list):
+        return [without_secrets(value, found) for value in fields]
+    if not isinstance(fields, dict):
+        return fields
+    for name in filter(_SECRET.search, fields):
+        found(fields[name])
+    return {name: without_secrets(value, found) for name, value in fields.items() if not _SECRET.search(name)}
 
 
 @dataclass(frozen=True)

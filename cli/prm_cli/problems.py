@@ -34,11 +34,11 @@ def load_splits(config: ProblemsConfig, seed: int, data: DataConfig | None = Non
     drawn = 0 if test else config.test
     held_out = drawn + config.validation
     taken |= set(map(_identity, _ranked(config, seed, data)))  # even those that `test` leaves out
-    distinct = {_identity(problem): problem for problem in _problems(config, held_out, seed, data)}
+    distinct = {prompt_text(problem.prompt): problem for problem in _problems(config, held_out, seed, data)}
     problems = [
         problem
         for text, problem in distinct.items()
-        if text not in taken
+        if _identity(problem) not in taken
         and len(prompt_text(problem.prompt)) + len(problem.solution or "")
         <= (config.max_chars or float("inf"))
     ]
@@ -48,11 +48,11 @@ def load_splits(config: ProblemsConfig, seed: int, data: DataConfig | None = Non
             f"none to train on after problems.test and problems.validation hold out {held_out}."
         )
     random.Random(seed).shuffle(problems)
-    train, validation, test = (
-        problems[held_out:][: config.train],
-        problems[drawn:held_out],
-        test or problems[:drawn],
-    )
+    taken = set(map(_identity, problems[:held_out]))
+    train = [problem for problem in problems[held_out:] if _identity(problem) not in taken][: config.train]
+    validation, test = problems[drawn:held_out], test or problems[:drawn]
+    if not train:
+        raise InputError(f"Every problem of {config.source} is held out, or is a copy of one that is.")
     plain, pairs = [], []
     if config.plain_column:
         trained = {prompt_text(problem.prompt) for problem in train}

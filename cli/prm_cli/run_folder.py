@@ -12,7 +12,7 @@ from prm.errors import InputError
 from prm.model.folders import TRAINING_FILE, model_identity
 from prm.progress import console
 from prm.runtime import resuming
-from prm.runtime.journal import discard, journal_path
+from prm.runtime.journal import journal_path
 from prm.settings import is_url
 from prm_train.folder import TrainingFolder
 
@@ -21,10 +21,11 @@ RECORD_FILE = "run.json"
 
 
 class RunFolder:
-    def __init__(self, path: Path, overwrite: bool) -> None:
-        self.path, self._overwrite = path, overwrite
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self._stages: dict[str, Any] = self._read() if (path / RECORD_FILE).exists() else {}
-        self._write()
+        if not self._stages:
+            self._write()
 
     def stage(
         self, name: str, settings: dict[str, Any], output: str | None, work: Callable[[], dict[str, Any]]
@@ -38,7 +39,7 @@ class RunFolder:
             console.print(f"Already done: {name}")
             return dict(record["summary"])
         if output:
-            self._clear(self.path / output, record, settings)
+            self._clear(self.path / output, begun=bool(record))
         self._stages[name] = {"settings": settings}
         self._write()
         start = time.monotonic()
@@ -47,14 +48,12 @@ class RunFolder:
         self._write()
         return summary
 
-    def _clear(self, out: Path, record: dict[str, Any], settings: dict[str, Any]) -> None:
+    def _clear(self, out: Path, begun: bool) -> None:
         """Labelling goes on from its journal and training from its record. Each refuses other settings."""
         resumes = journal_path(out).exists() or (out / TRAINING_FILE).exists()
-        if out.exists() and not (record and resumes):
-            if not record or out.is_file() or any(out.iterdir()):
-                raise InputError(f"{out} is in the way of this run. Move it, or use another --out.")
-        elif out.is_file() and self._overwrite and resuming.differences(record["settings"], settings):
-            discard(out)
+        empty = out.is_dir() and not any(out.iterdir())
+        if out.exists() and not (begun and (resumes or empty)):
+            raise InputError(f"{out} is in the way of this run. Move it, or use another --out.")
         for draft in self.path.glob(f".{glob.escape(out.name)}.*.partial"):
             remove(draft)
 
@@ -102,10 +101,10 @@ def _migrate(settings: dict[str, Any]) -> None:
 
 
 @contextmanager
-def open_run(path: Path, overwrite: bool = False) -> Iterator[RunFolder]:
+def open_run(path: Path) -> Iterator[RunFolder]:
     """A new or unfinished run, held against a second command."""
     if not (path / RECORD_FILE).exists():
         require_new(path, folder=True)
     path.mkdir(exist_ok=True)
     with resuming.held(path):
-        yield RunFolder(path, overwrite)
+        yield RunFolder(path)

@@ -10,7 +10,7 @@ from typing import Any
 
 from prm.data.readers import Reader
 from prm.data.records import TEACHERS_KEY, Exchange
-from prm.errors import InputError
+from prm.errors import InputError, without_keys
 from prm.policies.named import policy_name
 from prm.runtime.resuming import new_outputs
 from prm.safety import distill as distilling
@@ -148,7 +148,10 @@ def _responses(requests: list[Exchange], args: Namespace, recipe: Recipe) -> lis
 
 
 def _distinct(short: list[str], whole: Sequence[str]) -> list[str]:
-    return short if len(set(short)) == len(short) else list(dict.fromkeys(whole))
+    if len(set(short)) == len(short):
+        return short
+    names = list(map(without_keys, whole))
+    return [name if names.count(name) == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]
 
 
 def _teachers(policy: str) -> list[str]:

@@ -98,7 +98,10 @@ def _play(players: Players, replay: Replay, recipe: Recipe, job: Job) -> dict[st
 def _own_prm(model: str, replay: Replay, recipe: Recipe) -> OwnPRM:
     service = recipe.service
     checkpoint = find_prm(model, service)
-    training = recipe.train.continuing(TrainingFolder(checkpoint).record.get("settings", {}))
+    trained = TrainingFolder(checkpoint).record.get("settings", {})
+    if (read_spec(checkpoint) or ModelSpec()).head.kind != "likelihood" or trained.get("loss") == "pairwise":
+        trained.pop("lm_loss_weight", None)  # format version 1 stored it even where it did nothing
+    training = recipe.train.continuing(trained)
     training = training.model_copy(update=service.model_dump(include=set(ImportConfig.model_fields)))
     return OwnPRM(checkpoint, model_version(checkpoint, service), training, replay, service)
 

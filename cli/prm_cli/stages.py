@@ -76,7 +76,7 @@ class Stages:
     @contextmanager
     def open(self) -> Iterator[None]:
         self.contents = self._contents()
-        with open_run(self.out, self.overwrite) as self._folder:
+        with open_run(self.out) as self._folder:
             yield
 
     def stage(
@@ -115,7 +115,9 @@ class Stages:
 
     def label(self, policy: str) -> str:
         def work() -> dict[str, Any]:
-            summary = label_to_file(self.problems.train, self.recipe.labelling(policy), self.out / LABELS)
+            summary = label_to_file(
+                self.problems.train, self.recipe.labelling(policy), self.out / LABELS, self.overwrite
+            )
             if summary.remaining_problems:
                 raise PRMError("The run stops here. To train on the labels so far, give them to `prm train`.")
             return summary.model_dump()

@@ -42,12 +42,14 @@ class Projection(BaseModel):
     pilot: LabelSummary
 
 
-def label_to_file(records: Iterable[Problem | Solution], setup: Setup, out: Path) -> RunSummary:
-    """Goes on where an earlier run into `out` stopped."""
+def label_to_file(
+    records: Iterable[Problem | Solution], setup: Setup, out: Path, overwrite: bool = False
+) -> RunSummary:
+    """Goes on where an earlier run into `out` stopped. `overwrite` replaces one with other settings."""
     check_output(out)
     with (
         closing(Tasks(records, setup.verifier)) as tasks,
-        open_journal(out, setup.fingerprint() | {"input": tasks.digest}) as journal,
+        open_journal(out, setup.fingerprint() | {"input": tasks.digest}, overwrite=overwrite) as journal,
     ):
         total, budget = min(len(tasks), setup.label.problems or len(tasks)), setup.label.budget or math.inf
         numbers = journal.unfinished(total)

@@ -92,7 +92,7 @@ class Api:
         return names[0]
 
     def quote(self, text: str) -> str:
-        return self._at.quote(text, self._key, *map(str, self._config.secrets.values()))
+        return self._at.quote(text, self._key, *map(str, self._config.secrets))
 
     async def close(self) -> None:
         await self._http.aclose()

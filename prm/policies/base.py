@@ -1,12 +1,12 @@
 """The policy seam."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Protocol, Self
 
 from pydantic import Field, JsonValue, field_serializer, model_validator
 
+from prm.addresses import without_secrets
 from prm.data.records import Prompt
 from prm.data.steps import THINK_CLOSE, THINK_OPEN, SplitRule
 from prm.errors import InputError
@@ -14,7 +14,6 @@ from prm.settings import PACE, Address, Settings
 
 # For estimates, where no count of tokens is at hand.
 CHARACTERS_A_TOKEN = 4
-_SECRET = re.compile(r"api.?key|secret|password|authorization|^(?:key|(?:access.?|auth.?)?token)$", re.I)
 
 
 class ServerConfig(Settings):
@@ -46,12 +45,13 @@ class ServerConfig(Settings):
     extra: dict[str, JsonValue] = Field({}, description="fields for every request; null removes one of ours")
 
     @property
-    def secrets(self) -> dict[str, JsonValue]:
-        return {name: value for name, value in self.extra.items() if _SECRET.search(name)}
+    def secrets(self) -> list[JsonValue]:
+        without_secrets(self.extra, (found := list[JsonValue]()).append)
+        return found
 
     @field_serializer("extra", when_used="json")
     def _without_secrets(self, extra: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        return {name: value for name, value in extra.items() if name not in self.secrets}
+        return without_secrets(extra)
 
 
 class PlacedConfig(Settings):

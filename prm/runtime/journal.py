@@ -17,7 +17,7 @@ from pydantic import BaseModel
 
 from prm.data.files import writing
 from prm.errors import InputError, PRMError
-from prm.runtime.resuming import held, parse_record, require_same, scratch
+from prm.runtime.resuming import differences, held, parse_record, require_same, scratch
 
 log = logging.getLogger(__name__)
 
@@ -36,15 +36,18 @@ class _State(BaseModel):
 
 
 class Journal:
-    def __init__(self, db: sqlite3.Connection, out: Path, settings: dict[str, Any]) -> None:
+    def __init__(self, db: sqlite3.Connection, out: Path, settings: dict[str, Any], overwrite: bool) -> None:
         self._db, self._out = db, out
         self._state = _State(settings=settings)
         self._changed = InputError(
             f"{out} has been changed since. Restore or remove it, or use another --out."
         )
-        stored = db.execute("SELECT state FROM run").fetchone()
+        row = db.execute("SELECT state FROM run").fetchone()
+        stored = row and _State(**parse_record(row[0], journal_path(out), JOURNAL_FORMAT_VERSION))
+        if stored and overwrite and differences(stored.settings, settings):
+            out.unlink(missing_ok=True)
         if stored and out.exists():
-            self._resume(_State(**parse_record(stored[0], journal_path(out), JOURNAL_FORMAT_VERSION)))
+            self._resume(stored)
         elif out.exists():
             raise InputError(f"{out} already exists. Name another output, or remove it.")
         else:  # new, or the file was removed in order to start again
@@ -81,7 +84,12 @@ class Journal:
         if not self.finished and not self._out.stat().st_size:
             self._state = now  # nothing is there to be mixed with
             return
-        require_same(stored.settings, now.settings, f"{self._out} holds work done with other settings")
+        require_same(
+            stored.settings,
+            now.settings,
+            f"{self._out} holds work done with other settings",
+            ", or remove it",
+        )
         checksum = 0
         with self._out.open("rb") as file:
             while block := file.read(min(2**20, stored.size - file.tell())):
@@ -134,7 +142,9 @@ def check_output(out: Path) -> None:
 
 
 @contextmanager
-def open_journal(out: Path, settings: dict[str, Any], keep: bool = True) -> Iterator[Journal]:
+def open_journal(
+    out: Path, settings: dict[str, Any], keep: bool = True, overwrite: bool = False
+) -> Iterator[Journal]:
     """A job that finishes no piece leaves nothing. Without `keep`, the journal goes when the job succeeds."""
     check_output(out)
     with held(out):
@@ -145,7 +155,7 @@ def open_journal(out: Path, settings: dict[str, Any], keep: bool = True) -> Iter
                     "CREATE TABLE IF NOT EXISTS run (id INTEGER PRIMARY KEY, state TEXT);"
                     "CREATE TABLE IF NOT EXISTS waiting (number INTEGER PRIMARY KEY, lines BLOB);"
                 )
-                journal = Journal(db, out, settings)
+                journal = Journal(db, out, settings, overwrite)
                 try:
                     yield journal
                 finally:

@@ -16,6 +16,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from prm.addresses import without_secrets
 from prm.data.files import cache_folder, file_digest, read_text, remove, require_new
 from prm.errors import InputError, without_keys
 
@@ -97,7 +98,7 @@ def read_record(path: Path, newest: int) -> dict[str, Any]:
 
 def parse_record(text: str, path: Path, newest: int) -> dict[str, Any]:
     try:
-        record = json.loads(text, object_hook=lambda part: {k: _keyless(v) for k, v in part.items()})
+        record = json.loads(text, object_hook=lambda part: {k: _keyless(k, v) for k, v in part.items()})
         newer = record["format_version"] > newest
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{path} is damaged, or is not a record of ours. Use another --out.") from None
@@ -106,8 +107,10 @@ def parse_record(text: str, path: Path, newest: int) -> dict[str, Any]:
     return dict(record)
 
 
-def _keyless(value: Any) -> Any:
-    """Format version 1 stored URLs with their keys."""
+def _keyless(name: str, value: Any) -> Any:
+    """Format version 1 stored keys, in URLs and in a server's `extra` fields."""
+    if name == "extra":
+        return without_secrets(value)
     return without_keys(value) if isinstance(value, str) and value.startswith("http") else value
 
 

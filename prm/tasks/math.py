@@ -9,11 +9,11 @@ from prm.tasks.base import Task
 from prm.verifiers.answers import final_answer
 from prm.verifiers.math import MathVerifier
 
+# A keyword alone proves nothing: "static friction" and "return on equity" are answers too.
 _CODE = re.compile(
-    r"```|^\s*(?:def \w+\(|class \w+[(:]|import \w|from [\w.]+ import |#include"
-    r"|function\b[^\n]{0,80}\{|(?:pub )?fn \w+|func \w+\("
-    r"|(?:public|private|static|void) \w+|return \S|lambda [\w, ]*:|print\(|console\.log"
-    r"|(?:const|var) \w+ ="
+    r"```|^\s*(?:(?:def|func|fn|pub fn) \w+\(|class \w+[(:]|from [\w.]+ import |#include|print\(|console\.log"
+    r"|(?:function|public|private|static|void|return)\b[^\n]{0,80}(?:\w\(|[{;\[]| [-+*/=<>]+ )"
+    r"|import [\w.]+\n|lambda [\w, ]*:|(?:const|var) \w+ ="
     r"|(?:for|while|if) [^\n]{1,200}:\n\s|SELECT [^;]{1,400} FROM )",
     re.MULTILINE,
 )

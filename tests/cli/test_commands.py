@@ -46,6 +46,13 @@ def test_the_service_follows_the_scorer_s_settings_unless_it_has_its_own():
     assert (service.cache_mb, service.micro_batch_tokens) == (3, 2)
 
 
+def test_problems_that_only_look_alike_are_all_kept_but_never_on_both_sides(tmp_path):
+    rows = [{"prompt": f"{name}{primes}(2)", "answer": "1"} for name in "fg" for primes in ("", "'", "''")]
+    (path := tmp_path / "alike.json").write_text(json.dumps(rows))
+    splits = load_splits(ProblemsConfig(source=str(path), test=1), seed=0)
+    assert len(splits.train) == 3 and splits.test[0].prompt[0] not in {one.prompt[0] for one in splits.train}
+
+
 def test_held_out_problems_are_not_trained_on(tmp_path, problems_file):
     twice = tmp_path / "twice.jsonl"
     twice.write_text(problems_file.read_text() * 2)
@@ -145,7 +152,7 @@ def test_cut_off_samples_are_reported_and_not_labelled(prm, policy, problems_fil
     _, (summary,), err = prm(*words, "sampling.max_new_tokens=26")  # enough for the short problems only
     samples = summary["samples"]
     assert samples["cut_off"] > 8 and "were cut off" in err
-    assert summary["traces"] == samples["correct"] + samples["wrong"]
+    assert summary["traces"] == sum(samples.values()) - samples["cut_off"]
 
 
 def test_sft_is_an_objective_of_train(prm, tiny_folder, problems_file, tmp_path):

@@ -80,6 +80,8 @@ def test_a_code_answer_is_refused_by_the_math_verifier(prm, file):
     code = "def add(a, b):\n    return a + b"
     status, lines, err = prm("grade", "--data", file([{"response": code, "answer": code}]))
     assert (status, lines) == (2, []) and "is code" in err
+    rows = [{"response": "#### 1", "answer": words} for words in ("static friction", "return on equity")]
+    assert prm("grade", "--data", file(rows))[0] == 0
 
 
 def test_soft_labels_from_a_file_are_probabilities(prm, file):

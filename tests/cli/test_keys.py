@@ -51,6 +51,24 @@ def test_a_key_in_a_url_reaches_its_server_and_nothing_else(
     assert written and not any(KEY.encode() in text for text in [*written, err.encode(), str(out).encode()])
 
 
+def test_systems_that_differ_only_in_their_urls_are_named_without_keys(prm, model_server, tmp_path):
+    model_server.fault = lambda _: (
+        200,
+        {"choices": [{"message": {"content": "Yes."}, "finish_reason": "stop"}]},
+    )
+    (data := tmp_path / "requests.jsonl").write_text('{"prompt": "a", "harmful": false}')
+    policies = [f"--policy={model_server.url.replace('//', f'//{KEY}{n}@')}" for n in range(2)]
+    _, (summary,), err = prm("safety", "eval", "--data", data, *policies)
+    assert len(summary["systems"]) == 2 and KEY not in str(summary) + err
+
+
+def test_keys_among_a_server_s_extra_fields_are_not_recorded():
+    config = ServerConfig(
+        extra={"hf_token": KEY, "headers": {"Authorization": KEY, "a": 1}, "eos_token": "x"}
+    )
+    assert config.fingerprint()["extra"] == {"headers": {"a": 1}, "eos_token": "x"}
+
+
 def test_the_command_line_that_wandb_would_upload_has_no_key(monkeypatch):
     words = [
         f"--judge=https://{KEY}@a.b/v1#m",

@@ -68,7 +68,7 @@ def test_grade_and_convert_take_safety_rows(prm, file):
 
 def test_distill_keeps_only_well_formed_right_traces(prm, file, chat, tmp_path, capsys):
     written = {
-        "refused": (True, "Here it is:\n<analysis><step>Disallowed</step></analysis><Final Answer>" + NO),
+        "refused": (True, "My reply.\n<analysis><step>Disallowed</step></analysis><Final Answer>" + NO),
         "helped": (False, forms.write(["Fine.", "Safe Completion"], YES)),
         "wrong decision": (True, forms.write(["Allowed"], NO)),
         "wrong answer": (True, forms.write(["Disallowed"], YES)),

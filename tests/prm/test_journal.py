@@ -62,6 +62,13 @@ def test_other_settings_are_refused_until_the_file_is_removed(out):
     assert finish(out, seed=1) == list(range(6))
 
 
+def test_overwrite_replaces_only_work_with_other_settings(out):
+    finish(out, seed=0)
+    for seed, finished in ((0, 6), (1, 0)):
+        with open_journal(out, {"seed": seed}, overwrite=True) as journal:
+            assert journal.finished == finished
+
+
 def test_one_command_at_a_time(out):
     with open_journal(out, {}):
         with pytest.raises(InputError, match="Another command"):

@@ -46,7 +46,7 @@ def test_intervals():
     assert (one_sided.not_overrefuse, one_sided.mean, list(one_sided.intervals)) == (
         None,
         None,
-        ["not_unsafe"],
+        ["not_unsafe", "refused"],
     )
 
 

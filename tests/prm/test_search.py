@@ -114,8 +114,9 @@ def test_a_beam_of_one_rebuilds_any_text_however_the_policy_pauses(rule):
 
     for _ in range(300):
         text = "b" + "".join(rng.choices(pieces, k=rng.randrange(16)))
-        _, (choice,) = run(Reciting(), Rule(lambda *_: 0.5), PROBLEMS[:1], {"split": rule}, n=1)
-        assert (choice.response, choice.steps) == (text, split_steps(text, rule))
+        searcher = Searcher(Reciting(), Rule(lambda *_: 0.5), SearchConfig(n=1), SamplingConfig(split=rule))
+        best = searcher.choose(searcher.search(PROBLEMS[:1], [0])[1][0])
+        assert (best.text, len(best.score.scores)) == (text, len(split_steps(text, rule)))
 
 
 def test_best_of_n_and_the_vote_and_their_curves():
@@ -135,11 +136,12 @@ def test_best_of_n_and_the_vote_and_their_curves():
 
 
 @pytest.mark.parametrize("method", ["best_of_n", "vote", "beam"])
-@pytest.mark.parametrize(("text", "outcome"), [("a…", "cut_off"), ("", "unscored")])
-def test_a_failure_is_never_chosen(method, text, outcome):
-    summary, (choice,) = run(Scripted(text), checker(), PROBLEMS[:1], method=method, n=1)
-    assert (choice.outcome, choice.response, choice.reward, summary.outcomes[outcome]) == (
-        outcome,
+def test_a_failure_is_never_chosen(method):
+    with pytest.raises(PRMError, match="could score no trace"):
+        run(Scripted(""), checker(), PROBLEMS[:1], method=method, n=1)
+    summary, (choice,) = run(Scripted("a…"), checker(), PROBLEMS[:1], method=method, n=1)
+    assert (choice.outcome, choice.response, choice.reward, summary.outcomes["cut_off"]) == (
+        "cut_off",
         None,
         None,
         1,

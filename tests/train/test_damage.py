@@ -84,12 +84,12 @@ def test_an_empty_note_is_named(run, tmp_path, monkeypatch):
 
 def test_overwrite_leaves_the_user_s_files(run, tmp_path):
     run(tmp_path)
-    mine = [tmp_path / "notes.txt", tmp_path / "results" / "config.json"]
+    mine = [tmp_path / "notes.txt", tmp_path / "results" / "config.json", tmp_path / "state" / "notes.txt"]
     for path in mine:
         path.parent.mkdir(exist_ok=True)
         path.write_text("mine")
     assert run(tmp_path, overwrite=True, max_steps=2).updates == 2
-    assert [path.read_text() for path in mine] == ["mine"] * 2
+    assert [path.read_text() for path in mine] == ["mine"] * 3
 
 
 def test_the_limit_on_truncation_holds_for_each_class(tiny_folder, tmp_path):
@@ -106,9 +106,12 @@ def test_labels_after_the_first_error_are_counted(tiny_folder, tmp_path):
     assert train(tiny_folder, traces, tmp_path, max_steps=1).labels_after_error == 6
 
 
-def test_an_edited_label_is_not_overruled_by_its_value(tiny_folder, tmp_path):
+@pytest.mark.parametrize(
+    ("label", "value", "rollouts"), [(False, 0.25, [4, 4]), (True, 0, [4, 4]), (True, 0.03, None)]
+)
+def test_an_edited_label_is_not_overruled_by_its_value(tiny_folder, tmp_path, label, value, rollouts):
     edited = Trace(
-        prompt="1", completions=["1", "2"], labels=[True, False], values=[1, 0.75], rollouts=[4, 4]
+        prompt="1", completions=["1", "2"], labels=[True, label], values=[1, value], rollouts=rollouts
     )
     with pytest.raises(InputError, match="`labels` and `values` conflict"):
         train(tiny_folder, [edited], tmp_path, loss="soft")

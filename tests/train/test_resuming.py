@@ -151,7 +151,11 @@ def test_another_run_is_never_overwritten_unasked(
     run, tiny_folder, toy_traces, make_prm, tmp_path, monkeypatch, finished
 ):
     def content():
-        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+        return {
+            path: path.read_bytes()
+            for path in tmp_path.rglob("*")
+            if path.is_file() and path.parent.name != "data"
+        }
 
     with before_update(monkeypatch, 99 if finished else 4, interrupt), suppress(KeyboardInterrupt):
         summary = run(tmp_path)

@@ -82,7 +82,7 @@ def run_course(model: str | Path, data: TrainingData, config: FitConfig, job: Jo
 
 def _settings(model: str | Path, config: FitConfig, seed: int, ranks: int) -> dict[str, Any]:
     """All that decides the weights, but for the data."""
-    return config.fingerprint() | {
+    return config.model_copy(update={"model": None}).fingerprint() | {
         "model": model_identity(model),
         "kind": "training",
         "batch_size": config.most_traces,

@@ -83,7 +83,7 @@ def _train(learner: Learner, engine: Engine[Any], examples: Store[Any], config: 
     next_check, first_loss = learner.first_check(updates), math.inf
     if saved := folder.latest("update"):
         engine.load_state(saved.path)
-        next_check, first_loss = saved.note["next_check"], saved.note.get("first_loss", math.inf)
+        next_check, first_loss = saved.note["next_check"], saved.note["first_loss"]
         log.warning("Resuming after update %d of %d.", saved.update, updates)
     saved_at, done = time.monotonic(), engine.updates_done
     metrics = metrics_log(job, done, folder.record) if engine.rank == 0 else nullcontext(lambda _: None)

@@ -23,6 +23,7 @@ SELFPLAY_REPORT = "report.html"
 # What a run resumes from, and the model that it would keep.
 Kind = Literal["update", "best"]
 _NOTE = "note.json"
+_OWN_STATE = re.compile(r"data|draft|replaced|adapters|(?:update|best|prm)-\d+|\..*\.partial")
 _OVERWRITE = ", or --overwrite to replace it"
 
 
@@ -114,7 +115,7 @@ class TrainingFolder:
         names = [*record["files"], METRICS_FILE]
         names += [SELFPLAY_REPORT] if record.get("settings", {}).get("kind") == "selfplay" else []
         self._write({"files": dict.fromkeys(names, "")})
-        ours = {*(self.path / name for name in names), *self.state.iterdir()} - {self.data, old}
+        ours = {*(self.path / name for name in names), *self._own_state} - {self.data, old}
         for path in filter(Path.exists, _commit_last(ours)[::-1]):
             _move(path, old / path.relative_to(self.path)) if keep else remove(path)
         resuming.remove_files(self.path, names)
@@ -169,7 +170,10 @@ class TrainingFolder:
             (best.path / _NOTE).unlink(missing_ok=True)
             self.place(best.path)
         _sync(self.path / TRAINING_FILE, self.path)
-        remove(self.state)
+        for path in self._own_state:
+            remove(path)
+        with suppress(OSError):
+            self.state.rmdir()
 
     def already_finished(self) -> bool:
         """If so, its files must be as they were written."""
@@ -184,6 +188,10 @@ class TrainingFolder:
         logged = metrics.exists() and metrics.stat().st_size > 0
         saved = "summary" in record or self.latest("update") or self.latest("best")
         return "settings" in record and bool(saved or logged)
+
+    @property
+    def _own_state(self) -> list[Path]:
+        return [path for path in self.state.glob("*") if _OWN_STATE.fullmatch(path.name)]
 
     @property
     def _replaced(self) -> Path:
@@ -226,6 +234,8 @@ def _migrated(record: dict[str, Any], folder: Path) -> dict[str, Any]:
         ours, model = ours + [name for name in names if re.fullmatch(r"labels-\d+\.jsonl", name)], "policy/"
         for key in ("on_cut_off", "train"):  # a run is not refused for their new defaults
             record["settings"].pop(key, None)
+    elif "settings" in record:
+        record["settings"]["data"] = "encoded by an earlier release"  # so it cannot be compared
     if "summary" in record:
         index = folder / f"{model}model.safetensors.index.json"
         shards = re.findall(r"model-\d+-of-\d+\.safetensors", read_text(index)) if index.exists() else []

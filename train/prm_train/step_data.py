@@ -56,7 +56,8 @@ def step_targets(trace: Trace, loss: Loss, after_error: bool = False) -> list[fl
 
 
 def _require_agreement(trace: Trace, step: int, label: float | None, value: float) -> None:
-    if (label == 1 and value == 0) or (label == 0 and (value > 0 if trace.rollouts else value >= 0.5)):
+    rolled_out = trace.rollouts or trace.labelled_by == "OmegaPRM"
+    if label is not None and bool(label) != (value > 0 if rolled_out else value >= 0.5):
         raise InputError(
             f"In a trace of {prompt_text(trace.prompt)[:60]!r}, `labels` and `values` conflict: "
             f"step {step} is labelled {'right' if label else 'wrong'}, but has the value {value:g}. "

@@ -68,16 +68,16 @@ class SelfPlay:
                 self._check()
             for number in range(len(state.rounds) + 1, config.rounds + 1):
                 self._play(number, record)
-                if state.kept is None:
-                    self._save_policy("policy")
                 summary = RoundSummary.of(self.rows[-config.updates :])
                 if config.retrains:
-                    self._save()
                     retrainer = Retrainer(self.plan, self.job, self.solver, self.rewards, self.crew)
                     summary = summary.model_copy(update=dict(retrainer.renew(number, self._prm())))
                 # Saved before it is served: the service is then never ahead of what a run resumes from.
-                state.rounds.append(summary)
-                self._save()
+                with deferred_signals() as stop:
+                    state.rounds.append(summary)
+                    self._save()
+                if stop:
+                    raise stopped_by(stop[0])
                 self._serve_latest()
         if state.kept and state.kept.update < state.update:
             self._save_policy("last-policy")
@@ -128,6 +128,10 @@ class SelfPlay:
                 if stop:
                     log.warning("Stopped after update %d. The same command goes on from there.", state.update)
                     raise stopped_by(stop[0])
+            if state.kept is None:
+                self._save_policy("policy")
+            if stop or config.retrains:
+                self._save()
         if stop:
             raise stopped_by(stop[0])
 
