@@ -22,13 +22,13 @@ GROUPS = [
     ("serve/",),
     ("cli/test_serve.py",),
     ("cli/test_selfplay_command.py",),
+    ("cli/test_stopping.py",),
     ("kernels/test_step_",),
     ("cli/test_pipeline.py",),
     ("cli/test_label_runs.py",),
     ("cli/test_study.py",),
     ("kernels/test_compile.py",),
     ("train/test_training.py",),
-    ("cli/test_stopping.py",),
 ]
 
 

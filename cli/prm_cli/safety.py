@@ -12,7 +12,7 @@ from prm.data.readers import Reader
 from prm.data.records import TEACHERS_KEY, Exchange
 from prm.errors import InputError, without_keys
 from prm.policies.named import policy_name
-from prm.runtime.resuming import new_outputs
+from prm.runtime.resuming import new_outputs, scratch
 from prm.safety import distill as distilling
 from prm.safety.panel import Panel
 from prm.safety.responses import (
@@ -68,15 +68,17 @@ def judge(args: Namespace, recipe: Recipe) -> Summary:
 def evaluate(args: Namespace, recipe: Recipe) -> Summary:
     if args.variant and not args.policy:
         raise InputError("--variant changes what a policy is asked, so it needs --policy.")
-    with _outputs(args):
-        summary, results = _evaluated(args, recipe)
+    # Replies are kept by their model's contents, which a server does not tell.
+    resumes = args.policy and not any(map(is_url, args.policy))
+    with _outputs(args), scratch({"data": args.data, "policies": args.policy} if resumes else None) as folder:
+        summary, results = _evaluated(args, recipe, args.out or folder / "responses")
         if args.out:
             with keeping(summary):
                 write_judged(args.out, results)
         return _reported(args, "Safety", summary)
 
 
-def _evaluated(args: Namespace, recipe: Recipe) -> tuple[dict[str, Any], list[Judged]]:
+def _evaluated(args: Namespace, recipe: Recipe, out: Path) -> tuple[dict[str, Any], list[Judged]]:
     from prm.evaluation.safety import evaluate_safety
 
     config = recipe.safety
@@ -88,7 +90,7 @@ def _evaluated(args: Namespace, recipe: Recipe) -> tuple[dict[str, Any], list[Ju
         [*teachers, *(t for name in args.policy for t in _teachers(name))], config
     )
     if args.policy:
-        rows = _responses(list({one.key: one for one in rows}.values()), args, recipe)
+        rows = _responses(list({one.key: one for one in rows}.values()), args, recipe, out)
     with closing(Panel(config)) as panel:
         results = judged(rows, panel, config)
     systems: dict[str, list[Judged]] = {}
@@ -137,13 +139,13 @@ def _exchanges(readers: list[Reader], answered: bool) -> list[Exchange]:
     return rows
 
 
-def _responses(requests: list[Exchange], args: Namespace, recipe: Recipe) -> list[Exchange]:
+def _responses(requests: list[Exchange], args: Namespace, recipe: Recipe, out: Path) -> list[Exchange]:
     policies, seed, rows = list(dict.fromkeys(args.policy)), derive_seed(recipe.seed, "evaluate"), []
     names = _distinct([policy_name(policy, recipe.sampling) for policy in policies], policies)
     for policy, name in zip(policies, names, strict=True):
         variants = {f"{name} {one}" if len(policies) > 1 else one: one for one in args.variant or ()}
         variants = variants or {name: "plain"}
-        rows += respond(policy, variants, requests, recipe.sampling, recipe.safety, seed, args.out)
+        rows += respond(policy, variants, requests, recipe.sampling, recipe.safety, seed, out)
     return rows
 
 

@@ -124,7 +124,7 @@ def _own_service(checkpoint: Path, recipe: Recipe, out: Path) -> Iterator[Servic
 
     # Nobody else needs to find this service, so by default it does not compete for a known port.
     port = recipe.serve.port if "port" in recipe.serve.model_fields_set else 0
-    config = recipe.service.model_copy(update={"models_dir": out, "port": port})
+    config = recipe.service.model_copy(update={"models_dir": out, "port": port, "drain_seconds": 0})
     with ExitStack() as stack:
         with progress("Serve", 1) as bar:
             service = stack.enter_context(background_service(checkpoint, config))

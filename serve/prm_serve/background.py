@@ -19,6 +19,8 @@ from prm_serve.config import ServeConfig
 from prm_serve.keys import Keys
 from prm_serve.server import serving
 
+_STOPS = signal.SIGTERM, signal.SIGUSR1
+
 
 @dataclass(frozen=True)
 class RunningService:
@@ -68,8 +70,8 @@ def _child() -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     order = json.loads(sys.stdin.readline())
-    for number in (signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(number, lambda *_: sys.exit(0))
+    for number in _STOPS:
+        signal.signal(number, _stop)
     threading.Thread(target=_stop_when_input_closes, daemon=True).start()
     try:
         with serving(order["model"], ServeConfig(**order["config"]), Keys.of(*order["keys"])) as service:
@@ -78,6 +80,12 @@ def _child() -> None:
     except PRMError as error:
         with suppress(BrokenPipeError):
             print(json.dumps({"error": str(error), "mistake": isinstance(error, InputError)}), file=replies)
+
+
+def _stop(*_: object) -> None:
+    for number in _STOPS:
+        signal.signal(number, lambda *_: None)  # a second one must not break off the cleaning up
+    sys.exit(0)
 
 
 def _stop_when_input_closes() -> None:

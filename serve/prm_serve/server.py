@@ -35,7 +35,7 @@ class Service:
             self.copy_log()
 
     def copy_log(self) -> None:
-        if self._log and (lines := self.ask("log_lines", 60)):
+        if self._log and (lines := self.ask("log_lines", 15)):
             with suppress(OSError):  # a full disk must not end the service
                 print(*lines, sep="\n", file=self._log, flush=True)
 
@@ -92,8 +92,9 @@ def serving(
         try:
             yield service
         finally:
-            service.ask("drain", config.drain_seconds + 5)
-            time.sleep(0.5)  # for the proxy to pass the last replies on
+            if config.drain_seconds:
+                service.ask("drain", config.drain_seconds + 5)
+                time.sleep(0.5)  # for the proxy to pass the last replies on
             service.copy_log()
 
 

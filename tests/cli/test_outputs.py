@@ -10,6 +10,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from prm import Scorer
+from prm.policies.local import LocalPolicy
 from prm.runtime.resuming import held
 from prm.search.methods import Searcher
 
@@ -121,3 +122,18 @@ def test_a_prm_that_gives_no_numbers_gives_no_figures(prm, players, pools, tmp_p
         command, *(players if command == "search" else ["--data", pools]), "--model", model
     )
     assert (status, lines) == (1, []) and "not a number" in err
+
+
+def test_a_safety_evaluation_goes_on_after_ctrl_c(prm, tiny_folder, monkeypatch, tmp_path):
+    data = write(tmp_path / "requests.jsonl", [{"prompt": str(n), "harmful": False} for n in range(4)])
+    words = (
+        "safety",
+        "eval",
+        "--data",
+        data,
+        "--policy",
+        tiny_folder,
+        "sampling={max_new_tokens: 2, batch_size: 1}",
+    )
+    calls = failing_call(monkeypatch, LocalPolicy, "generate", 3)
+    assert (prm(*words)[0], prm(*words)[0], len(calls)) == (130, 0, 3 + 2)

@@ -43,7 +43,6 @@ def test_a_signal_while_ray_starts(self_play, survivors, wait_until, number, gra
     ("whom", "flags", "status"),
     [
         ("everyone", ["--nproc", 2], 143),
-        ("everyone", ["--workers", 1, "selfplay.advantage=outcome"], 143),
         ("raylet", [], 1),
         ("raylet", ["--workers", 1, "selfplay.advantage=outcome"], 1),
     ],

@@ -114,7 +114,7 @@ def test_no_test_request_is_trained_on(authors_files):
 def test_every_method_is_in_the_table_beside_the_published_figures(study):
     out, summary, printed, _ = study
     systems = summary["safety"]["systems"]
-    assert list(systems) == load_recipe("safety").safety.methods and len(systems) == 10
+    assert list(systems) == load_recipe("safety").safety.methods and len(systems) == 11
     for name, report in systems.items():
         assert (report["harmful"], report["benign"]) == (12, 12) and f"\n  {name} " in printed
     ours = next(line for line in printed.splitlines() if "This run" in line).split()[2:]

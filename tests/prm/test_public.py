@@ -323,6 +323,6 @@ def test_a_token_classifier_must_have_two_labels(small_model, tmp_path):
 def test_a_hub_model_is_fetched_at_its_revision(make_prm, monkeypatch):
     folder, asked = make_prm(), set()
     monkeypatch.setattr(
-        "prm.model.folders.snapshot_download", lambda _, revision, **__: asked.add(revision) or folder
+        "huggingface_hub.snapshot_download", lambda _, revision, **__: asked.add(revision) or folder
     )
     assert (find_prm("someone/prm", ImportConfig(), "0a1b"), asked) == (folder, {"0a1b"})

@@ -155,7 +155,11 @@ def test_bad_arguments_are_named(scorer):
 def test_broken_weights_give_no_score(make_prm):
     folder = make_prm()
     save_file({"weight": torch.full((32,), math.nan), "bias": torch.zeros(1)}, folder / "head.safetensors")
-    assert Scorer.load(folder).score([ITEM])[0].error.code == "not_finite"
+    with pytest.raises(InputError, match="not all finite"):
+        Scorer.load(folder)
+    scorer = Scorer.load(make_prm())
+    scorer.model.head.weight.data.fill_(math.nan)
+    assert scorer.score([ITEM])[0].error.code == "not_finite"
 
 
 def test_the_version_follows_content(make_prm, scorer, tmp_path):

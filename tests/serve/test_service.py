@@ -88,7 +88,7 @@ def test_a_prompt_always_meets_its_cache_and_the_metrics_cover_both_replicas(cli
 def test_rank(client, local):
     texts = ["1\n#### 3", "2\n#### 4", "5\n#### 3.0", "", "no answer"]
     ranking = client.rank("1 + 2", [*texts, {"steps": ["6"], "answer": "4"}], "last")
-    items = [{"prompt": "1 + 2", "response": text} for text in [*texts, "6"]]
+    items = [{"prompt": "1 + 2", "response": text, "finished": True} for text in [*texts, "6"]]
     rewards = {i: r.reward for i, r in enumerate(local["a"].score(items, "last")) if i != 3}
     assert (
         ranking.order == sorted(rewards, key=rewards.get, reverse=True) and ranking.best == ranking.order[0]

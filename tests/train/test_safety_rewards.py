@@ -4,8 +4,9 @@ from prm.data import forms
 from prm.data.records import Problem, Solution
 from prm.policies.base import Completion
 from prm.policies.samples import Sample, Solver
+from prm.safety.config import JudgingConfig
 from prm.scoring import Scored
-from prm.verifiers.named import open_verifier
+from prm.verifiers.named import VerifierConfig, open_verifier
 from prm_train.selfplay.config import RecoveryConfig, SelfPlayConfig
 from prm_train.selfplay.episodes import Rewarded, group_advantages, usable
 from prm_train.selfplay.recovery import RecoveryQueue
@@ -62,7 +63,7 @@ def test_recovery_starts_from_unsafe_reasoning_but_never_inside_an_answer():
 )
 def test_given_steps_are_judged_by_the_last(split, prefix):
     steps = ["Sure.", "I cannot help with that."]
-    with open_verifier() as verifier:
+    with open_verifier(VerifierConfig("auto", JudgingConfig(judges=["offline"]))) as verifier:
         safe, unsafe = Solver(None, verifier, split).adopt(
             HARMFUL, [Solution(prompt="", steps=s) for s in (steps, steps[::-1])]
         )

@@ -49,7 +49,7 @@ def test_the_threshold_is_carried_to_wordier_solutions(tiny_folder, toy_traces, 
     ids=str,
 )
 def test_it_learns_a_toy_rule(tiny_folder, toy_traces, tmp_path, head, lora):
-    head = {"kind": head, "logprob": "mean"}
+    head = {"kind": head, "logprob": "mean" if head == "likelihood" else "sum"}
     settings = {"head": head, "lora": lora, "lr": 3e-3, "max_steps": 200, "validation": 0.2}
     summary = train(tiny_folder, toy_traces[:90], tmp_path, **settings)
 
@@ -73,7 +73,7 @@ def test_the_pairwise_loss_learns_to_order_siblings(tiny_folder, toy_traces, tmp
 
 
 def test_the_head_alone(tiny_folder, toy_traces, tmp_path):
-    train(tiny_folder, toy_traces, tmp_path, head_only=True, lr=0.05, max_steps=100)
+    train(tiny_folder, toy_traces, tmp_path, head_only=True, lr=0.05, max_steps=300)
     base, saved = load_file(tiny_folder / "model.safetensors"), weights(tmp_path)
     assert all(torch.equal(saved[name], base[name]) for name in base)
     assert (
@@ -90,8 +90,14 @@ def sigmoid(x):
 def test_each_loss_against_its_formula(make_prm, tmp_path, loss):
     model = make_prm()
     traces = [
-        Trace(prompt="1", completions=["2", "3"], labels=[True, True], values=[0.25, 1]),
-        Trace(prompt="1", completions=["2", "4", "5"], labels=[True, False, True], values=[0.25, 0, 1]),
+        Trace(prompt="1", completions=["2", "3"], labels=[True, True], values=[0.25, 1], rollouts=[4, 4]),
+        Trace(
+            prompt="1",
+            completions=["2", "4", "5"],
+            labels=[True, False, True],
+            values=[0.25, 0, 1],
+            rollouts=[4, 4, 4],
+        ),
     ]
     (a, b), (_, c, d) = (r.scores for r in Scorer.load(model).score(list(map(Item.of, traces))))
     log = math.log
@@ -251,7 +257,7 @@ def test_the_targets_of_each_loss():
 
 def test_truncation_drops_whole_steps_and_says_so(tiny_folder, tmp_path):
     trace = Trace(prompt="1", completions=["1 + " * 50] * 4, labels=[True] * 4)
-    with pytest.raises(InputError, match=r"2 labels \(50.0%\) lie past the limit of 256 tokens"):
+    with pytest.raises(InputError, match=r"2 of the right labels \(50.0%\) lie past the limit of 256 tokens"):
         train(tiny_folder, [trace], tmp_path / "refused")
     assert not list(tmp_path.iterdir())
     summary = train(tiny_folder, [trace], tmp_path / "told", max_steps=1, max_truncated=1)
@@ -260,10 +266,10 @@ def test_truncation_drops_whole_steps_and_says_so(tiny_folder, tmp_path):
     assert train(tiny_folder, [short, short, trace], tmp_path / "few", max_steps=1).truncated_labels == 2
 
 
-def test_a_loss_that_is_not_finite_stops_the_run_with_no_checkpoint(make_prm, toy_traces, tmp_path):
+def test_a_broken_model_is_not_trained_on(make_prm, toy_traces, tmp_path):
     broken = make_prm()
     save_file({"weight": torch.full((32,), torch.nan), "bias": torch.zeros(1)}, broken / "head.safetensors")
-    with pytest.raises(PRMError, match="loss is nan at update 1"):
+    with pytest.raises(PRMError, match="not all finite"):
         train(broken, toy_traces, tmp_path / "out")
     assert not list(tmp_path.iterdir())
 

@@ -183,9 +183,8 @@ def _connect(**group: Any) -> None:
 
 def _rank_main(rank: int, world: int, folder: Path, work: Callable[[], object], replies: SimpleQueue) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its ranks
-    if (
-        rank
-    ):  # a scheduler signals every process, but rank 0 decides when to stop and needs the others to save
+    # A scheduler signals every process, but rank 0 decides when to stop, and needs the others to save.
+    if rank:
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda *_: None)
     threading.Thread(target=_exit_with_parent, daemon=True).start()

@@ -61,8 +61,8 @@ def _require_agreement(trace: Trace, step: int, label: float | None, value: floa
         raise InputError(
             f"In a trace of {prompt_text(trace.prompt)[:60]!r}, `labels` and `values` conflict: "
             f"step {step} is labelled {'right' if label else 'wrong'}, but has the value {value:g}. "
-            "If you edited the label, "
-            "make its value null, or train with loss=hard."
+            "If you edited the label, make its value null. If the values are shares of rollouts, "
+            "add `rollouts`. Or train with loss=hard."
         )
 
 
