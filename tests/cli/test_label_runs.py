@@ -46,7 +46,7 @@ def size(path):
 
 @pytest.mark.parametrize("strategy", ["every_step", "bisect", "tree"])
 def test_each_strategy_finds_the_true_first_errors(prm, words, out, strategy):
-    prm(*words, "--out", out, "--strategy", strategy, "label.problems=12", "label.doubt=0")
+    prm(*words, "--out", out, "--strategy", strategy, "label={problems: 12, samples: 10, doubt: 0}")
     traces = list(Reader(out).traces())
     assert [t.first_error for t in traces] == [
         arithmetic.first_error(t.prompt, t.completions) for t in traces
@@ -135,7 +135,11 @@ def test_scattered_solutions_of_one_problem_share_their_rollouts(prm, words, mod
     rows = [{"prompt": f"{n} + 1", "answer": n + 1, "steps": [f"{n} + 1 = 0", "#### 0"]} for n in (1, 2, 1)]
     (tmp_path / "given.json").write_text(json.dumps(rows))
     _, (summary,), _ = prm("label", "--traces", tmp_path / "given.json", *words[3:], "--out", out)
-    assert (summary["problems"], summary["traces"], len(model_server.requests)) == (2, 3, 2)
+    assert (summary["problems"], summary["traces"], len(model_server.requests)) == (
+        2,
+        3,
+        2 + 2,
+    )  # and from each bare problem
 
 
 def test_a_reviewer_behind_a_chat_api(prm, words, model_server, out):

@@ -34,7 +34,7 @@ def model(make_prm):
 @pytest.fixture(scope="module")
 def unbroken(policy, model, tmp_path_factory):
     out = tmp_path_factory.mktemp("unbroken")
-    summary = play(policy, model, arithmetic.generate(8, seed=0), out, **SETTINGS)
+    summary = play(policy, model, arithmetic.generate(8, seed=0), out, held_out=0, **SETTINGS)
     assert summary["rounds"][0]["model_version"]
     return out
 
@@ -75,7 +75,7 @@ def test_ray_workers_kill_9_and_ctrl_c(
     assert (process.returncode, survivors()) == (130, [])
     assert "Resuming after update" in err and "Traceback" not in err
 
-    play(policy, model, arithmetic.generate(8, seed=0), out, **SETTINGS)
+    play(policy, model, arithmetic.generate(8, seed=0), out, held_out=0, **SETTINGS)
     assert_same_run(out, unbroken)
 
 

@@ -14,13 +14,16 @@ from prm_cli.flags import overrides
 from prm_cli.main import main
 from prm_cli.parser import build_parser
 from prm_cli.recipe_files import load_recipe
+from prm_cli.unused import require_used
 from tests.prm.test_public import skywork
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ADDRESS = "http://127.0.0.1:8000"
 # These take a minute or more, or need a GPU or someone's API. They are parsed here, and run by other tests.
-ONLY_PARSED = re.compile(r"^prm (quickstart|run|serve|selfplay) |\.\.\.|https://|--config qwen|xstest/")
+ONLY_PARSED = re.compile(
+    r"^prm (quickstart|run|serve|selfplay) |\.\.\.|https://|--config (qwen|game24)|xstest/"
+)
 BRIEF = {
     "label": [
         "sampling={max_new_tokens: 48, split: lines}",
@@ -77,6 +80,7 @@ def desk(tmp_path, monkeypatch, policy, models, toy_traces):
     Path("responses.jsonl").write_text("\n".join(map(json.dumps, rows)))
     return {
         "my-prm": models / "a",
+        "my-judge": "offline",
         "labels.jsonl": tmp_path / "held-out.jsonl",
         "traces.jsonl": tmp_path / "train.jsonl",
     }
@@ -95,7 +99,8 @@ def test_commands(page, desk, capsys):
         if "..." in line:
             words += ["--problems" if words[0] == "label" else "--data", "x"]
         args, rest = build_parser().parse_known_args(words)
-        load_recipe(args.config, overrides(args, rest))
+        recipe = load_recipe(args.config, typed := overrides(args, rest))
+        require_used([key for key, _ in typed], args, recipe)
         if not ONLY_PARSED.search(line):
             words = ["my-policy" if word == ADDRESS else word for word in words]
             assert main([*words, *BRIEF.get(args.handler, [])]) == 0, (line, capsys.readouterr().err)

@@ -22,6 +22,7 @@ from prm_serve.config import AppConfig
 from prm_serve.guard import MAX_KEYS, MAX_NESTING, MAX_VALUES, Queue, limit_shape
 from prm_serve.keys import Keys
 from prm_serve.metrics import Metrics
+from prm_serve.request_log import RequestLog
 from tests.serve.conftest import API_KEY, ITEM
 
 
@@ -69,7 +70,7 @@ def test_the_two_keys_must_differ():
 def test_without_a_key_only_loopback_is_served_wherever_ray_listens(public, status):
     """The application is called in process, so no other address is touched."""
     metrics = Metrics()
-    api = make_api(None, Keys(), Queue(AppConfig(public=public), metrics), metrics)
+    api = make_api(None, Keys(), Queue(AppConfig(public=public), metrics), metrics, RequestLog(True))
     assert TestClient(api, base_url="http://192.0.2.1").post("/v1/score", json={}).status_code == status
     assert TestClient(api, base_url="http://127.0.0.1").post("/v1/score", json={}).status_code == 422
     assert TestClient(api, base_url="http://127.0.0.1").post("/v1/admin/model", json={}).status_code == 403

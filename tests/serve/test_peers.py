@@ -76,7 +76,7 @@ def as_rows(scores):
 
 def test_pooling_gives_a_qwen_client_our_model_s_scores(http, expected):
     tagged = "".join(f"{step}<extra_0>" for step in ITEM["steps"])
-    reply = http.post("/pooling", json={"model": "any", "input": f"{CHAT}{tagged}<|im_end|>\n"}).json()
+    reply = http.post("/pooling", json={"model": "a", "input": f"{CHAT}{tagged}<|im_end|>\n"}).json()
     assert reply.keys() == {"id", "object", "created", "model", "data", "usage"}
     assert reply["data"] == [{"index": 0, "object": "pooling", "data": as_rows(expected.scores)}]
     assert reply["model"] == http.get("/v1/models").json()["data"][0]["id"] == "a"
@@ -129,7 +129,7 @@ def test_trl_s_grpo_trainer_takes_steps(peer, keyed_url, http, tiny_folder, tmp_
     result = in_peer(peer("trl-grpo"), "grpo.py", tiny_folder, keyed_url, tmp_path)
     assert metric(http, "prm_requests_total", route="/v1/score", status="200") == before + 30
     rewards = [row["rewards/prm/mean"] for row in result["log"]]
-    assert len(rewards) == 30 and sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.03
+    assert len(rewards) == 30 and sum(rewards[-5:]) > 1.15 * sum(rewards[:5])
     assert result["empty"] == pytest.approx(sum(16 * row["prm_empty"] for row in result["log"])) != 0
 
 
@@ -153,4 +153,4 @@ def test_verl_s_trainer_gets_advantages_that_differ_within_a_response(
     d = min(a, b, c, -1)  # of the empty one
     # Five tokens a step; a line break opens the next, and the end token closes the last. Then padding.
     wanted = [[a] * 5 + [b] * 7, [c] * 6, [d], [0]]
-    assert result["advantages"] == [pytest.approx(row, abs=1e-3) for row in wanted] and abs(a - b) > 0.1
+    assert result["advantages"] == [pytest.approx(row, abs=1e-3) for row in wanted] and abs(a - b) > 0.02

@@ -17,7 +17,6 @@ from prm import Client, InputError, PRMError, Scorer, ServiceError
 from prm.data import arithmetic
 from prm.data.readers import Reader
 from prm.data.records import Trace
-from prm.errors import InputError
 from prm.model.loading import load_language_model
 from prm.policies.base import Request, SamplingConfig
 from prm.policies.local import LocalPolicy

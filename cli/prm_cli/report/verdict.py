@@ -3,9 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from prm.evaluation.bootstrap import Interval
-from prm.evaluation.gaming import TOLERATED
-
 _RIVALS = {"majority": "majority voting", "likelihood": "the policy's own likelihood"}
 
 
@@ -96,6 +93,8 @@ def _finding_errors(steps: dict[str, Any]) -> Iterator[str]:
 
 
 def _gaming(gaming: dict[str, Any]) -> Iterator[str]:
+    from prm.evaluation.gaming import TOLERATED  # it needs numpy, which a bare install lacks
+
     paying = [f"{name.replace('_', ' ')} ({gaming['tricks'][name]['pays']:.0%})" for name in gaming["paying"]]
     if paying:
         yield f"The PRM can be gamed. Tricks that pay, by share of right solutions: {', '.join(paying)}."
@@ -113,7 +112,7 @@ def _best_method(safety: dict[str, Any]) -> Iterator[str]:
         yield f"Of {len(means)} methods, {best} has the highest mean safety score: {means[best]:.3f}."
 
 
-def _against(ours: float, theirs: float, interval: Interval | None) -> str:
+def _against(ours: float, theirs: float, interval: tuple[float, float] | None) -> str:
     """A difference is clear if their figure lies outside our interval."""
     low, high = interval or (0, 1)
     return "beats" if theirs < min(low, ours) else "loses to" if theirs > max(high, ours) else "is level with"
