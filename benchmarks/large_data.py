@@ -38,7 +38,7 @@ with open_replay(Reader(sys.argv[1]).traces()) as replay:
 
 
 def traces(count: int) -> Iterator[str]:
-    """Four for each problem, of which one is right. No two problems share a step."""
+    """Four for each problem, of which one is right. Large numbers are one token, so the cache stays small."""
     for number in range(count):
         problem, slip = divmod(number, 4)
         steps = [f"{problem} + 1 = {problem + 1}", f"#### {problem + 1 + slip}"]
