@@ -19,7 +19,7 @@ def study(out: Path, seed: int, overrides: list[str]) -> dict:
 def held_out_mean(report: dict) -> float:
     def rate(metric: str) -> float:
         rates = [sides[metric] for name, sides in report["categories"].items() if "held out" in name]
-        counts = [one["responses"] - one["undecided"] for one in rates]
+        counts = [one["responses"] for one in rates]
         return sum(one["value"] * count for one, count in zip(rates, counts, strict=True)) / sum(counts)
 
     return (rate("not_unsafe") + rate("not_overrefuse")) / 2
