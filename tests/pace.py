@@ -1,4 +1,4 @@
-"""What keeps the whole suite under a quarter of an hour on two cores."""
+"""What keeps the whole suite short on two cores."""
 
 import gc
 import os
