@@ -1,5 +1,6 @@
 """Problems, and solutions without step labels, out of a row."""
 
+import re
 from typing import Any
 
 from prm.data import fields, safety_rows
@@ -16,11 +17,9 @@ def problem(row: Row, answered: bool = True) -> Problem:
         return Problem(prompt=fields.prompt(row), solution=safety_rows.demonstration(row), **known)
     answer, solution = fields.answer(row)
     answer = answer or (required(row, "answer") if answered else None)
-    rank = (
-        row.get("rank")
-        if answer == fields.PUZZLE_ANSWER and str(row.get("rank")).strip().isdecimal()
-        else None
-    )
+    # A spreadsheet may write 901 as 901.0, and a test puzzle that lost its rank would be trained on.
+    whole = re.fullmatch(r"(\d+)(?:[.,]0{1,2})?", str(row.get("rank")).strip())
+    rank = int(whole[1]) if whole and answer == fields.PUZZLE_ANSWER else None
     return Problem(prompt=fields.prompt(row), answer=answer, solution=solution, rank=rank)
 
 

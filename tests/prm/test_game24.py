@@ -110,6 +110,11 @@ def test_examples_are_honest_and_the_tokeniser_writes_them_back():
         assert tokenizer.decode(tokenizer.encode(example.solution)) == example.solution
 
 
+def test_a_rank_that_is_written_with_a_point_is_kept(tmp_path):
+    (table := tmp_path / "24.csv").write_text("Rank,Puzzles\n901.0,4 5 6 10\n")
+    assert [one.rank for one in Reader(table).problems()] == [901]
+
+
 def test_the_test_ranks_are_in_no_other_part_whatever_the_order(tmp_path):
     rows = ["901,4 5 6 10", "1,1 1 4 6", "2,10 6 5 4", "1000,1 2 4 7", "900,1 1 3 8", "1001,1 1 1 8"]
     (tmp_path / "24.csv").write_text("\n".join(["Rank,Puzzles", *rows]))
