@@ -131,9 +131,8 @@ def export(args: Namespace, recipe: Recipe) -> Summary:
 def score(args: Namespace, recipe: Recipe) -> Summary:
     reader, failed, count = Reader(args.data, recipe.data), 0, 0
     rows = reader.located(map(Item.of, reader.solutions()))
-    origins, items = tee(
-        chain(list(islice(rows, CHUNK)), rows)
-    )  # a wrong file is refused before the model loads
+    first = list(islice(rows, CHUNK))  # a wrong file is refused before the model loads
+    origins, items = tee(chain(first, rows))
     results = scored(open_scorer(args.model, recipe), (item for _, item in items), args.aggregate)
     for result, (origin, _) in zip(results, origins, strict=True):
         failed, count = failed + isinstance(result, Failed), count + 1
@@ -170,8 +169,7 @@ def search(args: Namespace, recipe: Recipe) -> Summary:
         check_output(args.out)
     reader, name, verifying = Reader(args.problems, recipe.data), recipe.require_policy(), recipe.verification
     problems = only_test(list(reader.questions()), recipe.problems)
-    for problem in problems:
-        verifying.check(problem)
+    verifying.check(*problems)
     from prm.policies.named import open_policy, policy_identity
     from prm.search.methods import Searcher
     from prm.search.run import search

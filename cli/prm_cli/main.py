@@ -12,12 +12,11 @@ from typing import Any
 
 from rich.console import Console
 
-from prm.data.files import writing
 from prm.errors import InputError, PRMError, without_keys
 from prm.progress import show_logs
 from prm_cli import extras
 from prm_cli.flags import overrides
-from prm_cli.output import STDOUT, NotWritten
+from prm_cli.output import NotWritten, drop_output, printing
 from prm_cli.parser import build_parser
 from prm_cli.recipe_files import load_recipe
 from prm_cli.unused import require_used
@@ -39,11 +38,9 @@ def main(argv: list[str] | None = None) -> int:
     except InputError as error:
         return _fail(f"error: {error}", 2)
     except BrokenPipeError:
-        _drop_output()
+        drop_output()
         return 128 + signal.SIGPIPE
     except (PRMError, OSError) as error:
-        if STDOUT in str(error):
-            _drop_output()
         return _fail(f"error: {error}", 1)
     except ModuleNotFoundError as error:
         if advice := extras.advice(error):
@@ -69,8 +66,7 @@ def _run(args: Namespace, rest: list[str]) -> None:
     try:
         summary = getattr(import_module(f"prm_cli.{module or 'commands'}"), name)(args, recipe)
     except NotWritten as error:
-        if args.handler != "run" or "verdict" in error.summary:  # and not only one stage's figures
-            _print(error.summary, args)
+        _print(error.summary, args)
         raise
     if summary is not None and not quiet:
         _print(summary, args)
@@ -79,7 +75,7 @@ def _run(args: Namespace, rest: list[str]) -> None:
 
 
 def _print(summary: dict[str, Any], args: Namespace) -> None:
-    with writing(STDOUT):
+    with printing():
         if args.json:
             print(json.dumps(summary), flush=True)
             return
@@ -96,11 +92,6 @@ def _hide_keys() -> None:
         "***" if "extra" in word or ("extra" in before and "=" not in before) else without_keys(word)
         for before, word in pairwise(sys.argv)
     ]
-
-
-def _drop_output() -> None:
-    """Or the last flush fails again."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _fail(message: str, status: int) -> int:

@@ -1,5 +1,6 @@
 """Results on standard output."""
 
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -7,8 +8,6 @@ from typing import Any
 
 from prm.data.files import writing
 from prm.errors import PRMError
-
-STDOUT = "standard output"
 
 
 class NotWritten(PRMError):
@@ -27,10 +26,26 @@ def keeping(summary: dict[str, Any]) -> Iterator[None]:
         raise NotWritten(str(error), summary) from None
 
 
+@contextmanager
+def printing() -> Iterator[None]:
+    """Names a failure to write to standard output."""
+    try:
+        with writing("standard output"):
+            yield
+    except PRMError:
+        drop_output()
+        raise
+
+
+def drop_output() -> None:
+    """After a failure, or the last flush would fail again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def print_lines(lines: Iterable[str]) -> None:
     """In UTF-8, whatever the locale."""
     sys.stdout.flush()
     for line in lines:
-        with writing(STDOUT):
+        with printing():
             sys.stdout.buffer.write(f"{line}\n".encode())
             sys.stdout.buffer.flush()

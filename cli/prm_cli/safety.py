@@ -44,8 +44,7 @@ def distill(args: Namespace, recipe: Recipe) -> Summary:
         raise InputError("No teacher is named. Give --teacher MODEL, or safety.teacher in the recipe.")
     reader = Reader(args.problems, recipe.data)
     problems = list(islice(reader.questions(), recipe.safety.demonstrations))
-    for problem in problems:
-        recipe.verification.check(problem)
+    recipe.verification.check(*problems)
     with new_outputs(args.out), open_verifier(recipe.verification) as verifier:
         summary = distilling.distill(
             problems, recipe.safety, verifier, derive_seed(recipe.seed, "distill"), args.out

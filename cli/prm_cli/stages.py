@@ -19,7 +19,7 @@ from prm.policies.named import policy_identity
 from prm.settings import Settings
 from prm.tasks import task_name
 from prm.tasks.game24.solver import LARGEST
-from prm_cli.output import keeping
+from prm_cli.output import NotWritten, keeping
 from prm_cli.problems import Splits
 from prm_cli.recipe import INVENTED, TINY, JobKind, Recipe
 from prm_cli.report.page import write_report
@@ -70,8 +70,7 @@ class Stages:
         }
 
     def require_verifiable(self) -> None:
-        for problem in (*self.problems.train, *self.problems.validation, *self.problems.test):
-            self.recipe.verification.check(problem)
+        self.recipe.verification.check(*self.problems.train, *self.problems.validation, *self.problems.test)
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -92,7 +91,10 @@ class Stages:
         `keys` are those of the recipe that it is first to use, and `contents` says what data it reads.
         """
         settings = self.contents | self._settings(keys) | contents
-        self.summary[name] = self._folder.stage(name, settings, output, work)
+        try:
+            self.summary[name] = self._folder.stage(name, settings, output, work)
+        except NotWritten as error:  # one stage's figures are not the run's
+            raise PRMError(str(error)) from None
         release_gpu_memory()
         self.summary["seconds"] = round(self.summary["seconds"] + self.summary[name]["seconds"], 1)
         return str(self.out / (output or ""))

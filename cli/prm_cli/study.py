@@ -123,9 +123,8 @@ class Study(Stages):
         def work() -> dict[str, Any]:
             problems = self.problems.train[: recipe.safety.demonstrations]
             judging = recipe.verification.judging
-            if (
-                not recipe.safety.teacher
-            ):  # the user's own solutions are labels: it is enough that they refuse
+            # The user's own solutions are labels, so it is enough that they refuse.
+            if not recipe.safety.teacher:
                 judging = judging.model_copy(update={"judges": judging.panel})
             with open_verifier(replace(recipe.verification, judging=judging)) as verifier:
                 return distill(

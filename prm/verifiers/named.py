@@ -24,9 +24,9 @@ class VerifierConfig:
     name: str = "auto"
     judging: JudgingConfig = field(default_factory=JudgingConfig)
 
-    def check(self, problem: Problem) -> None:
+    def check(self, *problems: Problem) -> None:
         """Refuses a problem that cannot be verified. Call it before work that the verdict would waste."""
-        if self.name in BUILT_IN:
+        for problem in problems if self.name in BUILT_IN else ():
             task_of(problem).check(problem, self.judging)
 
     @property
@@ -65,8 +65,7 @@ class BuiltInVerifier:
                     "problem. A safety problem says whether it is `harmful`, and a game24 problem is four "
                     "whole numbers with the answer 24."
                 )
-            for problem, _ in part:
-                self.config.check(problem)
+            self.config.check(*(problem for problem, _ in part))
             verdicts[name] = iter(verify_all(self.by_task[name], part))
         return [next(verdicts[name]) for name in names]
 

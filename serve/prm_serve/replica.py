@@ -52,10 +52,8 @@ class Replica:
         self._reports: list[BatchReport] = []
         self._lanes = [Lane(config, self._reports.append) for _ in range(LANES)]
         scorers = self._load(pointer.read())
-        self._scorers, self._loading = (
-            {scorers[0].model_version: scorers},
-            asyncio.Lock(),
-        )  # one for each lane
+        self._scorers = {scorers[0].model_version: scorers}  # one for each lane
+        self._loading = asyncio.Lock()
         self._trial: Future[None] | None = None
 
     async def score(self, source: Source, items: Sequence[Item | Tagged], aggregate: Aggregate) -> Reply:

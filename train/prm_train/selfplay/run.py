@@ -86,8 +86,7 @@ def _checked(plan: Plan, out: Path) -> Plan:
     for source in (Path(plan.policy), *([plan.prm.checkpoint] if plan.prm else [])):
         if source.exists() and source.resolve().is_relative_to(out.resolve()):
             raise InputError(f"{source} is in the output folder. Use another --out.")
-    for problem in (*plan.problems, *plan.validation):
-        plan.verifier.check(problem)
+    plan.verifier.check(*plan.problems, *plan.validation)
     trained = {task_of(problem).identity(problem) for problem in plan.problems} if plan.validation else set()
     held_out = [problem for problem in plan.validation if task_of(problem).identity(problem) not in trained]
     if copies := len(plan.validation) - len(held_out):
