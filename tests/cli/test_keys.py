@@ -9,6 +9,7 @@ from prm.errors import without_keys
 from prm.policies.api import key_variable
 from prm.policies.base import ServerConfig
 from prm_cli.main import _hide_keys
+from prm_cli.recipe_files import load_recipe
 
 KEY = "sk-0b5f-secret"
 
@@ -67,6 +68,13 @@ def test_keys_among_a_server_s_extra_fields_are_not_recorded():
         extra={"hf_token": KEY, "headers": {"Authorization": KEY, "a": 1}, "eos_token": "x"}
     )
     assert config.fingerprint()["extra"] == {"headers": {"a": 1}, "eos_token": "x"}
+
+
+def test_wandb_gets_the_seed_model_and_data_as_they_were_typed(tmp_path):
+    job = load_recipe(None, [("seed", 7)]).job(
+        "Train PRM", tmp_path, model=f"http://{KEY}@a.b", data="x.jsonl"
+    )
+    assert job.given == {"seed": 7, "model": "http://a.b", "data": "x.jsonl", "out": str(tmp_path)}
 
 
 def test_the_command_line_that_wandb_would_upload_has_no_key(monkeypatch):

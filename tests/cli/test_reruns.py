@@ -5,7 +5,9 @@ import sys
 
 import pytest
 
+from prm.model.folders import model_identity
 from prm.model.tiny import tiny_policy
+from prm.safety.config import JudgingConfig
 from prm_train.engine import Engine
 from tests.cli.test_outputs import failing_call
 
@@ -71,3 +73,16 @@ def test_an_edited_verifier_does_not_add_to_its_old_labels(
     finally:
         del sys.modules["mine"], sys.modules["mine_helper"]
     assert status == 2 and "verifier.code was" in err
+
+
+def test_a_hub_model_is_known_by_its_commit(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda _, revision, **__: revision or "latest")
+    assert [model_identity(f"someone/prm{pin}") for pin in ("", "@0a1b")] == [
+        "someone/prm@latest",
+        "someone/prm@0a1b",
+    ]
+
+
+def test_only_a_local_judge_s_verdicts_are_kept_between_commands():
+    config = JudgingConfig(judges=["./judge", "http://127.0.0.1:9#judge"])
+    assert [config.cache_of(judge) is not None for judge in config.judges] == [True, False]
