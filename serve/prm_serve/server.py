@@ -7,8 +7,9 @@ import re
 import socket
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
@@ -26,6 +27,7 @@ class Service:
     url: str
     _gateway: Any
     _log: TextIO | None
+    _copier: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
 
     def watch(self) -> NoReturn:
         """Passes the log on until a signal ends that, or Ray dies."""
@@ -35,6 +37,10 @@ class Service:
             self.copy_log()
 
     def copy_log(self) -> None:
+        """In another thread, where no signal can come between taking lines and writing them."""
+        self._copier.submit(self._copy_log).result()
+
+    def _copy_log(self) -> None:
         if self._log and (lines := self.ask("log_lines", 15)):
             with suppress(OSError):  # a full disk must not end the service
                 print(*lines, sep="\n", file=self._log, flush=True)
