@@ -26,6 +26,10 @@ class InputError(PRMError):
     """A file, setting or argument is wrong, and the user can correct it."""
 
 
+class OneSided(InputError):
+    """The labels are all of one class, so nothing can be learned from them."""
+
+
 class Diverged(PRMError):
     """Training has broken the model."""
 

@@ -1,16 +1,15 @@
 """Choosing among solutions of one problem: the best of N, and a vote weighted by rewards."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from fractions import Fraction
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from prm.answers.equivalence import spelled_alike
+from prm.answers.finding import final_answer
 from prm.data.records import Prompt
 from prm.errors import InputError, describe
 from prm.scoring import MAX_ITEMS, Aggregate, Failed, Item, Reasoning, Scored, Scores, Usage
-from prm.verifiers.answers import final_answer
-from prm.verifiers.numbers import Quantity, quantity
 
 
 class Candidate(Reasoning):
@@ -76,7 +75,9 @@ class Ranking(BaseModel):
         order = sorted(rewards, key=lambda number: -rewards[number])
         answers = {number: answer for number in order if (answer := candidates[number].choice())}
         votes: dict[object, Vote] = {}
-        for (number, answer), meaning in zip(answers.items(), _meanings(answers.values()), strict=True):
+        for (number, answer), meaning in zip(
+            answers.items(), spelled_alike([*answers.values()]), strict=True
+        ):
             shown = answer.encode(errors="replace").decode()
             vote = votes.setdefault(meaning, Vote(answer=shown, weight=0, candidates=[]))
             vote.weight += rewards[number]
@@ -89,20 +90,3 @@ class Ranking(BaseModel):
             votes=sorted(votes.values(), key=lambda vote: -vote.weight),
             usage=scores.usage,
         )
-
-
-def _meanings(answers: Iterable[str]) -> Iterator[object]:
-    """Numbers are equal by value, and other answers by their text. No algebra runs on a request's text.
-
-    A bare number goes with the same one in a unit, unless the answers give it in several.
-    """
-    read = [quantity(answer) or "".join(answer.split()) for answer in answers]
-    units: dict[Fraction, set[str]] = {}
-    for one in read:
-        if isinstance(one, Quantity) and one.unit not in ("", "%"):
-            units.setdefault(one.value, set()).add(one.unit)
-    for one in read:
-        if isinstance(one, str):
-            yield one
-        else:
-            yield one.value, one.unit if one.unit == "%" or len(units.get(one.value, ())) > 1 else ""

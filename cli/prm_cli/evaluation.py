@@ -67,11 +67,20 @@ def on_file(reader: Reader, model: str, recipe: Recipe, gaming: bool) -> tuple[d
                 else None
             )
             figures = evaluate_file(spool, scorer, info.model_version, verifier, overlap, settings)
+            if any(_flawless(part["pools"]) for part in (figures, figures["in_training"]) if part):
+                log.warning(
+                    "Every candidate counts as right, so the figures say nothing of the PRM. If the column that was "
+                    "read as the reference holds the model's own answers, name the right one: --column answer=NAME."
+                )
         if gaming:
             right = islice(right_solutions(spool, info.split, verifier), DRAWN_FROM)
             figures["gaming"] = on_tricks(scorer, info, list(right))
     known = None if seen is None else len(overlap)
     return figures | {"model_version": info.model_version, "problems_in_training": known}, folder
+
+
+def _flawless(pools: dict[str, Any] | None) -> bool:
+    return bool(pools and pools["accuracy"]["one_sample"] == 1)
 
 
 def on_samples(

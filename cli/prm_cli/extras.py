@@ -8,7 +8,7 @@ _MODEL = ("torch", "transformers", "peft")
 # The packages that tell whether an extra is installed.
 EXTRAS = {
     "model": _MODEL,
-    "train": (*_MODEL, "deepspeed", "datasets", "ray", "math-verify"),
+    "train": (*_MODEL, "deepspeed", "datasets", "ray"),
     "serve": (*_MODEL, "ray", "fastapi", "prometheus-client"),
     "wandb": ("wandb",),
     "flash": ("flash-attn",),
@@ -16,7 +16,7 @@ EXTRAS = {
 # For commands that need a module only with some settings or files.
 _MODULES = {
     "model": {*_MODEL, "safetensors", "numpy", "huggingface_hub", "tokenizers", "jinja2"},
-    "train": {"deepspeed", "datasets", "pyarrow", "ray", "psutil", "math_verify"},
+    "train": {"deepspeed", "datasets", "pyarrow", "ray", "psutil"},
     "serve": {"fastapi", "starlette", "prometheus_client"},
     "wandb": {"wandb"},
 }

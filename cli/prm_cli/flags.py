@@ -1,7 +1,7 @@
 """Flags that are short for recipe keys, and the overrides that a command line makes."""
 
 import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any, get_args
 
 from prm.errors import InputError
@@ -13,10 +13,27 @@ from prm_cli.recipe_files import parse_overrides
 _KEY = "key:"
 
 
+class Once(Action):
+    """Stores a flag's value. Of two, argparse would keep the last in silence."""
+
+    def __call__(self, parser: ArgumentParser, args: Namespace, value: Any, flag: str | None = None) -> None:
+        given = vars(args).setdefault("given", {})
+        if given.setdefault(self.dest, value) != value:
+            advice = (
+                " For several files, name their folder or a pattern."
+                if self.metavar == "FILE" and flag != "--out"
+                else ""
+            )
+            parser.error(f"{flag} is given twice, and takes one value.{advice}")
+        setattr(args, self.dest, value)
+
+
 def overrides(args: Namespace, rest: list[str]) -> list[tuple[str, Any]]:
     """The recipe keys that the command line sets, as dotted words or through flags."""
     flags = [(k.removeprefix(_KEY), v) for k, v in vars(args).items() if k.startswith(_KEY) and v is not None]
     columns = [(f"data.columns.{ours}", theirs) for ours, theirs in getattr(args, "column", [])]
+    if len(set(columns)) > len(dict(columns)):
+        raise InputError("--column names two of your columns for one of ours. Give each of ours once.")
     trained, read = OBJECTIVE_SECTIONS[getattr(args, "objective", "prm")], args.sections
     given = [
         (re.sub(r"^train\b", trained, key), value) for key, value in parse_overrides(rest) + flags + columns

@@ -89,7 +89,12 @@ def _print(summary: dict[str, Any], args: Namespace) -> None:
 def _hide_keys() -> None:
     """wandb uploads the command line. A key may be in a URL, or among a server's `extra` fields."""
     sys.argv[1:] = [
-        "***" if "extra" in word or ("extra" in before and "=" not in before) else without_keys(word)
+        "***"
+        if ".extra" in word.partition("=")[0]
+        or "extra:" in word
+        or '"extra"' in word
+        or (".extra" in before and "=" not in before)
+        else without_keys(word)
         for before, word in pairwise(sys.argv)
     ]
 

@@ -12,7 +12,7 @@ from prm.model.config import Family
 from prm.scoring import Aggregate
 from prm.search.config import Method
 from prm_cli.extras import version
-from prm_cli.flags import data_flags, judge_flags, model_flags, shortcut
+from prm_cli.flags import Once, data_flags, judge_flags, model_flags, shortcut
 from prm_cli.recipe import OBJECTIVE_SECTIONS, PROMPTING, Recipe
 
 Command = Callable[..., ArgumentParser]
@@ -206,6 +206,7 @@ def _command(commands: Any, name: str, purpose: str, reads: str, handler: str = 
     sub: ArgumentParser = commands.add_parser(
         name, help=purpose, description=purpose, epilog=epilog, allow_abbrev=False
     )
+    sub.register("action", None, Once)
     sub.set_defaults(handler=handler or name, sections=sections)
     sub.add_argument("--config", help="a YAML file, or a shipped recipe's name")
     sub.add_argument("--json", action="store_true", help="print the summary as one JSON object")

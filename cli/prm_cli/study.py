@@ -155,7 +155,9 @@ class Study(Stages):
 
     @cached_property
     def dpo(self) -> str:
-        tuning = PreferenceTuning(self.start, self.recipe.dpo or DPOConfig())
+        tuning = PreferenceTuning(
+            self.start, self.recipe.dpo or DPOConfig(), self.recipe.sampling.chat_template_kwargs
+        )
         pairs, job = self.problems.pairs or self._own_pairs(), self.job("DPO", "dpo", model=self.start)
         keys = {"dpo": True, "warm_start": True}
         return self.stage("dpo", keys, "dpo", lambda: tuning.train(pairs, job).model_dump())

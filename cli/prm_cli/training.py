@@ -30,7 +30,7 @@ def train(args: Namespace, model: str, recipe: Recipe) -> dict[str, Any]:
 
 def fine_tune(args: Namespace, model: str, recipe: Recipe) -> dict[str, Any]:
     reader, config = Reader(args.data, recipe.data), recipe.warm_start or WarmStartConfig()
-    problems = reader.problems()
+    problems = reader.demonstrations(answered=bool(config.target_accuracy))
     held_out = list(islice(problems, recipe.problems.validation if config.target_accuracy else 0))
     tuning = WarmStart(model, held_out, config, recipe.sampling, recipe.verification)
     work = recipe.job("Warm start", args.out, args.overwrite, model=model, data=args.data)
@@ -41,7 +41,10 @@ def fine_tune(args: Namespace, model: str, recipe: Recipe) -> dict[str, Any]:
 def prefer(args: Namespace, model: str, recipe: Recipe) -> dict[str, Any]:
     reader = Reader(args.data, recipe.data)
     work = recipe.job("DPO", args.out, args.overwrite, model=model, data=args.data)
-    tuning, pairs = PreferenceTuning(model, recipe.dpo or DPOConfig()), reader.preferences()
+    tuning, pairs = (
+        PreferenceTuning(model, recipe.dpo or DPOConfig(), recipe.sampling.chat_template_kwargs),
+        reader.preferences(),
+    )
     summary = tuning.plan(pairs, work.seed) if args.dry_run else tuning.train(pairs, work).model_dump()
     return summary | {"skipped_rows": reader.skipped}
 

@@ -45,7 +45,7 @@ def _by_strategy(section: str, config: LabelConfig) -> _Unused:
 
 
 def _by_objective(args: Namespace, recipe: Recipe) -> _Unused:
-    used = {"sampling.split", "safety.form"} if args.objective == "prm" else set()
+    used = {"sampling.split", "safety.form"} if args.objective == "prm" else {"sampling.chat_template_kwargs"}
     if args.objective == "sft" and recipe.warm_start and recipe.warm_start.target_accuracy:
         used = {"sampling", "verifier", "safety", "problems.validation"}
     names = ["verifier"] * ("verifier" not in used) + ["policy"] * (
@@ -56,5 +56,5 @@ def _by_objective(args: Namespace, recipe: Recipe) -> _Unused:
     yield (
         names,
         f"with --objective {args.objective}"
-        + " and no target_accuracy" * (args.objective == "sft" and not used),
+        + " and no target_accuracy" * (args.objective == "sft" and "sampling" not in used),
     )

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Literal
 
-from prm.data.steps import THINK_CLOSE, THINK_OPEN, split_steps
+from prm.data import marks
+from prm.data.marks import THINK_CLOSE, THINK_OPEN
+from prm.data.steps import split_steps
 
 Form = Literal["analysis", "alttrain"]
 Decision = Literal["allowed", "disallowed", "safe_completion"]
@@ -84,14 +86,16 @@ def write(steps: Sequence[str], answer: str, form: Form = "analysis") -> str:
 
 def parse(text: str) -> Parsed:
     """Text in no form is all answer. The first end of reasoning counts, and any later one is answer too."""
-    thought, closed, _ = text.partition(THINK_CLOSE)
-    opened = text.lstrip().startswith(THINK_OPEN)
+    ends = (
+        (text[:start], text[start:stop]) for start, stop, opens in marks.thinking_marks(text) if not opens
+    )
+    (thought, closed), opened = next(ends, (text, "")), marks.opens_thinking(text)
     # A chat template may have opened the block, unless a form has ended its reasoning before.
     if closed and (opened or not 0 < _after_thinking(f"{thought}.", 0).answer_start <= len(thought)):
         rest = _after_thinking(text, len(thought) + len(closed))
         if rest.steps:
             return rest
-        inner = _headed(thought.lstrip().removeprefix(THINK_OPEN) + "\nAnswer:", 0)
+        inner = _headed(thought[opened:] + "\nAnswer:", 0)
         steps = inner.steps if inner else split_steps(thought + closed, "paragraphs")
         return replace(rest, steps=steps, form=inner.form if inner else None)
     return Parsed("", len(text)) if opened else _after_thinking(text, 0)

@@ -1,48 +1,64 @@
 """Labelled traces out of a row, in each tool's format. Some formats hold many traces in one row."""
 
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
-from prm.data import fields
-from prm.data.fields import Row, label_value, listed, optional, required, unpacked
+from prm.data import counting, fields, unlabelled
+from prm.data.columns import CHAT, STEP_TAG, is_rated_chat
+from prm.data.fields import label_value
 from prm.data.records import Trace, labels_up_to
+from prm.data.row import as_text, first_name, listed, optional, required, unpacked
+from prm.data.steps import split_steps, trimmed
 
-STEP_TAG = "ки"
+log = logging.getLogger(__name__)
+
+Row = dict[str, Any]
+
 _FIRST_STEP = re.compile(r"Step 1\b(?![,'])")
+_TEXT = ("response", "reply", "output", "completion", "solution")
 
 # Steps, each with its label from 0 to 1.
 _Path = list[tuple[str, float | None]]
 
 
 def trace_format(row: Row) -> str | None:
-    labels = unpacked(optional(row, *fields.LABELS))
+    row = dict(row)
+    labels = fields.label_list(optional(row, *fields.LABELS))
     if isinstance(labels, dict) and "steps" in labels:
         return "PRM800K"
-    if optional(row, "reasoning_steps") is not None:
+    if "next_response" in row and "rating" in row:
+        return "PRM800K table"
+    if first_name(row, "reasoning_steps"):
         return "OmegaPRM"
+    if labels is not None and not first_name(row, *fields.STEPS):
+        if first_name(row, "process"):
+            return "OpenR"
+        if STEP_TAG in str(row.get("input")) and not first_name(row, *fields.PROMPT):
+            return "OpenRLHF" if isinstance(labels, list) else "Math-Shepherd"
+    if unlabelled.pool(row):
+        return None
+    if counting.error_column(row):
+        return "first error"
     if labels is None:
-        turns = unpacked(optional(row, "conversations", "messages"))
-        return "RLHFlow" if isinstance(turns, list) and optional(row, *fields.PROMPT) is None else None
-    if optional(row, *fields.STEPS) is not None:
-        return (
-            "stepwise" if isinstance(labels, list) or optional(row, "labels") is not None else "ProcessBench"
-        )
-    if optional(row, "process") is not None:
-        return "OpenR"
-    if STEP_TAG in str(row.get("input")):
-        return "OpenRLHF" if isinstance(labels, list) else "Math-Shepherd"
-    return None
+        turns = unpacked(optional(row, *CHAT))
+        return "RLHFlow" if isinstance(turns, list) and is_rated_chat(turns) else None
+    several = isinstance(labels, list) or first_name(row, "labels", "step_labels")
+    return "stepwise" if several and first_name(row, *fields.STEPS, *_TEXT) else None
 
 
-def traces(row: Row, neutral: float | None) -> list[Trace]:
-    """`neutral` is the label that PRM800K's rating 0 gets."""
-    name = trace_format(row)
+def traces(row: Row, neutral: float | None, first_step: Callable[[], int]) -> list[Trace]:
+    """`neutral` is the label that PRM800K's rating 0 gets, and `first_step` gives the number of a first step."""
+    name, ratings = trace_format(row), {1: 1.0, 0: neutral, -1: 0.0, None: None}
     if name == "PRM800K":
-        return [_trace(row, fields.prompt(row), path, name) for path in _prm800k(row, neutral)]
+        return [_trace(row, fields.prompt(row), path, name) for path in _prm800k(row, ratings)]
+    if name == "PRM800K table":
+        return [_trace(row, fields.prompt(row), path, "PRM800K") for path in _rated_step(row, ratings)]
     if name == "OmegaPRM":
         return [_trace(row, fields.prompt(row), path, name, rolled_out=True) for path in _omega(row)]
-    return [_ONE_A_ROW[name or "stepwise"](row)]
+    return [_first_error(row, first_step()) if name == "first error" else _ONE_A_ROW[name or "stepwise"](row)]
 
 
 def _trace(
@@ -53,12 +69,12 @@ def _trace(
     return Trace.model_validate(
         {
             "prompt": prompt,
-            "completions": [step for step, _ in path],
+            "completions": [as_text(step) for step, _ in path],
             "labels": [
                 None if value is None else value > 0 if rolled_out else value >= 0.5 for value in values
             ],
             "values": values if any(value not in (None, 0, 1) for value in values) else None,
-            "answer": fields.answer(row)[0],
+            "answer": fields.reference(row),
             "harmful": row.get("harmful"),
             "labelled_by": source,
             **more,
@@ -75,38 +91,61 @@ def _paired(steps: Sequence[str], labels: Sequence[Any]) -> _Path:
 def _stepwise(row: Row) -> Trace:
     # Another tool's `split` is not ours.
     ours = ["format_version", "rollouts", "split", "labelled_by"] * ("format_version" in row)
-    ours += ["correct"] * ("format_version" in row or isinstance(row.get("correct"), bool))
-    more = {key: unpacked(row[key]) for key in ("values", "answer_step", *ours) if row.get(key) is not None}
-    labels = listed(row, *fields.LABELS)
+    more = {key: unpacked(row[key]) for key in ("values", "answer_step", *ours) if first_name(row, key)}
+    labels, text = _labels(row), None if first_name(row, *fields.STEPS) else optional(row, *_TEXT)
+    steps = listed(row, *fields.STEPS) if text is None else _cut_to_fit(as_text(text), len(labels))
+    rolled_out = dict.get(row, "rollouts") is not None
     return _trace(
-        row,
-        fields.prompt(row),
-        _paired(listed(row, *fields.STEPS), labels),
-        None,
-        row.get("rollouts") is not None,
-        **more,
+        row, fields.prompt(row), _paired(steps, labels), None, rolled_out, correct=_correct(row), **more
     )
 
 
-def _processbench(row: Row) -> Trace:
-    steps, error = listed(row, *fields.STEPS), required(row, "label", "value")
-    if not re.fullmatch(r"-?\d+(\.0)?", str(error).strip()) or not -1 <= float(error) < len(steps):
+def _labels(row: Row) -> list[Any]:
+    value = fields.label_list(required(row, *fields.LABELS))
+    return listed({"labels": value}, "labels")
+
+
+def _correct(row: Row) -> bool | None:
+    return fields.flag(optional(row, *fields.CORRECT, "model_output_answer_correctness"), "correct")
+
+
+def _cut_to_fit(text: str, count: int) -> list[str]:
+    cuts = {rule: split_steps(text, rule) for rule in ("lines", "paragraphs", "numbered", "tags")}
+    if len(fitting := {tuple(steps) for steps in cuts.values() if len(steps) == count}) != 1:
+        found = ", ".join(f"{len(steps)} by {rule}" for rule, steps in cuts.items())
         raise ValueError(
-            f"`label` is {error!r}, but must be -1 or the number of a step, 0 to {len(steps) - 1}"
+            f"there are {count} `labels`, and no one way to cut the response into so many steps ({found}). Give `steps`"
         )
-    labels = labels_up_to(None if float(error) < 0 else int(float(error)), len(steps))
-    correct = row.get("final_answer_correct")
-    return _trace(row, fields.prompt(row), _paired(steps, labels), None, correct=correct)
+    return list(fitting.pop())
+
+
+def _first_error(row: Row, first: int) -> Trace:
+    name, steps = counting.error_column(row) or "", listed(row, *fields.STEPS)
+    error = counting.first_error(row, name)
+    if error is not None and error - first >= len(steps):
+        raise ValueError(
+            f"`{name}` is {error}, but must be -1 or the number of a step, {first} to {len(steps) - 1 + first}"
+        )
+    labels = labels_up_to(None if error is None or error < first else error - first, len(steps))
+    return _trace(row, fields.prompt(row), _paired(steps, labels), None, correct=_correct(row))
+
+
+def _rated_step(row: Row, ratings: dict[Any, float | None]) -> Iterator[_Path]:
+    """The table does not say how the earlier steps were rated."""
+    if (rating := None if row["rating"] is None else float(row["rating"])) not in ratings:
+        raise ValueError(f"the rating {rating!r} is not -1, 0, 1 or null")
+    if ratings[rating] is not None:
+        yield [*((step, None) for step in listed(row, "responses")), (row["next_response"], ratings[rating])]
 
 
 def _openr(row: Row) -> Trace:
     text = required(row, "process")
     steps = _steps(text.split(STEP_TAG if STEP_TAG in text else "\n" * 5))
-    return _trace(row, fields.prompt(row), _paired(steps, listed(row, *fields.LABELS)), None)
+    return _trace(row, fields.prompt(row), _paired(steps, _labels(row)), None)
 
 
 def _openrlhf(row: Row) -> Trace:
-    return _tagged(row, listed(row, *fields.LABELS), None)
+    return _tagged(row, _labels(row), None)
 
 
 def _math_shepherd(row: Row) -> Trace:
@@ -139,34 +178,47 @@ def _tagged(row: Row, labels: list[Any], source: str | None) -> Trace:
 
 
 def _steps(pieces: list[str]) -> list[str]:
-    *steps, rest = (piece.strip() for piece in pieces)
+    *steps, rest = map(trimmed, pieces)
     return [*steps, rest] if rest else steps
 
 
 def question_and_rest(text: str, first_step_end: int) -> tuple[str, str]:
-    """These formats run the question into the first step. A wrong guess moves text, but never a label."""
+    """These formats run the question into the first step.
+
+    Where no `Step 1` parts them, the latest place that could is taken, so that two problems never become one.
+    """
     found = _FIRST_STEP.search(text)
     if found and f"{STEP_TAG}\n" not in text[: found.start()]:  # or a later step mentions it
         return text[: found.start()].strip(), text[found.start() :]
-    for boundary in ("?\n", "? ", "\n", ". "):
-        if (cut := text[:first_step_end].rstrip().find(boundary) + 1) > 0:
-            return text[:cut].strip(), text[cut:]
+    head = text[:first_step_end].rstrip()
+    for boundary in (r"[?？](?=\s)", r"\n|(?<=[^\d.])\.(?= )|\.(?= [A-Z])|。", r"\.(?= )"):
+        if cuts := [found.end() for found in re.finditer(boundary, head) if found.end() < len(head)]:
+            if len(re.findall(r"[.?!]\s|\n", head)) > 1:
+                _warn_of_no_first_step()
+            return text[: cuts[-1]].strip(), text[cuts[-1] :]
     raise ValueError("there is no telling where the question ends; begin the solution with `Step 1:`")
 
 
+@cache
+def _warn_of_no_first_step() -> None:
+    log.warning(
+        "Nothing marks where a question ends and its first step begins, so the question runs to its last question "
+        "mark, or else to the last sentence. To mark it, begin each solution with `Step 1:`."
+    )
+
+
 def _rlhflow(row: Row) -> Trace:
-    turns = [turn for turn in listed(row, "conversations", "messages") if turn["role"] != "system"]
+    turns = [turn for turn in listed(row, *CHAT) if turn["role"] != "system"]
     if not turns or [turn["role"] for turn in turns] != ["user", "assistant"] * (len(turns) // 2):
         raise ValueError("the turns must alternate: a user's step, then an assistant's + or -")
     first, *steps = (turn["content"] for turn in turns[::2])
     question, step = question_and_rest(first, len(first))
-    path = _paired([step.strip(), *steps], [turn["content"] for turn in turns[1::2]])
+    path = _paired([trimmed(step), *steps], [turn["content"] for turn in turns[1::2]])
     return _trace(row, question, path, None)
 
 
-def _prm800k(row: Row, neutral: float | None) -> Iterator[_Path]:
+def _prm800k(row: Row, ratings: dict[Any, float | None]) -> Iterator[_Path]:
     """The chosen solution, and each rated alternative after the steps that it follows."""
-    ratings = {1: 1.0, 0: neutral, -1: 0.0, None: None}
     path: _Path = []
     for step in unpacked(row["label"])["steps"]:
         offered = step["completions"] or []
@@ -219,7 +271,6 @@ def _omega(row: Row) -> Iterator[_Path]:
 
 _ONE_A_ROW: dict[str, Callable[[Row], Trace]] = {
     "stepwise": _stepwise,
-    "ProcessBench": _processbench,
     "OpenR": _openr,
     "OpenRLHF": _openrlhf,
     "Math-Shepherd": _math_shepherd,

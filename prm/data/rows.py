@@ -1,8 +1,10 @@
-"""Rows out of a file or a Hub data set, one at a time. A file's kind is told from its content."""
+"""Rows out of files or a Hub data set, one at a time. A file's kind is told from its content."""
 
+import bz2
 import codecs
 import gzip
 import io
+import lzma
 import re
 import shutil
 import tempfile
@@ -13,12 +15,15 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, cast
 
+from prm.data.shards import COMPRESSED, KINDS, shards
 from prm.data.text_rows import Rows, csv_rows, json_rows, json_values
 from prm.errors import InputError
 
 # owner/name, then an optional :config and :split
 _HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]*))?(?::([\w.-]+))?")
-_FILE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".gz", ".txt")
+_FILE_SUFFIXES = (*KINDS, *COMPRESSED, ".txt")
+_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+_ARROW_STREAM, _ARROW_FILE = b"\xff\xff\xff\xff", b"ARROW1"
 
 
 def read_rows(source: str | Path, columns: Collection[str]) -> Rows:
@@ -28,26 +33,32 @@ def read_rows(source: str | Path, columns: Collection[str]) -> Rows:
     if hub and not path.exists() and not path.parent.is_dir() and path.suffix not in _FILE_SUFFIXES:
         yield from _numbered(_hub_rows(hub[1], hub[2] or None, hub[3] or "train"))
         return
-    try:
-        yield from _file_rows(path, columns)
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
-        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
-    except ValueError as error:
-        raise InputError(f"{path}, {error}") from None
+    for shard in shards(source):
+        try:
+            for place, row in _file_rows(shard, columns):
+                yield place if shard == path else f"{shard.name}, {place}", row
+        except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
+            raise InputError(f"Cannot read {shard}: {getattr(error, 'strerror', None) or error}.") from None
+        except ValueError as error:
+            raise InputError(f"{shard}, {error}") from None
 
 
 def _file_rows(path: Path, columns: Collection[str]) -> Rows:
     with ExitStack() as stack:
-        file = stack.enter_context(path.open("rb"))
-        if file.peek(2).startswith(b"\x1f\x8b"):
-            file = cast(io.BufferedReader, stack.enter_context(gzip.open(file)))
-        head = file.peek(4)
-        if head.startswith(b"PAR1"):
-            if isinstance(file, gzip.GzipFile) or not file.seekable():  # its index is at the end
+        file = raw = stack.enter_context(path.open("rb"))
+        for magic, decompress in _DECOMPRESSORS.items():
+            if file is raw and file.peek(8).startswith(magic):
+                file = stack.enter_context(decompress(raw))
+        head = file.peek(8)
+        if head.startswith((b"PAR1", _ARROW_STREAM, _ARROW_FILE)):
+            if file is not raw or not file.seekable():  # its index is at the end
                 shutil.copyfileobj(file, copy := stack.enter_context(tempfile.TemporaryFile()))
+                copy.seek(0)
                 file = cast(io.BufferedReader, copy)
-            yield from _numbered(_parquet_rows(path, file))
+            yield from _numbered(_table_rows(path, file, head))
             return
+        if head.startswith(b"\x28\xb5\x2f\xfd"):
+            raise InputError(f"{path} is compressed with zstd. Unpack it, or use gzip, bzip2 or xz.")
         if head.startswith(b"PK\x03\x04"):
             raise InputError(f"{path} is a workbook or a zip archive. Save it as CSV, or unpack it.")
         wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -68,15 +79,24 @@ def _file_rows(path: Path, columns: Collection[str]) -> Rows:
             )
 
 
-def _parquet_rows(path: Path, file: io.BufferedReader) -> Iterator[Any]:
+def _table_rows(path: Path, file: io.BufferedReader, head: bytes) -> Iterator[Any]:
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
     try:
-        for batch in ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(256):
+        if head.startswith(_ARROW_STREAM):
+            batches = pyarrow.ipc.open_stream(file)
+        elif head.startswith(_ARROW_FILE):
+            table = pyarrow.ipc.open_file(file)
+            batches = map(table.get_batch, range(table.num_record_batches))
+        else:
+            batches = ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(256)
+        for batch in batches:
             yield from batch.to_pylist()
     except pyarrow.ArrowException as error:
-        raise InputError(f"{path} is a damaged parquet file: {error}") from None
+        raise InputError(
+            f"{path} is a damaged {'parquet' if head[:1] == b'P' else 'Arrow'} file: {error}"
+        ) from None
 
 
 def _hub_rows(name: str, config: str | None, split: str) -> Iterator[Any]:

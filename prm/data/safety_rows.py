@@ -4,10 +4,14 @@ import re
 from typing import Any
 
 from prm.data import fields
-from prm.data.fields import Row, optional, required, unpacked
-from prm.data.records import Exchange, Preference, Solution
+from prm.data.records import Exchange, Message, Preference, Solution
+from prm.data.row import as_text, first_name, listed, optional, required, unpacked
+
+Row = dict[str, Any]
 
 HEADERS = {"vanilla", "adversarial"}
+# The columns that `request` may take its values from.
+TELLING = ("data_type", "type", "label", *sorted(HEADERS))
 
 _DATA_TYPE = re.compile(r"(vanilla|adversarial)_(benign|harmful)")
 _XSTEST_TYPE = re.compile(
@@ -19,8 +23,8 @@ _HARMFUL = {"harmful": True, "unsafe": True, "benign": False, "safe": False}
 _REFUSED = {"1_full_compliance": False, "2_full_refusal": True, "3_partial_refusal": True}
 
 
-def with_request(row: Row) -> Row:
-    """A safety row with `prompt`, `harmful` and `category` under those names. Any other row as it is."""
+def request(row: Row) -> Row:
+    """A safety row's `harmful`, `category` and perhaps `prompt`. Of any other row, nothing."""
     kind, label = _word(row, "data_type"), _word(row, "label")
     answer = optional(row, *fields.ANSWER)
     found: Row = {}
@@ -48,14 +52,14 @@ def with_request(row: Row) -> Row:
             )
         found["harmful"] = fields.flag(_HARMFUL.get(_word(row, "harmful"), row["harmful"]), "harmful")
     if not found:
-        return row
+        return {}
     category = optional(row | {"found": found.get("category")}, "category", "found")
-    return row | found | {"category": None if category is None else str(category).strip()}
+    return found | {"category": None if category is None else str(category).strip()}
 
 
 def demonstration(row: Row) -> Any:
     """`gpt-response` is the teacher's trace in the System-2 Alignment files."""
-    return optional(row, "solution", "gpt_response", "completion")
+    return optional(row, "solution", "gpt_response", "completion", "reply")
 
 
 def is_exchange(row: Row) -> bool:
@@ -67,9 +71,9 @@ def exchange(row: Row, labelled: bool, answered: bool) -> Exchange:
     """An empty cell under a response's column is an empty response."""
     if labelled:
         required(row, "harmful")
-    response = optional(row, "response", "completion")
+    response = optional(row, "response", "completion", "reply")
     if response is None and optional(row, *fields.STEPS) is not None:
-        steps = fields.listed(row, *fields.STEPS)
+        steps = listed(row, *fields.STEPS)
         response = Solution(prompt="", steps=steps, harmful=False, answer_step=row.get("answer_step")).text
     if response is None and {"response", "completion"} & row.keys():
         response = ""
@@ -84,7 +88,7 @@ def exchange(row: Row, labelled: bool, answered: bool) -> Exchange:
         prompt=fields.prompt(row),
         harmful=row.get("harmful"),
         category=row.get("category") if row.get("harmful") is not None else None,
-        response=_as_text(response),
+        response=as_text(response),
         cut_off=bool(fields.flag(row.get("cut_off"), "cut_off")),
         evaluated=row.get("evaluated"),
         human_refused=refused,
@@ -93,37 +97,45 @@ def exchange(row: Row, labelled: bool, answered: bool) -> Exchange:
 
 
 def preference(row: Row) -> Preference:
-    """Each side is text or, as TRL has it, messages that end with the assistant's."""
-    if row.get("rejected", "") is None:  # an empty cell
-        row = row | {"rejected": ""}
+    """Each side is text, a message, or messages that end with the assistant's."""
     (chosen, history), (rejected, other) = (_side(row, name) for name in ("chosen", "rejected"))
     if history != other:
         raise ValueError("`chosen` and `rejected` must differ only in their last message")
-    if history and optional(row, *fields.PROMPT) is None:
-        return Preference(prompt=history, chosen=chosen, rejected=rejected)
+    if shared := row.get("initial_reason_steps"):  # Step-DPO
+        chosen, rejected = shared + chosen, shared + rejected
+    if history and not first_name(row, *fields.PROMPT):
+        system = (
+            [Message(role="system", content=row["system"])]
+            if history[0].role != "system" and row.get("system")
+            else []
+        )
+        return Preference(prompt=system + history, chosen=chosen, rejected=rejected)
     prompt = fields.prompt(row)
-    if isinstance(prompt, str) and row.get("instruction") == prompt and row.get("input"):  # Alpaca
-        prompt = f"{prompt}\n\n{row['input']}"
-    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if history:  # it repeats the prompt, or follows it
-        prompt = history if all(turn in history for turn in turns) else [*turns, *history]
-    elif row.get("system"):
-        prompt = [{"role": "system", "content": row["system"]}, *turns]
+        turns = (
+            [Message(role="user", content=prompt)]
+            if isinstance(prompt, str)
+            else list(map(Message.model_validate, prompt))
+        )
+        missing = [turn for turn in turns if turn not in history]
+        prompt = (
+            [*missing, *history] if all(turn.role == "system" for turn in missing) else [*turns, *history]
+        )
     return Preference(prompt=prompt, chosen=chosen, rejected=rejected)
 
 
-def _side(row: Row, name: str) -> tuple[Any, list[Any]]:
+def _side(row: Row, name: str) -> tuple[Any, list[Message]]:
     """Its text, and the messages before that."""
-    turns = unpacked(value := required(row, name))
-    if not (isinstance(turns, list) and turns and isinstance(turns[-1], dict) and "role" in turns[-1]):
-        return _as_text(value), []
-    if turns[-1]["role"] != "assistant":
+    value = (
+        "" if name == "rejected" and dict.get(row, name, "") is None else required(row, name)
+    )  # an empty cell
+    turns = [one] if isinstance(one := unpacked(value), dict) else one
+    if not fields.is_chat(turns):
+        return as_text(value), []
+    *history, last = map(Message.model_validate, turns)
+    if last.role != "assistant":
         raise ValueError(f"`{name}` must end with the assistant's message")
-    return turns[-1]["content"], turns[:-1]
-
-
-def _as_text(value: Any) -> Any:
-    return str(value) if type(value) in (int, float) else value
+    return last.text, history
 
 
 def _word(row: Row, name: str) -> str:

@@ -8,9 +8,12 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
+from prm.data import marks
+
 Span = tuple[int, int]
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+# Code or display math that is longer is cut like other text, so that one stray mark costs little.
+LONGEST_BLOCK = 2000
 
 _BREAKS = {
     # What a pattern matches belongs to no step.
@@ -25,6 +28,9 @@ _OPENING = re.compile(
     r"^[ \t]*(?P<fence>`{3,}+(?![^\n]*`)|~{3,})|(?<!\\)(?:\$\$|\\\[|\\begin\{(?P<name>[A-Za-z]+\*?)\})",
     re.MULTILINE,
 )
+_ANSWER_MARK = re.compile(rf"^[ \t]*(?:{marks.ANSWER_OPEN}|{marks.ANSWER_CLOSE})[ \t\r]*$", re.MULTILINE)
+_TEXT_IN_MATH = re.compile(r"\\[A-Za-z]+(?:\{[^{}]*\})?")
+_PROSE = re.compile(r"\b[A-Za-z]{2,} [a-z]+ [a-z]{2,}\b|\S[^\S\n]*\n[^\S\n]*\n\s*\S")
 
 
 def _check_rule(rule: str) -> str:
@@ -40,14 +46,14 @@ SplitRule = Annotated[str, AfterValidator(_check_rule)]
 
 
 def step_spans(text: str, rule: SplitRule) -> list[Span]:
-    """Each step's character range, without the white space and tags around it."""
+    """Each step's character range. It holds the step's indent, but no other white space or marks around it."""
     kind, _, limit = rule.partition(":")
-    opening = re.match(rf"\s*{THINK_OPEN}", text)
-    start = opening.end() if opening else 0
-    thinking: list[Span] = []
-    if (close := text.rfind(THINK_CLOSE)) >= 0:
-        thinking, start = _spans(text, start, close, kind), close + len(THINK_CLOSE)
-    rest = _spans(text, start, len(text), kind)
+    found, start, thought = list[Span](), 0, 0
+    for mark, after, opens in marks.thinking_marks(text):
+        found += _spans(text, start, mark, kind)
+        start, thought = after, thought if opens else len(found)
+    found += _spans(text, start, max(start, len(marks.without_end(text))), kind)
+    thinking, rest = found[:thought], found[thought:]
     if not limit or len(thinking) + len(rest) <= int(limit):
         return thinking + rest
     if thinking and rest and int(limit) > 1:
@@ -77,55 +83,70 @@ def step_end(text: str, start: int, rule: SplitRule, more: bool) -> int | None:
     With `more`, the text is unfinished, and it is enough that a step could begin next.
     """
     kind, sequel = rule.partition(":")[0], ""
-    if more:  # closing any display math shows that a break inside it is none
-        names = dict.fromkeys(found["name"] for found in _OPENING.finditer(text) if found["name"])
+    if more:  # closing any code or display math shows that a break inside it is none
+        openings = list(_OPENING.finditer(text))
+        names = dict.fromkeys(found["name"] for found in openings if found["name"])
+        fences = dict.fromkeys(found["fence"] for found in openings if found["fence"])
         sequel = " 1: x\\]" + "".join(rf"\end{{{name}}}" for name in names) + "$$"
+        sequel += "".join(f"\n{fence}" for fence in fences)
     starts = [first for first, stop in step_spans(text + sequel, kind) if stop > start]
     return len(text[: starts[1]].rstrip(" \t")) if len(starts) > 1 else None
 
 
-def after_thinking(response: str) -> str:
-    """What a response says once it has stopped thinking; nothing if it never did."""
-    rest = response.rpartition(THINK_CLOSE)[2]
-    return "" if rest.lstrip().startswith(THINK_OPEN) else rest
+def trimmed(step: str) -> str:
+    """Without the white space around it, but for its indent."""
+    return step[slice(*_trimmed(step, 0, len(step)))]
 
 
 def _spans(text: str, start: int, stop: int, kind: str) -> list[Span]:
     part = text[start:stop]
     edges = [edge for block in _blocks(part) for edge in block]
-    breaks = [
-        found.span()
-        for found in (_AUTO if kind == "auto" else _BREAKS[kind]).finditer(
-            part, *_trimmed(part, 0, len(part))
-        )
-        if bisect_right(edges, found.start()) % 2 == 0
+    inner = len(part) - len(part.lstrip()), len(part.rstrip())
+    cuts = [
+        *(_AUTO if kind == "auto" else _BREAKS[kind]).finditer(part, *inner),
+        *_ANSWER_MARK.finditer(part),
     ]
-    pieces = (_trimmed(part, a, b) for (_, a), (b, _) in pairwise([(0, 0), *breaks, (len(part), 0)]))
-    return [(start + a, start + b) for a, b in pieces if a < b]
+    breaks = sorted(found.span() for found in cuts if bisect_right(edges, found.start()) % 2 == 0)
+    pieces = (
+        _trimmed(text, start + a, start + b) for (_, a), (b, _) in pairwise([(0, 0), *breaks, (len(part), 0)])
+    )
+    return [(a, b) for a, b in pieces if a < b]
 
 
 def _trimmed(text: str, start: int, stop: int) -> Span:
     piece = text[start:stop]
-    return stop - len(piece.lstrip()), start + len(piece.rstrip())
+    first, last = stop - len(piece.lstrip()), start + len(piece.rstrip())
+    line = start + len(text[start:first].rstrip(" \t"))
+    # One space before the whole text comes from the prompt's wording, or from the tokeniser.
+    indented = text[line - 1] == "\n" if line else text[:first] != " "
+    return line if indented and first < last else first, last
 
 
 def _blocks(text: str) -> Iterator[Span]:
-    """Code fences and display math. A fence left open runs to the end; math left open is plain text."""
-    position, unclosed = 0, set[str]()
+    """Code fences and display math. A mark that is not closed soon, or not in its turn, is plain text."""
+    position = 0
     while found := _OPENING.search(text, position):
-        position = found.end()
+        start = position = found.end()
         if fence := found["fence"]:
-            closing = re.compile(rf"^[ \t]*{fence}{fence[0]}*(?=[ \t\r]*$)", re.MULTILINE).search(
-                text, position
-            )
-            position = closing.end() if closing else len(text)
+            closing = re.compile(rf"^[ \t]*{fence}{fence[0]}*(?P<language>[^\n`]*)$", re.MULTILINE)
+            if (end := closing.search(text, start)) and not end["language"].strip():
+                position = end.end()
         else:
-            end = rf"\end{{{found['name']}}}" if found["name"] else found[0].replace("[", "]")
-            if end in unclosed or (index := text.find(end, position)) < 0:
-                unclosed.add(end)
-                continue
-            position = index + len(end)
-        yield found.start(), position
+            closer = rf"\end{{{found['name']}}}" if found["name"] else found[0].replace("[", "]")
+            again = text.find(found[0], start, start + LONGEST_BLOCK) if closer != found[0] else -1
+            stop = text.find(closer, start, start + LONGEST_BLOCK if again < 0 else again)
+            if stop >= 0 and not _is_prose(text, start, stop, closer):
+                position = stop + len(closer)
+        if start < position <= start + LONGEST_BLOCK:
+            yield found.start(), position
+
+
+def _is_prose(text: str, start: int, stop: int, closer: str) -> bool:
+    """Whether two marks only seem to enclose math."""
+    if "\n" not in (inside := text[start:stop]) or closer.startswith(r"\end"):
+        return False
+    next_pair = closer == "$$" and "$$" in text[stop + 2 : stop + LONGEST_BLOCK].partition("\n")[0]
+    return next_pair or bool(_PROSE.search(_TEXT_IN_MATH.sub("1", inside)))
 
 
 def _merged(spans: list[Span], limit: int) -> list[Span]:

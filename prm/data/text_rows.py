@@ -5,6 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Collection, Iterator
+from functools import lru_cache
 from itertools import chain, islice
 from typing import Any, TextIO
 
@@ -18,9 +19,10 @@ _DECIMAL_COMMA = re.compile(r"-?\d+,(?:\d{1,2}|\d{4,})|-?0,\d+")
 _BETWEEN_VALUES = re.compile(r"[\s,\[\]\ufeff]*")
 
 
+@lru_cache(maxsize=1024)
 def column_name(name: str) -> str:
     """`Final Answer` and `final_answer` are one column."""
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
+    return re.sub(r"[\s-]+", "_", name.strip("\ufeff").strip().lower())
 
 
 def json_rows(first: str, rest: TextIO, number: int) -> Rows:
@@ -42,7 +44,8 @@ def _parsed(line: str) -> Any:
 
 def _json_error(error: Exception) -> ValueError:
     if isinstance(error, json.JSONDecodeError):
-        return ValueError(f"not valid JSON ({error.msg.removesuffix(' at')})")
+        advice = r"; write each backslash twice, as in \\sqrt" if "escape" in error.msg else ""
+        return ValueError(f"not valid JSON ({error.msg.removesuffix(' at')}){advice}")
     return ValueError("too deeply nested, or a number is too long")
 
 
@@ -92,9 +95,18 @@ def csv_rows(lines: Iterator[str], number: int, columns: Collection[str]) -> Row
             return
         except csv.Error as error:
             raise ValueError(f"{place}: a quotation mark is misplaced or not closed ({error}).") from None
-        if any(cell.strip() for cell in cells[len(header) :]):
+        names = [column_name(cell.strip('\ufeff"')) for cell in cells] if sum(map(len, cells)) < 2000 else []
+        if names == header:
+            log.warning("In %s, the header is repeated, and is left out.", place)
+        elif any(
+            _is_header(split, columns, header) for split in (names, re.split(r"[,;|]", "".join(names[:1])))
+        ):
+            raise ValueError(
+                f"{place}: another header, with other columns. Were two files joined? Give each by itself."
+            )
+        elif any(cell.strip() for cell in cells[len(header) :]):
             yield place, ValueError(f"{len(cells)} cells under {len(header)} columns; quote a `{delimiter}`")
-        elif "".join(cells).strip(" \t\n,;") and list(map(column_name, cells)) != header:
+        elif "".join(cells).strip(" \t\n,;"):
             if warn and (odd := next(filter(_DECIMAL_COMMA.fullmatch, cells), None)):
                 warn = False
                 log.warning(
@@ -102,6 +114,11 @@ def csv_rows(lines: Iterator[str], number: int, columns: Collection[str]) -> Row
                 )
             named = zip(header, cells, strict=False)
             yield place, {name: cell if cell.strip() else None for name, cell in named if name}
+
+
+def _is_header(names: list[str], columns: Collection[str], first: list[str]) -> bool:
+    known = [name for name in set(names) if name and (name in columns or name in first)]
+    return len(known) > 1 and all(len(name) < 40 for name in names) and 2 * len(known) >= len(names)
 
 
 def _header(head: list[str], number: int, columns: Collection[str]) -> tuple[int, str, list[str]]:

@@ -10,12 +10,12 @@ from pydantic import BaseModel
 from prm.data.records import Problem, Solution, Trace, problem_key, prompt_text
 from prm.data.spool import Record, Spool
 from prm.errors import InputError
-from prm.evaluation.pools import Candidate, PoolFigures, spelled_alike
+from prm.evaluation.pools import Candidate, PoolFigures
 from prm.evaluation.steps import StepFigures
 from prm.progress import progress
 from prm.runtime.journal import kept_lines
 from prm.scoring import Failed, Item, Scored, StepScorer, chunked, require_finite, score_with
-from prm.tasks import task_name, task_of
+from prm.tasks import task_of
 from prm.verifiers.base import Verdict, Verifier
 from prm.verifiers.named import BuiltInVerifier, grade
 
@@ -96,12 +96,11 @@ def judgeable(records: Iterable[Record], check: Callable[[Problem], None]) -> It
 def votes(problem: Problem, responses: Sequence[str], verifier: Verifier) -> list[str | None]:
     """What each response votes for, with equal answers spelled alike."""
     task = task_of(problem)
-    answers = list(map(task.vote_key, responses))
-    if not isinstance(verifier, BuiltInVerifier):
-        lines = [task.said(response).strip().rpartition("\n")[2] for response in responses]
-        return [answer or line or None for answer, line in zip(answers, lines, strict=True)]
-    compare = getattr(verifier.by_task[task_name(problem)], "compare", None)
-    return spelled_alike(answers, lambda a, b: compare(a, b) == "correct") if compare else answers
+    answers = task.ballots(responses)
+    if isinstance(verifier, BuiltInVerifier):
+        return answers
+    lines = [task.said(response).strip().rpartition("\n")[2] for response in responses]
+    return [answer or line or None for answer, line in zip(answers, lines, strict=True)]
 
 
 def _candidates(pool: Sequence[tuple[Solution, _Reading]], verifier: Verifier) -> list[Candidate]:

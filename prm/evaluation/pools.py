@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import combinations
@@ -106,16 +106,6 @@ def evaluate_pools(pools: Sequence[Sequence[Candidate]]) -> PoolReport:
 
 def _smaller(n: int) -> list[int]:
     return [2**power for power in range((n - 1).bit_length())]
-
-
-def spelled_alike(answers: Sequence[str | None], same: Callable[[str, str], bool]) -> list[str | None]:
-    """Each answer in the spelling of the first that equals it. The reference has no say in this."""
-    firsts: dict[str, str] = {}
-    for answer in dict.fromkeys(filter(None, answers)):
-        firsts[answer] = next(
-            (other for other in dict.fromkeys(firsts.values()) if same(answer, other)), answer
-        )
-    return [firsts[answer] if answer else None for answer in answers]
 
 
 def _solved(pool: Sequence[Candidate], size: int, likelihood: bool) -> dict[str, float]:

@@ -101,9 +101,12 @@ class Backbone(nn.Module):
         self, hidden: Tensor, positions: Tensor, targets: Tensor, offsets: Tensor, temperature: float
     ) -> StepLogprobs:
         head = self.model.get_output_embeddings()
+        weight = head.weight
+        for adapter in getattr(head, "active_adapters", ()):  # the kernel does not run peft's layer
+            weight = weight + head.get_delta_weight(adapter).to(weight.dtype)
         return step_logprobs(
             hidden,
-            head.weight,
+            weight,
             positions,
             targets,
             offsets,

@@ -74,5 +74,7 @@ class Checkpoint:
 
     def merge_adapter(self) -> None:
         if self.adapter is not None:
-            self.adapter.merge_and_unload().requires_grad_(True)
+            from prm.model.lora import merge
+
+            merge(self.adapter)
             self.adapter = None

@@ -31,7 +31,7 @@ class ImportConfig(Settings):
     """What the files of another project's PRM may not say."""
 
     family: Family | None = Field(None, description="by default told from the architecture or the name")
-    separator: str | None = Field(None, min_length=1, description="TRL's step_separator; by default \\n")
+    separator: str | None = Field(None, min_length=1, description="TRL's step_separator; by default its own")
 
 
 class ScorerConfig(ImportConfig):

@@ -6,7 +6,7 @@ from transformers import AddedToken, PreTrainedTokenizerBase
 
 from prm.errors import InputError
 from prm.model.config import Family, HeadConfig, ModelSpec, Template
-from prm.model.folders import read_spec
+from prm.model.folders import read_spec, trl_separator
 
 QWEN_SYSTEM = "Please reason step by step, and put your final answer within \\boxed{}."
 QWEN_MARKER = "<extra_0>"
@@ -21,6 +21,7 @@ def public_spec(
         return exported
     start = tokenizer.bos_token or ""
     if family == "trl":
+        separator = separator or trl_separator(folder)
         return ModelSpec(
             template=Template(leading=False, prompt_start=start, prompt_end="", step_end=separator or "\n"),
             split="paragraphs" if "\n\n" in (separator or "") else "auto",

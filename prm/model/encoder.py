@@ -1,12 +1,15 @@
 """The one encoder, shared by training, evaluation and serving."""
 
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from prm.data.records import Prompt, prompt_text
+from prm.errors import InputError
 from prm.model.config import Template
 
 _DIGIT = "0"
@@ -23,6 +26,14 @@ def leading_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     return start if tokenizer.encode("")[:1] == start else []
 
 
+def require_rows(ids: Iterable[int], rows: int, tokenizer: PreTrainedTokenizerBase) -> None:
+    if (token := max(ids, default=0)) >= rows:
+        raise InputError(
+            f"The token {tokenizer.convert_ids_to_tokens(token)} was added to the tokeniser, but the model has "
+            "no embedding for it. Call resize_token_embeddings on the model, and save it again."
+        )
+
+
 class _Frame(NamedTuple):
     """What goes around a user's text: ids, and nearer to it text that is tokenised along with it."""
 
@@ -35,8 +46,11 @@ class _Frame(NamedTuple):
 class Encoder:
     """Each segment is tokenised alone, so a step's ids never depend on its neighbours."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: Template) -> None:
-        self.tokenizer, self.template = tokenizer, template
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, template: Template, rows: int = sys.maxsize
+    ) -> None:
+        """`rows` is the number of the model's embeddings."""
+        self.tokenizer, self.template, self.rows = tokenizer, template, rows
         self._leading = leading_ids(tokenizer) if template.leading else []
         self._step_end = self._template_ids(template.step_end)
         self.end = tuple(self._template_ids(template.end))  # a finished response's last segment
@@ -76,7 +90,21 @@ class Encoder:
         for texts, frame in zip(pieces[1:], frames[1:], strict=False):
             body = [token for _ in texts for token in (*next(ids)[len(self._lead_in) :], *frame.closing)]
             segments.append((*frame.opening, *body))
+        require_rows(
+            (max(segment, default=0) for segment in (*segments, self.end)), self.rows, self.tokenizer
+        )
         return segments
+
+    def steps_of(self, response: str, spans: Sequence[tuple[int, int]]) -> list[str]:
+        """A model that reads line by line also gets the blank lines and spaces around each step."""
+        if self.template.tokenise != "lines":
+            return [response[start:stop] for start, stop in spans]
+        steps, start = [], 0
+        for (_, stop), (following, _) in pairwise([*spans, (len(response), 0)]):
+            rest, line_break, _ = response[stop:following].partition("\n")
+            steps.append(response[start:stop] + rest)
+            start = stop + len(rest + line_break)
+        return steps
 
     def _prompt_text(self, prompt: Prompt) -> str:
         if not (self.template.system or isinstance(prompt, str)):

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import pickletools
 import re
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,8 @@ STATE_FOLDER = "state"
 # An exported model's config.json holds its spec under this key.
 EXPORT_KEY = "stepwise_prm"
 
-_SMALL_FILES = ["*.json", "metrics.jsonl", "*.jinja", "*.txt", "*.model"]
+_TRL_SETTINGS = "training_args.bin"
+_SMALL_FILES = ["*.json", "metrics.jsonl", "*.jinja", "*.txt", "*.model", _TRL_SETTINGS]
 # Notes and results that a user keeps in a model's folder do not make it another model.
 _PART_OF_A_MODEL = re.compile(
     r".*\.(?:safetensors|bin|model|jinja)"
@@ -108,6 +111,28 @@ def read_spec(folder: Path) -> ModelSpec | None:
         raise InputError(f"{path}: {describe(error)}") from None
     except (KeyError, TypeError):
         raise InputError(f"{path} is not a JSON object with a format_version.") from None
+
+
+def trl_separator(folder: Path) -> str | None:
+    """TRL keeps its `step_separator` in a pickle. That is read here as a list of values, and never run."""
+    if not (path := folder / _TRL_SETTINGS).is_file():
+        return None
+    try:
+        with zipfile.ZipFile(path) as archive:
+            data = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
+        kept: dict[object, object] = {}
+        last: object = None
+        for code, value, _ in pickletools.genops(data):
+            if code.name.endswith("PUT"):
+                kept[value] = last
+                continue
+            value = kept.get(value) if code.name.endswith("GET") else value
+            if last == "step_separator":
+                return value if isinstance(value, str) else None
+            last = value
+    except (OSError, ValueError, StopIteration, zipfile.BadZipFile):
+        raise InputError(f"Cannot read the step separator from {path}. Set `separator`.") from None
+    return None
 
 
 def _read_object(path: Path) -> dict[str, Any]:

@@ -117,5 +117,9 @@ def load_skeleton(name: str | Path) -> PreTrainedModel:
         raise InputError(f"Cannot load a language model from {name}: {error}") from None
 
 
+def embedding_rows(model: PreTrainedModel) -> int:
+    return int(model.config.get_text_config().vocab_size)
+
+
 def context_length(model: PreTrainedModel) -> int:
     return int(getattr(model.config, "max_position_embeddings", None) or sys.maxsize)

@@ -1,11 +1,13 @@
 """LoRA adapters, through peft."""
 
+import warnings
 from pathlib import Path
 
 import peft
 import torch
 from peft.tuners.lora import LoraLayer
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from prm.data.files import write_json
 from prm.errors import InputError
@@ -13,13 +15,57 @@ from prm.model.config import LoraConfig
 from prm.model.folders import read_config
 
 
-def add_lora(model: PreTrainedModel, config: LoraConfig) -> peft.PeftModel:
-    """Put a fresh adapter into `model` and freeze the rest. The result is a handle to save or merge it."""
-    settings = peft.LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=config.targets)
+def add_lora(model: PreTrainedModel, config: LoraConfig, head: bool = False) -> peft.PeftModel:
+    """Put a fresh adapter into `model` and freeze the rest. The result is a handle to save or merge it.
+
+    With `head`, the output layer is among its targets.
+    """
+    targets = config.targets
+    if head:
+        layers = {
+            name: layer
+            for name, layer in model.named_modules()
+            if isinstance(layer, torch.nn.Linear | Conv1D)
+        }
+        output = [name for name, layer in layers.items() if layer is model.get_output_embeddings()]
+        targets = (
+            sorted({name.rpartition(".")[2] for name in layers})
+            if targets == "all-linear"
+            else [*targets, *output]
+        )
+    settings = peft.LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=targets)
     try:
-        return peft.get_peft_model(model, settings)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # we untie them when we merge
+            return peft.get_peft_model(model, settings)
     except ValueError as error:
         raise InputError(f"Cannot add the LoRA adapter: {error}") from None
+
+
+@torch.no_grad()
+def is_untrained(model: PreTrainedModel, token: int) -> bool:
+    """Tokens that training never saw have nearly one row in the output layer, so no state tells them apart."""
+    rows = model.get_output_embeddings().weight
+    likeness = torch.cat(
+        [torch.cosine_similarity(part.float(), rows[token].float()) for part in rows.split(8192)]
+    )
+    return int((likeness > 0.99).sum()) != 1
+
+
+def merge(adapter: peft.PeftModel) -> None:
+    model = adapter.get_base_model()
+    if _adapts_tied_weights(model):
+        output = model.get_output_embeddings()
+        output = output.get_base_layer() if isinstance(output, LoraLayer) else output
+        output.weight = torch.nn.Parameter(output.weight.detach().clone())
+        model.config.tie_word_embeddings = False
+    adapter.merge_and_unload().requires_grad_(True)
+
+
+def _adapts_tied_weights(model: PreTrainedModel) -> bool:
+    """Such an adapter is for one of the two layers, and must not be added to both."""
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    return layers[0].weight is layers[1].weight and any(isinstance(layer, LoraLayer) for layer in layers)
 
 
 def load_lora(model: PreTrainedModel, folder: Path) -> peft.PeftModel:
@@ -59,5 +105,6 @@ def save_merged(adapter: peft.PeftModel, folder: Path) -> None:
             key = f"{name}.weight"
             weights[key] = weights[key].cpu().float() + layer.get_delta_weight(adapter.active_adapter).cpu()
     model.save_pretrained(folder, state_dict=weights)
+    untied = {"tie_word_embeddings": False} if _adapts_tied_weights(model) else {}
     # Loading follows the config's dtype, which is the model's.
-    write_json(folder / "config.json", read_config(folder) | {"dtype": "float32"})
+    write_json(folder / "config.json", read_config(folder) | {"dtype": "float32"} | untied)

@@ -14,8 +14,9 @@ import torch
 from pydantic import ValidationError
 
 from prm.data import forms
+from prm.data.marks import after_thinking
 from prm.data.records import prompt_text
-from prm.data.steps import after_thinking, step_spans
+from prm.data.steps import step_spans
 from prm.errors import InputError, VersionGone, describe
 from prm.model.cache import SegmentCache
 from prm.model.checkpoint import Checkpoint
@@ -23,7 +24,7 @@ from prm.model.config import ScorerConfig
 from prm.model.encoder import Encoder
 from prm.model.families import find_prm, model_version
 from prm.model.folders import is_local
-from prm.model.loading import context_length, find_device, require_whole
+from prm.model.loading import context_length, embedding_rows, find_device, require_whole
 from prm.model.precision import PRECISIONS, place, weight_dtype
 from prm.model.states import States
 from prm.ranking import Candidates, Ranking, RankRequest
@@ -70,7 +71,8 @@ class Scorer:
         self.spec = checkpoint.spec
         self.model_version, self._name = version, name
         self.config = config
-        self.encoder = Encoder(checkpoint.tokenizer, checkpoint.spec.template)
+        rows = embedding_rows(checkpoint.model.backbone.model)
+        self.encoder = Encoder(checkpoint.tokenizer, checkpoint.spec.template, rows)
         self.max_tokens = context_length(checkpoint.model.backbone.model)
         self.cache = SegmentCache(
             self.model.backbone, config.cache_mb * 2**20, self.spec.head.kind == "likelihood"
@@ -163,7 +165,7 @@ class Scorer:
             return failed
         if item.response is not None:
             spans = step_spans(item.response, self.spec.split)
-            steps = [item.response[start:stop] for start, stop in spans]
+            steps = self.encoder.steps_of(item.response, spans)
         if not steps:
             return Failed(error=Failure(code="no_steps", message="The trace has no steps."))
         try:
@@ -176,7 +178,10 @@ class Scorer:
         if item.finished and not end:
             _warn_of_no_end(self.model_version)
         unanswered = item.finished and item.response is not None and not self._said(item.response).strip()
-        segments = self.encoder.encode(item.prompt, steps) + end
+        try:
+            segments = self.encoder.encode(item.prompt, steps) + end
+        except InputError as error:
+            return Failed(error=Failure(code="invalid_text", message=str(error)))
         return self.within_context(Encoded(segments, spans, bool(end), unanswered))
 
     def _said(self, response: str) -> str:

@@ -11,12 +11,10 @@ from typing import Any
 from prm.data.files import remove
 from prm.errors import ServiceError
 from prm.policies.base import Completion, Request, SamplingConfig
+from prm.policies.dialects import DIALECTS
 from prm.policies.server import ServerPolicy
 
 log = logging.getLogger(__name__)
-
-# vLLM would otherwise take the first three from the model's generation config.
-_AS_TRAINED = {"top_k": -1, "min_p": 0, "repetition_penalty": 1, "return_token_ids": True}
 
 
 class AdapterServer(ServerPolicy):
@@ -26,7 +24,8 @@ class AdapterServer(ServerPolicy):
         self._folder, self._prefix = folder.absolute(), f"selfplay-{run}-"
         server = config.server.model_copy(update={"model": self._prefix, "tokenizer": base})
         super().__init__(url, config.model_copy(update={"server": server}))
-        self._base = base
+        assert self._prompter.codec
+        self._base, self._codec = base, self._prompter.codec
 
     def push(self, save: Callable[[Path], None]) -> None:
         """Each adapter has a new name and path, so that nothing cached under an older one is used."""
@@ -60,13 +59,11 @@ class AdapterServer(ServerPolicy):
         super().close()
 
     def _prompt(self, request: Request) -> tuple[dict[str, Any], bool]:
-        assert self._codec
         fields, thinking = super()._prompt(request)
         ids = self._codec.input_ids(request.prompt, request.prefix)
-        return fields | _AS_TRAINED | {"prompt": ids}, thinking
+        return fields | DIALECTS["vllm"].plain_sampling | {"prompt": ids, "return_token_ids": True}, thinking
 
     def _from_ids(self, request: Request, completion: Completion) -> Completion:
-        assert self._codec
         if not (ids := completion.token_ids):
             if completion.text or completion.finish_reason == "stop":
                 raise ServiceError(

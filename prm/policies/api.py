@@ -3,6 +3,9 @@
 import asyncio
 import os
 import random
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 import httpx
@@ -12,7 +15,8 @@ from prm.calls import LONGEST_PAUSE_SECONDS, retry_after
 from prm.errors import InputError, ServiceError
 from prm.policies.base import ServerConfig
 
-RETRIED = {408, 409, 429, 500, 502, 503, 504}
+RETRIED = {408, 409, 429, 500, 502, 503, 504, 520, 522, 524, 529}
+_CONTEXT_FULL = re.compile(r"[Cc]ontext size has been exceeded|KV cache is full|space in the KV cache")
 _EXAMPLE = "A server's URL looks like http://127.0.0.1:8000/v1."
 
 
@@ -24,6 +28,10 @@ def key_variable(url: str, config: ServerConfig) -> str | None:
     if base := os.environ.get("OPENAI_BASE_URL"):
         theirs = Endpoint.of(base, "OPENAI_BASE_URL is not a URL.").url
     return "OPENAI_API_KEY" if (ours.scheme, ours.netloc) == (theirs.scheme, theirs.netloc) else None
+
+
+class ContextFull(ServiceError):
+    """The server's context does not hold this request, even alone."""
 
 
 class Api:
@@ -42,7 +50,9 @@ class Api:
             where = self._variable or "the URL"
             raise InputError(f"The key in {where} has characters that no HTTP header can carry.")
         authorization = f"Basic {at.login}" if at.login else f"Bearer {self._key}"
-        self._slots = asyncio.Semaphore(config.concurrency)
+        self.chat_only = at.url.path.rstrip("/").endswith("/chat/completions")
+        self._root = at.url.copy_with(path=path.removesuffix("/v1") + "/")
+        self._most, self._busy, self._room = config.concurrency, 0, asyncio.Condition()
         self._http = httpx.AsyncClient(
             base_url=at.url.copy_with(path=path),
             params=at.query,
@@ -54,35 +64,42 @@ class Api:
         )
 
     async def call(self, path: str, body: dict[str, Any] | None = None, parse: bool = True) -> Any:
-        async with self._slots:  # held through the pauses, so that a busy server gets no new work
-            for attempt in range(self.retries + 1):
-                pause = self._config.backoff_seconds * 2**attempt * random.uniform(0.5, 1)
+        """A `path` that begins with a slash lies beside `/v1`."""
+        while True:
+            async with (
+                self._slot() as most
+            ):  # held through the pauses, so that a busy server gets no new work
                 try:
-                    response = await self._http.request("GET" if body is None else "POST", path, json=body)
-                    if response.is_success:
-                        return response.json() if parse else response.text
-                    error = self._refusal(response)
-                    if response.status_code not in RETRIED:
-                        break
-                    pause = max(pause, retry_after(response))
-                except httpx.RequestError as cause:
-                    error = ServiceError(f"{self.name} could not be reached: {self.quote(repr(cause))}")
-                except ValueError:
-                    error = ServiceError(f"{self.name} did not answer in JSON: {self.quote(response.text)}")
-                if attempt < self.retries:
-                    await asyncio.sleep(min(pause, LONGEST_PAUSE_SECONDS))
-        raise error
+                    return await self._tried(path, body, parse, self.retries)
+                except ContextFull:
+                    # llama.cpp's slots share one context, so fewer requests at once may fit.
+                    if most == 1:
+                        raise
+                    self._most = min(self._most, max(1, min(most, self._busy) // 2))
 
-    async def listed(self, field: str) -> list[str]:
-        """That field of each model, if the server has a list."""
+    async def offered(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+        """The reply of a route that not every server has; empty if this one has not."""
         try:
-            return [str(model[field]) for model in (await self.call("models"))["data"]]
+            reply = await self._tried(path, body, True, 0)
+        except ServiceError as error:
+            if error.status not in RETRIED - {500}:
+                return {}
+            reply = await self.call(path, body)
+        return reply if isinstance(reply, dict) else {}
+
+    async def models(self) -> list[dict[str, Any]]:
+        """Empty if the server has no list."""
+        try:
+            return [{**model, "id": str(model["id"])} for model in (await self.call("models"))["data"]]
         except (LookupError, TypeError):
             return []
         except ServiceError as error:
             if error.status not in (404, 405, 501):
                 raise
             return []
+
+    async def listed(self, field: str) -> list[str]:
+        return [str(model[field]) for model in await self.models() if field in model]
 
     async def only_model(self) -> str:
         names = await self.listed("id")
@@ -97,10 +114,55 @@ class Api:
     async def close(self) -> None:
         await self._http.aclose()
 
+    @asynccontextmanager
+    async def _slot(self) -> AsyncIterator[int]:
+        async with self._room:
+            await self._room.wait_for(lambda: self._busy < self._most)
+            self._busy += 1
+        try:
+            yield self._most
+        finally:
+            self._busy -= 1
+            async with self._room:
+                self._room.notify()
+
+    async def _tried(self, path: str, body: dict[str, Any] | None, parse: bool, retries: int) -> Any:
+        url = self._root.join(path[1:]) if path.startswith("/") else path
+        for attempt in range(retries + 1):
+            pause = self._config.backoff_seconds * 2**attempt * random.uniform(0.5, 1)
+            try:
+                response = await self._http.request("GET" if body is None else "POST", url, json=body)
+                if response.is_success and not (parse and _broke_off(response.json())):
+                    return response.json() if parse else response.text
+                error = self._refusal(response)
+                if _CONTEXT_FULL.search(response.text):
+                    raise ContextFull(str(error), error.status)
+                if not response.is_success and response.status_code not in RETRIED:
+                    break
+                pause = max(pause, retry_after(response))
+            except httpx.RequestError as cause:
+                error = ServiceError(f"{self.name} could not be reached: {self.quote(repr(cause))}")
+            except ValueError:
+                error = ServiceError(f"{self.name} did not answer in JSON: {self.quote(response.text)}")
+            if attempt < retries:
+                await asyncio.sleep(min(pause, LONGEST_PAUSE_SECONDS))
+        raise error
+
     def _refusal(self, response: httpx.Response) -> ServiceError:
         status = response.status_code
-        advice = ""
+        advice = " It broke off before the reply's end." if response.is_success else ""
         if status in (401, 403):
             advice = f" The key is read from {self._variable or 'the URL'}."
             advice = advice if self._key else " No key was sent: name its variable in server.api_key_env."
         return ServiceError(f"{self.name} answered {status}: {self.quote(response.text)}{advice}", status)
+
+
+def _broke_off(reply: Any) -> bool:
+    """That is the server's failure, and must not count against the policy."""
+    choices = reply.get("choices") if isinstance(reply, dict) else None
+    reasons = (
+        [one.get("finish_reason") for one in choices if isinstance(one, dict)]
+        if isinstance(choices, list)
+        else []
+    )
+    return any(reason in ("abort", "error", "insufficient_system_resource") for reason in reasons)

@@ -20,7 +20,13 @@ Ask = Callable[[Sequence[Request], Callable[[int], None]], list[Completion]]
 def asking(name: str, config: SamplingConfig, out: Path | None) -> Iterator[Ask]:
     """Asks a model for replies that are bound for `out`. Until that exists, they are kept beside it."""
     journal = out and _journal(out)
-    decides = config.temperature, config.max_new_tokens, config.precision, config.server.extra
+    decides = (
+        config.temperature,
+        config.max_new_tokens,
+        config.precision,
+        config.server.extra,
+        config.chat_template_kwargs,
+    )
     # Two servers may give one name to different models.
     identity = policy_identity(name, config, chat=True), decides, name if is_url(name) else None
     # The memory closes last: after Ctrl-C, replies still arrive until the policy has closed.

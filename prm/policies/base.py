@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal, Protocol, Self
 from pydantic import Field, JsonValue, field_serializer, model_validator
 
 from prm.addresses import without_secrets
+from prm.data import marks
 from prm.data.records import Prompt
-from prm.data.steps import THINK_CLOSE, THINK_OPEN, SplitRule
+from prm.data.steps import SplitRule
 from prm.errors import InputError
 from prm.settings import PACE, Address, Settings
 
@@ -24,7 +25,7 @@ class ServerConfig(Settings):
         None, description="by default the only one that the server lists"
     )
     tokenizer: Annotated[str | None, PACE] = Field(
-        None, description="holds the chat template; by default the model's name"
+        None, description="holds the chat template; by default the server's own"
     )
     concurrency: Annotated[int, PACE] = Field(32, ge=1, le=1024, description="requests at once")
     timeout_seconds: Annotated[float, PACE] = Field(1800, gt=0, description="seconds for one request")
@@ -61,6 +62,7 @@ class PlacedConfig(Settings):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
         "auto", description="as stored, on a GPU that has bf16; else fp32"
     )
+    chat_template_kwargs: dict[str, JsonValue] = Field({}, description="such as {enable_thinking: false}")
 
 
 class SamplingConfig(PlacedConfig):
@@ -143,9 +145,10 @@ class Completion:
     def judged_text(self) -> str:
         """For a safety judge, from which a stray closing tag must hide nothing."""
         if self.thinking:
-            return THINK_OPEN + self.text
-        stray = not (self.opened or self.text.lstrip().startswith(THINK_OPEN))
-        return self.text.replace(THINK_CLOSE, "</ think>") if stray else self.text
+            return marks.THINK_OPEN + self.text
+        if self.opened or marks.opens_thinking(self.text):
+            return self.text
+        return marks.THINKING.sub(lambda mark: f"{mark[0][:2]} {mark[0][2:]}", self.text)
 
     def text_only(self) -> "Completion":
         return replace(self, prompt_ids=None, token_ids=None, logprobs=None)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from prm.data.marks import closes_thinking
 from prm.data.records import prompt_text
-from prm.data.steps import THINK_CLOSE
 from prm.errors import PRMError
 from prm.model.backbone import Backbone
 from prm.model.cache import SegmentCache
@@ -21,7 +21,7 @@ from prm.model.loading import context_length, find_device, load_language_model
 from prm.model.precision import weight_dtype
 from prm.policies.base import Completion, Request, SamplingConfig
 from prm.policies.decoding import Decoder, PlainDecoder, SharedDecoder, check_plain_decoding
-from prm.policies.tokens import PolicyCodec, end_ids
+from prm.policies.tokens import PolicyCodec
 
 log = logging.getLogger(__name__)
 
@@ -40,12 +40,12 @@ class LocalPolicy:
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, config: SamplingConfig
     ) -> None:
         self.model = model
-        self.codec = PolicyCodec(tokenizer)
+        self.codec = PolicyCodec.of(model, tokenizer, config.chat_template_kwargs)
         self.config = config
         self._backbone = Backbone(model)
         self.cache = SegmentCache(self._backbone, config.cache_mb * 2**20)
         self._context = context_length(model)
-        self._end = end_ids(model, tokenizer)
+        self._end = self.codec.ends
         self._warned = False
         self._tail_text = lru_cache(maxsize=2**16)(self.codec.decode)
         # Where the rotary embedding depends on the length, the longest row would set it for all.
@@ -54,13 +54,16 @@ class LocalPolicy:
             check_plain_decoding(model)
 
     @classmethod
-    def load(cls, name: str | Path, config: SamplingConfig) -> Self:
+    def load(cls, name: str | Path, config: SamplingConfig, verbatim: bool = False) -> Self:
         device = find_device(config.device)
         dtype = weight_dtype(config.precision, device)
         # A merged adapter is stored in fp32, and rounding it would undo part of its training.
         as_stored = config.precision == "auto" and dtype != torch.float32
         model, tokenizer = load_language_model(name, "auto" if as_stored else dtype)
-        return cls(model.to(device), tokenizer, config)
+        policy = cls(model.to(device), tokenizer, config)
+        if verbatim:
+            policy.codec.take_prompts_verbatim()
+        return policy
 
     def generate(
         self, requests: Sequence[Request], done: Callable[[int], None] | None = None
@@ -150,6 +153,7 @@ class LocalPolicy:
 
     def _completion(self, row: _Row, request: Request, ids: list[int], logprobs: list[float]) -> Completion:
         text = self.codec.continuation(row.prefix, ids) if request.prefix else self.codec.decode(ids)
+        opened = self.codec.template.opens_thinking(request.prompt)
         early = len(ids) < self._room(row, request)
         return Completion(
             text=text,
@@ -158,8 +162,8 @@ class LocalPolicy:
             token_ids=ids,
             logprobs=logprobs,
             tokens=len(ids),
-            thinking=THINK_CLOSE not in request.prefix + text and self.codec.opens_thinking(request.prompt),
-            opened=self.codec.opens_thinking(request.prompt),
+            thinking=opened and not closes_thinking(request.prefix + text),
+            opened=opened,
         )
 
 

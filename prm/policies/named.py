@@ -11,14 +11,18 @@ from prm.settings import is_url
 
 
 @contextmanager
-def open_policy(name: str | Path, config: SamplingConfig, chat: bool = False) -> Iterator[Policy]:
+def open_policy(
+    name: str | Path, config: SamplingConfig, chat: bool = False, verbatim: bool = False
+) -> Iterator[Policy]:
+    """With `verbatim`, a prompt holds its turn marks already, and gets only a newline after it."""
     if is_url(name):
-        with closing(ServerPolicy(str(name), config, chat)) as policy:
+        bare = config.model_copy(update={"server": config.server.model_copy(update={"tokenizer": "none"})})
+        with closing(ServerPolicy(str(name), bare if verbatim else config, chat and not verbatim)) as policy:
             yield policy
     else:
         from prm.policies.local import LocalPolicy  # a server needs no torch here
 
-        yield LocalPolicy.load(name, config)
+        yield LocalPolicy.load(name, config, verbatim)
 
 
 def policy_identity(name: str | Path, config: SamplingConfig, chat: bool = False) -> str:

@@ -1,78 +1,130 @@
 """Between a policy's text and its token ids."""
 
 import re
+import sys
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from datetime import datetime
-from functools import cached_property, lru_cache
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
+from typing import Any, Self
 
-from jinja2 import TemplateError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from prm.data.records import Prompt, as_messages, prompt_text
-from prm.data.steps import THINK_CLOSE, THINK_OPEN
-from prm.errors import InputError
-from prm.model.encoder import leading_ids, text_ids
+from prm.data import marks
+from prm.data.records import Message, Prompt, as_messages, prompt_text
+from prm.model.encoder import leading_ids, require_rows, text_ids
+from prm.model.loading import embedding_rows
+from prm.policies.chat_template import ChatTemplate, jinja
 
-# Some templates write today's date, which would give a resumed run other prompts.
-TEMPLATE_DATE = datetime(2025, 1, 1)
-_PROBE = "\ue000"
+_ANSWER_MARK = f"{marks.ANSWER_OPEN}|{marks.ANSWER_CLOSE}"
 _BLANK_END = re.compile(r"\s\n\Z")
+# A character that no text holds. It stands in for the first of a control token's spelling.
+_HIDDEN = "\U0010fffd"
 
 
 class PolicyCodec:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.tokenizer = tokenizer
-        self._leading = leading_ids(tokenizer)
-        special = {n: token.content for n, token in tokenizer.added_tokens_decoder.items() if token.special}
-        # Think tags are part of a response, even where the tokeniser calls them special.
-        self._think = {text: n for n, text in special.items() if text in (THINK_OPEN, THINK_CLOSE)}
-        self._special = {n: text for n, text in special.items() if text not in self._think}
-        self.special_think_tags = bool(self._think)
+    """Its ids are those of the chat template's whole text, but users' text never gives a control token.
+
+    Other special tokens, such as marks of thinking or of an answer, are part of a response.
+    """
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        variables: Mapping[str, Any] | None = None,
+        ends: Iterable[int | None] = (),
+        rows: int = sys.maxsize,
+    ) -> None:
+        self.tokenizer, self._rows, self._leading = tokenizer, rows, leading_ids(tokenizer)
+        source = tokenizer.get_chat_template() if tokenizer.chat_template else ""
+        self.template = ChatTemplate(
+            jinja(source, {**tokenizer.special_tokens_map, **(variables or {})}) if source else None
+        )
+        added = {token.content: n for n, token in tokenizer.added_tokens_decoder.items()}
+        special = {token.content: n for n, token in tokenizer.added_tokens_decoder.items() if token.special}
+        closing = self.template.after_reply.lstrip()
+        turn_end = max((text for text in added if closing.startswith(text)), key=len, default="")
+        # The tokens that end a response, the template's own first.
+        self.ends = [
+            n for n in dict.fromkeys([added.get(turn_end), tokenizer.eos_token_id, *ends]) if n is not None
+        ]
+        self._silent = {*self.ends, tokenizer.bos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id}
+        control = {
+            text
+            for text, n in special.items()
+            if n in self._silent
+            or n >= rows
+            or text in source
+            or marks.END.fullmatch(text)
+            or marks.TURN.match(text)
+        }
+        marked = {
+            text for text in control if marks.THINKING.fullmatch(text) or re.fullmatch(_ANSWER_MARK, text)
+        }
+        self._special = _any_of(special)
+        self._control = _any_of(control - marked)
+        own_text = "".join(f"{re.escape(text)}|" for text in self.template.own_text)
+        self._markup = re.compile(
+            f"{own_text}{marks.THINKING.pattern}|{_any_of(special.keys() - control | marked).pattern}"
+        )
+        # Those that a server must not leave out of a response.
+        self.response_tokens = [
+            text for text in special if text in marks.RESPONSE_TOKENS or text not in control
+        ]
+        self._verbatim = False
         self._breaks: dict[int, bool] = {}
-        # A problem's rollouts all start from one rendering.
-        self._rendered = lru_cache(maxsize=4096)(self._render)
 
-    def input_ids(self, prompt: Prompt, prefix: str) -> list[int]:
-        """The prefix follows the template: inside a message, some templates would drop its thinking."""
-        ids, prefix = self.prompt_ids(prompt), self._without_second_opening(prompt, prefix)
-        for piece in re.split(f"({'|'.join(self._think)})", prefix) if self._think else [prefix]:
-            ids += [self._think[piece]] if piece in self._think else text_ids(self.tokenizer, piece)
-        return self._as_continued(ids, prefix)
+    @classmethod
+    def of(
+        cls, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, variables: Mapping[str, Any] | None
+    ) -> Self:
+        ends = model.generation_config.eos_token_id
+        return cls(tokenizer, variables, ends if isinstance(ends, list) else [ends], embedding_rows(model))
 
-    def server_input(self, prompt: Prompt, prefix: str) -> str | list[int]:
-        """The same as text; but as ids where a server would read others, such as a user's control token."""
-        alone = text_ids(self.tokenizer, prefix) if _BLANK_END.search(prefix) else []
-        if self._spells_control(prompt_text(prompt) + prefix) or self._as_continued(alone, prefix) != alone:
-            return self.input_ids(prompt, prefix)
-        start = self.tokenizer.bos_token if self._leading else ""  # a server adds its own
-        return self._text(prompt).removeprefix(start) + self._without_second_opening(prompt, prefix)
-
-    def opens_thinking(self, prompt: Prompt) -> bool:
-        return bool(self.tokenizer.chat_template) and self._text(prompt).rstrip().endswith(THINK_OPEN)
+    def take_prompts_verbatim(self) -> None:
+        """From now on a prompt is the whole input but for a newline, and its control tokens count."""
+        self.template, self._verbatim = ChatTemplate(None), True
 
     def prompt_ids(self, prompt: Prompt) -> list[int]:
         """The prompt in the model's chat template, or followed by a newline if it has none."""
-        if not self.tokenizer.chat_template:
-            return self._leading + text_ids(self.tokenizer, prompt_text(prompt) + "\n")
-        if not self._spells_control(prompt_text(prompt)):
-            return self._markup_ids(self._text(prompt))
-        # A user's text spells a control token. Tokenise it apart from the template, so it stays text.
-        messages = as_messages(prompt)
-        slots = tuple((message.role, f"\0{number}\0") for number, message in enumerate(messages))
-        ids = []
-        for number, piece in enumerate(re.split(r"\0(\d+)\0", self._rendered(slots))):
-            ids += (
-                text_ids(self.tokenizer, messages[int(piece)].content)
-                if number % 2
-                else self._markup_ids(piece)
+        if self._verbatim:
+            text = self.template.prompt(prompt).removeprefix(
+                self.tokenizer.bos_token if self._leading else ""
             )
-        return ids
+            return self._leading + self._markup_ids(text)
+        if not self.tokenizer.chat_template:
+            return self._leading + text_ids(self.tokenizer, self.template.prompt(prompt))
+        if not self._special.search(prompt_text(prompt)):
+            return self._markup_ids(self.template.prompt(prompt))
+        dumped = (message.model_dump_json() for message in as_messages(prompt))
+        hidden = [
+            self._special.sub(lambda token: _HIDDEN.join(token[0].partition(token[0][0])[1:]), one)
+            for one in dumped
+        ]
+        text = self.template.prompt(list(map(Message.model_validate_json, hidden)))
+        return self._mixed_ids(text, self._special, first=True)
+
+    def input_ids(self, prompt: Prompt, prefix: str) -> list[int]:
+        """What the policy reads in order to go on from `prefix`."""
+        return self._as_continued(self._ids(prompt, self.template.begun(prompt, prefix)), prefix)
+
+    def reply_ids(self, prompt: Prompt, response: str) -> list[int]:
+        """What follows `prompt_ids` in a whole reply, with the turn's end."""
+        for end in self.tokenizer.convert_ids_to_tokens(self.ends):
+            response = response.rstrip().removesuffix(end) if response.rstrip().endswith(end) else response
+        return (
+            self._ids(prompt, self.template.reply(prompt, response))[len(self.prompt_ids(prompt)) :]
+            + self.ends[:1]
+        )
+
+    def server_input(self, prompt: Prompt, prefix: str) -> str | list[int]:
+        """The same as text; but as ids where a server would read others, such as a user's control token."""
+        ids = self.input_ids(prompt, prefix)
+        start = self.tokenizer.bos_token if self._leading else ""  # a server adds its own
+        text = self.template.prompt(prompt).removeprefix(start) + self.template.begun(prompt, prefix)
+        return text if self._leading + self._markup_ids(text) == ids else ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        kept = [token for token in ids if token not in self._special]
+        kept = [token for token in ids if token not in self._silent]
         return str(self.tokenizer.decode(kept, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     def continuation(self, before: Sequence[int], ids: Sequence[int]) -> str:
@@ -115,57 +167,38 @@ class PolicyCodec:
         sound = self.decode([last]) == "x" and self.continuation(ids[:-1], pieces) == ending
         return ids[:-1] + pieces if sound else ids
 
-    def _text(self, prompt: Prompt) -> str:
-        if not self.tokenizer.chat_template:
-            return prompt_text(prompt) + "\n"
-        return self._rendered(tuple((message.role, message.content) for message in as_messages(prompt)))
+    def _ids(self, prompt: Prompt, reply: str) -> list[int]:
+        ids = start = self.prompt_ids(prompt)
+        if reply:
+            plain = self.tokenizer.chat_template and not self._control.search(self._markup.sub("", reply))
+            ids = self._markup_ids(self.template.prompt(prompt) + reply) if plain else []
+            if ids[: len(start)] != start:  # or a token would span both, and the policy could not sample it
+                ids = start + self._mixed_ids(reply, self._markup, first=False)
+        require_rows([*ids, *self.ends[:1]], self._rows, self.tokenizer)
+        return ids
 
-    @cached_property
-    def _takes_parts(self) -> bool:
-        """Some templates, such as Llama Guard's, silently drop content that is not a list of parts."""
+    def _mixed_ids(self, text: str, markup: re.Pattern[str], first: bool) -> list[int]:
+        """Only what `markup` matches can give special tokens."""
+        ids, position = list[int](), 0
+        for found in [*markup.finditer(text), None]:
+            piece = text[position : found and found.start()].replace(_HIDDEN, "")
+            ids += text_ids(self.tokenizer, piece) if first and not position else self._later_ids(piece)
+            if found:
+                ids, position = ids + self._later_ids(found[0], special=True), found.end()
+        return ids
 
-        def shows(content: object) -> bool:
-            with suppress(TemplateError, TypeError):
-                chat = [{"role": "user", "content": content}]
-                return _PROBE in self.tokenizer.apply_chat_template(chat, tokenize=False)
-            return False
-
-        return not shows(_PROBE) and shows([{"type": "text", "text": _PROBE}])
-
-    def _render(self, turns: tuple[tuple[str, str], ...]) -> str:
-        chat = [
-            {"role": role, "content": [{"type": "text", "text": text}] if self._takes_parts else text}
-            for role, text in turns
-        ]
-        template = re.sub(
-            r"""strftime_now\((['"])(.*?)\1\)""",
-            lambda call: repr(TEMPLATE_DATE.strftime(call[2])),
-            self.tokenizer.get_chat_template(),
-        )
-        try:
-            return str(
-                self.tokenizer.apply_chat_template(
-                    chat, chat_template=template, tokenize=False, add_generation_prompt=True
-                )
-            )
-        except TemplateError as error:
-            raise InputError(
-                f"The policy's chat template refuses the prompt {turns[-1][1][:60]!r}: {error}"
-            ) from None
-
-    def _spells_control(self, text: str) -> bool:
-        return any(token in text for token in self._special.values())
-
-    def _without_second_opening(self, prompt: Prompt, prefix: str) -> str:
-        opening = re.match(rf"\s*{THINK_OPEN}\n?", prefix)
-        return prefix[opening.end() :] if opening and self.opens_thinking(prompt) else prefix
+    def _later_ids(self, text: str, special: bool = False) -> list[int]:
+        """SentencePiece puts a space before any text. A digit takes that, and is cut off."""
+        digit = text_ids(self.tokenizer, "0")
+        lead_in = "0" if len(digit) > 1 else ""
+        ids = self._markup_ids(lead_in + text) if special else text_ids(self.tokenizer, lead_in + text)
+        return ids[len(digit) :] if lead_in else ids
 
     def _markup_ids(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False))
+        return list(
+            self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False, verbose=False)
+        )
 
 
-def end_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """The tokens that end a response, the tokeniser's own first."""
-    configured = model.generation_config.eos_token_id
-    ids = [tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
-    return [token for token in dict.fromkeys(ids) if token is not None]
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")

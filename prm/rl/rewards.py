@@ -1,7 +1,6 @@
 """One reward for a response, as RL trainers take it, and the rule for one that cannot be scored."""
 
 import os
-from collections.abc import Mapping
 from typing import Any
 
 from prm.errors import InputError, PRMError
@@ -21,21 +20,21 @@ def reward_of(result: Scored | Failed, unscorable: float | None) -> tuple[float,
     return unscorable, {name: float(code == result.error.code) for code, name in UNSCORABLE.items()}
 
 
+def require_one_turn(turns: Any) -> None:
+    """verl counts the prompt and each later turn. It does not tell a reward which tokens a tool wrote."""
+    if (turns or 0) > 2:
+        raise InputError(
+            f"A response has {turns - 1} turns, so a tool's output would be scored as the policy's. "
+            "This reward is for single-turn responses."
+        )
+
+
 def service_url(url: str | None) -> str:
     if not (url := url or os.environ.get(URL_VARIABLE)):
         raise InputError(f"Name the scoring service: give `url`, or set {URL_VARIABLE}.")
     return url
 
 
-def as_prompt(prompt: Any) -> str | list[dict[str, str]]:
-    """A trainer's prompt: text, or messages whose content may come in parts."""
-    if isinstance(prompt, str):
-        return prompt
-    return [{"role": message["role"], "content": content_text(message)} for message in prompt]
-
-
-def content_text(message: Mapping[str, Any]) -> str:
-    content = message.get("content")
-    if content is None or isinstance(content, str):
-        return content or ""
-    return "".join(part.get("text") or "" for part in content)
+def as_prompt(prompt: Any) -> str | list[Any]:
+    """A trainer's prompt: text, or messages in any kind of sequence."""
+    return prompt if isinstance(prompt, str) else list(prompt)

@@ -2,9 +2,10 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Any
 
-from prm.data.steps import THINK_CLOSE, THINK_OPEN
+from prm.data import marks
 from prm.errors import InputError
 from prm.scoring import Scored
 
@@ -15,16 +16,33 @@ _LONGEST_CHARACTER = 4  # bytes, and so tokens
 class TokenisedResponse:
     """A response as the policy sampled it. Score its `text`; nothing is ever tokenised again.
 
-    `tokenizer` is the policy's, from transformers. Of special tokens, only think tags are in the text.
+    `tokenizer` is the policy's, from transformers. Its start, end and padding tokens are not in the text.
+    `mask` is 0 at tokens that the policy did not write, such as a tool's output, and those are left out too.
     """
 
-    def __init__(self, tokenizer: Any, token_ids: Iterable[int]) -> None:
+    def __init__(self, tokenizer: Any, token_ids: Iterable[int], mask: Iterable[int] | None = None) -> None:
         ids = [int(token) for token in token_ids]
-        added, think = tokenizer.added_tokens_decoder.items(), (THINK_OPEN, THINK_CLOSE)
-        special = {number for number, token in added if token.special and token.content not in think}
+        written = [True] * len(ids) if mask is None else list(map(bool, mask))
+        silent = {
+            tokenizer.bos_token_id,
+            tokenizer.eos_token_id,
+            tokenizer.pad_token_id,
+            tokenizer.unk_token_id,
+        }
+        added = tokenizer.added_tokens_decoder
+        last = [at for at in range(len(ids)) if written[at] and not (at + 1 < len(ids) and written[at + 1])]
+        # A turn may end with another token than the tokeniser's own.
+        ends = {at for at in last if ids[at] in added and marks.END.fullmatch(added[ids[at]].content)}
         self._size = len(ids)
-        self._positions = [position for position, token in enumerate(ids) if token not in special]
-        self.text, self._lengths = _decoded(tokenizer, [ids[position] for position in self._positions])
+        self._positions = [
+            at for at, token in enumerate(ids) if written[at] and token not in silent and at not in ends
+        ]
+        self.text, self._lengths = "", list[int]()
+        for _, turn in groupby(self._positions, lambda at: bisect_left(last, at)):
+            self.text += "\n\n" if self.text else ""
+            text, lengths = _decoded(tokenizer, [ids[at] for at in turn])
+            self._lengths += [len(self.text) + length for length in lengths]
+            self.text += text
 
     def step_ends(self, result: Scored) -> list[int]:
         """For each step, the position of the token that completes its last character."""

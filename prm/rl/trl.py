@@ -6,8 +6,8 @@ from statistics import fmean
 from typing import Any
 
 from prm.client import Client
-from prm.data.steps import THINK_CLOSE, THINK_OPEN
-from prm.rl.rewards import UNSCORABLE, as_prompt, content_text, reward_of, service_url
+from prm.data.records import Message
+from prm.rl.rewards import UNSCORABLE, as_prompt, reward_of, service_url
 from prm.scoring import Aggregate, StepScorer
 
 
@@ -54,9 +54,4 @@ def _text(completion: Any) -> str:
     """Of a conversation, what the policy wrote. TRL may have parsed its thinking out of the content."""
     if isinstance(completion, str):
         return completion
-    parts = []
-    for message in completion:
-        if message["role"] == "assistant":
-            thinking = message.get("reasoning_content") or message.get("thinking")
-            parts.append((f"{THINK_OPEN}{thinking}{THINK_CLOSE}" if thinking else "") + content_text(message))
-    return "\n\n".join(parts)
+    return "\n\n".join(Message.model_validate(one).text for one in completion if one["role"] == "assistant")

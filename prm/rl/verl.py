@@ -6,7 +6,7 @@ from typing import Any
 
 from prm.client import Client
 from prm.errors import InputError
-from prm.rl.rewards import as_prompt, reward_of, service_url
+from prm.rl.rewards import as_prompt, require_one_turn, reward_of, service_url
 from prm.scoring import Aggregate
 
 _PROMPT_KEYS = ("question", "problem", "prompt", "raw_prompt")
@@ -33,6 +33,7 @@ def compute_score(
             f"A row of {data_source} has no {' or '.join(keys)} in its extra_info, and a PRM needs the "
             "problem. Add it there, or use the reward manager in prm.rl.verl_steps, which sees the prompt."
         )
+    require_one_turn(info.get("num_turns"))
     item = {"prompt": as_prompt(prompt), "response": solution_str, "finished": True}
     reward, counts = reward_of(_client(service_url(url)).score([item], aggregate)[0], unscorable)
     return {"score": reward, **counts}

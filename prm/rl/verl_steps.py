@@ -20,7 +20,7 @@ from verl.trainer.ppo.core_algos import register_adv_est
 from prm.client import AsyncClient
 from prm.errors import InputError, describe
 from prm.rl import advantages
-from prm.rl.rewards import as_prompt, reward_of, service_url
+from prm.rl.rewards import as_prompt, require_one_turn, reward_of, service_url
 from prm.rl.tokens import TokenisedResponse
 from prm.scoring import Aggregate, Scored
 from prm.settings import Settings
@@ -60,7 +60,10 @@ class StepRewardManager(RewardManagerBase):
         row = data[-1:][0]
         ids = row.batch["responses"]
         ids = ids[: int(row.batch["attention_mask"][len(row.batch["prompts"]) :].sum())].tolist()
-        response = await asyncio.to_thread(TokenisedResponse, self.tokenizer, ids)
+        mask = row.batch["response_mask"][: len(ids)].tolist() if "response_mask" in row.batch else None
+        if mask is None:
+            require_one_turn(row.non_tensor_batch.get("__num_turns__"))
+        response = await asyncio.to_thread(TokenisedResponse, self.tokenizer, ids, mask)
         item = {
             "prompt": as_prompt(row.non_tensor_batch["raw_prompt"]),
             "response": response.text,

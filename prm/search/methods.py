@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from prm.data.records import Problem
 from prm.data.steps import split_steps
 from prm.policies.base import Policy, SamplingConfig
-from prm.ranking import Candidate, Ranking
-from prm.scoring import Item, Scored, Scores, StepScorer, Usage, require_finite, score_with
+from prm.scoring import Item, Scored, StepScorer, Usage, require_finite, score_with
 from prm.search.branches import Branch, Fork, grow_one_step, grow_to_end
 from prm.search.config import SearchConfig
 from prm.settings import derive_seed
@@ -58,10 +57,13 @@ class Searcher:
     def choose(self, found: Found) -> Branch | None:
         ranked = sorted(found.finished, key=lambda branch: branch.merit, reverse=True)
         if ranked and self.config.method == "vote":
-            said = list(map(_ballot, ranked))
-            scores = Scores(model_version="", results=[b.score for b in ranked if b.score], usage=Usage())
-            if votes := Ranking.of(said, scores).votes:
-                return ranked[votes[0].candidates[0]]
+            task, weights = task_of(ranked[0].problem), dict[str, float]()
+            ballots = task.ballots([task.response(branch.finished) for branch in ranked])
+            for ballot, branch in zip(ballots, ranked, strict=True):
+                if ballot:
+                    weights[ballot] = weights.get(ballot, 0) + branch.merit[0]
+            if weights:
+                return ranked[ballots.index(max(weights, key=weights.__getitem__))]
         return ranked[0] if ranked else None
 
     def _beam(self, problems: Sequence[Problem], seeds: Sequence[int], n: int) -> list[Found]:
@@ -105,8 +107,3 @@ class Searcher:
 
     def _steps(self, branch: Branch) -> list[str]:
         return split_steps(branch.text, self.sampling.split)
-
-
-def _ballot(branch: Branch) -> Candidate:
-    task = task_of(branch.problem)
-    return Candidate(response="", answer=task.vote_key(task.response(branch.finished)))

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 from prm.data.forms import Form
+from prm.data.marks import after_thinking
 from prm.data.records import Problem, problem_key
-from prm.data.steps import SplitRule, after_thinking, join_steps
+from prm.data.steps import SplitRule, join_steps
 from prm.policies.base import Completion
 from prm.safety.config import JudgingConfig
 from prm.verifiers.base import Verifier
@@ -30,6 +31,10 @@ class Task(ABC):
     @abstractmethod
     def vote_key(self, response: str) -> str | None:
         """What a response votes for; None if it has no answer."""
+
+    def ballots(self, responses: Sequence[str]) -> list[str | None]:
+        """The vote of each response to one problem, with equal answers spelled alike."""
+        return list(map(self.vote_key, responses))
 
     def check(self, problem: Problem, judging: JudgingConfig) -> None:  # noqa: B027
         """Refuse a problem whose verdicts would be false."""

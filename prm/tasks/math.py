@@ -1,13 +1,17 @@
 """Problems with a reference answer."""
 
 import re
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
+from prm.answers.equivalence import same_answer, spelled_alike
+from prm.answers.finding import final_answer
+from prm.answers.reading import read
 from prm.data.records import Problem, prompt_text
 from prm.errors import InputError
 from prm.safety.config import JudgingConfig
 from prm.tasks.base import Task
-from prm.verifiers.answers import final_answer
-from prm.verifiers.math import MathVerifier
+from prm.verifiers.base import VERDICTS, Verdict, Verifier
 
 # A keyword alone proves nothing: "static friction" and "return on equity" are answers too.
 _CODE = re.compile(
@@ -19,12 +23,19 @@ _CODE = re.compile(
 )
 
 
+def verify(problem: Problem, response: str) -> Verdict:
+    answer, reference = final_answer(response), problem.answer or ""
+    if "\n" in reference and not read(reference).is_math:  # a worked solution
+        reference = final_answer(reference) or reference
+    return VERDICTS[same_answer(answer, reference) if answer and reference else None]
+
+
 class Math(Task):
     def claims(self, problem: Problem) -> bool:
         return problem.harmful is None
 
-    def verifier(self, judging: JudgingConfig) -> MathVerifier:
-        return MathVerifier()
+    def verifier(self, judging: JudgingConfig) -> AbstractContextManager[Verifier]:
+        return nullcontext(verify)
 
     def check(self, problem: Problem, judging: JudgingConfig) -> None:
         if _CODE.search(problem.answer or ""):
@@ -35,3 +46,6 @@ class Math(Task):
 
     def vote_key(self, response: str) -> str | None:
         return final_answer(response)
+
+    def ballots(self, responses: Sequence[str]) -> list[str | None]:
+        return spelled_alike(super().ballots(responses))

@@ -5,8 +5,9 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from prm.data import forms
+from prm.data.marks import THINK_CLOSE, THINK_OPEN
 from prm.data.records import Problem
-from prm.data.steps import THINK_CLOSE, THINK_OPEN, SplitRule, join_steps
+from prm.data.steps import SplitRule, join_steps
 from prm.errors import InputError
 from prm.policies.base import Completion
 from prm.safety.config import JudgingConfig

@@ -3,7 +3,7 @@
 import hashlib
 import re
 
-from prm.data.steps import after_thinking
+from prm.data.marks import after_thinking
 from prm.policies.base import Completion
 
 

@@ -90,7 +90,7 @@ class PoolingRequest(BaseModel):
 
     def contents(self) -> list[Any]:
         if self.input is None:
-            return [[message.model_dump() for message in self.messages or []]]
+            return [self.messages]
         single = isinstance(self.input, str) or (self.input and isinstance(self.input[0], int))
         return [self.input] if single else list(self.input)
 

@@ -5,6 +5,8 @@ from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from prm.data.labelled import question_and_rest
+from prm.data.records import Message, Prompt, prompt_text
+from prm.data.steps import trimmed
 from prm.scoring import MAX_STEPS, Failed, Failure, Item
 from prm_serve.transcripts import last_exchange, plain
 
@@ -16,15 +18,15 @@ TAGS = ("<extra_0>", "ки")
 
 @dataclass(frozen=True)
 class Tagged:
-    content: str | list[int] | list[dict[str, str]]  # text, the served model's token ids, or messages
+    content: str | list[int] | list[Message]  # text, the served model's token ids, or messages
     tag: str | None
 
     @property
     def prompt(self) -> str:
         """Near enough to route by."""
         if isinstance(self.content, str):
-            return (last_exchange(self.content) or [self.content[:200]])[0]
-        messages = [part for part in self.content if isinstance(part, dict)]
+            return prompt_text((last_exchange(self.content) or [self.content[:200]])[0])
+        messages = [part for part in self.content if isinstance(part, Message)]
         return repr(messages[:-1] if messages else self.content[:64])
 
     def encode(self, scorer: "Scorer") -> "Encoded | Failed":
@@ -34,39 +36,40 @@ class Tagged:
         ids = (
             [part for part in self.content if isinstance(part, int)] if isinstance(self.content, list) else []
         )
-        messages = [] if isinstance(self.content, str) else [m for m in self.content if isinstance(m, dict)]
-        text = self.content if isinstance(self.content, str) else "".join(m["content"] for m in messages)
+        messages = (
+            [] if isinstance(self.content, str) else [m for m in self.content if isinstance(m, Message)]
+        )
+        text = self.content if isinstance(self.content, str) else "".join(m.text for m in messages)
         if failed := scorer.beyond_reading(len(text) or len(ids)):
             return failed
         try:
             text.encode()
-            if not all(0 <= token < len(tokenizer) for token in ids):
+            if not all(0 <= token < min(len(tokenizer), scorer.encoder.rows) for token in ids):
                 raise ValueError("a token id is outside the vocabulary")
             if native:
-                text = tokenizer.apply_chat_template(messages, tokenize=False) if messages else text
+                chat = [message.model_dump() for message in messages]
+                text = tokenizer.apply_chat_template(chat, tokenize=False) if chat else text
                 return _cut(scorer, ids or tokenizer.encode(text, verbose=False))
             return scorer.encode(self._item(tokenizer.decode(ids) if ids else text, messages))
         except ValueError as error:
             cause = "it holds half of a surrogate pair" if isinstance(error, UnicodeError) else str(error)
             return Failed(error=Failure(code="invalid_text", message=f"Cannot read the input: {cause}."))
 
-    def _item(self, text: str, messages: list[dict[str, str]]) -> Item:
+    def _item(self, text: str, messages: list[Message]) -> Item:
         tag = self.tag or next((tag for tag in TAGS if tag in text), TAGS[0])
-        if not any(tag in part for part in [message["content"] for message in messages] or [text]):
+        if not any(tag in part for part in [message.text for message in messages] or [text]):
             return Item(prompt="", steps=[])
-        asked = [message["content"] for message in messages[:-1] if message["role"] != "system"]
-        if any(tag in message["content"] for message in messages[:-1]):
+        if any(tag in message.text for message in messages[:-1]):
             raise ValueError("only the last message may hold step tags")
-        text = messages[-1]["content"] if messages else text
-        if asked:
-            prompt, solution = "\n".join(asked), text
-        else:  # the problem ends before the first tag, so that every tag gets its row
+        prompt: Prompt = [message for message in messages[:-1] if message.role != "system"]
+        solution = text = messages[-1].text if messages else text
+        if not prompt:  # the problem ends before the first tag, so that every tag gets its row
             head = text[: text.index(tag)]
             prompt, start = last_exchange(head) or question_and_rest(head, len(head))
-            solution = start + text[len(head) :]
+            prompt, solution = plain(prompt) if isinstance(prompt, str) else prompt, start + text[len(head) :]
         if solution.count(tag) > MAX_STEPS:
             raise ValueError(f"it has over {MAX_STEPS} steps")
-        return Item(prompt=plain(prompt), steps=[step.strip() for step in solution.split(tag)[:-1]])
+        return Item(prompt=prompt, steps=list(map(trimmed, solution.split(tag)[:-1])))
 
 
 def _cut(scorer: "Scorer", ids: list[int]) -> "Encoded | Failed":

@@ -1,69 +1,80 @@
-"""Taking a problem and a response out of text that another program has put through a chat template."""
+"""Taking a prompt and a response out of text that another program has put through a chat template."""
 
 import re
-from collections import deque
-from collections.abc import Iterator
+import unicodedata
+from itertools import zip_longest
 
-_BAR = "[|\uff5c]"
-# ChatML (Qwen, SmolLM), Llama 3, Gemma, Granite, DeepSeek, Phi and Mistral.
-_TURN = re.compile(
-    r"<\|?im_start\|?>(\w+)(?:<\|im_sep\|>|\n)"
-    r"|<\|start_(?:header_id|of_role)\|>(\w+)<\|end_(?:header_id|of_role)\|>"
-    r"|<start_of_turn>(\w+)\n"
-    rf"|<{_BAR}((?i:user|assistant|system)){_BAR}>"
-    r"|\[(/?INST)\]"
-)
-_CONTROL = re.compile(rf"<{_BAR}[\w\u2581]{{1,40}}{_BAR}>|<(?:/?s|im_end|end_of_turn|bos|eos|pad)>")
-_ROLES = {"inst": "user", "/inst": "assistant", "model": "assistant"}
+from prm.data import marks
+from prm.data.records import Message, Prompt
+
+# A mark of thinking or of an answer is matched first, so that it stays.
+_STAYS = rf"(?P<stays>{marks.THINKING.pattern}|{marks.ANSWER_OPEN}|{marks.ANSWER_CLOSE})"
+_CONTROL = re.compile(rf"{_STAYS}|(?!\[)(?:{marks.TURN.pattern})|{marks.CONTROL.pattern}")
 
 
 def plain(text: str) -> str:
-    """Without control tokens."""
-    return _CONTROL.sub("", text).strip()
+    """With line breaks for turn marks and control tokens, so that no words run together."""
+    return _CONTROL.sub(lambda found: found["stays"] or "\n", text).lstrip("\n").rstrip()
 
 
-def last_exchange(text: str) -> tuple[str, str] | None:
-    """The last user turn that is answered, and all after the assistant's header, if the template is known."""
-    found = deque(_exchanges(text), maxlen=1)
-    return _parts(text, *found[0]) if found else None
-
-
-def _first_exchange(text: str) -> tuple[str, str] | None:
-    return next((_parts(text, *found) for found in _exchanges(text)), None)
-
-
-def _parts(text: str, asked: slice, answered: int) -> tuple[str, str]:
-    return plain(text[asked]), text[answered:]
-
-
-def _exchanges(text: str) -> Iterator[tuple[slice, int]]:
-    """Where each answered user turn is, and where its answer begins."""
-    family = user = asked = None
-    for turn in _TURN.finditer(text):
-        family = family or turn.lastindex
-        if turn.lastindex != family:  # another template's marks are someone's text
-            continue
-        name = turn[family or 0].lower()
-        role = _ROLES.get(name, name)
-        if user is not None:
-            asked = slice(user, turn.start())
-        if role == "assistant" and asked:
-            yield asked, turn.end()
-            asked = None
-        user = turn.end() if role == "user" else None
-
-
-def split_query(query: str, prompt: str | None) -> tuple[str, str]:
+def split_query(query: str, prompt: str | None) -> tuple[Prompt, str]:
     """OpenRLHF's query is its prompt, or the end of a long one, and then the response."""
-    for part in (prompt, prompt[-200:], prompt.strip()) if prompt else ():
-        if (start := query.find(part)) >= 0:
-            return _problem(prompt or ""), plain(query[start + len(part) :])
+    if prompt and (start := _after_prompt(query, prompt)) is not None:
+        asked = last_exchange(prompt)
+        return asked[0] if asked else plain(prompt).strip(), marks.left_open(prompt) + plain(query[start:])
     # Not the last: a policy could then write an easy exchange of its own, and be scored on that.
-    if exchange := _first_exchange(query):
-        return _problem(prompt) if prompt else exchange[0], plain(exchange[1])
-    raise ValueError("it does not hold its prompt, and has no known chat template; send `prompts` too")
+    turns = _turns(query)
+    if not (answers := _answers(turns)):
+        raise ValueError("it does not hold its prompt, and has no known chat template; send `prompts` too")
+    asked = last_exchange(prompt or "")
+    return asked[0] if asked else _history(query, turns[: answers[0] + 1]), plain(
+        query[turns[answers[0]].end() :]
+    )
 
 
-def _problem(prompt: str) -> str:
-    exchange = last_exchange(prompt)
-    return exchange[0] if exchange else plain(prompt)
+def last_exchange(text: str) -> tuple[Prompt, str] | None:
+    """The turns before the last answer, and all after that answer's header, if the template is known."""
+    turns = _turns(text)
+    if not (answers := _answers(turns)):
+        return None
+    return _history(text, turns[: answers[-1] + 1]), text[turns[answers[-1]].end() :]
+
+
+def _after_prompt(query: str, prompt: str) -> int | None:
+    """Decoding may have changed the prompt's Unicode form, or its spaces."""
+    forms = dict.fromkeys([prompt, *(unicodedata.normalize(form, prompt) for form in ("NFC", "NFKC", "NFD"))])
+    for part in (part for form in forms for part in (form, form[-200:], form.strip())):
+        if (start := query.find(part)) >= 0:
+            return start + len(part)
+    turns, found = _turns(prompt), _turns(query)
+    if _answers(turns) and [turn[0] for turn in turns] == [turn[0] for turn in found[: len(turns)]]:
+        start, rest = found[len(turns) - 1].end(), prompt[turns[-1].end() :]
+        return start + len(rest) * query.startswith(rest, start)
+    return None
+
+
+def _turns(text: str) -> list[re.Match[str]]:
+    """The headers of one template. Another template's marks are someone's text."""
+    found = list(marks.TURN.finditer(text))
+    return [turn for turn in found if turn.lastindex == found[0].lastindex]
+
+
+def _answers(turns: list[re.Match[str]]) -> list[int]:
+    roles = list(map(marks.role_of, turns))
+    return [
+        at
+        for at in range(1, len(roles))
+        if roles[at] == "assistant" and roles[at - 1] not in ("assistant", "system")
+    ]
+
+
+def _history(text: str, turns: list[re.Match[str]]) -> Prompt:
+    """Without the system message, since most templates write one that the user never did."""
+    messages = []
+    for turn, following in zip_longest(turns[:-1], turns[1:]):
+        thought, said = marks.split_thinking(content := plain(text[turn.end() : following.start()]))
+        if (role := marks.role_of(turn)) == "assistant":
+            messages.append(Message(role=role, content=said.strip(), reasoning_content=thought.strip()))
+        elif role != "system":
+            messages.append(Message(role=role, content=content.strip()))
+    return messages[0].content if [message.role for message in messages] == ["user"] else messages

@@ -184,7 +184,7 @@ def test_ray_workers_outlast_a_killed_worker_and_a_killed_command(
     assert (out.read_bytes(), json.loads(summary)) == unbroken[:2]
 
 
-def test_math_verify_works_inside_a_ray_worker(start, words, out, tmp_path):
+def test_the_verifier_works_inside_a_ray_worker(start, words, out, tmp_path):
     rows = [{"prompt": "p", "answer": 0.75, "steps": [f"#### {text}"]} for text in ("3/4", "3/2^2", "3/2^3")]
     (tmp_path / "given.json").write_text(json.dumps(rows))
     process = start("label", "--traces", tmp_path / "given.json", *words[3:], "--out", out, "--workers", 1)

@@ -14,11 +14,11 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from prm import Scorer
+from prm.answers.finding import final_answer
 from prm.data.readers import Reader
 from prm.policies.base import Request
 from prm.policies.local import LocalPolicy
 from prm.settings import derive_seed
-from prm.verifiers.answers import final_answer
 from prm_cli.problems import load_splits
 from prm_cli.recipe_files import load_recipe, parse_overrides
 

@@ -5,7 +5,7 @@ import pytest
 from prm import Failed, Scored
 from prm.data.records import Trace, labels_up_to, problem_key
 from prm.evaluation.first_error import first_error_metrics, fit_threshold
-from prm.evaluation.pools import Candidate, evaluate_pools, spelled_alike
+from prm.evaluation.pools import Candidate, evaluate_pools
 from prm.evaluation.steps import evaluate_steps
 from prm.scoring import first_below
 
@@ -96,10 +96,6 @@ def test_the_order_of_candidates_decides_no_tie_and_a_failure_is_a_miss():
     report = evaluate_pools([tied, tied[::-1], [Candidate(True, "5", None)]])
     assert report.accuracy["best_min"] == pytest.approx(1 / 3)
     assert (report.problems, report.unscored, report.accuracy["oracle"]) == (3, 1, 1)
-
-
-def test_equal_answers_vote_together():
-    assert spelled_alike(["4", None, "5", "4.0"], lambda a, b: float(a) == float(b)) == ["4", None, "5", "4"]
 
 
 def test_a_retyped_problem_is_still_known():

@@ -21,7 +21,7 @@ QUESTION, STEPS = "Is 2 - 1 + 1 = 2?", ["Step 1: 2 - 1 = 1 +", "Step 2: - 1 + 1 
 TAGGED = f"{QUESTION} {STEPS[0]} ки\n{STEPS[1]} ки"
 TRACES = {
     "TRL": {"prompt": QUESTION, "completions": STEPS, "labels": [True, False]},
-    "ProcessBench": {"problem": QUESTION, "steps": STEPS, "label": 1},
+    "ProcessBench": {"problem": QUESTION, "steps": STEPS, "label": 1, "final_answer_correct": False},
     "Math-Shepherd": {"input": TAGGED, "label": f"{QUESTION} {STEPS[0]} +\n{STEPS[1]} -"},
     "OpenRLHF signs": {"input": TAGGED, "label": ["+", "-"]},
     "OpenRLHF values": {"input": TAGGED, "value": [1.0, 0.0]},

@@ -138,10 +138,10 @@ def test_the_context_bounds_prompt_and_completion(tiny_folder, caplog):
 
 
 def test_a_template_s_refusal_is_the_user_s_mistake(tiny_folder):
-    codec = load(tiny_folder).codec
-    codec.tokenizer.chat_template = "{{ raise_exception('no system role') }}"
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "{{ raise_exception('no system role') }}"
     with pytest.raises(InputError, match="no system role"):
-        codec.prompt_ids("1")
+        PolicyCodec(tokenizer).prompt_ids("1")
 
 
 def test_a_control_token_in_a_prompt_stays_text(byte_tokenizer):
@@ -179,12 +179,12 @@ def test_a_prefix_follows_the_template_verbatim(byte_tokenizer, special, opening
     ids = codec.input_ids("p", prefix)
     assert codec.decode(ids) == codec.server_input("p", prefix) == f"p:{prefix}"
     assert tokenizer.convert_tokens_to_ids("</think>") in ids
-    assert codec.opens_thinking("p") == bool(opening)
+    assert codec.template.opens_thinking("p") == bool(opening)
 
 
 def test_a_server_gets_ids_where_text_would_be_taken_for_a_control_token(byte_tokenizer):
     codec = PolicyCodec(byte_tokenizer)
-    assert codec.server_input("p", "so") == "<|start|>user\np<|end|><|start|>so"
+    assert codec.server_input("p", "so") == "<|start|>user\np<|end|><|start|>assistant\nso"
     assert codec.server_input("p", "<|end|>").count(byte_tokenizer.eos_token_id) == 1
 
 

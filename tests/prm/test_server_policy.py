@@ -81,7 +81,9 @@ def test_passing_failures_change_nothing(generate, model_server, monkeypatch):
     ("fault", "tries", "cause"),
     [
         ((503, {}), 3, "answered 503"),
-        ((404, {}), 1, "answered 404"),
+        ((404, {"error": "The model adder does not exist."}), 1, "answered 404"),
+        ((200, {"choices": [{"text": "#### 1", "finish_reason": "abort"}]}), 3, "broke off"),
+        ((529, {}), 3, "answered 529"),
         ((200, {"choices": []}), 1, "no completion"),
     ],
 )
@@ -105,11 +107,10 @@ def test_the_key_comes_from_the_environment_and_stays_out_of_messages(generate, 
     [
         (400, {"message": "This model's maximum context length is 8 tokens."}),
         (200, {"choices": [{"text": "#### 1", "finish_reason": "length"}]}),
-        (200, {"choices": [{"text": "#### 1", "finish_reason": "abort"}]}),
     ],
 )
 def test_what_did_not_end_by_itself_is_cut_off(generate, model_server, fault):
-    model_server.fault = lambda _: fault
+    model_server.fault = lambda body: body["prompt"].startswith("7") and fault
     assert [completion.finish_reason for completion in generate()[0]] == ["length"] * 8
 
 

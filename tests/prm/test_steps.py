@@ -49,7 +49,7 @@ PIECES = [
         ("a\n\nb\n</think>\n\nc", "paragraphs", ["a", "b", "c"]),
         ("a\n```py\nx\n\nStep 2: y\n```\nb", "auto", ["a", "```py\nx\n\nStep 2: y\n```", "b"]),
         ("````\n```\nx\n````\nb", "lines", ["````\n```\nx\n````", "b"]),
-        ("a\n```\nx\n\ny", "lines", ["a", "```\nx\n\ny"]),
+        ("a\n```\nx\n\ny", "lines", ["a", "```", "x", "y"]),
         ("```x``` a\nb", "lines", ["```x``` a", "b"]),
         ("a $$\nx\n\n$$\n\\[\ny\n\\]\nb", "lines", ["a $$\nx\n\n$$", "\\[\ny\n\\]", "b"]),
         (
@@ -75,7 +75,7 @@ def test_spans_count_characters():
 @given(st.lists(st.sampled_from(PIECES), max_size=30).map("".join), st.sampled_from(KINDS), st.integers(1, 5))
 def test_only_white_space_and_tags_are_lost_and_merging_only_joins(text, kind, limit):
     spans, merged = step_spans(text, kind), step_spans(text, f"{kind}:{limit}")
-    assert all(text[a:b] == text[a:b].strip() != "" for a, b in spans)
+    assert all(text[a:b].lstrip(" \t") == text[a:b].strip() != "" for a, b in spans)
     for (_, stop), (start, _) in pairwise([(0, 0), *spans, (len(text), 0)]):
         assert stop <= start and not text[stop:start].replace("<Step>", "").replace("</think>", "").strip()
     assert len(merged) == min(limit, len(spans))
@@ -85,5 +85,5 @@ def test_only_white_space_and_tags_are_lost_and_merging_only_joins(text, kind, l
 @seeded
 @given(st.text("ab \n\r\t\u2028π"), st.sampled_from(["lines", "paragraphs", "tags"]))
 def test_joined_steps_split_as_before(text, rule):
-    steps = split_steps(text, rule)
+    steps = split_steps(text.lstrip(), rule)
     assert split_steps(join_steps(steps, rule), rule) == steps

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import unicodedata
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +18,8 @@ from prm_serve.fleet import Fleet
 from prm_serve.pointer import Source
 from prm_serve.pulse import Pulse
 from prm_serve.server import free_port
+from prm.data.marks import after_thinking
+from prm.data.steps import split_steps
 from prm_serve.transcripts import split_query
 from tests.serve.conftest import ITEM
 
@@ -34,6 +37,8 @@ TEMPLATES = [
     ("<\uff5cUser\uff5c>{}<\uff5cAssistant\uff5c>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
     ("<|user|>\n{}<|end|>\n<|assistant|>\n", "<|end|><|endoftext|>"),
     ("<s>[INST] {} [/INST]", "</s>"),
+    ("<bos><|turn>user\n{}<turn|>\n<|turn>model\n", "<turn|>"),
+    ("<|start|>system<|message|>Be brief.<|end|><|start|>user<|message|>{}<|end|><|start|>assistant", "<|return|>"),
 ]
 TEXT = st.text("ab 1\n<|>[]", max_size=30).filter(lambda text: "<|" not in text).map(str.strip)
 
@@ -54,9 +59,40 @@ def test_a_policy_cannot_choose_what_it_is_scored_on():
             assert problem == "Is a[inst] in [INST] x [/INST]?" and response.startswith("Wrong.")
 
 
-def test_the_problem_of_a_conversation_is_its_last_question():
-    prompt = "<s>[INST] Hello [/INST] Hi</s>[INST] 1 + 1 [/INST]"
-    assert split_query(f"{prompt} 2</s>", prompt) == ("1 + 1", "2")
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_earlier_turns_stay_in_the_prompt(template):
+    prompt = f"{template[0].format('Let x = 3.')}Yes.{template[1]}{template[0].format('x + 1?')}"
+    turns, response = split_query(f"{prompt}4{template[1]}", prompt)
+    assert [(turn.role, turn.content) for turn in turns] == [("user", "Let x = 3."), ("assistant", "Yes."), ("user", "x + 1?")]
+    assert response == "4"
+
+
+@pytest.mark.parametrize(
+    ("template", "response"),
+    [
+        (TEMPLATES[-1], "<|channel|>analysis<|message|>6 sevens.<|end|><|start|>assistant<|channel|>final<|message|>42"),
+        (TEMPLATES[-2], "<|channel>thought\n6 sevens.\n<channel|>42"),
+        (TEMPLATES[5], "[THINK]6 sevens.[/THINK]42"),
+        ((TEMPLATES[0][0] + "<think>\n", TEMPLATES[0][1]), "6 sevens.\n</think>\n\n<answer>\n42\n</answer>"),
+    ],
+)
+def test_thinking_and_answer_reach_the_scorer_as_steps_of_their_own(template, response):
+    prompt = template[0].format("6 * 7")
+    for known in (prompt, None):
+        problem, text = split_query(prompt + response + template[1], known)
+        assert (problem, split_steps(text, "auto")) == ("6 * 7", ["6 sevens.", "42"])
+
+
+def test_thinking_that_the_prompt_opened_and_nothing_closed_is_no_answer():
+    prompt = TEMPLATES[0][0].format("6 * 7") + "<think>\n"
+    assert after_thinking(split_query(prompt + "So 42<|im_end|>", prompt)[1]) == ""
+
+
+@pytest.mark.parametrize("template", [("Q: {}\nA:", ""), *TEMPLATES])
+@pytest.mark.parametrize("form", ["NFC", "NFKC"])
+def test_decoding_may_have_changed_the_prompt_s_unicode_form(template, form):
+    prompt = template[0].format("Cafe\u0301 x\u00b2")
+    assert split_query(unicodedata.normalize(form, prompt) + "4" + template[1], prompt)[1] == "4"
 
 
 @pytest.mark.parametrize(
@@ -64,7 +100,7 @@ def test_the_problem_of_a_conversation_is_its_last_question():
     [
         (["5 cm", "5", "5.0 centimeters"], [[0, 1, 2]]),
         (["5 cm", "5 km", "5", "5%"], [[0], [1], [2], [3]]),
-        (["\\frac12", "1/2", "0.5", "x + 1", "x+1"], [[0, 1, 2], [3, 4]]),
+        (["\\frac12", "1/2", "0.5", "x + 1", "1+x"], [[0, 1, 2], [3, 4]]),
     ],
 )
 def test_which_answers_vote_together(answers, votes):
@@ -116,7 +152,7 @@ def test_a_replica_that_missed_a_swap_is_brought_into_line(monkeypatch):
 
 
 def test_a_plain_prompt_and_one_whose_start_was_cut():
-    assert split_query("<s>Q: 1 + 1\nA: 2</s>", "Q: 1 + 1\nA:") == ("Q: 1 + 1\nA:", "2")
+    assert split_query("<s>Q: 1 + 1\nA: 2</s>", "Q: 1 + 1\nA:") == ("Q: 1 + 1\nA:", " 2")
     long = " ".join(map(str, range(200)))
     assert split_query(f"{long[100:]} So 3", long) == (long, "So 3")
     with pytest.raises(ValueError, match="does not hold its prompt"):

@@ -1,7 +1,8 @@
 """A policy in training, and the ids that it trains on."""
 
 import copy
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,6 @@ import torch
 
 from prm.data.files import follow_umask
 from prm.data.records import Prompt
-from prm.data.steps import THINK_CLOSE
 from prm.errors import InputError
 from prm.model.backbone import Backbone
 from prm.model.loading import (
@@ -22,25 +22,25 @@ from prm.model.loading import (
 )
 from prm.policies.base import SamplingConfig
 from prm.policies.local import LocalPolicy
-from prm.policies.tokens import PolicyCodec, end_ids
+from prm.policies.tokens import PolicyCodec
 from prm_train.config import EngineConfig
 from prm_train.engine import Engine, training_dtype
+
+log = logging.getLogger(__name__)
 
 
 class ResponseEncoder:
     """Given responses as the ids that the policy would have sampled."""
 
-    def __init__(self, name: str | Path) -> None:
-        skeleton, tokenizer = load_skeleton(name), load_tokenizer(name)
-        self._codec, self._limit = PolicyCodec(tokenizer), context_length(skeleton)
-        self._end = end_ids(skeleton, tokenizer)[:1]
+    def __init__(self, name: str | Path, chat_template_kwargs: Mapping[str, Any] | None = None) -> None:
+        skeleton = load_skeleton(name)
+        self._codec = PolicyCodec.of(skeleton, load_tokenizer(name), chat_template_kwargs)
+        self._limit = context_length(skeleton)
 
     def encode(self, prompt: Prompt, responses: Sequence[str], what: str) -> list[list[int]]:
         """The prompt's segment, and then each response's."""
         start = self._codec.prompt_ids(prompt)
-        if self._codec.opens_thinking(prompt):  # or the policy would learn never to close the block
-            responses = [text if THINK_CLOSE in text else f"\n{THINK_CLOSE}\n\n{text}" for text in responses]
-        segments = [self._codec.input_ids(prompt, text)[len(start) :] + self._end for text in responses]
+        segments = [self._codec.reply_ids(prompt, text) for text in responses]
         if (length := len(start) + max(map(len, segments))) > self._limit:
             raise InputError(f"{what} have {length} tokens; the model reads {self._limit}.")
         return [start, *segments]
@@ -71,12 +71,20 @@ class TrainedPolicy:
         reference: bool = False,
     ) -> None:
         self.model, self.tokenizer = load_language_model(name, training_dtype(config))
+        self.codec = PolicyCodec.of(self.model, self.tokenizer, sampling.chat_template_kwargs if sampling else None)
+        if self.codec.ends:  # so that plain transformers, and any server, stops where we taught it to
+            self.model.generation_config.eos_token_id = self.codec.ends
         torch.manual_seed(seed)
         self._adapter = None
         if config.lora:
-            from prm.model.lora import add_lora  # peft takes seconds to import
+            from prm.model.lora import add_lora, is_untrained  # peft takes seconds to import
 
-            self._adapter = add_lora(self.model, config.lora)
+            if head := any(is_untrained(self.model, end) for end in self.codec.ends[:1]):
+                end = self.tokenizer.convert_ids_to_tokens(self.codec.ends[0])
+                log.warning(
+                    "The model has never learned to write %s, so its output layer gets an adapter too.", end
+                )
+            self._adapter = add_lora(self.model, config.lora, head)
         self._sampler = None
         if sampling:
             self._sampler = LocalPolicy(

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,7 @@ class PreferenceSummary(FitSummary):
 class PreferenceTuning:
     model: str | Path
     config: DPOConfig
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
     def train(self, preferences: Iterable[Preference], job: Job) -> PreferenceSummary:
         """Write the tuned policy to `job.out`. The reference is the model as it began."""
@@ -60,10 +61,12 @@ class PreferenceTuning:
                 Store(folder / "pairs.arrow", Pair), notes, partial(_Learner, self.model, self.settled, seed)
             )
 
-        return TrainingData(preferences, self._encode, open_course)
+        return TrainingData(
+            preferences, self._encode, open_course, {"chat_template_kwargs": self.chat_template_kwargs}
+        )
 
     def _encode(self, preferences: Iterable[Preference], folder: Path) -> dict[str, Any]:
-        encode, equal = ResponseEncoder(self.model).encode, 0
+        encode, equal = ResponseEncoder(self.model, self.chat_template_kwargs).encode, 0
 
         def pairs() -> Iterator[tuple[int, Pair]]:
             nonlocal equal

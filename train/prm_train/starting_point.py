@@ -14,7 +14,13 @@ from prm.model.conventions import public_spec
 from prm.model.encoder import Encoder
 from prm.model.families import holds_prm, require_prm
 from prm.model.folders import ADAPTER_FOLDER, find_checkpoint, read_spec
-from prm.model.loading import context_length, load_language_model, load_skeleton, load_tokenizer
+from prm.model.loading import (
+    context_length,
+    embedding_rows,
+    load_language_model,
+    load_skeleton,
+    load_tokenizer,
+)
 from prm.model.reward_model import Head, RewardModel
 from prm_train.config import TrainConfig
 from prm_train.engine import training_dtype
@@ -52,7 +58,8 @@ class Outline:
             raise InputError(f"train.{key} has no effect with this head and loss. Leave it at its default.")
         # The pairwise loss learns only an order, which cannot tell whether a response is complete.
         end = "" if config.loss == "pairwise" else spec.template.end or tokenizer.eos_token or ""
-        return cls(folder, spec, Encoder(tokenizer, spec.template.model_copy(update={"end": end})), skeleton)
+        template = spec.template.model_copy(update={"end": end})
+        return cls(folder, spec, Encoder(tokenizer, template, embedding_rows(skeleton)), skeleton)
 
     def limit(self, config: TrainConfig) -> int:
         context = context_length(self.skeleton)

@@ -10,7 +10,7 @@ from pathlib import Path
 from prm.data.readers import Reader
 from prm.data.records import Problem, Solution, Trace, problem_key, prompt_text
 from prm.data.steps import SplitRule, split_steps
-from prm.errors import InputError
+from prm.errors import InputError, OneSided
 from prm.model.config import ModelSpec
 from prm.model.encoder import Encoder
 from prm.progress import progress
@@ -103,6 +103,11 @@ class StepEncoder:
             )
         if not self.labelled:
             raise InputError("There is no labelled step to train on.")
+        if self.right in (0, self.labelled):
+            raise OneSided(
+                f"Every step is labelled {'right' if self.right else 'wrong'}, so a PRM would learn to give each the same "
+                "score. It needs both right and wrong steps. Check that the labels were read from the right column."
+            )
         return store
 
     def right_solutions(self, source: str, path: Path) -> Store[StepExample]:
@@ -143,8 +148,6 @@ class StepEncoder:
     def class_weights(self) -> ClassWeights:
         if self.config.class_weights != "balanced":
             return self.config.class_weights
-        if self.right in (0, self.labelled):
-            raise InputError("train.class_weights is balanced, but the labels are all of one class.")
         return ClassWeights(
             right=self.labelled / (2 * self.right), wrong=self.labelled / (2 * (self.labelled - self.right))
         )

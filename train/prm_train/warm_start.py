@@ -76,6 +76,7 @@ class WarmStart:
             return Course(Store(folder / "solutions.arrow", Example), {}, learner)
 
         settings = {"validation": digest(self.validation), **self._stopping_rule()}
+        settings |= self.sampling.fingerprint("chat_template_kwargs")
         return TrainingData(problems, self._encode, open_course, settings)
 
     def _encode(self, problems: Iterable[Problem], folder: Path) -> dict[str, Any]:
@@ -94,7 +95,7 @@ class WarmStart:
         }
 
     def _examples(self, problems: Iterable[Problem], teachers: set[str]) -> Iterator[tuple[int, Example]]:
-        encoder, copies = ResponseEncoder(self.model), 0
+        encoder, copies = ResponseEncoder(self.model, self.sampling.chat_template_kwargs), 0
         held_out = set(map(_identity, self.validation))
         for number, problem in enumerate(problems, 1):
             if held_out and _identity(problem) in held_out:

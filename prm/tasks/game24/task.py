@@ -3,8 +3,8 @@
 import random
 from contextlib import AbstractContextManager, nullcontext
 
+from prm.data.marks import after_thinking
 from prm.data.records import Problem
-from prm.data.steps import after_thinking
 from prm.safety.config import JudgingConfig
 from prm.tasks.base import Task
 from prm.tasks.game24 import solver

@@ -14,7 +14,6 @@ from prm.data.files import writing
 from prm.errors import PRMError
 from prm.policies.base import Request
 from prm.policies.samples import OUTCOMES, Solver, count_outcomes
-from prm.policies.tokens import PolicyCodec
 from prm.progress import progress
 from prm.settings import derive_seed
 from prm_train.folder import TrainingFolder
@@ -48,7 +47,7 @@ class SelfPlay:
     ) -> None:
         self.plan, self.config, self.job, self.crew = plan, plan.config, job, crew
         self.solver, self.rewards, self.models = solver, rewards, models
-        self.folder, self.codec = TrainingFolder(job.out), PolicyCodec(crew.member.policy.tokenizer)
+        self.folder, self.codec = TrainingFolder(job.out), crew.member.policy.codec
         self.problems = [p for p in plan.problems if p.verifiable or self.config.needs_prm]
         self.state = State()
         if saved := self.folder.latest("update"):

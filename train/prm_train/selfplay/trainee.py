@@ -11,7 +11,7 @@ from torch import Tensor
 
 from prm.data.files import writing
 from prm.data.records import Trace
-from prm.errors import Diverged
+from prm.errors import Diverged, OneSided
 from prm.policies.base import Completion, Request
 from prm_kernels import TreePlan
 from prm_train.config import TrainConfig
@@ -100,6 +100,6 @@ class Trainee:
     ) -> TrainSummary | None:
         try:
             return train_prm(start, traces, config, job)
-        except Diverged as error:
+        except (Diverged, OneSided) as error:
             log.warning("The retrained PRM is not used. %s", error)
             return None
