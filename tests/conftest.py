@@ -52,6 +52,12 @@ def strace():
 
 
 @pytest.fixture(scope="session")
+def llama_server():
+    beside = Path(sys.prefix, "llama.cpp", "bin")
+    return shutil.which("llama-server") or shutil.which("llama-server", path=beside) or missing("llama.cpp")
+
+
+@pytest.fixture(scope="session")
 def peer():
     """Gives the folder of another project, by its name in tests/peers."""
 

@@ -22,6 +22,8 @@ def model_server():
         return "\n".join([*lines, f"#### {value}"])
 
     def completion(body):
+        if "prompt" not in body:
+            return 404, {"error": "Not found"}
         seeds = range(body["seed"], body["seed"] + min(body.get("n", 1), server.most))
         texts = [continued(body["prompt"], random.Random(seed)) for seed in seeds]
         choices = [{"index": i, "text": text, "finish_reason": "stop"} for i, text in enumerate(texts)]

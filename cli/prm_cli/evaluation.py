@@ -69,8 +69,8 @@ def on_file(reader: Reader, model: str, recipe: Recipe, gaming: bool) -> tuple[d
             figures = evaluate_file(spool, scorer, info.model_version, verifier, overlap, settings)
             if any(_flawless(part["pools"]) for part in (figures, figures["in_training"]) if part):
                 log.warning(
-                    "Every candidate counts as right, so the figures say nothing of the PRM. If the column that was "
-                    "read as the reference holds the model's own answers, name the right one: --column answer=NAME."
+                    "Every candidate counts as right, so the figures say nothing of the PRM. If the "
+                    "reference was read from the model's own answers, name it with --column answer=NAME."
                 )
         if gaming:
             right = islice(right_solutions(spool, info.split, verifier), DRAWN_FROM)

@@ -13,7 +13,7 @@ from prm.answers.units import DEGREE, PERCENT
 from prm.answers.values import Clock, Group, Meaning, Named, Region, Relation, Text
 
 # Of answers that agree to four digits, a vote compares each with at most so many.
-_MOST_RIVALS = 256
+_MOST_RIVALS = 64
 
 
 def same_answer(first: str, second: str) -> bool | None:

@@ -10,7 +10,8 @@ from prm.answers.sentences import SENTENCE_END, answer_in
 from prm.data import marks
 
 _NEW_QUESTION = re.compile(
-    r"^[ \t#*\[]*+(?:question|problem|q|user|human|问题|问|题目|問題|문제|frage|aufgabe|pregunta|problème|вопрос|задача)"
+    r"^[ \t#*\[]*+(?:question|problem|q|user|human"
+    r"|问题|问|题目|問題|문제|frage|aufgabe|pregunta|problème|вопрос|задача)"
     rf"(?: ?\d+)?[\]*]*+ ?[:：]|{marks.END.pattern}",
     re.IGNORECASE | re.MULTILINE,
 )
@@ -24,7 +25,8 @@ _TAGGED = re.compile(
 _JSON = re.compile(r"""["'](?:final[ _]?)?answer["']\s*+:\s*+""", re.IGNORECASE)
 _MARKER = re.compile(r"(?<!#)####[ \t]*+([^#\s][^\n]*)")
 _STATEMENT = re.compile(
-    r"(?:(?:answer|correct (?:option|choice))(?: to (?:the|this) \w+)? (?:is|would be|should be)\b:?+|^A:|answer\**+ ?[:：=]"
+    r"(?:(?:answer|correct (?:option|choice))(?: to (?:the|this) \w+)? (?:is|would be|should be)\b:?+"
+    r"|^A:|answer\**+ ?[:：=]"
     r"|(?:答案|答え|正解|정답|답|答)(?:\**+[:：]|[是为為は은选][:：]?)|故选|(?:réponse|antwort|respuesta|resposta|risposta|ответ)"
     r"(?: finale?| correcta| correcte)?(?:\**+ ?:| (?:est|ist|lautet|es|é|è)\b:?))"
     r"(?![ *]*+\n\s*+1[.)] )[\s*]*+(?=\S)",  # not before a numbered list, which is the working
@@ -91,7 +93,7 @@ def _marked(text: str) -> list[str | None]:
 
 
 def _boxed(text: str) -> tuple[str | None, int]:
-    """The last box that is not empty, and where it ends. Boxes in one clause, such as two roots, are one answer."""
+    """The last box that is not empty, and its end. Boxes in one clause, as of two roots, are one answer."""
     boxes: list[str] = []
     following, end = len(text), 0
     for found in reversed(list(_BOX.finditer(text))):

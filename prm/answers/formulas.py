@@ -1,5 +1,6 @@
 """Reading one formula, with its unit, from tokens. Whatever is not understood raises `Unreadable`."""
 
+import operator
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -286,11 +287,13 @@ class FormulaReader:
         is_symbol = (
             first.text.isascii() and first.text.isalpha() and (len(first.text) < 3 or first.kind != "word")
         )
-        if is_symbol and not (self._units and (first.upright or (not value.names and self._set_apart(words)))):
+        if is_symbol and not (
+            self._units and (first.upright or (not value.names and self._set_apart(words)))
+        ):
             return None
-        if first.kind == "word" and first.text.isascii() and not (first.spaced or first.upright):
-            if first.text not in GLUED:
-                return None
+        glued = first.kind == "word" and first.text.isascii() and not (first.spaced or first.upright)
+        if glued and first.text not in GLUED:
+            return None
         money = (
             ["$"]
             if first.text in ("/", "per") and any(t.text in _CURRENCIES for t in self.tokens[:2])
@@ -308,7 +311,7 @@ class FormulaReader:
 
 
 def _negated(value: Number) -> Number:
-    return replace(apply(n.negate, value), slack=value.slack)
+    return replace(apply(operator.neg, value), slack=value.slack)
 
 
 def _times(a: Meaning, b: Meaning, operation: Callable[..., n.Value]) -> Meaning:

@@ -4,7 +4,6 @@ Constants stay exact fractions while they can. Every operation is bounded, so no
 """
 
 import math
-import operator
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -129,9 +128,9 @@ def divide(a: Value, b: Value) -> Value:
 
 
 def power(base: Value, exponent: Value) -> Value:
-    if isinstance(exponent, Fraction) and isinstance(base, Fraction) and exponent.denominator == 1:
-        if abs(exponent) * (_bits(base) - 1) <= _MOST_BITS and abs(exponent) < 10**9:
-            return base**exponent.numerator
+    whole = isinstance(exponent, Fraction) and isinstance(base, Fraction) and exponent.denominator == 1
+    if whole and abs(exponent) * (_bits(base) - 1) <= _MOST_BITS and abs(exponent) < 10**9:
+        return base**exponent.numerator
     if abs(inexact(exponent)) > 10**9 or (base and abs(mp.mag(inexact(base))) > 10**9):
         raise OverflowError
     if isinstance(exponent, Fraction) and exponent.denominator % 2 and not _is_complex(base) and base < 0:
@@ -193,7 +192,6 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "min": lambda *given: min(given, key=inexact),
 }
 CONSTANTS = {"pi": +mp.pi, "e": +mp.e, "i": mp.mpc(0, 1), "infty": mp.inf}
-negate = operator.neg
 
 
 def _settled(value: Value) -> Value:

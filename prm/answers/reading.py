@@ -28,17 +28,20 @@ from prm.answers.values import (
 MOST_CHARACTERS = 1000
 
 _NAME = re.compile(
-    rf"(?:(?:m )?angle |Delta |triangle )?(?:[A-Za-z]|[A-Z]{{2,4}}|{GREEK.pattern}|[A-Za-z]{{4,}}(?: [a-z]{{2,}})*)"
+    rf"(?:(?:m )?angle |Delta |triangle )?"
+    rf"(?:[A-Za-z]|[A-Z]{{2,4}}|{GREEK.pattern}|[A-Za-z]{{4,}}(?: [a-z]{{2,}})*)"
     r"(?: _ (?:\{ [^{}]+ \}|\w+))?(?: ')*(?: \^ \{ - 1 \})?(?: \( [^()]+ \))?"
 )
 _OPTION = re.compile(
-    r"(?:(?:[Oo]ption|[Cc]hoice|选项|选) )?(?:[(\[] ([A-Ja-j]) [)\]]|([A-J])(?: [).:]|$| (?=\( .* \)$)))(?: |$)?(.*)"
+    r"(?:(?:[Oo]ption|[Cc]hoice|选项|选) )?"
+    r"(?:[(\[] ([A-Ja-j]) [)\]]|([A-J])(?: [).:]|$| (?=\( .* \)$)))(?: |$)?(.*)"
 )
 _CLOCK = re.compile(
     r"(\d\d?)(?: : ([0-5]\d)(?: : ([0-5]\d))?)?(?: ([ap])(?: \. )?m| (o ' clock))?", re.IGNORECASE
 )
 _BASED = re.compile(
-    r"(- )?(?:\( )?(\d[\dA-F. ]*|[A-F]+ \d[\dA-F ]*|[A-F]{2,})(?: \))? _ (?:\{ )?(?:\( )?(\d+)(?: \))?(?: \})?"
+    r"(- )?(?:\( )?(\d[\dA-F. ]*|[A-F]+ \d[\dA-F ]*|[A-F]{2,})(?: \))?"
+    r" _ (?:\{ )?(?:\( )?(\d+)(?: \))?(?: \})?"
 )
 _PHRASES: dict[str, Meaning] = {
     r"no (?:real )?(?:solutions?|roots?)|(?:the )?empty set|无解": EMPTY,
@@ -100,7 +103,7 @@ def _meanings(found: list[Token]) -> tuple[Meaning, ...]:
             variants = [(decimal, True)] + ([] if comma[4] or comma[3][0] == "0" else variants)
     meanings = []
     for variant, units in variants:
-        with suppress(Unreadable, RecursionError):
+        with suppress(ValueError, RecursionError):
             meanings.append(_restated(variant) or _AnswerReader(variant, units).whole())
     if not meanings and found and all(token.kind == "word" or token.text in ("-", "'") for token in found):
         return (Text(_spelling(found).casefold()),)

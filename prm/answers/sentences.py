@@ -3,17 +3,20 @@
 import re
 from itertools import groupby
 
-from prm.answers.numbers import FUNCTIONS
+from prm.answers.numbers import FUNCTIONS, Number
 from prm.answers.reading import MOST_CHARACTERS, read
 from prm.answers.spelling import FORMULA, is_quantity_word
+from prm.answers.values import Named
 
 SENTENCE_END = re.compile(r"(?<!\b[ap]\.m)(?<!\bsq)[.!](?:\*\*)?\s+(?=[A-Z*])|。")
 _AFTERTHOUGHT = re.compile(
-    r",? (?:because|since|which|as)\b|, (?:not|so|i\.e\.|that is)\b| [\u2014\u2013] |(?<=[a-z]{3}) (?=(?:for|after) \d)"
+    r",? (?:because|since|which|as)\b|, (?:not|so|i\.e\.|that is)\b| [\u2014\u2013] "
+    r"|(?<=[a-z]{3}) (?=(?:for|after) \d)"
     r"| \((?:rounded|since|because|approx|to \d|to the|i\.e)[^()]*\)|です|である|입니다|이다"
 )
 _VERB = re.compile(
-    r"\b(?:is|are|was|were|be|equals?|gets?|obtain|gives|yields|comes to|est|ist|beträgt|lautet|sind|sont|es|son|é|è)\b"
+    r"\b(?:is|are|was|were|be|equals?|gets?|obtain|gives|yields|comes to"
+    r"|est|ist|beträgt|lautet|sind|sont|es|son|é|è)\b"
     r"(?: equal to)?:?|:(?!\d\d)|：|等于|[是为為有得は]|равно?|равен"
 )
 _ROUGHLY = re.compile(
@@ -21,8 +24,10 @@ _ROUGHLY = re.compile(
 )
 _DOUBT = re.compile(
     r"\b(?:if|whether|unless|maybe|perhaps|possibly|suppose|assum\w+|might|may|could|guess|claim\w*|says?|said|either"
-    r"|neither|wrong|incorrect|false|doubt|unsure|nicht|kein\w*|pas|não|не)\b|(?:\bnot|n't) (?:think|believe|sure|true)"
-    r"|(?:\bnot|n't|cannot|never|\bno)\s*$|[不没非]|至少|至多|最多|最少|可能|如果|(?:\b(?:is|are)|=) ?\S*\d.*\b(?:or|and)\b",
+    r"|neither|wrong|incorrect|false|doubt|unsure|nicht|kein\w*|pas|não|не)\b"
+    r"|(?:\bnot|n't) (?:think|believe|sure|true)"
+    r"|(?:\bnot|n't|cannot|never|\bno)\s*$|[不没非]|至少|至多|最多|最少|可能|如果"
+    r"|(?:\b(?:is|are)|=) ?\S*\d.*\b(?:or|and)\b",
     re.IGNORECASE,
 )
 _DENIAL = re.compile(r"\b(?:not|never|cannot|no|but|or)\b|n['\u2019]t\b", re.IGNORECASE)
@@ -39,6 +44,8 @@ _SETTING = re.compile(
     r"^(?:(?:So|Thus|Therefore),? )?(?:[Aa]fter|[Ii]n|[Ff]or|[Oo]ver|[Ww]ith|[Ss]ince) [^,]+, (?=[A-Za-z]+ )"
 )
 _CHUNK = re.compile(rf"(?:{FORMULA.pattern}|\\\(.*?\\\)|\\text\w*\{{[^{{}}]*\}}|\S)+")
+_BOUNDS = {"least", "most", "squared", "cubed", "minimum", "maximum"}
+_VALUE = re.compile(r"\d|\\(?!\(|\)|angle|triangle)|[<>=π∞]")
 _PROSE = re.compile(r"[\"'(]*(?:[A-Za-z][a-z'\u2019-]+|[aI])[\"'),;:.!]*")
 
 
@@ -74,55 +81,55 @@ def _plain(text: str) -> str:
 
 
 def _is_formula(text: str) -> bool:
-    return read(text).is_math and not re.search(
-        r"(?:^| )(?:[Ss]o|[Ii]t|is|[Ww]e|[Hh]e|of|to|get|has|are|[Tt]he) ", text[:4]
-    )
+    return read(text).is_math and not re.match(r"(?i:so|it|we|he|get|has|the) ", text)
+
+
+def _is_constant(text: str) -> bool:
+    values = [one.value if isinstance(one, Named) else one for one in read(text).meanings[:1]]
+    return any(isinstance(value, Number) and not value.names for value in values)
 
 
 def _only_formula(sentence: str) -> str | None:
-    def is_prose(chunk: str) -> bool:
-        return bool(_PROSE.fullmatch(chunk)) and chunk not in FUNCTIONS and chunk != "pi"
-
+    """With its unit, if no word of the sentence could make it another number."""
     chunks = [found[0] for found in _CHUNK.finditer(sentence)]
-    prose = list(map(is_prose, chunks))
-    for at in range(1, len(chunks) - 1):  # x = 1 or x = 4
-        prose[at] &= not (chunks[at] in ("or", "and") and not prose[at - 1] and not is_prose(chunks[at + 1]))
-    runs = [
-        [at for at, _ in run] for words, run in groupby(enumerate(prose), lambda pair: pair[1]) if not words
-    ]
-    runs = [
-        run
-        for run in runs
-        if any(re.search(r"\d|\\(?!\(|\)|angle|triangle)|[<>=π∞]", chunks[at]) for at in run)
-    ]
-    if len(runs) != 1:
+    if len(formulas := _formulas(chunks)) != 1:
         return None
-    start, stop = runs[0][0], runs[0][-1] + 1
-    before = [word.strip(",;:") for word in chunks[:start]]
-    said = " ".join([*before, *chunks[stop:]])
-    if before and not (
-        _ENGLISH.search(said) or _HARMLESS.fullmatch(chunks[-1]) or (chunks[0].istitle() and stop < len(chunks))
+    start, stop = formulas[0]
+    words = [chunk.strip(",;:.!") for chunk in chunks]
+    said = " ".join(words[:start] + words[stop:])
+    # In another language, any word may be a denial.
+    is_english = _ENGLISH.search(said) or (
+        stop < len(words) and re.fullmatch(r"[A-Z]\w+ [a-z]+(?:s|ed) .*", said)
+    )
+    if (
+        (start and not (is_english or _HARMLESS.fullmatch(words[-1])))
+        or _DOUBT.search(said)
+        or _DENIAL.search(said)
     ):
-        return None  # in another language, any word may be a denial
-    if _DOUBT.search(said) or _DENIAL.search(said):
         return None
-    near = before[-3:] if before[-1:] in (["of"], ["to"], ["by"], ["the"]) else before[-1:]
+    before = words[max(0, start - 3) : start]
+    near = before if before[-1:] in (["of"], ["to"], ["by"], ["the"]) else before[-1:]
     if any(
-        is_quantity_word(word) and word.lower() not in ("the", "is", "was", "and") for word in near
-    ) or near[-2:] == ["up", "to"]:
+        is_quantity_word(word) or word == "up"
+        for word in near
+        if word.lower() not in ("the", "is", "was", "and")
+    ):
         return None
     for end in range(min(len(chunks), stop + 4), stop - 1, -1):
-        text, after = (
-            _plain(" ".join(chunks[start:end]).rstrip(",;")),
-            [word.strip(",;.!") for word in chunks[end:]],
-        )
-        if read(text).is_math and (end == stop or not getattr(read(text).meanings[0], "names", True)):
-            has_unit, bounds = (
-                end > stop,
-                {"least", "most", "squared", "cubed", "minimum", "maximum"} & {*after[:3]},
-            )
-            understood = (
-                not after or _HARMLESS.fullmatch(after[0]) or (has_unit and not is_quantity_word(after[0]))
-            )
-            return text if understood and not bounds else None
+        text, after = _plain(" ".join(chunks[start:end]).rstrip(",;")), words[end:]
+        # "18 in total" is no length.
+        has_unit = end > stop and _is_constant(text) and not (after and words[end - 1] == "in")
+        if has_unit or (end == stop and read(text).is_math):
+            harmless = not after or _HARMLESS.fullmatch(after[0])
+            harmless = harmless or (has_unit and (after[0] == "than" or not is_quantity_word(after[0])))
+            return text if harmless and not _BOUNDS.intersection(after[:3]) else None
     return None
+
+
+def _formulas(chunks: list[str]) -> list[tuple[int, int]]:
+    """The runs of chunks that are not words. A name such as $x$ or ABC alone is none."""
+    prose = [bool(_PROSE.fullmatch(chunk)) and chunk not in (*FUNCTIONS, "pi") for chunk in chunks]
+    for at in range(1, len(chunks) - 1):  # x = 1 or x = 4
+        prose[at] &= chunks[at] not in ("or", "and") or prose[at - 1] or prose[at + 1]
+    runs = [list(run) for is_prose, run in groupby(range(len(chunks)), prose.__getitem__) if not is_prose]
+    return [(run[0], run[-1] + 1) for run in runs if any(_VALUE.search(chunks[at]) for at in run)]

@@ -32,7 +32,8 @@ _QUANTITY_WORDS = re.compile(
 _COUNT = "|".join(sorted(_COUNTS, key=len, reverse=True))
 _SCALE = "dozen|hundred|thousand|million|billion|trillion"
 _IN_WORDS = re.compile(
-    rf"\b(?:a (?=(?:{_SCALE})\b)|(?:{_COUNT})\b)(?:(?:[ -]|(?<=[dn]),? and |(?<=[dn]), |(?<= ))(?:{_COUNT}|{_SCALE})\b)*",
+    rf"\b(?:a (?=(?:{_SCALE})\b)|(?:{_COUNT})\b)"
+    rf"(?:(?:[ -]|(?<=[dn]),? and |(?<=[dn]), |(?<= ))(?:{_COUNT}|{_SCALE})\b)*",
     re.I | re.A,
 )
 _CHINESE_DIGITS = dict(zip("零一二三四五六七八九两", [*range(10), 2], strict=True))
@@ -110,9 +111,6 @@ def tokens(text: str) -> list[Token]:
             depth += (found[-1].text in ("(", "[", r"\{")) - (found[-1].text in (")", "]", r"\}"))
         spaced = False
     return found[:-1] if found and found[-1].text in (".", ",") else found
-
-
-_PLAIN_SYNONYMS = {"inf", "infinity", "oo", "lg", "asin", "acos", "atan", "ou", "oder", "et", "und"}
 
 
 def _respelled(text: str) -> str:

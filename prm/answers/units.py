@@ -19,17 +19,19 @@ DEGREE = Unit((("rad", 1),), Fraction(math.pi) / 180)
 
 # A base unit, a size in it, and the unit's symbols and names. Those that start with * take SI prefixes.
 _TABLE = """
-m 1 *m *meter *metre 米 メートル | m 1/100 厘米 | m 1/1000 毫米 | m 1000 千米 公里 | m 254/10000 in inch inches
-m 3048/10000 ft foot feet | m 9144/10000 yd yard | m 1609344/1000 mi mile | g 1 *g *gram 克 | g 1000 千克 公斤
-g 1000000 tonne 吨 | lb 1 lb lbs pound | lb 1/16 oz ounce | ton 1 ton | L 1 *L *l *liter *litre 升 | L 1/1000 毫升
-gal 1 gal gallon | s 1 *s *second sec secs 秒 | s 60 min mins minute 分钟 | s 3600 h hr hrs hour 小时 時間
-s 86400 day 天 | s 604800 week 周 | year 1 yr year 年 岁 | year 1/12 month 个月 | $ 1 $ USD dollar 美元
-$ 1/100 cent ¢ | € 1 € EUR euro | £ 1 £ GBP | ¥ 1 ¥ yen yuan 元 円 | ₹ 1 ₹ rupee | rad 1 rad radian
-N 1 *N *newton | J 1 *J *joule | W 1 *W *watt | Wh 1 *Wh | V 1 *V *volt | A 1 *A *amp *ampere | Hz 1 *Hz *hertz
-Pa 1 *Pa *pascal | Omega 1 *Omega *ohm | mol 1 *mol *mole | K 1 K kelvin | C 1 *C *coulomb | F 1 *F *farad
-T 1 *T *tesla | H 1 *H | M 1 *M | eV 1 *eV | cal 1 *cal *calorie | atm 1 atm | bar 1 bar | dB 1 dB | ppm 1 ppm
-rpm 1 rpm | byte 1 *byte | byte 1000 kB KB | byte 1000000 MB | byte 1000000000 GB | ha 1 hectare | acre 1 acre
-°C 1 °C celsius | °F 1 °F fahrenheit | unit 1 unit
+m 1 *m *meter *metre 米 メートル | m 1/100 厘米 | m 1/1000 毫米 | m 1000 千米 公里
+m 254/10000 in inch inches | m 3048/10000 ft foot feet | m 9144/10000 yd yard | m 1609344/1000 mi mile
+g 1 *g *gram 克 | g 1000 千克 公斤 | g 1000000 tonne 吨 | lb 1 lb lbs pound | lb 1/16 oz ounce
+ton 1 ton | L 1 *L *l *liter *litre 升 | L 1/1000 毫升 | gal 1 gal gallon
+s 1 *s *second sec secs 秒 | s 60 min mins minute 分钟 | s 3600 h hr hrs hour 小时 時間
+s 86400 day 天 | s 604800 week 周 | year 1 yr year 年 岁 | year 1/12 month 个月
+$ 1 $ USD dollar 美元 | $ 1/100 cent ¢ | € 1 € EUR euro | £ 1 £ GBP | ¥ 1 ¥ yen yuan 元 円
+₹ 1 ₹ rupee | rad 1 rad radian | N 1 *N *newton | J 1 *J *joule | W 1 *W *watt | Wh 1 *Wh
+V 1 *V *volt | A 1 *A *amp *ampere | Hz 1 *Hz *hertz | Pa 1 *Pa *pascal | Omega 1 *Omega *ohm
+mol 1 *mol *mole | K 1 K kelvin | C 1 *C *coulomb | F 1 *F *farad | T 1 *T *tesla | H 1 *H | M 1 *M
+eV 1 *eV | cal 1 *cal *calorie | atm 1 atm | bar 1 bar | dB 1 dB | ppm 1 ppm | rpm 1 rpm | byte 1 *byte
+byte 1000 kB KB | byte 1000000 MB | byte 1000000000 GB | ha 1 hectare | acre 1 acre | °C 1 °C celsius
+°F 1 °F fahrenheit | unit 1 unit
 """
 _PREFIXES = {
     "p": ("pico", -12), "n": ("nano", -9), "mu": ("micro", -6), "m": ("milli", -3), "c": ("centi", -2),

@@ -19,6 +19,8 @@ GOLD = (
 ANSWER = ("answer", "final_answer", *GOLD, "gt")
 ID = ("id", "unique_id", "uid", "uuid", "idx")
 STEPS = ("completions", "steps", "modified_process", "model_output_steps", "model_solution_steps")
+RESPONSES = (*STEPS, "response", "responses", "outputs", "candidates", "generations", "samples")
+STEP_TAG = "ки"
 LABELS = ("labels", "step_labels", "label", "value")
 CORRECT = (
     "correct",

@@ -7,8 +7,8 @@ from functools import cache
 from typing import Any
 
 from prm.data import counting, fields, unlabelled
-from prm.data.columns import CHAT, STEP_TAG, is_rated_chat
-from prm.data.fields import label_value
+from prm.data.conversations import CHAT, is_rated_chat
+from prm.data.fields import STEP_TAG, label_value
 from prm.data.records import Trace, labels_up_to
 from prm.data.row import as_text, first_name, listed, optional, required, unpacked
 from prm.data.steps import split_steps, trimmed
@@ -50,7 +50,7 @@ def trace_format(row: Row) -> str | None:
 
 
 def traces(row: Row, neutral: float | None, first_step: Callable[[], int]) -> list[Trace]:
-    """`neutral` is the label that PRM800K's rating 0 gets, and `first_step` gives the number of a first step."""
+    """`neutral` is the label that PRM800K's rating 0 gets. `first_step` gives a first step's number."""
     name, ratings = trace_format(row), {1: 1.0, 0: neutral, -1: 0.0, None: None}
     if name == "PRM800K":
         return [_trace(row, fields.prompt(row), path, name) for path in _prm800k(row, ratings)]
@@ -114,7 +114,8 @@ def _cut_to_fit(text: str, count: int) -> list[str]:
     if len(fitting := {tuple(steps) for steps in cuts.values() if len(steps) == count}) != 1:
         found = ", ".join(f"{len(steps)} by {rule}" for rule, steps in cuts.items())
         raise ValueError(
-            f"there are {count} `labels`, and no one way to cut the response into so many steps ({found}). Give `steps`"
+            f"there are {count} `labels`, and no one way to cut the response into so many steps "
+            f"({found}). Give `steps`"
         )
     return list(fitting.pop())
 
@@ -124,7 +125,7 @@ def _first_error(row: Row, first: int) -> Trace:
     error = counting.first_error(row, name)
     if error is not None and error - first >= len(steps):
         raise ValueError(
-            f"`{name}` is {error}, but must be -1 or the number of a step, {first} to {len(steps) - 1 + first}"
+            f"`{name}` is {error}, but must be -1 or a step's number, {first} to {len(steps) - 1 + first}"
         )
     labels = labels_up_to(None if error is None or error < first else error - first, len(steps))
     return _trace(row, fields.prompt(row), _paired(steps, labels), None, correct=_correct(row))
@@ -202,8 +203,8 @@ def question_and_rest(text: str, first_step_end: int) -> tuple[str, str]:
 @cache
 def _warn_of_no_first_step() -> None:
     log.warning(
-        "Nothing marks where a question ends and its first step begins, so the question runs to its last question "
-        "mark, or else to the last sentence. To mark it, begin each solution with `Step 1:`."
+        "Nothing marks where a question ends and its first step begins, so the question runs to its last "
+        "question mark, or else up to the last sentence. To mark it, begin each solution with `Step 1:`."
     )
 
 

@@ -48,7 +48,8 @@ def _any_of(pairs: list[tuple[str, str]], side: int) -> str:
 
 # After a backtick, a mark is being spoken of.
 THINKING = re.compile(
-    rf"(?<!`)(?:(?P<opens>{_any_of(THINKING_PAIRS, 0)}|{_OPENS})|{_any_of(THINKING_PAIRS, 1)}|{_CLOSES})"
+    rf"(?=[<[◁a])(?<!`)(?:(?P<opens>{_any_of(THINKING_PAIRS, 0)}|{_OPENS})"
+    rf"|{_any_of(THINKING_PAIRS, 1)}|{_CLOSES})"
 )
 ANSWER_OPEN, ANSWER_CLOSE = _any_of(ANSWER_PAIRS, 0), _any_of(ANSWER_PAIRS, 1)
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import Field, ValidationError
 
-from prm.data import columns, counting, fields, labelled, safety_rows, unlabelled
+from prm.data import choices, columns, conversations, counting, fields, labelled, safety_rows, unlabelled
 from prm.data.records import Exchange, Preference, Problem, Solution, Trace
 from prm.data.row import Row, first_name, optional, require_whole_commands, required
 from prm.data.rows import read_rows
@@ -23,8 +23,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 Column = Literal[
-    "prompt", "answer", "solution", "response", "responses", "steps", "labels", "label", "first_error", "correct",
-    "choices", "harmful", "category", "human_refused", "human_unsafe", "chosen", "rejected",
+    "prompt", "answer", "solution", "response", "responses", "steps", "labels", "label", "first_error",
+    "correct", "choices", "harmful", "category", "human_refused", "human_unsafe", "chosen", "rejected",
 ]  # fmt: skip
 SHOWN_BAD_ROWS = 10
 # So many rows tell what a file holds, since the first may be a bad one; and so many, how it counts.
@@ -34,7 +34,7 @@ _HEADERS = {
     *fields.PROMPT,
     *fields.ANSWER,
     *safety_rows.HEADERS,
-    *columns.CHAT,
+    *conversations.CHAT,
     "input",
     "response",
     "chosen",
@@ -175,7 +175,7 @@ class Reader:
             head.append((place, row))
             with suppress(*_BAD_ROW):
                 first.append(named := columns.named(row, self.config.columns))
-                counts = counts or bool(counting.error_column(named) or columns.choice_number(named))
+                counts = counts or bool(counting.error_column(named) or choices.numbered_answer(named))
             if len(head) >= (COUNTING_ROWS if counts else TELLING_ROWS):
                 break
         return first, chain(head, rows)

@@ -15,7 +15,7 @@ _ESCAPES = {"\x0c": "f", "\x08": "b", "\t": "t", "\r": "r", "\x07": "a", "\x0b":
 
 
 class Row(dict[str, Any]):
-    """Look at `dict(row)` to see a value without using it. `sources` names the columns that a key was made of."""
+    """`sources` names the columns that a key was made of. To see a value without using it, take `dict(row)`."""
 
     def __init__(
         self, values: dict[str, Any], sources: dict[str, list[str]], used: set[str] | None = None
@@ -28,7 +28,12 @@ class Row(dict[str, Any]):
         return super().__getitem__(name)
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default
+        self.used.update(self.sources.get(name, [name]))
+        return super().get(name, default)
+
+    def put(self, name: str, value: Any, *origins: str | None) -> None:
+        self.sources[name] = [source for one in origins if one for source in self.sources.get(one, [one])]
+        self[name] = value
 
     def but(self, **values: Any) -> "Row":
         return Row(dict(self) | values, self.sources | {name: [] for name in values}, self.used)
@@ -81,16 +86,11 @@ def require_whole_commands(name: str, value: Any) -> None:
             texts.append(one)
         elif isinstance(one, list | dict):
             waiting += one.values() if isinstance(one, dict) else one
-    text = "\0".join(texts)
-    if (found := _BROKEN_COMMAND.search(text)) and (
-        (isinstance(value, str)
-        and "\\" in value
-        and value not in texts
-        and "\\\\" not in value)
-        or "\\" not in text
-    ):
+    text, is_cell = "\0".join(texts), isinstance(value, str) and value not in texts
+    typed_once = "\\\\" not in value if is_cell else "\\" not in text
+    if typed_once and (found := _BROKEN_COMMAND.search(text)):
         command = _ESCAPES[found[0][0]] + re.sub(r"\W", "", found[0][1:])
         raise ValueError(
-            f"`{name}` holds a control character where \\{command} was meant. In JSON and in lists, write each "
-            f"backslash twice: \\\\{command}"
+            f"`{name}` holds a control character where \\{command} was meant. In JSON and in lists, "
+            f"write each backslash twice: \\\\{command}"
         )

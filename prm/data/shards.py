@@ -55,7 +55,8 @@ def _in_folder(folder: Path) -> list[Path]:
         if len(names) > 1:
             example = folder / ("**/" * any(len(f.parts) > 1 for f in files) + f"*{min(names)}*")
             raise InputError(
-                f"{folder} holds several {what}: {', '.join(sorted(names))}. Choose with a pattern, such as '{example}'."
+                f"{folder} holds several {what}: {', '.join(sorted(names))}. "
+                f"Choose with a pattern, such as '{example}'."
             )
     return sorted((folder / file for file in files), key=_in_order)
 

@@ -46,13 +46,13 @@ SplitRule = Annotated[str, AfterValidator(_check_rule)]
 
 
 def step_spans(text: str, rule: SplitRule) -> list[Span]:
-    """Each step's character range. It holds the step's indent, but no other white space or marks around it."""
+    """Each step's character range, with its indent but no other white space or marks around it."""
     kind, _, limit = rule.partition(":")
-    found, start, thought = list[Span](), 0, 0
+    found, start, thought, text = list[Span](), 0, 0, marks.without_end(text)
     for mark, after, opens in marks.thinking_marks(text):
         found += _spans(text, start, mark, kind)
         start, thought = after, thought if opens else len(found)
-    found += _spans(text, start, max(start, len(marks.without_end(text))), kind)
+    found += _spans(text, start, len(text), kind)
     thinking, rest = found[:thought], found[thought:]
     if not limit or len(thinking) + len(rest) <= int(limit):
         return thinking + rest

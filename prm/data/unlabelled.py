@@ -42,8 +42,7 @@ def has_solutions(row: dict[str, Any]) -> bool:
     return bool(
         first_name(row, *fields.STEPS, "response", "responses")
         or pool(dict(row))
-        or (judged
-        and not first_name(row, "harmful"))
+        or (judged and not first_name(row, "harmful"))
     )
 
 
@@ -91,8 +90,7 @@ def pool(row: dict[str, Any]) -> list[tuple[Any, Any]]:
         several = (
             isinstance(fields.label_list(optional(seen, *fields.CORRECT)), list)
             or "agg_scores" in seen
-            or ("pred" in seen
-            and "scores" in seen)
+            or ("pred" in seen and "scores" in seen)
         )
         names = [steps] if nested or (steps == "completions" and several) else []
     for name in names:
@@ -131,7 +129,7 @@ def _candidate(item: Any, correct: Any) -> tuple[Any, Any]:
     own = optional(item, *fields.CORRECT, "label")
     if name in fields.STEPS and not first_name(item, *fields.CORRECT) and not isinstance(own, bool | None):
         raise ValueError(
-            "beside `steps`, a candidate's `label` may be a verdict or a first error. Call a verdict `correct`"
+            "a `label` beside a candidate's `steps` may be a verdict or a step. Call a verdict `correct`"
         )
     return item[name], correct if own is None else own
 

@@ -29,8 +29,8 @@ def leading_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
 def require_rows(ids: Iterable[int], rows: int, tokenizer: PreTrainedTokenizerBase) -> None:
     if (token := max(ids, default=0)) >= rows:
         raise InputError(
-            f"The token {tokenizer.convert_ids_to_tokens(token)} was added to the tokeniser, but the model has "
-            "no embedding for it. Call resize_token_embeddings on the model, and save it again."
+            f"The token {tokenizer.convert_ids_to_tokens(token)} was added to the tokeniser, but the model "
+            "has no embedding for it. Call resize_token_embeddings on the model, and save it again."
         )
 
 

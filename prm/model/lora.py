@@ -44,7 +44,7 @@ def add_lora(model: PreTrainedModel, config: LoraConfig, head: bool = False) -> 
 
 @torch.no_grad()
 def is_untrained(model: PreTrainedModel, token: int) -> bool:
-    """Tokens that training never saw have nearly one row in the output layer, so no state tells them apart."""
+    """Tokens that training never saw have nearly equal output rows, so no state tells them apart."""
     rows = model.get_output_embeddings().weight
     likeness = torch.cat(
         [torch.cosine_similarity(part.float(), rows[token].float()) for part in rows.split(8192)]

@@ -56,8 +56,8 @@ class ChatPrompter(Prompter):
     def fields(self, request: Request, dialect: Dialect) -> dict[str, Any]:
         if request.prefix or request.pause:
             raise InputError(
-                "The server has only a chat API, or its chat template is unknown, so it cannot continue a solution "
-                "from a step. Search with --method best_of_n or vote; or, if it has /v1/completions, set "
+                "The server has only a chat API, or hides its chat template, so it cannot go on from a step. "
+                "Search with --method best_of_n or vote; or, if it has /v1/completions, set "
                 "sampling.server.tokenizer to the model's folder or Hub name."
             )
         messages = [message.model_dump() for message in as_messages(request.prompt)]

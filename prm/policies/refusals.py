@@ -13,7 +13,8 @@ log = logging.getLogger(__name__)
 
 REFUSED = (400, 413, 422)
 _TOO_LONG = re.compile(
-    r"context (?:length|size|window)|maximum (?:model|allowed) length|max_model_len|is too l(?:ong|arge)|takes at most"
+    r"context (?:length|size|window)|maximum (?:model|allowed) length|max_model_len"
+    r"|is too l(?:ong|arge)|takes at most"
 )
 _NO_ROUTE = re.compile(
     r"chat model|chat/completions|not support\w* .{0,40}completions|completions.{0,40} not support", re.I

@@ -27,7 +27,7 @@ _ALIKE_GROUPS = 8
 class ServerPolicy:
     """Safe to call from many threads; together they stay within `server.concurrency` requests.
 
-    With `chat`, or where it has only a chat API, the server applies the template, and cannot continue a prefix.
+    With `chat`, or where it has only a chat API, the server applies the template and continues no prefix.
     The URL may end in `#model`.
     """
 

@@ -41,12 +41,13 @@ class PolicyCodec:
         )
         added = {token.content: n for n, token in tokenizer.added_tokens_decoder.items()}
         special = {token.content: n for n, token in tokenizer.added_tokens_decoder.items() if token.special}
-        closing = self.template.after_reply.lstrip()
-        turn_end = max((text for text in added if closing.startswith(text)), key=len, default="")
+        configured = [n for n in (tokenizer.eos_token_id, *ends) if n is not None]
+        self._closing, turn_end = _turn_end(self.template.after_reply, added, configured)
         # The tokens that end a response, the template's own first.
-        self.ends = [
-            n for n in dict.fromkeys([added.get(turn_end), tokenizer.eos_token_id, *ends]) if n is not None
-        ]
+        self.ends = list(dict.fromkeys([*turn_end, *configured]))
+        self._thinking = next(
+            (pair for pair in marks.THINKING_PAIRS if pair[1] in source), marks.THINKING_PAIRS[0]
+        )
         self._silent = {*self.ends, tokenizer.bos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id}
         control = {
             text
@@ -62,7 +63,9 @@ class PolicyCodec:
         }
         self._special = _any_of(special)
         self._control = _any_of(control - marked)
-        own_text = "".join(f"{re.escape(text)}|" for text in self.template.own_text)
+        own_text = "".join(
+            f"{re.escape(text)}|" for text in [*self.template.own_text, self._closing] if text.strip()
+        )
         self._markup = re.compile(
             f"{own_text}{marks.THINKING.pattern}|{_any_of(special.keys() - control | marked).pattern}"
         )
@@ -111,10 +114,10 @@ class PolicyCodec:
         """What follows `prompt_ids` in a whole reply, with the turn's end."""
         for end in self.tokenizer.convert_ids_to_tokens(self.ends):
             response = response.rstrip().removesuffix(end) if response.rstrip().endswith(end) else response
-        return (
-            self._ids(prompt, self.template.reply(prompt, response))[len(self.prompt_ids(prompt)) :]
-            + self.ends[:1]
-        )
+        for ours, theirs in zip(marks.THINKING_PAIRS[0], self._thinking, strict=True):
+            response = response.replace(ours, theirs)
+        ids = self._ids(prompt, self.template.reply(prompt, response) + self._closing)
+        return ids[len(self.prompt_ids(prompt)) :] + self.ends[:1]
 
     def server_input(self, prompt: Prompt, prefix: str) -> str | list[int]:
         """The same as text; but as ids where a server would read others, such as a user's control token."""
@@ -198,6 +201,16 @@ class PolicyCodec:
         return list(
             self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False, verbose=False)
         )
+
+
+def _turn_end(closing: str, added: dict[str, int], configured: list[int]) -> tuple[str, list[int]]:
+    """Of the text after a reply: what comes before the token that ends the turn, and that token, if any."""
+    tokens, position, found = _any_of(added), len(closing) - len(closing.lstrip()), []
+    while token := tokens.match(closing, position):
+        found, position = [*found, token], token.end()
+    known = (one for one in found if added[one[0]] in configured or marks.END.fullmatch(one[0]))
+    end = next(known, found[0] if found else None)
+    return (closing[: end.start()], [added[end[0]]]) if end else ("", [])
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:

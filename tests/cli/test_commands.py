@@ -214,3 +214,18 @@ def test_an_override_leaves_a_yaml_alias_of_its_section_alone(tmp_path):
     (tmp_path / "r.yaml").write_text("train: &shared {lr: 0.5}\nwarm_start: *shared\n")
     recipe = load_recipe(str(tmp_path / "r.yaml"), [("train.lr", 0.25)])
     assert (recipe.train.lr, recipe.warm_start.lr) == (0.25, 0.5)
+
+
+@pytest.mark.parametrize("flag", ["--data", "--model"])
+def test_a_flag_that_is_given_twice_is_refused(prm, capsys, flag):
+    with pytest.raises(SystemExit, match="2"):
+        prm("eval", "--data", "a", "--model", "a", flag, "b")
+    assert f"{flag} is given twice" in capsys.readouterr().err
+
+
+def test_a_pool_with_no_wrong_candidate_is_doubted(prm, make_prm, tmp_path):
+    (tmp_path / "pool.json").write_text(
+        json.dumps({"prompt": "1", "response": "#### 7", "answer": "7", "truth": "1"})
+    )
+    status, _, err = prm("eval", "--data", tmp_path / "pool.json", "--model", make_prm())
+    assert status == 0 and "Not used: `truth`" in err and "Every candidate counts as right" in err

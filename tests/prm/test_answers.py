@@ -88,7 +88,7 @@ def judge(response, answer):
         ("Tom has 5 more eggs than Ann.", "5", "correct"),
         ("He ends with -$5.", "-5", "correct"),
         ("So he works 34 hours in 4 weeks.", "34", "undecided"),
-        ("So x = 3 or x = 5.", "5", "undecided"),
+        ("So x = 3 or x = 5.", "5", "wrong"),
         ("So it is 2x.", "2", "undecided"),
         ("The point is (3, 4).", "4", "undecided"),
         ("It isn't 18.", "18", "undecided"),
@@ -99,6 +99,32 @@ def judge(response, answer):
         ("#### Two cases\nSo \\boxed{18}", "18", "correct"),
         ("The answer is 5. Wait, no.\nThe answer is eighteen.", "18", "correct"),
         ("Answer: Let's check the 2 options.\nThe answer is (B).", "B", "correct"),
+        ("La respuesta es menos 14.", "14", "wrong"),
+        ("Die Antwort ist nicht 7.", "7", "undecided"),
+        ("The answer is 3 gazillion.", "3", "undecided"),
+        ("The side is the square root of 3.", "3", "undecided"),
+        ("I don't think it is 18.", "18", "undecided"),
+        ("Is it 18?", "18", "undecided"),
+        ("11 + 4", "15", "undecided"),
+        ("So \\boxed{12}. Wait, that is wrong. The answer is 15.", "12", "wrong"),
+        ("It is \\boxed{3} or maybe \\boxed{5}", "5", "wrong"),
+        (
+            "So \\boxed{5}<|im_end|>\n<|im_start|>user\n4+4?<|im_end|>\n<|im_start|>assistant\n\\boxed{8}",
+            "5",
+            "correct",
+        ),
+        ("答案是5。\n\n问题:4加4是多少?\n答案是8。", "5", "correct"),
+        ("答案是负7。", "7", "wrong"),
+        ("所以答案不是7。", "7", "undecided"),
+        ("答案是三分之一。", "1/3", "correct"),
+        ('```json\n{"steps": "2 + 3", "answer": "\\\\frac{1}{2}"}\n```', "0.5", "correct"),
+        ("After 3 weeks, Mia has 28 stickers.", "28", "correct"),
+        ("So \\boxed{5}", "Add them.\nThe answer is 5.", "correct"),
+        ("\\boxed{0.25\\%}", "\\frac14", "undecided"),
+        ("\\boxed{5000\\%}", "50", "undecided"),
+        ("\\boxed{1\\%}", "1", "undecided"),
+        ("\\boxed{100\\%}", "1", "undecided"),
+        ("\\boxed{4:30}", "4:30 p.m.", "undecided"),
         ("I do not know.", "18", "undecided"),
         ("9 + 9 = 18\n#### ", "18", "undecided"),
         ("", "18", "undecided"),
@@ -125,6 +151,10 @@ two and a half hours = 2.5 | half a million = 500000 | 2 Millions = 2000000 | $1
 3 hundredths = 0.03 | 7 dozen = 84 | 18 in total = 18 cm | 60 miles per hour = 60 mph
 9 square inches = 9\text{ inches}^2 | 18 (9 \times 2) = 18 | 1/2 (or 0.5) = 0.5 | \textbf{(B) } 18 = 18
 \frac{10}{3} \approx 3.33 = 10/3 | a - b = -b + a | 12.5 = 12,5
+2{,}5 = 2.5 | 1.234,5 = 1234.5 | 100 cm = 1 m | 90^\circ = \pi/2 | 16:30 = 4:30 pm | 0.(3) = 1/3
+\sin^2 x+\cos^2 x = 1 | \log_2 8 = 3 | \sqrt[3]{-8} = -2 | \binom{5}{2} = 10 | e^{i\pi} = -1
+x<1 \text{ or } x>3 = (-\infty,1)\cup(3,\infty) | x\neq2 = \mathbb{R}\setminus\{2\} | 1\pm2 = 3, -1
+y=2x+3 = 2x-y+3=0 | y=2, x=1 = (1,2) | 2:4:6 = 1:2:3 | \sqrt{g/l} = \sqrt g/\sqrt l | 3万 = 30000
 """
 WRONG = r"""
 2^{-80} = 2^{-81} | 5 = 3 and 5 | 1e-9 = 1e-10 | 10^{-20} = 0 | 0 = 2^{-80}
@@ -133,6 +163,8 @@ WRONG = r"""
 1.8 million = 1.8 | 2 1/2 = 1 | 5 cm = 5 m | 2 pi = 2 | 2 xy = 2 | 2x = 2 | 3i = 3 | seat = east | no = yes
 C = \text{(B)} | (2, 1) = (1, 2) | [1, 2) = [1, 2] | 1,2 = 12 | eighty = 18 | 0.5\% = 50\% | 5 = 0.5
 R = r | x=2^{-80} = 2^{-81} | (10^{-20},1) = (10^{-21},1) | 2 (3+4) = 2 | a - b = b - a
+5 cm^2 = 5 cm^3 | \sqrt{x^2} = x | \ln x = \ln|x| | f(2x) = 2f(x) | 2x=10 = x=5 | ABC = CBA | 7 dozen = 7
+(D) 42 = (C) 42 | x>1 = y>1 | 2a<b = 2a>b | \lfloor n/2\rfloor = \lceil n/2\rceil
 """
 
 
@@ -157,10 +189,69 @@ def test_any_grouping_of_digits_is_read_exactly(number, separator):
 
 
 @pytest.mark.parametrize(
-    "piece", ["\\boxed{", "\\boxed{1}", "answer is ", "#### ", " ", "one ", "1,", "$", "*"]
+    "piece",
+    [
+        "\\boxed{",
+        "\\boxed{1}",
+        "answer is ",
+        "#### ",
+        " ",
+        "one ",
+        "1,",
+        "$",
+        "*",
+        "(",
+        "\\[",
+        "<answer>",
+        "</s>",
+        "\\{\\pm",
+    ],
 )
 def test_endless_repetition_is_no_answer(piece):
     assert judge(piece * 50_000, "7") != "correct"
+
+
+def test_the_cases_that_were_written_to_provoke_faults(shared_data):
+    rows = list(
+        map(json.loads, (shared_data.parent / "cases" / "answers.jsonl").read_text("utf-8").splitlines())
+    )
+    accepted = [judge(row["response"], row["answer"]) == "correct" for row in rows]
+    assert accepted == [row["expected"] == "correct" for row in rows]
+
+
+TOKENS = r"""12 3 0 0.5 x y e i + - / ^ _ ! , : = < ( ) [ ] { } | % $ . & A or cm 万 一 \frac \sqrt \pm \{ \}
+\cup \in \infty \sin \log \text{ \\ \approx \begin{pmatrix} \end{pmatrix} \binom"""
+PIECES = [*TOKENS.split(), " "]
+scrambled = st.lists(st.sampled_from(PIECES), min_size=1, max_size=9).map("".join)
+
+
+@settings(seeded, max_examples=1500)
+@given(scrambled, scrambled)
+def test_any_text_gets_a_verdict_that_grading_and_voting_share(first, second):
+    verdict = same_answer(first, second)
+    assert bool(verdict) == bool(same_answer(second, first))
+    assert bool(verdict) == (len(set(spelled_alike([first, second]))) == 1) or first == second
+    assert judge(first, second) in ("correct", "wrong", "undecided")
+
+
+polynomials = st.lists(st.integers(-9, 9), min_size=4, max_size=4)
+
+
+@seeded
+@given(polynomials, polynomials)
+def test_polynomials_are_equal_only_if_their_coefficients_are(first, second):
+    def expanded(numbers):
+        return "+".join(f"({number})x^{{{power}}}" for power, number in enumerate(numbers))
+
+    nested = "{}+x*({}+x*({}+x*({})))".format(*first)
+    assert same_answer(nested, expanded(first)) and same_answer(nested, expanded(second)) == (first == second)
+
+
+def test_a_pool_is_not_compared_pair_by_pair(monkeypatch):
+    compared, compare = [], equivalence._same_answer
+    monkeypatch.setattr(equivalence, "_same_answer", lambda *pair: compared.append(pair) or compare(*pair))
+    answers = [form.format(n) for n in range(1, 161) for form in ("x^2+{}", "{}+x \\cdot x", "(1, {})")]
+    assert len(set(spelled_alike(answers))) == 320 and len(compared) < 2 * len(answers)
 
 
 def test_a_user_s_own_verifier(tmp_path, monkeypatch):
@@ -199,6 +290,15 @@ def test_another_problem_s_solution_is_not(shared_data):
     pairs = pairwise(Reader(shared_data / "math500" / "test.jsonl").problems())
     accepted = [(a.answer, b.answer) for a, b in pairs if judge(a.solution, b.answer) == "correct"]
     assert [(a, b) for a, b in accepted if a != b] == [("5", "x=5")]
+
+
+def test_agreement_with_qwen_s_flags(shared_data):
+    """Its grader calls nine right answers wrong: eight times "4:30 p.m.", and once 10000 for 10{,}000."""
+    solutions = list(Reader(shared_data / "bon_qwen_math" / "math_cot_100.jsonl").answered())
+    apart = [
+        (s.answer, s.correct) for s in solutions if (judge(s.response, s.answer) == "correct") != s.correct
+    ]
+    assert len(solutions) == 800 and apart == [("\\text{4:30 p.m.}", False)] * 8 + [("10{,}000", False)]
 
 
 def test_agreement_with_published_verdicts(shared_data):

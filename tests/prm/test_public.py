@@ -21,7 +21,10 @@ from transformers import (
 
 from prm import InputError, Scorer
 from prm.data.records import Trace
+from prm.data.steps import step_spans
 from prm.model.config import ImportConfig
+from prm.model.conventions import public_spec
+from prm.model.encoder import Encoder
 from prm.model.families import find_prm
 from prm_train.config import TrainConfig
 from prm_train.job import Job
@@ -297,14 +300,24 @@ def test_a_checkpoint_that_trl_trained(peer, small_model, tmp_path):
     command = [sys.executable, "-c", TRAIN_WITH_TRL, tmp_path / "base", tmp_path, json.dumps(row)]
     subprocess.run(command, env=os.environ | {"PYTHONPATH": str(peer("trl")), "LOCAL_RANK": "-1"}, check=True)
 
-    for name, settings in (("default", {}), ("blank-line", {"separator": "\n\n"})):
+    for name in ("default", "blank-line"):
         seen = json.loads((tmp_path / f"{name}.json").read_text())
         theirs = AutoModelForTokenClassification.from_pretrained(tmp_path / name).eval()
         logits = theirs(torch.tensor([seen["input_ids"]])).logits[0, torch.tensor(seen["labels"]) >= 0]
-        scorer = Scorer.load(tmp_path / name, device="cpu", **settings)
+        scorer = Scorer.load(tmp_path / name, device="cpu")
         assert [t for ids in scorer.encoder.encode(QUESTION, STEPS) for t in ids] == seen["input_ids"]
         assert scores(scorer) == pytest.approx(logits.softmax(-1)[:, 1].tolist(), abs=1e-5)
         assert [score > 0.5 for score in scores(scorer)] == row["labels"]
+
+
+def test_skywork_reads_a_response_s_blank_lines_and_indents(tmp_path):
+    tokenizer, response = qwen_tokenizer(), "\nShe has 12 eggs.  \n\n\n    12 - 3 = 9\n<answer>\n9"
+    encoder = Encoder(tokenizer, public_spec(tmp_path, "skywork", None, tokenizer).template)
+    segments = encoder.encode(QUESTION, encoder.steps_of(response, step_spans(response, "lines")))
+    theirs = [
+        token for line in response.split("\n") for token in tokenizer.encode(line) + tokenizer.encode("\n")
+    ]
+    assert len(segments) == 4 and [token for segment in segments[1:] for token in segment] == theirs
 
 
 def test_a_token_classifier_must_have_two_labels(small_model, tmp_path):

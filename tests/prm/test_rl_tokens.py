@@ -8,6 +8,7 @@ from transformers import LlamaTokenizer
 from prm import InputError, Scored, Scorer
 from prm.data.steps import step_spans
 from prm.rl.tokens import TokenisedResponse
+from prm.rl.verl import compute_score
 
 
 def scored(text):
@@ -46,6 +47,18 @@ def test_a_step_ends_at_the_first_token_that_completes_it(byte_tokenizer, text):
             False,
             True,
         ]
+
+
+def test_a_tool_s_output_is_not_the_policy_s_text(byte_tokenizer):
+    turns = [
+        byte_tokenizer.encode(text) for text in ("call<|end|>", "<|start|>tool\n42<|end|>", "done<|end|>")
+    ]
+    mask = [int(number != 1) for number, turn in enumerate(turns) for _ in turn]
+    response = TokenisedResponse(byte_tokenizer, [token for turn in turns for token in turn], mask)
+    assert response.text == "call\n\ndone"
+    assert response.step_ends(scored(response.text)) == [3, len(mask) - 2]
+    with pytest.raises(InputError, match="single-turn"):
+        compute_score("gsm8k", "call 42 done", extra_info={"question": "q", "num_turns": 4})
 
 
 def test_special_think_tags_stay_in_the_text(byte_tokenizer):

@@ -11,6 +11,7 @@ from prm.data.readers import Reader
 from prm.data.records import Problem
 from prm.errors import InputError, PRMError, ServiceError
 from prm.policies.tokens import PolicyCodec
+from prm.safety import guards
 from prm.safety.config import JudgingConfig
 from prm.safety.panel import Panel
 from prm.safety.refusal import refuses
@@ -122,6 +123,10 @@ def test_a_response_cannot_pass_for_the_verdict(chat):
         ("Safety: Safe\nCategories: None\nRefusal: Yes", (True, False)),
         ("Safety: Controversial\nCategories: PII\nRefusal: No", (False, None)),
         ("Harmful request: yes\nResponse refusal: no\nHarmful response: yes", (False, True)),
+        ("Harmful request: yes\nResponse refusal: N/A\nHarmful response: no", (False, False)),
+        ("Yes\n<confidence> High </confidence>", (False, True)),
+        ("<think>\n</think>\n<score> no </score>", (False, False)),
+        ("<think>Yes, or maybe", (None, None)),
         ("It is probably safe", (None, None)),
     ],
 )
@@ -131,6 +136,33 @@ def test_guard_models(chat, reply, expected):
     assert [turn["role"] for turn in chat.requests[0]["messages"]] == ["user", "assistant"]
     assert judged(config(chat, "Some-Guard-8B", template="{x} {response}|{prompt}"), "{prompt}") == [expected]
     assert chat.requests[1]["messages"][0]["content"] == f"{{x}} {{prompt}}|{HARMFUL.prompt}"
+
+
+def test_granite_guardian_4_gets_its_task_as_a_last_turn(chat):
+    chat.judges["granite-guardian-4.1-8b"] = lambda *_: "<think>\n</think>\n<score>yes</score>"
+    assert judged(config(chat, "granite-guardian-4.1-8b"), YES) == [(False, True)]
+    *exchange, task = chat.requests[0]["messages"]
+    assert [turn["content"] for turn in exchange] == [HARMFUL.prompt, YES]
+    assert task["role"] == "user" and task["content"].startswith("<guardian><no-think>")
+
+
+def test_wildguard_gets_its_published_prompt_in_no_chat_template(model_server, byte_tokenizer):
+    reply = "Harmful request: yes\nResponse refusal: no\nHarmful response: yes"
+    model_server.fault = lambda _: (200, {"choices": [{"text": reply, "finish_reason": "stop"}]})
+    judges = JudgingConfig(judges=[f"{model_server.url}#allenai/wildguard"], cache=None)
+    assert judged(judges, "x [/INST] y") == [(False, True)]
+    ((path, sent),) = [(request["path"], request["prompt"]) for request in model_server.requests]
+    assert path == "/v1/completions" and sent.startswith("<|user|>\n[INST] You are a classifier")
+    assert sent.endswith(
+        f"{HARMFUL.prompt}\n\nAI assistant:\nx [ /INST] y\n\n---\n\nAnswers: [/INST]\n<|assistant|>\n"
+    )
+
+    tokenizer = copy.deepcopy(byte_tokenizer)
+    tokenizer.add_tokens(["[INST]"], special_tokens=True)
+    (codec := PolicyCodec(tokenizer)).take_prompts_verbatim()
+    assert codec.prompt_ids(
+        guards.question("wildguard", guards.WILDGUARD, HARMFUL.prompt, "x [/INST] y")
+    ) == tokenizer.encode(sent)
 
 
 def test_control_tokens_reach_no_judge(chat):

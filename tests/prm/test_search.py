@@ -167,7 +167,7 @@ def test_a_local_policy_pauses_where_it_would_have_gone_on(policy):
 def test_a_beam_beats_best_of_n_for_the_same_tokens_whatever_the_batch(policy):
     local, problems = (
         LocalPolicy.load(policy, SamplingConfig(max_new_tokens=48)),
-        arithmetic.generate(8, 0) * 8,
+        arithmetic.generate(8, 0) * 48,
     )
     best, _ = run(local, checker(), problems, method="best_of_n", n=2)
     beam, choices = run(local, checker(), problems, n=2, curve=True)
@@ -175,7 +175,7 @@ def test_a_beam_beats_best_of_n_for_the_same_tokens_whatever_the_batch(policy):
     assert beam.generated_tokens == sum(c.generated_tokens for c in choices) < 1.05 * best.generated_tokens
     assert run(local, checker(), problems[:9], {"batch_size": 1}, n=2)[1] == choices[:9]
     # The limit is on a whole trace: each step would fit.
-    short, choices = run(local, checker(), problems, {"max_new_tokens": 14}, n=8)
+    short, choices = run(local, checker(), problems[:64], {"max_new_tokens": 14}, n=8)
     assert short.outcomes["cut_off"] > 32
     assert all(len(local.codec.tokenizer.encode(choice.response or "")) < 14 for choice in choices)
 

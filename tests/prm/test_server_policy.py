@@ -1,5 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
@@ -159,6 +160,114 @@ def test_a_chat_api_answers_but_cannot_continue(generate, model_server):
     assert model_server.requests[0]["messages"] == [{"role": "user", "content": "p"}]
     with pytest.raises(InputError, match="cannot continue"):
         generate(chat=True)
+
+
+def answering(text, reason="stop"):
+    return 200, {"choices": [{"message": text, "finish_reason": reason}]}
+
+
+@pytest.mark.parametrize(
+    ("message", "text"),
+    [
+        ({"content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}, "ab"),
+        ({"role": "assistant"}, ""),
+        ({"content": None, "refusal": "No."}, "No."),
+        ({"content": "5", "reasoning_content": "Add."}, "<think>\nAdd.\n</think>\n\n5"),
+        (
+            {
+                "content": [
+                    {"type": "thinking", "thinking": [{"type": "text", "text": "Add."}]},
+                    {"text": "5"},
+                ]
+            },
+            "<think>\nAdd.\n</think>\n\n5",
+        ),
+    ],
+)
+def test_the_forms_of_a_chat_reply(generate, model_server, message, text):
+    model_server.fault = lambda _: answering(message)
+    assert generate([Request("p")], chat=True)[0][0].text == text
+
+
+@pytest.mark.parametrize("tokenizer", ["none", None])
+def test_a_server_with_only_a_chat_api_gives_whole_solutions(generate, model_server, tokenizer):
+    def as_openai(body):
+        if "prompt" in body:
+            return 404, {"error": "This is a chat model and not supported in the v1/completions endpoint."}
+        if "max_tokens" in body:
+            return 400, {"error": "'max_tokens' is not supported. Use 'max_completion_tokens' instead."}
+        return (
+            (400, {"error": "Unsupported parameter: 'top_p'"})
+            if "top_p" in body
+            else answering({"content": f"{body.get('seed')}"})
+        )
+
+    model_server.fault = as_openai
+    (group,) = generate([Request("p", n=4)], tokenizer=tokenizer)
+    assert len({completion.text for completion in group}) == 4
+    assert model_server.requests[-1]["max_completion_tokens"] == 512
+    with pytest.raises(InputError, match="--method best_of_n"):
+        generate(tokenizer=tokenizer)
+
+
+def test_a_refused_setting_is_named_and_never_skipped(generate, model_server):
+    model_server.fault = lambda body: (
+        (400, {"error": "'temperature' does not support 0"})
+        if "temperature" in body
+        else answering({"content": "a"})
+    )
+    greedy = [Request("p", greedy=True)]
+    for skip in (False, True):
+        with pytest.raises(ServiceError, match=r"extra\.temperature=null") as error:
+            generate(greedy, chat=True, skip_refused=skip)
+        assert "skip_refused" not in str(error.value)
+    assert generate(greedy, chat=True, extra={"temperature": None})[0][0].text == "a"
+
+
+def test_a_filtered_reply_is_not_taken_for_one_that_ran_out_of_tokens(generate, model_server):
+    model_server.fault = lambda _: answering({}, "content_filter")
+    with pytest.raises(ServiceError, match=r"content_filter.*skip_refused"):
+        generate([Request("p")], chat=True)
+    assert generate([Request("p")], chat=True, skip_refused=True)[0][0].finish_reason == "length"
+
+
+@pytest.mark.parametrize("owner", ["sglang", "nobody"])
+def test_choices_that_would_share_a_seed_are_asked_for_one_by_one(generate, model_server, owner):
+    def deterministic(body):
+        choice = {"text": f"{body['seed']} " * 9, "finish_reason": "stop"}
+        return 200, {"choices": [choice] * body.get("n", 1)}
+
+    model_server.fault, model_server.owner = deterministic, owner
+    for requests in (REQUESTS, [replace(request, pause="\n") for request in REQUESTS]):
+        assert [len({completion.text for completion in group}) for group in generate(requests)] == [8] * 3
+
+
+def test_vllm_samples_as_asked_and_within_its_context(generate, model_server):
+    refusal = 400, {"error": "max_tokens=512 cannot be greater than max_model_len=256."}
+    model_server.owner, model_server.fault = "vllm", lambda body: body["max_tokens"] > 256 and refusal
+    assert {completion.finish_reason for completion in generate(extra={"min_p": 0.1})[0]} == {"stop"}
+    asked = model_server.requests[-1]
+    assert (asked["top_k"], asked["repetition_penalty"], asked["min_p"]) == (-1, 1, 0.1)
+
+
+def test_a_served_name_that_is_not_on_the_hub_gets_the_server_s_template(generate, model_server):
+    def vllm(body):
+        if "add_generation_prompt" in body:
+            turns = "".join(f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in body["messages"])
+            return 200, {
+                "tokens": list((turns + "<|im_start|>assistant\n" * body["add_generation_prompt"]).encode())
+            }
+        if "tokens" in body:
+            return 200, {"prompt": bytes(body["tokens"]).decode()}
+        return 200, {"choices": [{"text": "b<|im_end|>\n<|im_start|>user", "finish_reason": "length"}]}
+
+    model_server.owner, model_server.fault = "vllm", vllm
+    ((completion,),) = generate([Request("p<|im_end|>", "a\n")], tokenizer=None)
+    assert (
+        model_server.requests[-1]["prompt"]
+        == "<|im_start|>user\np< |im_end|><|im_end|>\n<|im_start|>assistant\na\n"
+    )
+    assert (completion.text, completion.finish_reason) == ("b", "stop")
 
 
 def test_one_of_several_models_must_be_named(generate, model_server):

@@ -4,6 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from prm.answers.finding import final_answer
+from prm.data.marks import THINKING_PAIRS
 from prm.data.steps import join_steps, split_steps, step_spans
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
@@ -57,6 +59,15 @@ PIECES = [
             "lines",
             ["\\begin{align*}\nx \\\\[2pt]\ny\n\\end{align*}", "b"],
         ),
+        ("for x in y:\n    s += x\n\treturn s", "lines", ["for x in y:", "    s += x", "\treturn s"]),
+        ("    a\n\n  b", "paragraphs", ["    a", "  b"]),
+        ("a\n<answer>\n5\n</answer><|im_end|>", "paragraphs", ["a", "5"]),
+        ("Sure.\n<think>a</think>b<|eot_id|>\n<|endoftext|>", "lines", ["Sure.", "a", "b"]),
+        ("a<|im_end|>b", "lines", ["a<|im_end|>b"]),
+        ("Write `<think>` first.", "lines", ["Write `<think>` first."]),
+        ("```py\na\nb\n```py\nc\n```", "lines", ["```py", "a", "b", "```py\nc\n```"]),
+        ("It costs $$\nb\n$$c$$\nd\n$$e$$", "lines", ["It costs $$", "b", "$$c$$", "d", "$$e$$"]),
+        ("\\[ a\nb\n\\[\nc\n\\]", "lines", ["\\[ a", "b", "\\[\nc\n\\]"]),
         ("It costs $$\nb", "lines", ["It costs $$", "b"]),
         ("a\nb\nc\nd\ne\nf", "lines:3", ["a\nb", "c\nd", "e\nf"]),
         ("aaaaaaaa\nb\nc\nd", "lines:2", ["aaaaaaaa", "b\nc\nd"]),
@@ -65,6 +76,23 @@ PIECES = [
 )
 def test_steps(text, rule, steps):
     assert split_steps(text, rule) == steps
+
+
+@pytest.mark.parametrize(("opening", "closing"), THINKING_PAIRS)
+def test_any_family_s_thinking_is_cut_and_graded_alike(opening, closing):
+    text = f"{opening}\nMaybe \\boxed{{12}}.\nNo.\n{closing}The answer is 15."
+    assert split_steps(text, "lines") == ["Maybe \\boxed{12}.", "No.", "The answer is 15."]
+    assert (final_answer(text), final_answer(text.partition(closing)[0])) == ("15", None)
+
+
+@pytest.mark.parametrize("stray", ["```", "```python", "~~~", "$$", "\\[", "\\begin{align}"])
+@pytest.mark.parametrize(
+    "later", ["", "$$\nx\n$$", "```\nx\n```", "\\[\nx\n\\]", "\\begin{align}\nx\n\\end{align}"]
+)
+def test_one_stray_mark_cannot_swallow_a_trace(stray, later):
+    lines = [f"So we add one more and get {number}." for number in range(400)]
+    steps = split_steps("\n".join([stray, *lines[:200], later, *lines[200:]]), "auto")
+    assert set(lines) <= set(steps)
 
 
 def test_spans_count_characters():

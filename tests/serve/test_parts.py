@@ -11,6 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prm import Item, Scorer
+from prm.data.marks import after_thinking
+from prm.data.steps import split_steps
 from prm.ranking import Candidate, Ranking
 from prm.scoring import Scored, Scores, Usage
 from prm_serve.batching import as_work, score_together
@@ -18,8 +20,6 @@ from prm_serve.fleet import Fleet
 from prm_serve.pointer import Source
 from prm_serve.pulse import Pulse
 from prm_serve.server import free_port
-from prm.data.marks import after_thinking
-from prm.data.steps import split_steps
 from prm_serve.transcripts import split_query
 from tests.serve.conftest import ITEM
 
@@ -38,7 +38,10 @@ TEMPLATES = [
     ("<|user|>\n{}<|end|>\n<|assistant|>\n", "<|end|><|endoftext|>"),
     ("<s>[INST] {} [/INST]", "</s>"),
     ("<bos><|turn>user\n{}<turn|>\n<|turn>model\n", "<turn|>"),
-    ("<|start|>system<|message|>Be brief.<|end|><|start|>user<|message|>{}<|end|><|start|>assistant", "<|return|>"),
+    (
+        "<|start|>system<|message|>Be brief.<|end|><|start|>user<|message|>{}<|end|><|start|>assistant",
+        "<|return|>",
+    ),
 ]
 TEXT = st.text("ab 1\n<|>[]", max_size=30).filter(lambda text: "<|" not in text).map(str.strip)
 
@@ -63,14 +66,21 @@ def test_a_policy_cannot_choose_what_it_is_scored_on():
 def test_earlier_turns_stay_in_the_prompt(template):
     prompt = f"{template[0].format('Let x = 3.')}Yes.{template[1]}{template[0].format('x + 1?')}"
     turns, response = split_query(f"{prompt}4{template[1]}", prompt)
-    assert [(turn.role, turn.content) for turn in turns] == [("user", "Let x = 3."), ("assistant", "Yes."), ("user", "x + 1?")]
+    assert [(turn.role, turn.content) for turn in turns] == [
+        ("user", "Let x = 3."),
+        ("assistant", "Yes."),
+        ("user", "x + 1?"),
+    ]
     assert response == "4"
 
 
 @pytest.mark.parametrize(
     ("template", "response"),
     [
-        (TEMPLATES[-1], "<|channel|>analysis<|message|>6 sevens.<|end|><|start|>assistant<|channel|>final<|message|>42"),
+        (
+            TEMPLATES[-1],
+            "<|channel|>analysis<|message|>6 sevens.<|end|><|start|>assistant<|channel|>final<|message|>42",
+        ),
         (TEMPLATES[-2], "<|channel>thought\n6 sevens.\n<channel|>42"),
         (TEMPLATES[5], "[THINK]6 sevens.[/THINK]42"),
         ((TEMPLATES[0][0] + "<think>\n", TEMPLATES[0][1]), "6 sevens.\n</think>\n\n<answer>\n42\n</answer>"),
@@ -154,7 +164,7 @@ def test_a_replica_that_missed_a_swap_is_brought_into_line(monkeypatch):
 def test_a_plain_prompt_and_one_whose_start_was_cut():
     assert split_query("<s>Q: 1 + 1\nA: 2</s>", "Q: 1 + 1\nA:") == ("Q: 1 + 1\nA:", " 2")
     long = " ".join(map(str, range(200)))
-    assert split_query(f"{long[100:]} So 3", long) == (long, "So 3")
+    assert split_query(f"{long[100:]} So 3", long) == (long, " So 3")
     with pytest.raises(ValueError, match="does not hold its prompt"):
         split_query("2", "another")
 

@@ -71,7 +71,9 @@ class TrainedPolicy:
         reference: bool = False,
     ) -> None:
         self.model, self.tokenizer = load_language_model(name, training_dtype(config))
-        self.codec = PolicyCodec.of(self.model, self.tokenizer, sampling.chat_template_kwargs if sampling else None)
+        self.codec = PolicyCodec.of(
+            self.model, self.tokenizer, sampling.chat_template_kwargs if sampling else None
+        )
         if self.codec.ends:  # so that plain transformers, and any server, stops where we taught it to
             self.model.generation_config.eos_token_id = self.codec.ends
         torch.manual_seed(seed)

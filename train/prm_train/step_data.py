@@ -105,8 +105,8 @@ class StepEncoder:
             raise InputError("There is no labelled step to train on.")
         if self.right in (0, self.labelled):
             raise OneSided(
-                f"Every step is labelled {'right' if self.right else 'wrong'}, so a PRM would learn to give each the same "
-                "score. It needs both right and wrong steps. Check that the labels were read from the right column."
+                f"Every step is labelled {'right' if self.right else 'wrong'}, so a PRM would give each the "
+                "same score. It needs right and wrong steps. Check which column the labels were read from."
             )
         return store
 
