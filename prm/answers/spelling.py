@@ -47,13 +47,15 @@ _SIGNS = {
 _SYNONYMS = {
     "times": "*", "cdot": "*", "ast": "*", "div": "/", "**": "^", "le": "<=", "leq": "<=", "leqslant": "<=",
     "ge": ">=", "geq": ">=", "geqslant": ">=", "lt": "<", "gt": ">", "ne": "!=", "neq": "!=", "dfrac": "frac",
-    "tfrac": "frac", "cfrac": "frac", "dbinom": "binom", "tbinom": "binom", "varnothing": "emptyset", "mid": "|",
-    "vert": "|", "lvert": "|", "rvert": "|", "langle": "(", "rangle": ")", "lbrace": r"\{", "rbrace": r"\}",
-    "ldots": "...", "dots": "...", "cdots": "...", "inf": "infty", "infinity": "infty", "oo": "infty", "lg": "log",
-    "asin": "arcsin", "acos": "arccos", "atan": "arctan", "backslash": "setminus", "lor": "or", "land": "and",
-    "ou": "or", "oder": "or", "et": "and", "und": "and", "+/-": "pm", "varphi": "phi", "varepsilon": "epsilon",
-    r"\%": "%", r"\$": "$",
+    "tfrac": "frac", "cfrac": "frac", "dbinom": "binom", "tbinom": "binom", "varnothing": "emptyset",
+    "mid": "|", "vert": "|", "lvert": "|", "rvert": "|", "langle": "(", "rangle": ")", "lbrace": r"\{",
+    "rbrace": r"\}", "ldots": "...", "dots": "...", "cdots": "...", "inf": "infty", "infinity": "infty",
+    "oo": "infty", "lg": "log", "asin": "arcsin", "acos": "arccos", "atan": "arctan", "backslash": "setminus",
+    "lor": "or", "land": "and", "ou": "or", "oder": "or", "et": "and", "und": "and", "+/-": "pm",
+    "varphi": "phi", "varepsilon": "epsilon", r"\%": "%", r"\$": "$",
 }  # fmt: skip
+# These count without a backslash too.
+_PLAIN_SYNONYMS = {"inf", "infinity", "oo", "lg", "asin", "acos", "atan", "ou", "oder", "et", "und"}
 _UPRIGHT = re.compile(
     r"\\(?:text(?:rm|bf|it|normal)?|mathrm|mbox|operatorname|rm)\s*\{((?:[^{}]|\{[^{}]*\})*)\}"
 )

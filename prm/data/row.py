@@ -15,7 +15,7 @@ _ESCAPES = {"\x0c": "f", "\x08": "b", "\t": "t", "\r": "r", "\x07": "a", "\x0b":
 
 
 class Row(dict[str, Any]):
-    """`sources` names the columns that a key was made of. To see a value without using it, take `dict(row)`."""
+    """`sources` names the columns that a key was made of. To look without using, take `dict(row)`."""
 
     def __init__(
         self, values: dict[str, Any], sources: dict[str, list[str]], used: set[str] | None = None
