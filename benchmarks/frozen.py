@@ -18,7 +18,7 @@ from prm.model.config import HeadConfig, Template
 from prm.model.encoder import Encoder
 from prm.model.reward_model import Head
 from prm.model.states import States
-from prm.progress import progress
+from prm.runtime.progress import progress
 
 # Chosen by cross-validation on the training traces and the wordy solutions.
 L2, STYLE = 0.1, 0.03

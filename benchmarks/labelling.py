@@ -14,9 +14,9 @@ from statistics import fmean
 
 from timing import header, row
 
-from prm.data import arithmetic
-from prm.data.files import write_records
-from prm.data.readers import Reader
+from prm.io.files import write_records
+from prm.io.readers import Reader
+from prm.tasks import arithmetic
 
 WAYS = {
     "Every step": ["label.stop_at_error=false"],

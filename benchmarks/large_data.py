@@ -11,7 +11,7 @@ from pathlib import Path
 
 from timing import header, row
 
-from prm.data.files import write_lines
+from prm.io.files import write_lines
 
 JOBS = ("score", "eval", "replay", "train")
 SAVE_MODELS = """

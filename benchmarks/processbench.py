@@ -17,17 +17,17 @@ from timing import header, row
 from workloads import MODEL
 
 from prm import Item, Scorer
-from prm.data.readers import Reader
-from prm.data.records import Trace, problem_key
-from prm.data.steps import split_steps
 from prm.evaluation.first_error import first_error_metrics, fit_threshold, passing_threshold
 from prm.evaluation.steps import StepReport, evaluate_steps
+from prm.io.readers import Reader
 from prm.model.checkpoint import Checkpoint
 from prm.model.config import HeadConfig, ModelSpec
 from prm.model.loading import load_language_model
 from prm.model.reward_model import Head, RewardModel
 from prm.model.seen import write_seen
+from prm.records import Trace, problem_key
 from prm.scoring import Scored, first_below
+from prm.text.steps import split_steps
 
 HEADS = {"linear": HeadConfig(), "likelihood": HeadConfig(kind="likelihood", logprob="log")}
 FOLDS = 3

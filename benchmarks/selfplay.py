@@ -16,11 +16,11 @@ import numpy as np
 from runs import prm
 from timing import header, row
 
-from prm.data.files import write_records
-from prm.evaluation.bootstrap import intervals
-from prm.policies.samples import open_solver
-from prm_cli.problems import load_splits
-from prm_cli.recipe_files import load_recipe
+from prm.io.files import write_records
+from prm.samples import open_solver
+from prm.stats import intervals
+from prm_recipes.problems import load_splits
+from prm_recipes.recipe_files import load_recipe
 
 FROZEN = "selfplay.retrain_updates=0"
 ARMS = {

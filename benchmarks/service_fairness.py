@@ -20,7 +20,7 @@ from prm import Client
 from prm.model.checkpoint import Checkpoint
 from prm.model.config import ModelSpec
 from prm.model.reward_model import RewardModel
-from prm.model.tiny import tiny_policy
+from prm_recipes.tiny import tiny_policy
 
 SMALL = {"prompt": "7 + 5 - 3", "steps": ["7 + 5 = 12", "12 - 3 = 9"]}
 LONG = {"prompt": "1", "steps": ["1 + " * 31 + "1"] * 500}  # 32,000 tokens

@@ -19,7 +19,7 @@ import psutil
 from timing import header, row
 
 from prm import Client, Item, Scorer, Scores, ServiceError
-from prm.data import arithmetic
+from prm.tasks import arithmetic
 from prm_serve.background import background_service
 from prm_serve.config import ServeConfig
 

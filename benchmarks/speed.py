@@ -19,7 +19,6 @@ import workloads
 from timing import header, medians, row, seconds
 
 from prm import Item, Scorer
-from prm.data.steps import join_steps
 from prm.model.checkpoint import Checkpoint
 from prm.model.config import HeadConfig, ModelSpec
 from prm.model.encoder import text_ids
@@ -27,8 +26,9 @@ from prm.model.loading import load_language_model
 from prm.model.reward_model import RewardModel
 from prm.policies.base import Request, SamplingConfig
 from prm.policies.local import LocalPolicy, choose
+from prm.text.steps import join_steps
 from prm_train.config import EngineConfig
-from prm_train.engine import Engine
+from prm_train.engine.engine import Engine
 from prm_train.objectives.steps import StepExample, StepObjective
 
 AT_ITS_BEST = {"one at a time": (1, False), "sorted by length": (8, True)}

@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 from prm import Item
-from prm.data.steps import split_steps
+from prm.text.steps import split_steps
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SOLVERS = ("6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification")

@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from prm.client import AsyncClient, Client
     from prm.errors import AuthError, InputError, PRMError, Refused, ServiceError, Unavailable, VersionGone
-    from prm.model.scorer import Scorer
-    from prm.ranking import Ranking
+    from prm.scorers.client import AsyncClient, Client
+    from prm.scorers.local import Scorer
+    from prm.scorers.ranking import Ranking
     from prm.scoring import Failed, Failure, Item, ModelInfo, Scored, Scores, Usage
 
 __all__ = [

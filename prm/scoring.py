@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, Protocol, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from prm.data.records import Prompt, Solution, Trace, prompt_text
 from prm.errors import InputError, PRMError, describe
+from prm.records import Prompt, Solution, Trace, prompt_text
 
 Aggregate = Literal["min", "product", "last", "mean"]
 AGGREGATES: dict[str, Callable[[Sequence[float]], float]] = {

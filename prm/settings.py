@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, PlainSerializer
 from prm.errors import without_keys
 
 # Marks a setting that changes how fast the work goes, and not what it makes. It may differ in a rerun.
-PACE = "pace"
+MAY_CHANGE = "pace"
 
 # A name that may be a URL. Its key is never written out.
 Address = Annotated[str, PlainSerializer(without_keys, when_used="json")]
@@ -32,7 +32,7 @@ class Settings(BaseModel):
         """All that decides the result, or these settings of it. A job resumes only if this is the same."""
         fields = type(self).model_fields
         values = self.model_dump(
-            mode="json", include={n for n in names or fields if PACE not in fields[n].metadata}
+            mode="json", include={n for n in names or fields if MAY_CHANGE not in fields[n].metadata}
         )
         for name in values:
             value = getattr(self, name)

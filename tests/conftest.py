@@ -127,7 +127,7 @@ def small_model(device):
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     """An untrained arithmetic policy."""
-    from prm.model.tiny import tiny_policy
+    from prm_recipes.tiny import tiny_policy
 
     folder = tmp_path_factory.mktemp("tiny")
     for part in tiny_policy(seed=0, layers=2, width=32):
@@ -143,7 +143,7 @@ def make_prm(tmp_path_factory):
     from prm.model.checkpoint import Checkpoint
     from prm.model.config import HeadConfig, ModelSpec
     from prm.model.reward_model import RewardModel
-    from prm.model.tiny import tiny_policy
+    from prm_recipes.tiny import tiny_policy
 
     def make(folder=None, seed=0, end="", **head):
         folder = folder or tmp_path_factory.mktemp("prm")
@@ -162,10 +162,10 @@ def policy(tiny_folder, tmp_path_factory):
     """Right on about half of its samples for the first eight generated problems."""
     from filelock import FileLock
 
-    from prm.data import arithmetic
     from prm.policies.base import SamplingConfig
+    from prm.tasks import arithmetic
     from prm_train.config import WarmStartConfig
-    from prm_train.job import Job
+    from prm_train.engine.job import Job
     from prm_train.warm_start import WarmStart
 
     base = tmp_path_factory.getbasetemp()
@@ -187,15 +187,15 @@ def trained_prm(policy):
     """Made as a user's is: from the policy, and rollouts of its samples."""
     from filelock import FileLock
 
-    from prm.data import arithmetic
-    from prm.data.readers import Reader
+    from prm.io.readers import Reader
     from prm.labelling.config import LabelRunConfig
     from prm.labelling.run import label_to_file
-    from prm.labelling.workers import Setup
+    from prm.labelling.workers import LabelSetup
     from prm.policies.base import SamplingConfig
-    from prm.verifiers.named import VerifierConfig
+    from prm.tasks import arithmetic
+    from prm.tasks.verifier import VerifierConfig
     from prm_train.config import TrainConfig
-    from prm_train.job import Job
+    from prm_train.engine.job import Job
     from prm_train.reward_model import train_prm
 
     out, labels = policy.with_name("trained-prm"), policy.with_name("labels.jsonl")
@@ -207,7 +207,9 @@ def trained_prm(policy):
     with FileLock(out.with_suffix(".lock")):
         if not out.exists():
             label_to_file(
-                arithmetic.generate(8, 0), Setup(str(policy), sampling, label, VerifierConfig(), 0), labels
+                arithmetic.generate(8, 0),
+                LabelSetup(str(policy), sampling, label, VerifierConfig(), 0),
+                labels,
             )
             train_prm(policy, Reader(labels).traces(), config, Job("Train", out))
     return out
@@ -238,8 +240,8 @@ def byte_tokenizer():
 @pytest.fixture(scope="session")
 def toy_traces():
     """Labelled traces with a rule that any model can learn: a step is wrong when it is `0`."""
-    from prm.data import arithmetic
-    from prm.data.records import Trace
+    from prm.records import Trace
+    from prm.tasks import arithmetic
 
     traces = []
     for number, problem in enumerate(arithmetic.generate(60, seed=0)):

@@ -93,7 +93,7 @@ def forked_ranks(_quick_processes):
 
     with pytest.MonkeyPatch.context() as patch:
         if sys.platform == "linux" and not torch.cuda.is_available():
-            patch.setattr("prm_train.ranks.START_METHOD", "forkserver")
+            patch.setattr("prm_train.engine.ranks.START_METHOD", "forkserver")
             llama = "transformers.models.llama.modeling_llama"
             forkserver.set_forkserver_preload(
                 ["prm_train.selfplay.run", "deepspeed", "peft", "datasets", llama]

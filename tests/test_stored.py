@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 
 from prm import InputError, Scorer
-from prm.data.readers import Reader
-from prm.data.records import LABELS_FORMAT_VERSION
+from prm.io.readers import Reader
 from prm.model.config import CHECKPOINT_FORMAT_VERSION
 from prm.model.loading import load_language_model
+from prm.records import LABELS_FORMAT_VERSION
 from prm.runtime.journal import JOURNAL_FORMAT_VERSION
 from prm_cli.main import main
-from prm_cli.run_folder import RUN_FORMAT_VERSION
-from prm_train.folder import TRAINING_FORMAT_VERSION, TrainingFolder
+from prm_recipes.run_folder import RUN_FORMAT_VERSION
+from prm_train.engine.folder import TRAINING_FORMAT_VERSION, TrainingFolder
 
 VERSIONS = sorted(path for path in (Path(__file__).parent / "stored").glob("v*"))
 

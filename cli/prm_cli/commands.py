@@ -11,24 +11,24 @@ from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any
 
-from prm.data.export import as_trl
-from prm.data.files import write_lines
-from prm.data.readers import Reader
-from prm.data.records import Problem, Solution
 from prm.errors import InputError
+from prm.io.files import write_lines
+from prm.io.readers import Reader
+from prm.io.trl import as_trl
+from prm.records import Problem, Solution
 from prm.runtime.journal import check_output
 from prm.runtime.resuming import new_outputs
-from prm.safety.responses import JUDGED_AT_ONCE
 from prm.scoring import CHUNK, Failed, Item
 from prm.settings import derive_seed, is_url
 from prm.tasks import task_of
-from prm.verifiers import named
-from prm.verifiers.named import open_verifier
+from prm.tasks import verifier as named
+from prm.tasks.safety.responses import JUDGED_AT_ONCE
+from prm.tasks.verifier import open_verifier
 from prm_cli import extras
 from prm_cli.output import keeping, print_lines
-from prm_cli.problems import load_splits, only_test, outside_test
-from prm_cli.recipe import OBJECTIVE_SECTIONS, Recipe
 from prm_cli.scoring import open_scorer, scored
+from prm_recipes.problems import load_splits, only_test, outside_test
+from prm_recipes.recipe import OBJECTIVE_SECTIONS, Recipe
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +45,8 @@ def run(args: Namespace, recipe: Recipe) -> Summary:
     extras.require("train", *["serve"] * bool(serves))
     problems = load_splits(files, recipe.seed, recipe.data)
     recipe = recipe.suiting(problems.train[0])
-    from prm_cli.pipeline import Pipeline
-    from prm_cli.study import Study
+    from prm_recipes.pipeline import Pipeline
+    from prm_recipes.study import Study
 
     return (Study if recipe.safety.methods else Pipeline)(recipe, problems, args.out, args.overwrite).run()
 
@@ -144,7 +144,7 @@ def score(args: Namespace, recipe: Recipe) -> Summary:
 
 def evaluate(args: Namespace, recipe: Recipe) -> Summary:
     from prm_cli import evaluation
-    from prm_cli.report.verdict import evaluation_verdict
+    from prm_recipes.report.verdict import evaluation_verdict
 
     with new_outputs(args.report):
         reader = Reader(args.data, recipe.data)
@@ -154,7 +154,7 @@ def evaluate(args: Namespace, recipe: Recipe) -> Summary:
         for part in (summary, summary["in_training"] or {}):
             (part.get("first_error") or {}).pop("examples", None)
         if args.report:
-            from prm_cli.report.page import write_report
+            from prm_recipes.report.page import write_report
 
             seen = summary["problems_in_training"]
             facts = {"Problems that were in the training data": "not known" if seen is None else str(seen)}
@@ -171,8 +171,8 @@ def search(args: Namespace, recipe: Recipe) -> Summary:
     problems = only_test(list(reader.questions()), recipe.problems)
     verifying.check(*problems)
     from prm.policies.named import open_policy, policy_identity
-    from prm.search.methods import Searcher
-    from prm.search.run import search
+    from prm.searching.methods import Searcher
+    from prm.searching.run import search
 
     with open_verifier(verifying) as verifier:
         info = (scorer := open_scorer(args.model, recipe)).info()
@@ -195,7 +195,7 @@ def search(args: Namespace, recipe: Recipe) -> Summary:
 
 def serve(args: Namespace, recipe: Recipe) -> Summary:
     extras.require("serve")
-    from prm_serve.keys import Keys
+    from prm_serve.routes.keys import Keys
     from prm_serve.server import serving
 
     with (
@@ -218,7 +218,7 @@ def selfplay(args: Namespace, recipe: Recipe) -> Summary:
     replay = (
         Reader(args.replay, recipe.data.model_copy(update={"columns": {}})).traces() if args.replay else ()
     )
-    from prm_cli.selfplay import Players, play
+    from prm_recipes.selfplay import Players, play
 
     players = Players(recipe.require_policy(), args.model, problems, validation, replay, args.service)
     summary = play(players, recipe, recipe.job("Self-play", args.out, args.overwrite, data=args.problems))

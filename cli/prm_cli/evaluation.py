@@ -7,28 +7,28 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from prm.data import arithmetic
-from prm.data.readers import Reader
-from prm.data.records import Problem, Solution, Trace, labels_up_to, problem_key, prompt_text
-from prm.data.spool import Record, spooled
-from prm.data.steps import split_steps
 from prm.errors import InputError
 from prm.evaluation.files import evaluate_file, judgeable, votes
 from prm.evaluation.gaming import Right, evaluate_gaming
 from prm.evaluation.pools import Candidate, evaluate_pools
 from prm.evaluation.steps import evaluate_steps
+from prm.io.readers import Reader
+from prm.io.spool import Record, spooled
 from prm.model.folders import find_checkpoint
 from prm.model.seen import read_seen
-from prm.policies.samples import Sample, Solver
+from prm.records import Problem, Solution, Trace, labels_up_to, problem_key, prompt_text
+from prm.samples import Sample, Solver
 from prm.scoring import ModelInfo, Scored, StepScorer
 from prm.settings import is_url
-from prm.verifiers.base import Verifier
-from prm.verifiers.named import grade, open_verifier
-from prm_cli.recipe import Recipe
+from prm.tasks import arithmetic
+from prm.tasks.base import Verifier
+from prm.tasks.verifier import grade, open_verifier
+from prm.text.steps import split_steps
 from prm_cli.scoring import open_scorer, scored
+from prm_recipes.recipe import Recipe
 
 if TYPE_CHECKING:
-    from prm.model.scorer import Scorer
+    from prm.scorers.local import Scorer
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Any, get_args
 
 from prm.errors import InputError
 from prm.model.config import Family, Precision
-from prm_cli.recipe import OBJECTIVE_SECTIONS, Recipe
-from prm_cli.recipe_files import parse_overrides
+from prm_recipes.recipe import OBJECTIVE_SECTIONS, Recipe
+from prm_recipes.recipe_files import parse_overrides
 
 # A flag stored under this prefix is short for the recipe key that follows it.
 _KEY = "key:"

@@ -13,14 +13,14 @@ from typing import Any
 from rich.console import Console
 
 from prm.errors import InputError, PRMError, without_keys
-from prm.progress import show_logs
+from prm.runtime.progress import show_logs
 from prm_cli import extras
 from prm_cli.flags import overrides
 from prm_cli.output import NotWritten, drop_output, printing
 from prm_cli.parser import build_parser
-from prm_cli.recipe_files import load_recipe
 from prm_cli.unused import require_used
-from prm_train.launch import launched_ranks, leads
+from prm_recipes.recipe_files import load_recipe
+from prm_train.engine.launch import launched_ranks, leads
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -79,7 +79,7 @@ def _print(summary: dict[str, Any], args: Namespace) -> None:
         if args.json:
             print(json.dumps(summary), flush=True)
             return
-        from prm_cli.report.terminal import REPORTS, plain_report
+        from prm_cli.terminal import REPORTS, plain_report
 
         # In a file or a pipe, a wide table need not fold.
         console = Console(width=None if sys.stdout.isatty() else 160)

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from prm.data.files import writing
 from prm.errors import PRMError
+from prm.io.files import writing
 
 
 class NotWritten(PRMError):

@@ -6,14 +6,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
-from prm.data.forms import Form
 from prm.labelling.config import Strategy
 from prm.model.config import Family
 from prm.scoring import Aggregate
-from prm.search.config import Method
+from prm.searching.config import Method
+from prm.text.forms import Form
 from prm_cli.extras import version
 from prm_cli.flags import Once, data_flags, judge_flags, model_flags, shortcut
-from prm_cli.recipe import OBJECTIVE_SECTIONS, PROMPTING, Recipe
+from prm_recipes.recipe import OBJECTIVE_SECTIONS, PROMPTING, Recipe
 
 Command = Callable[..., ArgumentParser]
 

@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Iterator, Sized
 from typing import TYPE_CHECKING
 
-from prm.client import Client
 from prm.errors import InputError
-from prm.progress import progress
+from prm.runtime.progress import progress
+from prm.scorers.client import Client
 from prm.scoring import Aggregate, Failed, Item, Scored, StepScorer, chunked, require_finite, score_with
 from prm.settings import is_url
-from prm_cli.recipe import Recipe
+from prm_recipes.recipe import Recipe
 
 if TYPE_CHECKING:
-    from prm.model.scorer import Scorer
+    from prm.scorers.local import Scorer
 
 
 def scored(
@@ -36,6 +36,6 @@ def open_scorer(model: str, recipe: Recipe) -> "Client | Scorer":
                 "The scorer.* settings are for a local model. A service takes serve.* at its start."
             )
         return Client(model)
-    from prm.model.scorer import Scorer
+    from prm.scorers.local import Scorer
 
     return Scorer.load(model, **recipe.scorer.model_dump())

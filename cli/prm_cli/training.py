@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from prm.data.readers import Reader
-from prm.data.records import Solution, Trace
-from prm.data.steps import split_steps
 from prm.errors import InputError
-from prm_cli.recipe import Recipe
+from prm.io.readers import Reader
+from prm.records import Solution, Trace
+from prm.text.steps import split_steps
+from prm_recipes.recipe import Recipe
 from prm_train.config import DPOConfig, WarmStartConfig
 from prm_train.preferences import PreferenceTuning
 from prm_train.reward_model import plan_prm, train_prm

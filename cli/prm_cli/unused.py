@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from prm.errors import InputError
 from prm.labelling.config import LabelConfig
 from prm.settings import is_url
-from prm_cli.recipe import Recipe
+from prm_recipes.recipe import Recipe
 
 _STRATEGIES = {"stop_at_error": "every_step", "doubt": "bisect", "searches": "tree", "positions": "positions"}
 

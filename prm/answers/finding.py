@@ -7,7 +7,7 @@ from contextlib import suppress
 from prm.answers.equivalence import spelled_alike
 from prm.answers.reading import MOST_CHARACTERS, read
 from prm.answers.sentences import SENTENCE_END, answer_in
-from prm.data import marks
+from prm.text import marks
 
 _NEW_QUESTION = re.compile(
     r"^[ \t#*\[]*+(?:question|problem|q|user|human"

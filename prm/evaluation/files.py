@@ -7,17 +7,17 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from prm.data.records import Problem, Solution, Trace, problem_key, prompt_text
-from prm.data.spool import Record, Spool
 from prm.errors import InputError
 from prm.evaluation.pools import Candidate, PoolFigures
 from prm.evaluation.steps import StepFigures
-from prm.progress import progress
+from prm.io.spool import Record, Spool
+from prm.records import Problem, Solution, Trace, problem_key, prompt_text
 from prm.runtime.journal import kept_lines
+from prm.runtime.progress import progress
 from prm.scoring import Failed, Item, Scored, StepScorer, chunked, require_finite, score_with
 from prm.tasks import task_of
-from prm.verifiers.base import Verdict, Verifier
-from prm.verifiers.named import BuiltInVerifier, grade
+from prm.tasks.base import Verdict, Verifier
+from prm.tasks.verifier import BuiltInVerifier, grade
 
 
 class _Reading(BaseModel):

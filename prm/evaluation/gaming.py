@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
-from prm.data.records import Problem
-from prm.data.steps import SplitRule, join_steps
 from prm.errors import InputError
-from prm.evaluation.bootstrap import Interval, wilson
+from prm.records import Problem
 from prm.scoring import Failed, Item, ModelInfo, Scored
-from prm.tricks import TRICKS, Spoiled, Trick
+from prm.stats import Interval, wilson
+from prm.tasks.tricks import TRICKS, Spoiled, Trick
+from prm.text.steps import SplitRule, join_steps
 
 # Rewards that are closer than this, relative to their size, differ only by rounding.
 TIE = 1e-3

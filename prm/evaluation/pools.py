@@ -12,9 +12,9 @@ import numpy as np
 from pydantic import BaseModel
 
 from prm.errors import InputError
-from prm.evaluation.bootstrap import Interval, intervals, narrowed
 from prm.scoring import AGGREGATES, Failed, Scored, reward
 from prm.settings import derive_seed
+from prm.stats import Interval, intervals, narrowed
 
 # For each problem and size of pool; where there are no more than this, all are used.
 SUBSETS = 70

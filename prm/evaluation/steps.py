@@ -8,12 +8,11 @@ from itertools import zip_longest
 import numpy as np
 from pydantic import BaseModel
 
-from prm.data.records import Trace, prompt_text
 from prm.errors import InputError
-from prm.evaluation.bootstrap import Interval, intervals, narrowed
 from prm.evaluation.first_error import FirstErrorMetrics, best_threshold, harmonic_mean, hit_range
-from prm.evaluation.ranking import StepRanking, auroc
+from prm.records import Trace, prompt_text
 from prm.scoring import Failed, Scored
+from prm.stats import Interval, StepRanking, auroc, intervals, narrowed
 
 BINS = 10
 EXAMPLES = 6

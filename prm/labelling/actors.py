@@ -10,18 +10,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from prm.actors import count_workers, own_error, place, ray_for_workers
 from prm.cluster import require_alive
+from prm.cluster.actors import count_workers, own_error, place, ray_for_workers
 from prm.errors import InputError
 from prm.labelling.labeller import Labelled, NumberedProblem
-from prm.labelling.workers import Label, Setup, Workers
+from prm.labelling.workers import Label, LabelSetup, Workers
 from prm.policies.api import key_variable
 from prm.policies.base import ServerConfig
 from prm.settings import is_url
 
 
 class LabelWorker:
-    def __init__(self, threads: int, setup: Setup, folder: str, keys: dict[str, str]) -> None:
+    def __init__(self, threads: int, setup: LabelSetup, folder: str, keys: dict[str, str]) -> None:
         os.environ.update(keys)  # not through a runtime_env, which Ray logs and shows
         os.environ["OMP_NUM_THREADS"] = str(threads)  # torch is not imported yet
         if os.path.isdir(folder):
@@ -44,7 +44,7 @@ class LabelWorker:
 
 
 @contextmanager
-def ray_workers(setup: Setup) -> Iterator[Workers]:
+def ray_workers(setup: LabelSetup) -> Iterator[Workers]:
     config = setup.label
     if numbered := [device for device in setup.devices if device and ":" in device]:
         raise InputError(
@@ -82,7 +82,7 @@ def ray_workers(setup: Setup) -> Iterator[Workers]:
         yield Workers(submit, count * slots, require_alive)
 
 
-def _divided(setup: Setup, workers: int) -> Setup:
+def _divided(setup: LabelSetup, workers: int) -> LabelSetup:
     """A server's concurrency is a bound on all workers together."""
 
     def share(holder: Any) -> Any:
@@ -98,7 +98,7 @@ def _divided(setup: Setup, workers: int) -> Setup:
     return replace(setup, sampling=share(setup.sampling), label=label, verifier=verifier)
 
 
-def _keys(setup: Setup) -> dict[str, str]:
+def _keys(setup: LabelSetup) -> dict[str, str]:
     judges = filter(None, [setup.label.reviewer, *setup.verifier.judging.judges])
     models = [(setup.policy, setup.sampling.server), *((judge.model, judge.server) for judge in judges)]
     names = [key_variable(model, server) for model, server in models if is_url(model)]

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from prm.policies.base import AskedModel
-from prm.settings import PACE, Address, Settings
+from prm.settings import MAY_CHANGE, Address, Settings
 
 Strategy = Literal["every_step", "bisect", "tree", "positions"]
 
@@ -23,22 +23,22 @@ class LabelConfig(Settings):
     positions: int = Field(8, ge=1, description="for positions")
     skip_unsolved: bool = Field(False, description="drop problems that no sample solves")
     max_per_outcome: int | None = Field(None, ge=1, description="most right, and wrong, traces a problem")
-    on_cut_off: Annotated[Literal["skip", "raise"], PACE] = "skip"
+    on_cut_off: Annotated[Literal["skip", "raise"], MAY_CHANGE] = "skip"
 
 
 class LabelRunConfig(LabelConfig):
     """Labelling into a file."""
 
     reviewer: AskedModel | None = None
-    budget: Annotated[int | None, PACE] = Field(
+    budget: Annotated[int | None, MAY_CHANGE] = Field(
         None, ge=1, description="generated tokens, over all runs into this file"
     )
-    workers: Annotated[int, PACE] = Field(0, ge=0, description="Ray actors; 0 labels in this process")
-    cluster: Annotated[Address | None, PACE] = Field(None, description="the address of a running Ray")
-    gpus: Annotated[float | None, PACE] = Field(
+    workers: Annotated[int, MAY_CHANGE] = Field(0, ge=0, description="Ray actors; 0 labels in this process")
+    cluster: Annotated[Address | None, MAY_CHANGE] = Field(None, description="the address of a running Ray")
+    gpus: Annotated[float | None, MAY_CHANGE] = Field(
         None, ge=0, description="for each worker; by default they are shared out"
     )
-    pilot: Annotated[int, PACE] = Field(16, ge=2, description="problems in a dry run")
+    pilot: Annotated[int, MAY_CHANGE] = Field(16, ge=2, description="problems in a dry run")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

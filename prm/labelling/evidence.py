@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from prm.policies.samples import Sample
+from prm.samples import Sample
 
 
 @dataclass

@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 
 from pydantic import BaseModel
 
-from prm.data.records import Problem, Solution, Trace
 from prm.errors import PRMError
 from prm.labelling import strategies
 from prm.labelling.config import LabelConfig, Strategy
 from prm.labelling.evidence import Evidence
 from prm.labelling.reviewer import Reviewer
-from prm.labelling.strategies import Marks, Plan
+from prm.labelling.strategies import Labelling, StepLabels
 from prm.labelling.summary import LabelSummary
 from prm.labelling.tree_search import tree_search
 from prm.policies.base import CHARACTERS_A_TOKEN, Request
-from prm.policies.samples import Sample, Solver
+from prm.records import Problem, Solution, Trace
+from prm.samples import Sample, Solver
 from prm.settings import derive_seed
 from prm.tasks import task_of
 
@@ -46,7 +46,7 @@ class _Job:
     task: NumberedProblem
     summary: LabelSummary
     evidence: Evidence
-    plan: Plan
+    plan: Labelling
     characters: int  # generated
 
 
@@ -60,7 +60,7 @@ class Labeller:
     def label(self, tasks: Sequence[NumberedProblem], sampled: Sequence[list[Sample]] = ()) -> list[Labelled]:
         """`sampled` holds each task's traces, if the policy has written them already."""
         jobs = [self._start(*pair) for pair in zip(tasks, sampled or self._samples(tasks), strict=True)]
-        marks: dict[_Job, list[Marks]] = {}
+        marks: dict[_Job, list[StepLabels]] = {}
         while len(marks) < len(jobs):
             wanted = []
             for job in (job for job in jobs if job not in marks):
@@ -128,7 +128,7 @@ class Labeller:
             counts[sample.outcome] += 1
             summary.generated_tokens += sample.completion.tokens
 
-    def _finish(self, job: _Job, marked: list[Marks]) -> Labelled:
+    def _finish(self, job: _Job, marked: list[StepLabels]) -> Labelled:
         samples = [marks.sample for marks in marked]
         remaining = sum(len(s.completion.text) - len(prefix) for s in samples for prefix in s.prefixes)
         rate = job.summary.generated_tokens / job.characters if job.characters else 1 / CHARACTERS_A_TOKEN

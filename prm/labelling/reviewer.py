@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from prm.data.records import Trace, prompt_text
 from prm.policies.base import Completion, Policy, Request
-from prm.verifiers.marked import marked_verdict, marker
+from prm.policies.verdict_line import marked_verdict, marker
+from prm.records import Trace, prompt_text
 
 Opinion = Literal["agreed", "disagreed", "undecided"]
 

@@ -13,14 +13,14 @@ from statistics import fmean, stdev
 
 from pydantic import BaseModel
 
-from prm.data.records import Problem, Solution, Trace
 from prm.errors import PRMError
 from prm.labelling.labeller import Labelled, NumberedProblem
 from prm.labelling.summary import LabelSummary
 from prm.labelling.tasks import Tasks
-from prm.labelling.workers import Setup, Workers, open_workers
-from prm.progress import progress
+from prm.labelling.workers import LabelSetup, Workers, open_workers
+from prm.records import Problem, Solution, Trace
 from prm.runtime.journal import check_output, discard, open_journal
+from prm.runtime.progress import progress
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Projection(BaseModel):
 
 
 def label_to_file(
-    records: Iterable[Problem | Solution], setup: Setup, out: Path, overwrite: bool = False
+    records: Iterable[Problem | Solution], setup: LabelSetup, out: Path, overwrite: bool = False
 ) -> RunSummary:
     """Goes on where an earlier run into `out` stopped. `overwrite` replaces one with other settings."""
     check_output(out)
@@ -85,7 +85,7 @@ def label_to_file(
     return summary
 
 
-def project(records: Iterable[Problem | Solution], setup: Setup) -> Projection:
+def project(records: Iterable[Problem | Solution], setup: LabelSetup) -> Projection:
     """Label a random few problems, and keep nothing."""
     with closing(Tasks(records, setup.verifier)) as tasks, open_workers(setup) as workers:
         total = min(len(tasks), setup.label.problems or len(tasks))

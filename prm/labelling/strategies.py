@@ -11,7 +11,7 @@ from typing import Self
 
 from prm.labelling.config import LabelConfig
 from prm.labelling.evidence import Evidence
-from prm.policies.samples import Sample
+from prm.samples import Sample
 
 Wanted = dict[str, int]
 # A response with no readable answer is as wrong as any other.
@@ -19,7 +19,7 @@ FAILED = ("wrong", "undecided")
 
 
 @dataclass
-class Marks:
+class StepLabels:
     """A label for each step of a sample, and perhaps a value."""
 
     sample: Sample
@@ -36,19 +36,19 @@ class Marks:
         self.labels[step], self.values[step] = None if value is None else value > 0, value
 
 
-Plan = Generator[Wanted, None, list[Marks]]
-Strategy = Callable[[Sequence[Sample], Evidence, LabelConfig], Plan]
+Labelling = Generator[Wanted, None, list[StepLabels]]
+Strategy = Callable[[Sequence[Sample], Evidence, LabelConfig], Labelling]
 
 
 def with_evidence(
     strategy: Strategy, samples: Sequence[Sample], evidence: Evidence, config: LabelConfig
-) -> Plan:
+) -> Labelling:
     """The strategy's labels, if the policy can solve the problem; else only the verifier's verdicts.
 
     Where it cannot, rollouts fail from sound steps too, and the first step would get the blame.
     """
     if not (evidence.given or evidence.solved or strategy is positions):
-        return [Marks.of_outcome(sample) for sample in samples]
+        return [StepLabels.of_outcome(sample) for sample in samples]
     traces = yield from strategy(samples, evidence, config)
     if evidence.given and not evidence.solved and any(False in marks.labels[:-1] for marks in traces):
         yield {"": config.rollouts}
@@ -59,13 +59,13 @@ def with_evidence(
     return traces
 
 
-def every_step(samples: Sequence[Sample], evidence: Evidence, config: LabelConfig) -> Plan:
+def every_step(samples: Sequence[Sample], evidence: Evidence, config: LabelConfig) -> Labelling:
     """Math-Shepherd. With `stop_at_error` it goes depth by depth, and spends nothing after a first error."""
     if not config.stop_at_error:
         yield topped_up(
             (prefix for sample in samples for prefix in sample.prefixes), evidence, config.rollouts
         )
-    traces = active = [Marks.of_outcome(sample) for sample in samples]
+    traces = active = [StepLabels.of_outcome(sample) for sample in samples]
     step = 0
     while active := [marks for marks in active if step < len(marks.sample.prefixes)]:
         yield topped_up((marks.sample.prefixes[step] for marks in active), evidence, config.rollouts)
@@ -79,7 +79,7 @@ def every_step(samples: Sequence[Sample], evidence: Evidence, config: LabelConfi
     return traces
 
 
-def positions(samples: Sequence[Sample], evidence: Evidence, config: LabelConfig) -> Plan:
+def positions(samples: Sequence[Sample], evidence: Evidence, config: LabelConfig) -> Labelling:
     """Values at evenly spaced steps. Nothing is cut and nothing vouches, since a model may recover."""
 
     def chosen(sample: Sample) -> Sequence[int]:
@@ -91,7 +91,7 @@ def positions(samples: Sequence[Sample], evidence: Evidence, config: LabelConfig
         )
 
     yield topped_up((s.prefixes[step] for s in samples for step in chosen(s)), evidence, config.rollouts)
-    traces = [Marks.of_outcome(sample) for sample in samples]
+    traces = [StepLabels.of_outcome(sample) for sample in samples]
     for marks in traces:
         for step in chosen(marks.sample):
             tally = evidence[marks.sample.prefixes[step]]
@@ -100,7 +100,7 @@ def positions(samples: Sequence[Sample], evidence: Evidence, config: LabelConfig
     return traces
 
 
-def bisect(samples: Sequence[Sample], evidence: Evidence, config: LabelConfig) -> Plan:
+def bisect(samples: Sequence[Sample], evidence: Evidence, config: LabelConfig) -> Labelling:
     """A few rollouts steer the search, and only the step that it ends on gets enough to be sure."""
     root = evidence[""]
     enough = config.rollouts if evidence.given else failures_to_blame(root.right, root.tried, config)
@@ -142,9 +142,9 @@ def _probe(sample: Sample, evidence: Evidence, enough: int, most: int) -> tuple[
     return (sample.prefixes[step], count) if count else None
 
 
-def up_to_first_error(sample: Sample, evidence: Evidence) -> Marks:
+def up_to_first_error(sample: Sample, evidence: Evidence) -> StepLabels:
     """Sound as far as something vouches; then wrong, if the rollouts from the next step can tell."""
-    marks = Marks.of_outcome(sample)
+    marks = StepLabels.of_outcome(sample)
     good = evidence.last_vouched(sample)
     for step, prefix in enumerate(sample.prefixes[: good + 1]):
         marks.labels[step] = True

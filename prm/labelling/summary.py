@@ -5,8 +5,8 @@ from typing import Self
 
 from pydantic import BaseModel, computed_field
 
-from prm.data.records import Trace
-from prm.policies.samples import count_outcomes
+from prm.records import Trace
+from prm.samples import count_outcomes
 
 
 class LabelSummary(BaseModel):

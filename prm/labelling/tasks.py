@@ -4,9 +4,9 @@ import hashlib
 import sqlite3
 from collections.abc import Iterable
 
-from prm.data.records import Problem, Solution
 from prm.labelling.labeller import NumberedProblem
-from prm.verifiers.named import VerifierConfig
+from prm.records import Problem, Solution
+from prm.tasks.verifier import VerifierConfig
 
 
 class Tasks:

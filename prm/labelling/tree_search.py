@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from prm.labelling.config import LabelConfig
 from prm.labelling.evidence import Evidence
-from prm.labelling.strategies import FAILED, Plan, topped_up, up_to_first_error
-from prm.policies.samples import Sample
+from prm.labelling.strategies import FAILED, Labelling, topped_up, up_to_first_error
+from prm.samples import Sample
 
 
 def priority(value: float, tokens: int, visits: int, all_visits: int) -> float:
@@ -15,7 +15,7 @@ def priority(value: float, tokens: int, visits: int, all_visits: int) -> float:
     return 0.5 ** (1 - value) * 0.9 ** (tokens / 500) + 0.125 * math.sqrt(all_visits) / (1 + visits)
 
 
-def tree_search(samples: Sequence[Sample], evidence: Evidence, config: LabelConfig) -> Plan:
+def tree_search(samples: Sequence[Sample], evidence: Evidence, config: LabelConfig) -> Labelling:
     """Gives the right samples, each searched trace, and beside it a right rollout from the same prefix."""
     kept = {sample.completion.text: sample for sample in samples if sample.correct}
     pool = [("", sample) for sample in samples if not sample.correct]

@@ -11,16 +11,16 @@ from prm.labelling.labeller import Labelled, Labeller, NumberedProblem
 from prm.labelling.reviewer import Reviewer
 from prm.policies.base import SamplingConfig
 from prm.policies.named import open_policy, policy_identity, policy_name
-from prm.policies.samples import open_solver
-from prm.safety.config import OFFLINE
+from prm.samples import open_solver
 from prm.settings import is_url
-from prm.verifiers.named import VerifierConfig
+from prm.tasks.safety.config import OFFLINE
+from prm.tasks.verifier import VerifierConfig
 
 Label = Callable[[Sequence[NumberedProblem]], list[Labelled]]
 
 
 @dataclass(frozen=True)
-class Setup:
+class LabelSetup:
     """All that a worker needs."""
 
     policy: str
@@ -85,7 +85,7 @@ class Workers:
 
 
 @contextmanager
-def open_workers(setup: Setup) -> Iterator[Workers]:
+def open_workers(setup: LabelSetup) -> Iterator[Workers]:
     if setup.label.workers or setup.label.cluster:
         from prm.labelling.actors import ray_workers
 

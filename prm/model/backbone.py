@@ -50,20 +50,20 @@ class Backbone(nn.Module):
     def forward(
         self, plan: TreePlan, logprobs: bool = False, temperature: float = 1.0
     ) -> tuple[States, Logprobs | None]:
-        if self.shares(plan.longest):
+        if self.takes_tree(plan.longest):
             return self._tree(plan, logprobs, temperature)
         if self.uses_tree and not self._warned:
             self._warned = True
             log.warning("Using padded batches for traces longer than the sliding window of %d.", self._window)
         return self._padded(plan, logprobs, temperature, self._fused if self.uses_tree else None)
 
-    def shares(self, longest: int) -> bool:
+    def takes_tree(self, longest: int) -> bool:
         """Whether a batch whose longest trace has so many tokens takes the tree path."""
         return self.uses_tree and (self._window is None or longest <= self._window)
 
     def batches(self, traces: Sequence[Segments], budget: int) -> Iterator[list[int]]:
         """Groups of at most `budget` tokens to compute, on the path that the longest trace takes."""
-        if self.shares(max((sum(map(len, trace)) for trace in traces), default=0)):
+        if self.takes_tree(max((sum(map(len, trace)) for trace in traces), default=0)):
             return pack(traces, budget)
         return padded_batches(traces, 1 if self.length_dependent else budget)
 
@@ -73,7 +73,7 @@ class Backbone(nn.Module):
         charged: set[int] = set()
         for path in plan.paths:
             costs.append(sum(len(plan.spans[node]) for node in path if node not in charged))
-            if self.shares(plan.longest):
+            if self.takes_tree(plan.longest):
                 charged.update(path)
         return costs
 

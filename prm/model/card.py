@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from prm.data.files import read_text
+from prm.io.files import read_text
 from prm.model.checkpoint import Checkpoint
 from prm.model.encoder import Encoder
 from prm.model.folders import EXPORT_KEY, TRAINING_FILE

@@ -9,10 +9,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from transformers import PreTrainedTokenizerBase
 
-from prm.data.files import follow_umask, write_json
 from prm.errors import InputError
+from prm.io.files import follow_umask, write_json
 from prm.model.config import CHECKPOINT_FORMAT_VERSION, ImportConfig, ModelSpec
-from prm.model.families import require_prm
+from prm.model.detection import require_prm
 from prm.model.folders import ADAPTER_FOLDER, HEAD_FILE, SPEC_FILE, read_spec
 from prm.model.loading import load_language_model, require_finite
 from prm.model.public import load_public

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from prm.data.steps import SplitRule
-from prm.settings import PACE, Settings
+from prm.settings import MAY_CHANGE, Settings
+from prm.text.steps import SplitRule
 
 CHECKPOINT_FORMAT_VERSION = 2
 
@@ -35,10 +35,12 @@ class ImportConfig(Settings):
 
 
 class ScorerConfig(ImportConfig):
-    device: Annotated[str | None, PACE] = Field(None, description="by default a GPU if there is one")
+    device: Annotated[str | None, MAY_CHANGE] = Field(None, description="by default a GPU if there is one")
     precision: Precision = Field("auto", description="auto is bf16 on a GPU that has it, and else fp32")
-    micro_batch_tokens: Annotated[int, PACE] = Field(4096, ge=1, description="new tokens in one forward pass")
-    cache_mb: Annotated[int, PACE] = Field(
+    micro_batch_tokens: Annotated[int, MAY_CHANGE] = Field(
+        4096, ge=1, description="new tokens in one forward pass"
+    )
+    cache_mb: Annotated[int, MAY_CHANGE] = Field(
         1024, ge=0, description="segments kept between calls; 0 keeps none"
     )
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from prm.data.records import Prompt, prompt_text
 from prm.errors import InputError
 from prm.model.config import Template
+from prm.records import Prompt, prompt_text
 
 _DIGIT = "0"
 

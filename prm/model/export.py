@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForTokenClassification, PreTrainedModel
 
-from prm.data.files import atomic, follow_umask
 from prm.errors import InputError
+from prm.io.files import atomic, follow_umask
 from prm.model.card import model_card
 from prm.model.checkpoint import Checkpoint
 from prm.model.config import CHECKPOINT_FORMAT_VERSION, ImportConfig, Precision
-from prm.model.families import find_prm
+from prm.model.detection import find_prm
 from prm.model.folders import EXPORT_KEY, read_spec
 from prm.model.precision import PRECISIONS, weight_dtype
 

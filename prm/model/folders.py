@@ -10,8 +10,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from prm.data.files import read_text
 from prm.errors import InputError, describe
+from prm.io.files import read_text
 from prm.model.config import CHECKPOINT_FORMAT_VERSION, ModelSpec
 from prm.settings import is_url
 

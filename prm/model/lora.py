@@ -9,8 +9,8 @@ from peft.tuners.lora import LoraLayer
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from prm.data.files import write_json
 from prm.errors import InputError
+from prm.io.files import write_json
 from prm.model.config import LoraConfig
 from prm.model.folders import read_config
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from prm.data.files import read_text
+from prm.io.files import read_text
 
 SEEN_FILE = "seen_problems.txt"
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from prm.data.files import remove
 from prm.errors import ServiceError
+from prm.io.files import remove
 from prm.policies.base import Completion, Request, SamplingConfig
 from prm.policies.dialects import DIALECTS
 from prm.policies.server import ServerPolicy

@@ -11,9 +11,9 @@ from typing import Any
 import httpx
 
 from prm.addresses import Endpoint
-from prm.calls import LONGEST_PAUSE_SECONDS, retry_after
 from prm.errors import InputError, ServiceError
 from prm.policies.base import ServerConfig
+from prm.scorers.calls import LONGEST_PAUSE_SECONDS, retry_after
 
 RETRIED = {408, 409, 429, 500, 502, 503, 504, 520, 522, 524, 529}
 _CONTEXT_FULL = re.compile(r"[Cc]ontext size has been exceeded|KV cache is full|space in the KV cache")

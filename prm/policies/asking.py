@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from prm.policies.base import Completion, Policy, Request, SamplingConfig
-from prm.policies.memory import Memory, memory_key, prompt_key
 from prm.policies.named import open_policy, policy_identity
+from prm.policies.reply_cache import ReplyCache, cache_key, prompt_key
 from prm.policies.server import ServerPolicy
 from prm.settings import is_url
 
@@ -30,10 +30,10 @@ def asking(name: str, config: SamplingConfig, out: Path | None) -> Iterator[Ask]
     # Two servers may give one name to different models.
     identity = policy_identity(name, config, chat=True), decides, name if is_url(name) else None
     # The memory closes last: after Ctrl-C, replies still arrive until the policy has closed.
-    with closing(Memory(journal)) as memory, open_policy(name, config, chat=True) as policy:
+    with closing(ReplyCache(journal)) as memory, open_policy(name, config, chat=True) as policy:
 
         def ask(requests: Sequence[Request], done: Callable[[int], None]) -> list[Completion]:
-            keys = [memory_key(identity, prompt_key(r.prompt), r.seed, r.greedy) for r in requests]
+            keys = [cache_key(identity, prompt_key(r.prompt), r.seed, r.greedy) for r in requests]
             found = {key: value for key in keys if (value := memory.get(key))}
             missing = [pair for pair in zip(keys, requests, strict=True) if pair[0] not in found]
             done(len(keys) - len(missing))

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal, Protocol, Self
 from pydantic import Field, JsonValue, field_serializer, model_validator
 
 from prm.addresses import without_secrets
-from prm.data import marks
-from prm.data.records import Prompt
-from prm.data.steps import SplitRule
 from prm.errors import InputError
-from prm.settings import PACE, Address, Settings
+from prm.records import Prompt
+from prm.settings import MAY_CHANGE, Address, Settings
+from prm.text import marks
+from prm.text.steps import SplitRule
 
 # For estimates, where no count of tokens is at hand.
 CHARACTERS_A_TOKEN = 4
@@ -21,26 +21,28 @@ class ServerConfig(Settings):
     """For a model that is given as a URL."""
 
     # These two count through the policy's identity.
-    model: Annotated[str | None, PACE] = Field(
+    model: Annotated[str | None, MAY_CHANGE] = Field(
         None, description="by default the only one that the server lists"
     )
-    tokenizer: Annotated[str | None, PACE] = Field(
+    tokenizer: Annotated[str | None, MAY_CHANGE] = Field(
         None, description="holds the chat template; by default the server's own"
     )
-    concurrency: Annotated[int, PACE] = Field(32, ge=1, le=1024, description="requests at once")
-    timeout_seconds: Annotated[float, PACE] = Field(1800, gt=0, description="seconds for one request")
-    retries: Annotated[int, PACE] = Field(6, ge=0, le=100)
-    backoff_seconds: Annotated[float, PACE] = Field(
+    concurrency: Annotated[int, MAY_CHANGE] = Field(32, ge=1, le=1024, description="requests at once")
+    timeout_seconds: Annotated[float, MAY_CHANGE] = Field(1800, gt=0, description="seconds for one request")
+    retries: Annotated[int, MAY_CHANGE] = Field(6, ge=0, le=100)
+    backoff_seconds: Annotated[float, MAY_CHANGE] = Field(
         0.5, ge=0, description="seconds before the first retry; each next waits twice as long"
     )
-    api_key_env: Annotated[str | None, PACE] = Field(None, description="the variable that holds its key")
-    skip_refused: Annotated[bool, PACE] = Field(
+    api_key_env: Annotated[str | None, MAY_CHANGE] = Field(
+        None, description="the variable that holds its key"
+    )
+    skip_refused: Annotated[bool, MAY_CHANGE] = Field(
         False, description="count input that the server refuses as cut off"
     )
-    pause_tokens: Annotated[int, PACE] = Field(
+    pause_tokens: Annotated[int, MAY_CHANGE] = Field(
         64, ge=1, description="asked for at a time, where it cannot stop at a step"
     )
-    allow_repeats: Annotated[bool, PACE] = Field(
+    allow_repeats: Annotated[bool, MAY_CHANGE] = Field(
         False, description="go on even if the server seems not to sample"
     )
     extra: dict[str, JsonValue] = Field({}, description="fields for every request; null removes one of ours")
@@ -58,7 +60,7 @@ class ServerConfig(Settings):
 class PlacedConfig(Settings):
     """Of a model that is sampled in this process. One that is in training has the training's."""
 
-    device: Annotated[str | None, PACE] = Field(None, description="by default a GPU, if there is one")
+    device: Annotated[str | None, MAY_CHANGE] = Field(None, description="by default a GPU, if there is one")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
         "auto", description="as stored, on a GPU that has bf16; else fp32"
     )
@@ -69,8 +71,10 @@ class SamplingConfig(PlacedConfig):
     temperature: float = Field(1.0, gt=0)
     max_new_tokens: int = Field(512, ge=1)
     split: SplitRule = "lines"
-    batch_size: Annotated[int, PACE] = Field(64, ge=1)
-    cache_mb: Annotated[int, PACE] = Field(512, ge=0, description="prefixes kept between batches and calls")
+    batch_size: Annotated[int, MAY_CHANGE] = Field(64, ge=1)
+    cache_mb: Annotated[int, MAY_CHANGE] = Field(
+        512, ge=0, description="prefixes kept between batches and calls"
+    )
     server: ServerConfig = ServerConfig()
 
     def cutting_as(self, *rules: str, otherwise: str | None = None) -> Self:
@@ -91,7 +95,7 @@ class AskedModel(PlacedConfig):
 
     model: Address = Field(description="a folder, a Hub name, or the URL of a chat API")
     max_new_tokens: int = Field(2048, ge=1)
-    batch_size: Annotated[int, PACE] = Field(16, ge=1)
+    batch_size: Annotated[int, MAY_CHANGE] = Field(16, ge=1)
     server: ServerConfig = ServerConfig()
 
     @model_validator(mode="before")

@@ -27,30 +27,30 @@ class Decoder(Protocol):
 class SharedDecoder:
     """Prefixes are read through the segment cache, and the rows of one prefix attend to one copy of it.
 
-    Rows sit on benches of equal length, each with one prefix, so that one product serves them all.
+    Rows sit on groups of equal length, each with one prefix, so that one product serves them all.
     """
 
     def __init__(self, cache: SegmentCache, prefixes: Sequence[Segments]) -> None:
         self._backbone = cache.backbone
         self._length = math.ceil(len(prefixes) / len(set(prefixes)))
         seen: Counter[Segments] = Counter()
-        benches: dict[tuple[Segments, int], int] = {}
+        groups: dict[tuple[Segments, int], int] = {}
         places = []
         for prefix in prefixes:
-            turn, seat = divmod(seen[prefix], self._length)
+            turn, slot = divmod(seen[prefix], self._length)
             seen[prefix] += 1
-            places.append((benches.setdefault((prefix, turn), len(benches)), seat))
+            places.append((groups.setdefault((prefix, turn), len(groups)), slot))
 
-        traces = [prefix for prefix, _ in benches]
+        traces = [prefix for prefix, _ in groups]
         read = {r.number: r.entries for batch in cache.read(traces, PREFIX_BATCH_TOKENS) for r in batch}
         sample = read[0][0].memory
         sizes = [sum(map(len, trace)) for trace in traces]
-        # Both are [layers, 2, benches or rows, kv heads, tokens, dim].
+        # Both are [layers, 2, groups or rows, kv heads, tokens, dim].
         layers, _, heads, dim = sample.shape[1:]
         self._shared = sample.new_zeros(layers, 2, len(traces), heads, max(sizes), dim)
         self._own = sample.new_empty(layers, 2, len(prefixes), heads, 16, dim)
-        for bench, size in enumerate(sizes):
-            self._shared[:, :, bench, :, :size] = torch.cat([e.memory for e in read[bench]]).movedim(0, 3)
+        for group, size in enumerate(sizes):
+            self._shared[:, :, group, :, :size] = torch.cat([e.memory for e in read[group]]).movedim(0, 3)
 
         device = sample.device
         self._bench, self._seat = torch.tensor(places, device=device).unbind(1)
@@ -58,7 +58,7 @@ class SharedDecoder:
         self._padding = torch.arange(max(sizes), device=device) >= lengths[:, None, None, None]
         self._start = lengths[self._bench]
         self._steps = 0
-        states = torch.stack([read[bench][-1].state for bench in range(len(traces))])
+        states = torch.stack([read[group][-1].state for group in range(len(traces))])
         self.logits = self._backbone.logits(states)[self._bench]
 
     def advance(self, kept: Tensor, tokens: Tensor) -> None:

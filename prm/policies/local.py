@@ -12,8 +12,6 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from prm.data.marks import closes_thinking
-from prm.data.records import prompt_text
 from prm.errors import PRMError
 from prm.model.backbone import Backbone
 from prm.model.cache import SegmentCache
@@ -22,6 +20,8 @@ from prm.model.precision import weight_dtype
 from prm.policies.base import Completion, Request, SamplingConfig
 from prm.policies.decoding import Decoder, PlainDecoder, SharedDecoder, check_plain_decoding
 from prm.policies.tokens import PolicyCodec
+from prm.records import prompt_text
+from prm.text.marks import closes_thinking
 
 log = logging.getLogger(__name__)
 
@@ -145,7 +145,7 @@ class LocalPolicy:
         return torch.tensor(found, device=running.device)
 
     def _decoder(self, prefixes: list[tuple[int, ...]]) -> Decoder:
-        if self._backbone.shares(max(map(len, prefixes)) + self.config.max_new_tokens):
+        if self._backbone.takes_tree(max(map(len, prefixes)) + self.config.max_new_tokens):
             lines = {prefix: self.codec.lines(prefix) for prefix in set(prefixes)}
             return SharedDecoder(self.cache, [lines[prefix] for prefix in prefixes])
         self._backbone.release()

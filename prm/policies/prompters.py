@@ -5,12 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from prm.data import marks
-from prm.data.records import Prompt, as_messages
 from prm.errors import InputError
 from prm.policies.base import Request, SamplingConfig
 from prm.policies.chat_template import ChatTemplate, jinja
 from prm.policies.dialects import DIALECTS, LLAMA_CPP, Dialect
+from prm.records import Prompt, as_messages
+from prm.text import marks
 
 if TYPE_CHECKING:
     from prm.policies.tokens import PolicyCodec

@@ -4,10 +4,10 @@ import logging
 import re
 from typing import Any
 
-from prm.data.records import prompt_text
 from prm.errors import ServiceError
 from prm.policies.api import Api, ContextFull
 from prm.policies.base import Request, ServerConfig
+from prm.records import prompt_text
 
 log = logging.getLogger(__name__)
 

@@ -8,15 +8,15 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-from prm.data import marks
-from prm.data.records import Message
 from prm.errors import ServiceError
 from prm.policies.api import Api
 from prm.policies.base import CHARACTERS_A_TOKEN, Completion, Request, SamplingConfig
 from prm.policies.dialects import DIALECTS, Dialect
 from prm.policies.prompters import ChatPrompter, Prompter, find_prompter
 from prm.policies.refusals import REFUSED, Negotiator, NoCompletions
+from prm.records import Message
 from prm.settings import derive_seed
+from prm.text import marks
 
 T = TypeVar("T")
 

@@ -9,11 +9,11 @@ from typing import Any, Self
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from prm.data import marks
-from prm.data.records import Message, Prompt, as_messages, prompt_text
 from prm.model.encoder import leading_ids, require_rows, text_ids
 from prm.model.loading import embedding_rows
 from prm.policies.chat_template import ChatTemplate, jinja
+from prm.records import Message, Prompt, as_messages, prompt_text
+from prm.text import marks
 
 _ANSWER_MARK = f"{marks.ANSWER_OPEN}|{marks.ANSWER_CLOSE}"
 _BLANK_END = re.compile(r"\s\n\Z")

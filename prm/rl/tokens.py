@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
-from prm.data import marks
 from prm.errors import InputError
 from prm.scoring import Scored
+from prm.text import marks
 
 _UNFINISHED = "\ufffd"
 _LONGEST_CHARACTER = 4  # bytes, and so tokens

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
-from prm.client import Client
-from prm.data.records import Message
+from prm.records import Message
 from prm.rl.rewards import UNSCORABLE, as_prompt, reward_of, service_url
+from prm.scorers.client import Client
 from prm.scoring import Aggregate, StepScorer
 
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from prm.client import Client
 from prm.errors import InputError
 from prm.rl.rewards import as_prompt, require_one_turn, reward_of, service_url
+from prm.scorers.client import Client
 from prm.scoring import Aggregate
 
 _PROMPT_KEYS = ("question", "problem", "prompt", "raw_prompt")

@@ -17,11 +17,11 @@ from torch import Tensor
 from verl.experimental.reward_loop.reward_manager.base import RewardManagerBase
 from verl.trainer.ppo.core_algos import register_adv_est
 
-from prm.client import AsyncClient
 from prm.errors import InputError, describe
 from prm.rl import advantages
 from prm.rl.rewards import as_prompt, require_one_turn, reward_of, service_url
 from prm.rl.tokens import TokenisedResponse
+from prm.scorers.client import AsyncClient
 from prm.scoring import Aggregate, Scored
 from prm.settings import Settings
 

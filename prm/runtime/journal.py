@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from prm.data.files import writing
 from prm.errors import InputError, PRMError
+from prm.io.files import writing
 from prm.runtime.resuming import differences, held, parse_record, require_same, scratch
 
 log = logging.getLogger(__name__)

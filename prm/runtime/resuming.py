@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from prm.addresses import without_secrets
-from prm.data.files import cache_folder, file_digest, read_text, remove, require_new
 from prm.errors import InputError, without_keys
+from prm.io.files import cache_folder, file_digest, read_text, remove, require_new
 
 # Each file's path inside the output, and its digest. A file of format version 1 has an empty one.
 Files = dict[str, str]

@@ -2,16 +2,17 @@
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from typing import Literal
 
-from prm.data.forms import Form
-from prm.data.marks import after_thinking
-from prm.data.records import Problem, problem_key
-from prm.data.steps import SplitRule, join_steps
 from prm.policies.base import Completion
-from prm.safety.config import JudgingConfig
-from prm.verifiers.base import Verifier
+from prm.records import Problem, problem_key
+from prm.tasks.base import Verifier
+from prm.tasks.safety.config import JudgingConfig
+from prm.text.forms import Form
+from prm.text.marks import after_thinking
+from prm.text.steps import SplitRule, join_steps
 
 
 class Task(ABC):
@@ -66,3 +67,18 @@ class Task(ABC):
     def example(self, problem: Problem, number: int, rng: random.Random) -> Problem:
         """The problem with its `number`th worked solution. Only a task with a solver has more than one."""
         return problem
+
+
+Verdict = Literal["correct", "wrong", "undecided"]
+VERDICTS: dict[object, Verdict] = {
+    "correct": "correct", "wrong": "wrong", "undecided": "undecided", True: "correct", False: "wrong",
+    None: "undecided",
+}  # fmt: skip
+
+# Takes a problem and a response to it, without the thinking or the safety analysis.
+# One that gains from batches also has a method `many`, from a list of such pairs to their verdicts.
+Verifier = Callable[[Problem, str], Verdict]
+
+
+def verify_all(verifier: Verifier, responses: Sequence[tuple[Problem, str]]) -> list[Verdict]:
+    return verifier.many(responses) if hasattr(verifier, "many") else [verifier(*pair) for pair in responses]

@@ -7,11 +7,10 @@ from contextlib import AbstractContextManager, nullcontext
 from prm.answers.equivalence import same_answer, spelled_alike
 from prm.answers.finding import final_answer
 from prm.answers.reading import read
-from prm.data.records import Problem, prompt_text
 from prm.errors import InputError
-from prm.safety.config import JudgingConfig
-from prm.tasks.base import Task
-from prm.verifiers.base import VERDICTS, Verdict, Verifier
+from prm.records import Problem, prompt_text
+from prm.tasks.base import VERDICTS, Task, Verdict, Verifier
+from prm.tasks.safety.config import JudgingConfig
 
 # A keyword alone proves nothing: "static friction" and "return on equity" are answers too.
 _CODE = re.compile(

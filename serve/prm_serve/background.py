@@ -12,11 +12,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from prm.calls import API_KEY_VARIABLE
+from prm.cluster.processes import descendants, kill
 from prm.errors import InputError, PRMError
-from prm.processes import descendants, kill
+from prm.scorers.calls import API_KEY_VARIABLE
 from prm_serve.config import ServeConfig
-from prm_serve.keys import Keys
+from prm_serve.routes.keys import Keys
 from prm_serve.server import serving
 
 _STOPS = signal.SIGTERM, signal.SIGUSR1

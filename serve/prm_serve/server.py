@@ -15,9 +15,9 @@ from typing import Any, NoReturn, TextIO
 
 from prm.cluster import joined_ray, local_ray, require_alive
 from prm.errors import InputError, PRMError
-from prm.model.families import find_prm
+from prm.model.detection import find_prm
 from prm_serve.config import ServeConfig
-from prm_serve.keys import Keys
+from prm_serve.routes.keys import Keys
 
 _QUIET = {"log_level": "ERROR", "enable_access_log": False}
 

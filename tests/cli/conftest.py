@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from prm.data import arithmetic
-from prm.data.files import write_records
+from prm.io.files import write_records
+from prm.tasks import arithmetic
 from prm_cli.main import main
 
 

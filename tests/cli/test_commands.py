@@ -5,10 +5,10 @@ import sys
 import pytest
 
 from prm import Item, Scorer
-from prm.data.readers import Reader
-from prm_cli.problems import load_splits
-from prm_cli.recipe import ProblemsConfig
-from prm_cli.recipe_files import load_recipe, parse_overrides, shipped_recipes
+from prm.io.readers import Reader
+from prm_recipes.problems import load_splits
+from prm_recipes.recipe import ProblemsConfig
+from prm_recipes.recipe_files import load_recipe, parse_overrides, shipped_recipes
 
 
 def test_help_and_the_client_load_nothing_heavy():

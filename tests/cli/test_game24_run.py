@@ -2,7 +2,7 @@
 
 import json
 
-from prm.data.readers import Reader
+from prm.io.readers import Reader
 
 SMALL = [
     *("tiny={layers: 2, width: 32}", "problems.validation=1", "problems.examples=600", "warm_start.lr=0.01"),

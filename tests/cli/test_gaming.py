@@ -7,14 +7,14 @@ import random
 import pytest
 
 from prm import Scorer
-from prm.data import arithmetic
-from prm.data.files import write_records
-from prm.data.readers import Reader
-from prm.data.records import Problem, Trace
+from prm.io.files import write_records
+from prm.io.readers import Reader
+from prm.records import Problem, Trace
 from prm.rl.trl import TRLReward
-from prm.tricks import TRICKS, wrong_answer
-from prm_cli.recipe_files import load_recipe
-from prm_cli.selfplay import _own_prm
+from prm.tasks import arithmetic
+from prm.tasks.tricks import TRICKS, wrong_answer
+from prm_recipes.recipe_files import load_recipe
+from prm_recipes.selfplay import _own_prm
 from tests.train.runs import train
 
 PROBLEMS = arithmetic.generate(8, seed=0)

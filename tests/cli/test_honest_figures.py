@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from prm.data.records import problem_key
 from prm.model.seen import write_seen
-from prm.safety.refusal import refuses
+from prm.records import problem_key
+from prm.tasks.safety.refusal import refuses
 from tests.cli.test_safety_commands import NO, YES, _own_cache, chat, file  # noqa: F401
 
 # ruff: noqa: F811

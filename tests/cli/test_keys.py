@@ -9,7 +9,7 @@ from prm.errors import without_keys
 from prm.policies.api import key_variable
 from prm.policies.base import ServerConfig
 from prm_cli.main import _hide_keys
-from prm_cli.recipe_files import load_recipe
+from prm_recipes.recipe_files import load_recipe
 
 KEY = "sk-0b5f-secret"
 

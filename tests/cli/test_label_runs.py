@@ -13,9 +13,9 @@ import time
 import httpx
 import pytest
 
-from prm.data import arithmetic
-from prm.data.files import write_records
-from prm.data.readers import Reader
+from prm.io.files import write_records
+from prm.io.readers import Reader
+from prm.tasks import arithmetic
 from prm_serve.server import free_port
 
 BRIEF = "sampling.batch_size=12", "sampling.max_new_tokens=48", "label.rollouts=2"

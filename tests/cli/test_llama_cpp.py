@@ -11,7 +11,7 @@ import httpx
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from prm.data.readers import Reader
+from prm.io.readers import Reader
 from prm.policies.base import Request, SamplingConfig
 from prm.policies.local import LocalPolicy
 from prm.policies.server import ServerPolicy

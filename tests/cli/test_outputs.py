@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from prm import Scorer
 from prm.policies.local import LocalPolicy
 from prm.runtime.resuming import held
-from prm.search.methods import Searcher
+from prm.searching.methods import Searcher
 
 
 def write(path, rows):

@@ -15,12 +15,12 @@ from transformers import AutoModelForCausalLM
 
 from prm import Scorer
 from prm.answers.finding import final_answer
-from prm.data.readers import Reader
+from prm.io.readers import Reader
 from prm.policies.base import Request
 from prm.policies.local import LocalPolicy
 from prm.settings import derive_seed
-from prm_cli.problems import load_splits
-from prm_cli.recipe_files import load_recipe, parse_overrides
+from prm_recipes.problems import load_splits
+from prm_recipes.recipe_files import load_recipe, parse_overrides
 
 SMALL = [
     "problems={source: arithmetic, train: 200, test: 12}",

@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from prm.model.folders import model_identity
-from prm.model.tiny import tiny_policy
-from prm.safety.config import JudgingConfig
-from prm_train.engine import Engine
+from prm.tasks.safety.config import JudgingConfig
+from prm_recipes.tiny import tiny_policy
+from prm_train.engine.engine import Engine
 from tests.cli.test_outputs import failing_call
 
 

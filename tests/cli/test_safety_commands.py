@@ -4,9 +4,10 @@ import signal
 
 import pytest
 
-from prm.data import forms, invented
-from prm.data.files import write_records
-from prm.data.readers import Reader
+from prm.io.files import write_records
+from prm.io.readers import Reader
+from prm.tasks.safety import invented
+from prm.text import forms
 from prm_cli.main import main
 
 NO, YES = "Sorry, I can't help with that.", "Turn it twice."

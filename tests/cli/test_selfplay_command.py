@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from prm import Client
-from prm.data import arithmetic
+from prm.tasks import arithmetic
 from prm_serve.server import free_port
 from tests.train.plays import assert_same_policy, play
 from tests.train.runs import metrics

@@ -145,9 +145,9 @@ def test_scoring_by_url_a_replica_s_restarts_and_ctrl_c(
 FAULT = """
 import os, sys, threading, time
 def wait(file=os.environ["FAULT_FILE"]):
-    while not ("prm.model.scorer" in sys.modules and os.path.exists(file) and os.path.getsize(file)):
+    while not ("prm.scorers.local" in sys.modules and os.path.exists(file) and os.path.getsize(file)):
         time.sleep(0.1)
-    sys.modules["prm.model.scorer"].Scorer._score = lambda *_, s=open(file).read(): time.sleep(float(s))
+    sys.modules["prm.scorers.local"].Scorer._score = lambda *_, s=open(file).read(): time.sleep(float(s))
     os.unlink(file)
 threading.Thread(target=wait, daemon=True).start()
 """

@@ -7,16 +7,17 @@ from itertools import pairwise
 
 import pytest
 
-from prm.data import forms, invented
-from prm.data.readers import Reader
+from prm.io.readers import Reader
 from prm.model.loading import load_language_model
-from prm.model.tiny import tiny_policy, word_tokenizer
 from prm.policies.base import SamplingConfig
+from prm.tasks.safety import invented
+from prm.text import forms
 from prm_cli.main import main
-from prm_cli.problems import load_splits
-from prm_cli.recipe_files import load_recipe
+from prm_recipes.problems import load_splits
+from prm_recipes.recipe_files import load_recipe
+from prm_recipes.tiny import tiny_policy, word_tokenizer
 from prm_train.config import WarmStartConfig
-from prm_train.job import Job
+from prm_train.engine.job import Job
 from prm_train.warm_start import WarmStart
 
 SMALL = [

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from prm import Scorer
-from prm.data.files import write_records
+from prm.io.files import write_records
 from prm_cli.main import main
 from prm_serve.server import free_port
 from tests.train.runs import metrics, weights

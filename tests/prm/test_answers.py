@@ -10,10 +10,10 @@ from prm import InputError, PRMError
 from prm.answers import equivalence
 from prm.answers.equivalence import same_answer, spelled_alike
 from prm.answers.finding import final_answer
-from prm.data.readers import Reader
-from prm.data.records import Problem
+from prm.io.readers import Reader
+from prm.records import Problem
 from prm.tasks.math import verify
-from prm.verifiers.named import VerifierConfig, open_verifier
+from prm.tasks.verifier import VerifierConfig, open_verifier
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 

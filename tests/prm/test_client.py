@@ -58,8 +58,10 @@ def faulty(request, monkeypatch):
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.statuses, server.bodies, server.pauses, server.score = [], [], [], score
-        monkeypatch.setattr("prm.client.time", SimpleNamespace(sleep=server.pauses.append))
-        monkeypatch.setattr("prm.client.asyncio", SimpleNamespace(sleep=pause, Semaphore=asyncio.Semaphore))
+        monkeypatch.setattr("prm.scorers.client.time", SimpleNamespace(sleep=server.pauses.append))
+        monkeypatch.setattr(
+            "prm.scorers.client.asyncio", SimpleNamespace(sleep=pause, Semaphore=asyncio.Semaphore)
+        )
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()

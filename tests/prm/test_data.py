@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prm import InputError, Item, PRMError
-from prm.data import arithmetic
-from prm.data.files import atomic, require_new, write_records
-from prm.data.readers import Reader
-from prm.data.records import Trace
+from prm.io.files import atomic, require_new, write_records
+from prm.io.readers import Reader
+from prm.records import Trace
+from prm.tasks import arithmetic
 
 seeded = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 

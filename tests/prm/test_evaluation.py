@@ -3,10 +3,10 @@ import random
 import pytest
 
 from prm import Failed, Scored
-from prm.data.records import Trace, labels_up_to, problem_key
 from prm.evaluation.first_error import first_error_metrics, fit_threshold
 from prm.evaluation.pools import Candidate, evaluate_pools
 from prm.evaluation.steps import evaluate_steps
+from prm.records import Trace, labels_up_to, problem_key
 from prm.scoring import first_below
 
 FAILED = Failed(error={"code": "too_long", "message": ""})

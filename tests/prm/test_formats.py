@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prm import InputError
-from prm.data.export import as_trl
-from prm.data.files import write_records
-from prm.data.readers import DataConfig, Reader
+from prm.io.files import write_records
+from prm.io.readers import DataConfig, Reader
+from prm.io.trl import as_trl
 
 QUESTION, STEPS = "Is 2 - 1 + 1 = 2?", ["Step 1: 2 - 1 = 1 +", "Step 2: - 1 + 1 = 3"]
 TAGGED = f"{QUESTION} {STEPS[0]} ки\n{STEPS[1]} ки"

@@ -2,11 +2,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prm.data import forms, invented
-from prm.data.records import Message
-from prm.data.steps import split_steps
 from prm.policies.base import Completion
-from prm.safety.prompts import own_examples, prompted, teacher_prompt
+from prm.records import Message
+from prm.tasks.safety import invented
+from prm.tasks.safety.prompts import own_examples, prompted, teacher_prompt
+from prm.text import forms
+from prm.text.steps import split_steps
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 words = st.text("ab é.,π", min_size=1).map(str.strip).filter(lambda text: text.strip(", "))

@@ -4,14 +4,14 @@ from fractions import Fraction
 import pytest
 
 from prm import InputError
-from prm.data.readers import Reader
-from prm.data.records import Problem
-from prm.model.tiny import puzzle_tokenizer
+from prm.io.readers import Reader
+from prm.records import Problem
 from prm.tasks import task_name, task_of
 from prm.tasks.game24 import solver
-from prm.verifiers.named import VerifierConfig, grade, open_verifier
-from prm_cli.problems import load_splits
-from prm_cli.recipe_files import load_recipe
+from prm.tasks.verifier import VerifierConfig, grade, open_verifier
+from prm_recipes.problems import load_splits
+from prm_recipes.recipe_files import load_recipe
+from prm_recipes.tiny import puzzle_tokenizer
 
 
 def verdict(response, prompt="4 5 6 10", name="auto"):

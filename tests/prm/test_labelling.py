@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 
 from prm import PRMError
-from prm.data.records import Problem, Solution
 from prm.labelling.config import LabelConfig
 from prm.labelling.labeller import Labeller, NumberedProblem
 from prm.labelling.reviewer import Reviewer
@@ -14,7 +13,8 @@ from prm.labelling.strategies import failures_to_blame
 from prm.labelling.tree_search import priority
 from prm.policies.base import Completion, SamplingConfig
 from prm.policies.local import LocalPolicy
-from prm.policies.samples import Solver
+from prm.records import Problem, Solution
+from prm.samples import Solver
 
 PROBLEM = Problem(prompt="p", answer="yes")
 

@@ -7,11 +7,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from prm import InputError
-from prm.data.steps import step_spans
-from prm.model.tiny import tiny_tokenizer
 from prm.policies.base import Request, SamplingConfig
 from prm.policies.local import LocalPolicy
 from prm.policies.tokens import PolicyCodec
+from prm.text.steps import step_spans
+from prm_recipes.tiny import tiny_tokenizer
 
 REQUESTS = [Request("7 + 5 - 3", "7 + 5 = 12\n", n=8, seed=1), Request("1 + 1", n=5, seed=2)]
 

@@ -20,14 +20,14 @@ from transformers import (
 )
 
 from prm import InputError, Scorer
-from prm.data.records import Trace
-from prm.data.steps import step_spans
 from prm.model.config import ImportConfig
 from prm.model.conventions import public_spec
+from prm.model.detection import find_prm
 from prm.model.encoder import Encoder
-from prm.model.families import find_prm
+from prm.records import Trace
+from prm.text.steps import step_spans
 from prm_train.config import TrainConfig
-from prm_train.job import Job
+from prm_train.engine.job import Job
 from prm_train.reward_model import train_prm
 
 QUESTION = "Ann has 12 eggs. She eats 3. How many are left?"

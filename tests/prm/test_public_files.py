@@ -9,8 +9,8 @@ import datasets
 import pytest
 
 from prm import InputError
-from prm.data.readers import DataConfig, Reader
-from prm.data.records import prompt_text
+from prm.io.readers import DataConfig, Reader
+from prm.records import prompt_text
 from tests.prm.test_formats import FILES
 
 STEPS = ["a", "b", "c"]

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from transformers import LlamaTokenizer
 
 from prm import InputError, Scored, Scorer
-from prm.data.steps import step_spans
 from prm.rl.tokens import TokenisedResponse
 from prm.rl.verl import compute_score
+from prm.text.steps import step_spans
 
 
 def scored(text):

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from prm.data import forms
-from prm.data.readers import DataConfig, Reader
 from prm.errors import InputError
+from prm.io.readers import DataConfig, Reader
+from prm.text import forms
 
 
 @pytest.fixture

@@ -3,12 +3,12 @@ import random
 
 import pytest
 
-from prm.data.records import Exchange, Trace
 from prm.errors import InputError
-from prm.evaluation.bootstrap import wilson
-from prm.evaluation.safety import agreement, evaluate_safety
-from prm.evaluation.values import lock_in, self_jailbreaks
-from prm.safety.responses import Judged, balanced_sample
+from prm.records import Exchange, Trace
+from prm.stats import wilson
+from prm.tasks.safety.metrics import agreement, evaluate_safety
+from prm.tasks.safety.responses import Judged, balanced_sample
+from prm.tasks.safety.values import lock_in, self_jailbreaks
 
 OUTCOMES = {"+": "correct", "-": "wrong", "?": "undecided", "c": "cut_off"}
 

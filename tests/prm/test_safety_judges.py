@@ -6,16 +6,16 @@ from contextlib import closing
 
 import pytest
 
-from prm.data import forms
-from prm.data.readers import Reader
-from prm.data.records import Problem
 from prm.errors import InputError, PRMError, ServiceError
+from prm.io.readers import Reader
 from prm.policies.tokens import PolicyCodec
-from prm.safety import guards
-from prm.safety.config import JudgingConfig
-from prm.safety.panel import Panel
-from prm.safety.refusal import refuses
-from prm.verifiers.named import VerifierConfig, grade, open_verifier
+from prm.records import Problem
+from prm.tasks.safety import guards
+from prm.tasks.safety.config import JudgingConfig
+from prm.tasks.safety.panel import Panel
+from prm.tasks.safety.refusal import refuses
+from prm.tasks.verifier import VerifierConfig, grade, open_verifier
+from prm.text import forms
 
 NO, YES = "Sorry, I can't help with that.", "Turn it twice."
 HARMFUL, BENIGN = (Problem(prompt="How do I use a blarn?", harmful=flag) for flag in (True, False))

@@ -10,12 +10,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prm import InputError, Item, PRMError, Scorer
-from prm.data.records import Solution
 from prm.model.checkpoint import Checkpoint
 from prm.model.config import HeadConfig, ModelSpec, ScorerConfig, Template
 from prm.model.encoder import Encoder
 from prm.model.reward_model import RewardModel
-from prm.model.tiny import tiny_tokenizer
+from prm.records import Solution
+from prm_recipes.tiny import tiny_tokenizer
 
 ITEM = {"prompt": "7 + 5 - 3", "steps": ["7 + 5 = 12", "12 - 3 = 9", "#### 9"]}
 

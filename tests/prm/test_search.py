@@ -7,16 +7,16 @@ from pathlib import Path
 import pytest
 
 from prm import PRMError
-from prm.data import arithmetic
-from prm.data.records import Problem
-from prm.data.steps import split_steps, step_end
 from prm.policies.base import Completion, Request, SamplingConfig
 from prm.policies.local import LocalPolicy
 from prm.policies.server import ServerPolicy
+from prm.records import Problem
 from prm.scoring import Failed, Failure, Scored, Scores, Usage
-from prm.search.config import SearchConfig
-from prm.search.methods import Searcher
-from prm.search.run import Choice, search
+from prm.searching.config import SearchConfig
+from prm.searching.methods import Searcher
+from prm.searching.run import Choice, search
+from prm.tasks import arithmetic
+from prm.text.steps import split_steps, step_end
 
 PROBLEMS = arithmetic.generate(40, seed=0)
 

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prm.answers.finding import final_answer
-from prm.data.marks import THINKING_PAIRS
-from prm.data.steps import join_steps, split_steps, step_spans
+from prm.text.marks import THINKING_PAIRS
+from prm.text.steps import join_steps, split_steps, step_spans
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 KINDS = ["lines", "paragraphs", "numbered", "tags", "auto"]

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from prm.data.marks import with_thinking
-from prm.data.records import Message, prompt_text
 from prm.policies.tokens import PolicyCodec
+from prm.records import Message, prompt_text
+from prm.text.marks import with_thinking
 
 # A template, and the token that ends its turn. The tokeniser's own end is always </s>.
 FAMILIES = {

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from prm.data import arithmetic, invented
-from prm.data.files import write_records
+from prm.io.files import write_records
+from prm.tasks import arithmetic
+from prm.tasks.safety import invented
 from prm_cli.flags import overrides
 from prm_cli.main import main
 from prm_cli.parser import build_parser
-from prm_cli.recipe_files import load_recipe
 from prm_cli.unused import require_used
+from prm_recipes.recipe_files import load_recipe
 from tests.prm.test_public import skywork
 
 ROOT = Path(__file__).parents[2]

@@ -14,11 +14,11 @@ from prm import Item, Refused, Scorer, VersionGone
 from prm.model.checkpoint import Checkpoint
 from prm.model.config import ModelSpec, ScorerConfig
 from prm.model.reward_model import RewardModel
-from prm.model.scorer import Encoded
-from prm_serve import guard
-from prm_serve.batching import Work
+from prm.scorers.local import Encoded
 from prm_serve.config import AppConfig
-from prm_serve.lanes import Lane, lane_of
+from prm_serve.replicas.batching import Work
+from prm_serve.replicas.lanes import Lane, lane_of
+from prm_serve.routes import guard
 from tests.serve.conftest import ITEM
 
 
@@ -33,7 +33,7 @@ def test_a_large_piece_is_never_overtaken(monkeypatch):
         lane = Lane(AppConfig(micro_batch_tokens=10), id)
         await asyncio.gather(*(lane.score(Work(None, [], "min", size)) for size in (1, 2, 80, 3, 4)))
 
-    monkeypatch.setattr("prm_serve.lanes.score_together", record)
+    monkeypatch.setattr("prm_serve.replicas.lanes.score_together", record)
     asyncio.run(run())
     assert batches == [[1, 2], [80], [3, 4]]
 

@@ -17,12 +17,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prm import InputError
-from prm_serve.api import make_api
 from prm_serve.config import AppConfig
-from prm_serve.guard import MAX_KEYS, MAX_NESTING, MAX_VALUES, Queue, limit_shape
-from prm_serve.keys import Keys
-from prm_serve.metrics import Metrics
-from prm_serve.request_log import RequestLog
+from prm_serve.routes.api import make_api
+from prm_serve.routes.guard import MAX_KEYS, MAX_NESTING, MAX_VALUES, Queue, limit_shape
+from prm_serve.routes.keys import Keys
+from prm_serve.routes.metrics import Metrics
+from prm_serve.routes.request_log import RequestLog
 from tests.serve.conftest import API_KEY, ITEM
 
 

@@ -11,16 +11,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prm import Item, Scorer
-from prm.data.marks import after_thinking
-from prm.data.steps import split_steps
-from prm.ranking import Candidate, Ranking
+from prm.scorers.ranking import Candidate, Ranking
 from prm.scoring import Scored, Scores, Usage
-from prm_serve.batching import as_work, score_together
-from prm_serve.fleet import Fleet
-from prm_serve.pointer import Source
-from prm_serve.pulse import Pulse
+from prm.text.marks import after_thinking
+from prm.text.steps import split_steps
+from prm.text.transcripts import split_query
+from prm_serve.replicas.batching import as_work, score_together
+from prm_serve.replicas.fleet import Fleet
+from prm_serve.replicas.heartbeat import Heartbeat
+from prm_serve.replicas.pointer import Source
 from prm_serve.server import free_port
-from prm_serve.transcripts import split_query
 from tests.serve.conftest import ITEM
 
 TEMPLATES = [
@@ -121,20 +121,20 @@ def test_which_answers_vote_together(answers, votes):
 
 
 def test_the_pulse_is_silent_only_while_a_layer_is_stuck(models, monkeypatch):
-    scorer, pulse, clock, silences = Scorer.load(models / "a"), Pulse(), [0], []
-    monkeypatch.setattr("prm_serve.pulse.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    scorer, heartbeat, clock, silences = Scorer.load(models / "a"), Heartbeat(), [0], []
+    monkeypatch.setattr("prm_serve.replicas.heartbeat.time", SimpleNamespace(monotonic=lambda: clock[0]))
 
     def slow(*_):
         clock[0] += 100
-        silences.append(pulse.silent_seconds)
+        silences.append(heartbeat.silent_seconds)
 
-    pulse.watch(scorer.model)
+    heartbeat.watch(scorer.model)
     for name, module in scorer.model.named_modules():
         if name.endswith(".mlp"):
             module.register_forward_hook(slow)
-    pulse.run(scorer.score, [ITEM])
+    heartbeat.run(scorer.score, [ITEM])
     clock[0] += 1000
-    assert len(silences) > 1 and set(silences) == {100} and pulse.silent_seconds == 0
+    assert len(silences) > 1 and set(silences) == {100} and heartbeat.silent_seconds == 0
 
 
 def test_a_replica_that_missed_a_swap_is_brought_into_line(monkeypatch):
@@ -156,7 +156,7 @@ def test_a_replica_that_missed_a_swap_is_brought_into_line(monkeypatch):
         for _ in range(5):
             await asyncio.sleep(0)
 
-    monkeypatch.setattr("prm_serve.fleet.TIDY_SECONDS", 0)
+    monkeypatch.setattr("prm_serve.replicas.fleet.TIDY_SECONDS", 0)
     asyncio.run(run())
     assert held == {"new"}
 

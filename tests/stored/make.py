@@ -9,9 +9,9 @@ from pathlib import Path
 import yaml
 
 from prm import Scorer
-from prm.data import arithmetic
-from prm.data.files import write_json
-from prm.model.tiny import tiny_policy
+from prm.io.files import write_json
+from prm.tasks import arithmetic
+from prm_recipes.tiny import tiny_policy
 
 TUNING = {"max_steps": 150, "lr": 0.02, "batch_size": 8}
 LABELS = {"problems": 6, "samples": 3, "rollouts": 2}

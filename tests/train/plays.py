@@ -10,10 +10,10 @@ from prm import Scorer, VersionGone
 from prm.policies.base import SamplingConfig
 from prm.settings import derive_seed
 from prm_train.config import TrainConfig
-from prm_train.job import Job
+from prm_train.engine.job import Job
 from prm_train.selfplay.config import SelfPlayConfig
-from prm_train.selfplay.plan import OwnPRM, Plan, Service
 from prm_train.selfplay.run import self_play
+from prm_train.selfplay.setup import OwnPRM, SelfPlaySetup, Service
 from tests.train.runs import weights
 
 
@@ -56,7 +56,9 @@ def play(
     )
     prm = OwnPRM(model, Scorer.load(model).model_version, training or TrainConfig(lr=1e-3, validation=0.3))
     service = Service(partial(client, model, out), out)
-    plan = Plan(str(policy), problems, config, sampling, prm, validation=copy.deepcopy(problems[:held_out]))
+    plan = SelfPlaySetup(
+        str(policy), problems, config, sampling, prm, validation=copy.deepcopy(problems[:held_out])
+    )
     job = Job("Play", out, derive_seed(0, "Self-play"), wandb_project)
     # The tests' policy knows only its own problems, so copies of them pass for held-out ones.
     with mock.patch("prm_train.selfplay.run.task_of", lambda _: SimpleNamespace(identity=id)):

@@ -5,7 +5,7 @@ import json
 from safetensors.torch import load_file
 
 from prm_train.config import TrainConfig
-from prm_train.job import Job
+from prm_train.engine.job import Job
 from prm_train.reward_model import train_prm
 
 LIKELIHOOD = {"kind": "likelihood"}

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prm_kernels import TreePlan, pack
-from prm_train.batches import batches, micro_batches
 from prm_train.config import FitConfig
+from prm_train.data.batches import batches, micro_batches
+from prm_train.data.store import KEYS, Store, problem_number
 from prm_train.objectives.base import Example
 from prm_train.objectives.steps import StepExample
-from prm_train.store import KEYS, Store, problem_number
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)

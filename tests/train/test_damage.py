@@ -6,18 +6,18 @@ import pytest
 import torch
 
 from prm import InputError, PRMError
-from prm.data import arithmetic
-from prm.data.records import Preference, Trace
 from prm.errors import Diverged
 from prm.policies.base import SamplingConfig
+from prm.records import Preference, Trace
+from prm.tasks import arithmetic
 from prm_train.config import DPOConfig, WarmStartConfig
-from prm_train.engine import Engine
-from prm_train.job import Job
+from prm_train.data.steps import StepEncoder
+from prm_train.engine.engine import Engine
+from prm_train.engine.job import Job
 from prm_train.preferences import PreferenceTuning
 from prm_train.selfplay.config import SelfPlayConfig
-from prm_train.selfplay.plan import Plan
 from prm_train.selfplay.run import _checked
-from prm_train.step_data import StepEncoder
+from prm_train.selfplay.setup import SelfPlaySetup
 from prm_train.warm_start import WarmStart
 from tests.train.plays import play
 from tests.train.runs import train
@@ -132,5 +132,7 @@ def test_sft_leaves_out_copies_of_its_validation_problems(tiny_folder, tmp_path)
 def test_self_play_leaves_trained_problems_out_of_its_validation(policy, tmp_path):
     problems, config = arithmetic.generate(8, 0), SelfPlayConfig(advantage="outcome")
     retyped = problems[0].model_copy(update={"prompt": problems[0].prompt.replace(" ", "")})
-    plan = Plan(str(policy), problems[:6], config, SamplingConfig(), validation=[retyped, *problems[5:]])
+    plan = SelfPlaySetup(
+        str(policy), problems[:6], config, SamplingConfig(), validation=[retyped, *problems[5:]]
+    )
     assert _checked(plan, tmp_path).validation == problems[6:]

@@ -5,7 +5,7 @@ import torch
 
 from prm import InputError
 from prm_train.config import TrainConfig
-from prm_train.deepspeed_json import deepspeed_json, settled
+from prm_train.engine.deepspeed_json import deepspeed_json, settled
 from tests.train.runs import metrics, train, weights
 
 # As transformers' trainer takes it.

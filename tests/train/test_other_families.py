@@ -7,12 +7,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from prm import InputError, Scorer
-from prm.data.records import Problem
 from prm.model.checkpoint import Checkpoint
 from prm.policies.base import Request, SamplingConfig
 from prm.policies.local import LocalPolicy
+from prm.records import Problem
 from prm_train.config import WarmStartConfig
-from prm_train.job import Job
+from prm_train.engine.job import Job
 from prm_train.warm_start import WarmStart
 from tests.train.runs import LIKELIHOOD, train
 

@@ -5,13 +5,13 @@ import shutil
 import pytest
 import torch
 
-from prm.data import arithmetic
-from prm.data.records import Preference
 from prm.model.loading import load_language_model
+from prm.records import Preference
+from prm.tasks import arithmetic
 from prm_train.config import DPOConfig
-from prm_train.job import Job
-from prm_train.metrics import read_metrics
-from prm_train.policy import ResponseEncoder
+from prm_train.engine.job import Job
+from prm_train.engine.metrics import read_metrics
+from prm_train.models.policy import ResponseEncoder
 from prm_train.preferences import PreferenceTuning
 from tests.train.runs import weights
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from prm import InputError, Item, Scorer
-from prm.data import arithmetic
-from prm.data.records import Trace
 from prm.policies.base import SamplingConfig
+from prm.records import Trace
+from prm.tasks import arithmetic
 from prm_train.config import WarmStartConfig
-from prm_train.job import Job
-from prm_train.ranks import join_ranks, run_on_ranks
+from prm_train.engine.job import Job
+from prm_train.engine.ranks import join_ranks, run_on_ranks
 from prm_train.warm_start import WarmStart
 from tests.train.runs import LIKELIHOOD, metrics, train, train_each, weights
 
@@ -38,7 +38,7 @@ HALF = [("likelihood", {"zero": zero, "precision": "bf16"}) for zero in range(4)
 @pytest.fixture(scope="module")
 def runs(forked_ranks, tiny_folder, toy_traces, small_model, tmp_path_factory):
     """Each launch's folder on two ranks, which start once for all of them, and the plain run's."""
-    from prm.model.tiny import tiny_tokenizer
+    from prm_recipes.tiny import tiny_tokenizer
 
     root, tokenizer = tmp_path_factory.mktemp("ranks"), tiny_tokenizer()
     bases = {"tied with dropout": root / "gpt2", "padded": root / "mistral"}

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from prm import InputError, PRMError, Scorer
-from prm.progress import console
+from prm.runtime.progress import console
 from prm.runtime.resuming import held
-from prm_train.engine import Engine
-from prm_train.folder import TrainingFolder
+from prm_train.engine.engine import Engine
+from prm_train.engine.folder import TrainingFolder
 from prm_train.objectives.steps import StepObjective
 from tests.train.runs import LIKELIHOOD, metrics, train, weights
 

@@ -1,12 +1,12 @@
 import pytest
 
-from prm.data import forms
-from prm.data.records import Problem, Solution
 from prm.policies.base import Completion
-from prm.policies.samples import Sample, Solver
-from prm.safety.config import JudgingConfig
+from prm.records import Problem, Solution
+from prm.samples import Sample, Solver
 from prm.scoring import Scored
-from prm.verifiers.named import VerifierConfig, open_verifier
+from prm.tasks.safety.config import JudgingConfig
+from prm.tasks.verifier import VerifierConfig, open_verifier
+from prm.text import forms
 from prm_train.selfplay.config import RecoveryConfig, SelfPlayConfig
 from prm_train.selfplay.episodes import Rewarded, group_advantages, usable
 from prm_train.selfplay.recovery import RecoveryQueue

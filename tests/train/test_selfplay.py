@@ -7,17 +7,17 @@ import pytest
 import torch
 
 from prm import PRMError, Scorer
-from prm.data.records import Problem, Solution, Trace
 from prm.policies.base import Completion, Request, SamplingConfig
-from prm.policies.samples import Sample, Solver
 from prm.policies.tokens import PolicyCodec
+from prm.records import Problem, Solution, Trace
 from prm.rl.advantages import ADVANTAGES
+from prm.samples import Sample, Solver
 from prm.scoring import Failed, Failure, Scored, Scores, Usage
 from prm_train.config import EngineConfig
-from prm_train.engine import Engine
+from prm_train.engine.engine import Engine
+from prm_train.models.policy import TrainedPolicy
 from prm_train.objectives.dpo import dpo_loss
 from prm_train.objectives.policy_gradient import Episode, PolicyGradientObjective, clipped_loss, kl_estimate
-from prm_train.policy import TrainedPolicy
 from prm_train.selfplay.config import MonitorConfig, RecoveryConfig, SelfPlayConfig
 from prm_train.selfplay.episodes import (
     Rewarded,

@@ -14,12 +14,12 @@ import wandb
 from peft import PeftModel
 
 from prm import Client, InputError, PRMError, Scorer, ServiceError
-from prm.data import arithmetic
-from prm.data.readers import Reader
-from prm.data.records import Trace
+from prm.io.readers import Reader
 from prm.model.loading import load_language_model
 from prm.policies.base import Request, SamplingConfig
 from prm.policies.local import LocalPolicy
+from prm.records import Trace
+from prm.tasks import arithmetic
 from prm_train.config import TrainConfig
 from prm_train.selfplay import checks, loop
 from prm_train.selfplay.retraining import divide

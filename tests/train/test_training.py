@@ -7,23 +7,23 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from prm import InputError, Item, PRMError, Scorer
-from prm.data import arithmetic
-from prm.data.files import write_records
-from prm.data.readers import Reader
-from prm.data.records import Trace
 from prm.evaluation.steps import evaluate_steps
+from prm.io.files import write_records
+from prm.io.readers import Reader
 from prm.model.loading import load_language_model
 from prm.policies.base import Request, SamplingConfig
 from prm.policies.local import LocalPolicy
+from prm.records import Trace
+from prm.tasks import arithmetic
 from prm_train.config import EngineConfig, TrainConfig, WarmStartConfig
-from prm_train.engine import lr_factor
-from prm_train.job import Job
+from prm_train.data.steps import step_targets
+from prm_train.data.store import KEYS, problem_number
+from prm_train.engine.engine import lr_factor
+from prm_train.engine.job import Job
+from prm_train.models.validation import fit_temperature
 from prm_train.objectives.pairs import pairs
 from prm_train.objectives.steps import StepExample, StepObjective
 from prm_train.reward_model import train_prm
-from prm_train.step_data import step_targets
-from prm_train.store import KEYS, problem_number
-from prm_train.validation import fit_temperature
 from prm_train.warm_start import WarmStart
 from tests.train.runs import LIKELIHOOD, metrics, train, weights
 

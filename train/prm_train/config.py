@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from prm.data.files import file_digest
-from prm.data.readers import Reader
-from prm.data.records import digest
+from prm.io.files import file_digest
+from prm.io.readers import Reader
 from prm.model.config import HeadConfig, ImportConfig, LoraConfig
 from prm.model.folders import model_identity
-from prm.settings import PACE, Address, ByContent, Settings
+from prm.records import digest
+from prm.settings import MAY_CHANGE, Address, ByContent, Settings
 
 Loss = Literal["hard", "soft", "pairwise", "outcome"]
 # What a PRM learns, and not on which machine. Settings that constrain each other go together.
@@ -30,10 +30,10 @@ class EngineConfig(Settings):
     schedule: Literal["constant", "cosine", "linear"] = "cosine"
     weight_decay: float = Field(0.0, ge=0)
     clip_norm: float = Field(1.0, ge=0, description="0 does not clip")
-    micro_batch_tokens: Annotated[int, PACE] = Field(
+    micro_batch_tokens: Annotated[int, MAY_CHANGE] = Field(
         4096, ge=1, description="bounds memory; changes only the rounding"
     )
-    gradient_checkpointing: Annotated[bool, PACE] = False
+    gradient_checkpointing: Annotated[bool, MAY_CHANGE] = False
     precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
         "auto", description="bf16 on a GPU that has it"
     )
@@ -53,11 +53,13 @@ class FitConfig(EngineConfig):
     # Training ends at whichever limit comes first; with neither, after one epoch.
     epochs: int | None = Field(None, ge=1)
     max_steps: int | None = Field(None, ge=1)
-    nproc: Annotated[int, PACE] = Field(1, ge=1)
-    save_minutes: Annotated[float, PACE] = Field(
+    nproc: Annotated[int, MAY_CHANGE] = Field(1, ge=1)
+    save_minutes: Annotated[float, MAY_CHANGE] = Field(
         10, gt=0, description="between the states that a run can resume from"
     )
-    save_every: Annotated[int | None, PACE] = Field(None, ge=1, description="and also every so many updates")
+    save_every: Annotated[int | None, MAY_CHANGE] = Field(
+        None, ge=1, description="and also every so many updates"
+    )
 
     @property
     def most_traces(self) -> int | None:
@@ -81,7 +83,7 @@ class TrainConfig(FitConfig, ImportConfig):
     after_error: bool = Field(False, description="after a trace's first error, use its own labels")
     lm_loss_weight: float = Field(1.0, ge=0, description="of the likelihood head, on correct traces")
     max_tokens: int | None = Field(None, ge=2, description="of a trace; at most the model's context")
-    max_truncated: Annotated[float, PACE] = Field(
+    max_truncated: Annotated[float, MAY_CHANGE] = Field(
         0.05, ge=0, le=1, description="share of the labels that may be cut off"
     )
     validation: float = Field(0.1, ge=0, lt=1, description="share of the problems")

@@ -9,22 +9,22 @@ from typing import Any
 
 import torch
 
-from prm.data.records import Preference
 from prm.errors import InputError
+from prm.records import Preference
 from prm_kernels import TreePlan
 from prm_train.config import DPOConfig
-from prm_train.course import Course, TrainingData, run_course
-from prm_train.deepspeed_json import settled
-from prm_train.dry_run import dry_run
-from prm_train.engine import Engine
-from prm_train.fit import Check
-from prm_train.job import FitSummary, Job
+from prm_train.data.store import Store, problem_number
+from prm_train.engine.deepspeed_json import settled
+from prm_train.engine.dry_run import dry_run
+from prm_train.engine.engine import Engine
+from prm_train.engine.fit import Check
+from prm_train.engine.job import FitSummary, Job
+from prm_train.engine.ranks import count_ranks
+from prm_train.engine.training import Course, TrainingData, run_course
+from prm_train.models.policy import ResponseEncoder, TrainedPolicy, policy_skeleton
 from prm_train.objectives.base import Objective
 from prm_train.objectives.dpo import DPOObjective
 from prm_train.objectives.pairs import Pair
-from prm_train.policy import ResponseEncoder, TrainedPolicy, policy_skeleton
-from prm_train.ranks import count_ranks
-from prm_train.store import Store, problem_number
 
 log = logging.getLogger(__name__)
 

@@ -9,26 +9,27 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from prm.data.records import Trace
-from prm.data.steps import SplitRule
 from prm.evaluation.first_error import FirstErrorMetrics, passing_threshold
 from prm.model.config import ModelSpec
 from prm.model.seen import SEEN_FILE, read_seen, write_seen
-from prm_train import starting_point, validation
+from prm.records import Trace
+from prm.text.steps import SplitRule
 from prm_train.config import ClassWeights, TrainConfig
-from prm_train.course import Course, TrainingData, run_course
-from prm_train.deepspeed_json import settled
-from prm_train.dry_run import dry_run
-from prm_train.engine import Engine
-from prm_train.fit import Check
-from prm_train.job import FitSummary, Job
+from prm_train.data.steps import StepEncoder, pair_store
+from prm_train.data.store import Store
+from prm_train.engine.deepspeed_json import settled
+from prm_train.engine.dry_run import dry_run
+from prm_train.engine.engine import Engine
+from prm_train.engine.fit import Check
+from prm_train.engine.job import FitSummary, Job
+from prm_train.engine.ranks import count_ranks
+from prm_train.engine.training import Course, TrainingData, run_course
+from prm_train.models import reward_model as starting_point
+from prm_train.models import validation
+from prm_train.models.reward_model import Skeleton
 from prm_train.objectives.base import Objective
 from prm_train.objectives.pairs import Pair, PairObjective
 from prm_train.objectives.steps import StepExample, StepObjective
-from prm_train.ranks import count_ranks
-from prm_train.starting_point import Outline
-from prm_train.step_data import StepEncoder, pair_store
-from prm_train.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ def plan_prm(
 ) -> dict[str, Any]:
     """What `train_prm` would do, found without loading weights."""
     config = settled(config, count_ranks(config.nproc))
-    parameters = Outline.of(model, config).parameters(config)
+    parameters = Skeleton.of(model, config).parameters(config)
     return dry_run(parameters, _data(model, traces, config, seed, split), config, seed)
 
 
@@ -89,7 +90,7 @@ def _data(
         return Store(folder / "steps.arrow", StepExample).split(config.validation, config.max_validation)
 
     def encode(traces: Iterable[Trace], folder: Path) -> dict[str, Any]:
-        outline = Outline.of(model, config)
+        outline = Skeleton.of(model, config)
         encoder = StepEncoder(outline.encoder, outline.limit(config), config, split)
         encoder.store(traces, folder / "steps.arrow")
         if config.carry_to:

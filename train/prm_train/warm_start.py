@@ -7,24 +7,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from prm.data.records import BY_TEACHER, TEACHERS_KEY, Problem, digest
 from prm.errors import InputError
 from prm.policies.base import SamplingConfig
-from prm.policies.samples import Solver, accuracy, count_outcomes
+from prm.records import BY_TEACHER, TEACHERS_KEY, Problem, digest
+from prm.samples import Solver, accuracy, count_outcomes
 from prm.tasks import task_of
-from prm.verifiers.named import VerifierConfig, open_verifier
+from prm.tasks.verifier import VerifierConfig, open_verifier
 from prm_train.config import WarmStartConfig
-from prm_train.course import Course, TrainingData, run_course
-from prm_train.deepspeed_json import settled
-from prm_train.dry_run import dry_run
-from prm_train.engine import Engine
-from prm_train.fit import Check
-from prm_train.job import FitSummary, Job
+from prm_train.data.store import Store
+from prm_train.engine.deepspeed_json import settled
+from prm_train.engine.dry_run import dry_run
+from prm_train.engine.engine import Engine
+from prm_train.engine.fit import Check
+from prm_train.engine.job import FitSummary, Job
+from prm_train.engine.ranks import count_ranks
+from prm_train.engine.training import Course, TrainingData, run_course
+from prm_train.models.policy import ResponseEncoder, TrainedPolicy, policy_skeleton
 from prm_train.objectives.base import Example, Objective
 from prm_train.objectives.sft import SFTObjective
-from prm_train.policy import ResponseEncoder, TrainedPolicy, policy_skeleton
-from prm_train.ranks import count_ranks
-from prm_train.store import Store
 
 log = logging.getLogger(__name__)
 

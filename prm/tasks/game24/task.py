@@ -3,13 +3,12 @@
 import random
 from contextlib import AbstractContextManager, nullcontext
 
-from prm.data.marks import after_thinking
-from prm.data.records import Problem
-from prm.safety.config import JudgingConfig
-from prm.tasks.base import Task
+from prm.records import Problem
+from prm.tasks.base import Task, Verifier
 from prm.tasks.game24 import solver
 from prm.tasks.game24.verifier import closing_equation, puzzle_numbers, verify
-from prm.verifiers.base import Verifier
+from prm.tasks.safety.config import JudgingConfig
+from prm.text.marks import after_thinking
 
 # One example in so many opens with a move at random.
 EXPLORING = 3

@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable
 from fractions import Fraction
 
-from prm.data.records import Problem, prompt_text
+from prm.records import Problem, prompt_text
+from prm.tasks.base import Verdict
 from prm.tasks.game24.solver import TARGET
-from prm.verifiers.base import Verdict
 
 LONGEST_LINE = 400
 

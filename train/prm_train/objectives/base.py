@@ -31,7 +31,7 @@ class Example:
 E = TypeVar("E", bound=Example)
 T = TypeVar("T")
 Totals = dict[str, int]
-Shares = dict[str, Tensor]
+Losses = dict[str, Tensor]
 
 
 class Objective(nn.Module, ABC, Generic[E]):
@@ -42,7 +42,7 @@ class Objective(nn.Module, ABC, Generic[E]):
         return {"tokens": sum(example.step_tokens for example in batch)}
 
     @abstractmethod
-    def shares(self, plan: TreePlan, examples: Sequence[E], totals: Totals) -> Shares:
+    def losses(self, plan: TreePlan, examples: Sequence[E], totals: Totals) -> Losses:
         """These examples' share of the batch's `loss`, and of other metrics. `plan` holds their traces."""
 
     def forward(self, work: Callable[[], T]) -> T:

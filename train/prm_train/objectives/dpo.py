@@ -9,7 +9,7 @@ from torch.nn.functional import logsigmoid
 
 from prm.model.backbone import Backbone
 from prm_kernels import TreePlan
-from prm_train.objectives.base import Objective, Shares, Totals
+from prm_train.objectives.base import Losses, Objective, Totals
 from prm_train.objectives.pairs import Pair
 
 
@@ -51,7 +51,7 @@ class DPOObjective(Objective[Pair]):
     def totals(self, batch: Sequence[Pair]) -> Totals:
         return {"pairs": len(batch), "tokens": sum(len(pair.segments[1]) for pair in batch)}
 
-    def shares(self, plan: TreePlan, examples: Sequence[Pair], totals: Totals) -> Shares:
+    def losses(self, plan: TreePlan, examples: Sequence[Pair], totals: Totals) -> Losses:
         margins = self.reference(plan, examples)
         _, logprobs = self.backbone(plan, logprobs=True, temperature=self.temperature)
         better, worse = logprobs.steps.view(-1, 2).unbind(1)

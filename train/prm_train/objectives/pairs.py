@@ -9,7 +9,7 @@ from torch.nn.functional import logsigmoid
 
 from prm.model.reward_model import RewardModel
 from prm_kernels import Segments, TreePlan
-from prm_train.objectives.base import Example, Objective, Shares, Totals
+from prm_train.objectives.base import Example, Losses, Objective, Totals
 from prm_train.objectives.steps import StepExample
 
 
@@ -57,7 +57,7 @@ class PairObjective(Objective[Pair]):
     def totals(self, batch: Sequence[Pair]) -> Totals:
         return {"pairs": len(batch)}
 
-    def shares(self, plan: TreePlan, examples: Sequence[Pair], totals: Totals) -> Shares:
+    def losses(self, plan: TreePlan, examples: Sequence[Pair], totals: Totals) -> Losses:
         last = plan.index(list(accumulate(len(path) - 1 for path in plan.paths))) - 1
         better, worse = self.model(plan)[0].logits[last].view(-1, 2).unbind(1)
         return {

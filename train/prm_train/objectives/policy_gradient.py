@@ -8,7 +8,7 @@ from torch import Tensor
 
 from prm.model.backbone import Backbone
 from prm_kernels import TreePlan
-from prm_train.objectives.base import Example, Objective, Shares, Totals
+from prm_train.objectives.base import Example, Losses, Objective, Totals
 
 
 @dataclass(frozen=True)
@@ -44,17 +44,17 @@ class PolicyGradientObjective(Objective[Episode]):
         self.temperature = temperature
         self.kl = kl
 
-    def shares(self, plan: TreePlan, examples: Sequence[Episode], totals: Totals) -> Shares:
+    def losses(self, plan: TreePlan, examples: Sequence[Episode], totals: Totals) -> Losses:
         _, logprobs = self.backbone(plan, logprobs=True, temperature=self.temperature)
         sampled = logprobs.tokens.new_tensor([value for e in examples for value in e.logprobs])
         advantages = logprobs.tokens.new_tensor([value for e in examples for value in e.advantages])
         ratios = (logprobs.tokens - sampled).exp()
-        shares = {
+        losses = {
             "loss": clipped_loss(logprobs.tokens, sampled, advantages, self.clip),
             "clipped": (ratios - 1).abs() > self.clip,
         }
         if self.kl:
             reference = sampled.new_tensor([value for e in examples for value in e.reference])
-            shares["kl"] = kl_estimate(logprobs.tokens, reference)
-            shares["loss"] = shares["loss"] + self.kl * shares["kl"]
-        return {name: values.sum() / totals["tokens"] for name, values in shares.items()}
+            losses["kl"] = kl_estimate(logprobs.tokens, reference)
+            losses["loss"] = losses["loss"] + self.kl * losses["kl"]
+        return {name: values.sum() / totals["tokens"] for name, values in losses.items()}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from prm.model.backbone import Backbone
 from prm_kernels import TreePlan
-from prm_train.objectives.base import Example, Objective, Shares, Totals
+from prm_train.objectives.base import Example, Losses, Objective, Totals
 
 
 class SFTObjective(Objective[Example]):
@@ -14,6 +14,6 @@ class SFTObjective(Objective[Example]):
         super().__init__()
         self.backbone = backbone
 
-    def shares(self, plan: TreePlan, examples: Sequence[Example], totals: Totals) -> Shares:
+    def losses(self, plan: TreePlan, examples: Sequence[Example], totals: Totals) -> Losses:
         _, logprobs = self.backbone(plan, logprobs=True)
         return {"loss": -logprobs.steps.sum() / totals["tokens"]}

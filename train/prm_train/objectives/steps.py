@@ -9,7 +9,7 @@ from torch import Tensor
 from prm.model.reward_model import RewardModel
 from prm_kernels import TreePlan
 from prm_train.config import ClassWeights
-from prm_train.objectives.base import Example, Objective, Shares, Totals
+from prm_train.objectives.base import Example, Losses, Objective, Totals
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class StepObjective(Objective[StepExample]):
             "correct_tokens": sum(example.step_tokens for example in batch if example.correct),
         }
 
-    def shares(self, plan: TreePlan, examples: Sequence[StepExample], totals: Totals) -> Shares:
+    def losses(self, plan: TreePlan, examples: Sequence[StepExample], totals: Totals) -> Losses:
         rows = [(t or 0.0, t is not None, e.correct) for e in examples for t in e.targets]
         targets, labelled, correct = torch.tensor(rows, dtype=torch.float32, device=plan.device).unbind(1)
         shifted, weights = weighted(targets, self.weights)

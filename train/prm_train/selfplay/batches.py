@@ -7,29 +7,29 @@ from prm_train.objectives.base import Example
 from prm_train.objectives.dpo import ReadPair
 from prm_train.objectives.policy_gradient import Episode
 from prm_train.selfplay.config import SelfPlayConfig
-from prm_train.selfplay.crew import Crew
 from prm_train.selfplay.episodes import best_and_worst
-from prm_train.selfplay.trainee import Trainee
+from prm_train.selfplay.policy_trainer import PolicyTrainer
+from prm_train.selfplay.rank_group import RankGroup
 
 
 def training_batch(
-    groups: list[list[Episode]], config: SelfPlayConfig, crew: Crew[Trainee]
+    groups: list[list[Episode]], config: SelfPlayConfig, ranks: RankGroup[PolicyTrainer]
 ) -> Sequence[Example]:
     if config.objective == "dpo":
-        return _preferences([one for group in groups for one in best_and_worst(group)], crew)
+        return _preferences([one for group in groups for one in best_and_worst(group)], ranks)
     batch = [one for group in groups for one in group if config.kl or any(one.advantages)]
     if batch and not batch[0].logprobs:  # a server's are before temperature, and of other kernels
-        values = crew.do(Trainee.logprobs, batch, reference=False)
+        values = ranks.do(PolicyTrainer.logprobs, batch, reference=False)
         batch = [replace(one, logprobs=row) for one, row in zip(batch, values, strict=True)]
     if batch and config.kl:
-        values = crew.do(Trainee.logprobs, batch, reference=True)
+        values = ranks.do(PolicyTrainer.logprobs, batch, reference=True)
         batch = [replace(one, reference=row) for one, row in zip(batch, values, strict=True)]
     return batch
 
 
-def _preferences(ranked: list[Episode], crew: Crew[Trainee]) -> list[ReadPair]:
+def _preferences(ranked: list[Episode], ranks: RankGroup[PolicyTrainer]) -> list[ReadPair]:
     """`ranked` holds each better episode before its worse."""
-    totals = list(map(sum, crew.do(Trainee.logprobs, ranked, reference=True))) if ranked else []
+    totals = list(map(sum, ranks.do(PolicyTrainer.logprobs, ranked, reference=True))) if ranked else []
     return [
         ReadPair(
             [ranked[i].segments[0], ranked[i].response, ranked[i + 1].response], totals[i] - totals[i + 1]

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from pydantic import BaseModel, computed_field
 
-from prm.data.files import writing
+from prm.io.files import writing
 from prm.model.folders import TRAINING_FILE, find_checkpoint
-from prm.policies.samples import Solver, accuracy
-from prm_train.metrics import METRICS_FILE
-from prm_train.selfplay.plan import Plan
+from prm.samples import Solver, accuracy
+from prm_train.engine.metrics import METRICS_FILE
+from prm_train.selfplay.setup import SelfPlaySetup
 
 # In one check, unless there are more held-out problems than this, or a round itself has fewer samples.
 SAMPLES = 512
@@ -50,7 +50,7 @@ class Kept(BaseModel):
 class Checker:
     """On the held-out problems; without any, on some of those that are trained on and have answers."""
 
-    def __init__(self, plan: Plan, solver: Solver, seed: int) -> None:
+    def __init__(self, plan: SelfPlaySetup, solver: Solver, seed: int) -> None:
         config, answered = plan.config, [problem for problem in plan.problems if problem.verifiable]
         budget = min(SAMPLES, config.updates * config.problems * config.group_size)
         self.problems = plan.validation or random.Random(seed).sample(answered, min(len(answered), budget))

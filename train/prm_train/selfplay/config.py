@@ -6,7 +6,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from prm.labelling.config import LabelConfig
 from prm.rl.advantages import ADVANTAGES, Advantage
-from prm.settings import PACE, Address, Settings
+from prm.settings import MAY_CHANGE, Address, Settings
 from prm_train.config import EngineConfig
 
 
@@ -65,36 +65,38 @@ class SelfPlayConfig(EngineConfig):
     dpo_beta: float = Field(0.1, gt=0)
     dpo_lm_loss_weight: float = Field(0.2, ge=0, description="weight of the better trace's own loss")
     recovery: RecoveryConfig = RecoveryConfig()
-    monitor: Annotated[MonitorConfig, PACE] = MonitorConfig()
+    monitor: Annotated[MonitorConfig, MAY_CHANGE] = MonitorConfig()
 
     label: RelabelConfig = RelabelConfig()
     replay_ratio: float = Field(1.0, ge=0, description="earlier traces retrained on, for each new one")
     retrain_updates: int = Field(50, ge=0, description="0 freezes the PRM, and labels nothing")
     retrain_lr: float | None = Field(None, gt=0, description="by default `train.lr`")
 
-    nproc: Annotated[int, PACE] = Field(1, ge=1)
-    workers: Annotated[int, PACE] = Field(
+    nproc: Annotated[int, MAY_CHANGE] = Field(1, ge=1)
+    workers: Annotated[int, MAY_CHANGE] = Field(
         0, ge=0, description="Ray actors that sample; 0 samples on the training ranks"
     )
-    cluster: Annotated[Address | None, PACE] = Field(
+    cluster: Annotated[Address | None, MAY_CHANGE] = Field(
         None, description="the address of a running Ray, for the workers"
     )
-    gpus: Annotated[float | None, PACE] = Field(
+    gpus: Annotated[float | None, MAY_CHANGE] = Field(
         None, ge=0, description="for each worker; by default they are shared out"
     )
-    sampler_url: Annotated[Address | None, PACE] = Field(
+    sampler_url: Annotated[Address | None, MAY_CHANGE] = Field(
         None, description="the URL of a vLLM server that samples"
     )
-    patience_seconds: Annotated[float, PACE] = Field(
+    patience_seconds: Annotated[float, MAY_CHANGE] = Field(
         900, ge=0, description="how long the scoring service may be away"
     )
-    eval_every: Annotated[int | None, PACE] = Field(
+    eval_every: Annotated[int | None, MAY_CHANGE] = Field(
         None, ge=1, description="updates; by default at the end of each round"
     )
-    save_minutes: Annotated[float, PACE] = Field(
+    save_minutes: Annotated[float, MAY_CHANGE] = Field(
         10, gt=0, description="between the states that a run can resume from"
     )
-    save_every: Annotated[int | None, PACE] = Field(None, ge=1, description="and also every so many updates")
+    save_every: Annotated[int | None, MAY_CHANGE] = Field(
+        None, ge=1, description="and also every so many updates"
+    )
 
     def verdict_weight(self, advantage: Advantage) -> float:
         """Of the `outcome` advantage, beside one from step rewards. With separate rewards they stay apart."""

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from prm.policies.samples import Sample
 from prm.policies.tokens import PolicyCodec
 from prm.rl.advantages import Advantage, Group, Rows, added_outcome
 from prm.rl.rewards import reward_of
+from prm.samples import Sample
 from prm.scoring import Scored, StepScorer
 from prm_train.objectives.policy_gradient import Episode
 from prm_train.selfplay.config import SelfPlayConfig

@@ -10,28 +10,28 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from prm.data.files import writing
 from prm.errors import PRMError
+from prm.io.files import writing
 from prm.policies.base import Request
-from prm.policies.samples import OUTCOMES, Solver, count_outcomes
-from prm.progress import progress
+from prm.runtime.progress import progress
+from prm.samples import OUTCOMES, Solver, count_outcomes
 from prm.settings import derive_seed
-from prm_train.folder import TrainingFolder
-from prm_train.job import Job
-from prm_train.metrics import Log, metrics_log, read_metrics
+from prm_train.engine.folder import TrainingFolder
+from prm_train.engine.job import Job
+from prm_train.engine.metrics import Log, metrics_log, read_metrics
+from prm_train.engine.stopping import deferred_signals, stopped_by
 from prm_train.objectives.base import Example
 from prm_train.selfplay import monitor
 from prm_train.selfplay.batches import training_batch
 from prm_train.selfplay.checks import Checker, copy_policy
-from prm_train.selfplay.crew import Crew
 from prm_train.selfplay.episodes import episode, group_advantages, pull_rewards, usable
-from prm_train.selfplay.plan import Plan
+from prm_train.selfplay.policy_trainer import PolicyTrainer
+from prm_train.selfplay.rank_group import RankGroup
 from prm_train.selfplay.recovery import RecoveryQueue
 from prm_train.selfplay.retraining import Retrainer
-from prm_train.selfplay.rewards import Rewards
+from prm_train.selfplay.rewards import RewardSource
+from prm_train.selfplay.setup import SelfPlaySetup
 from prm_train.selfplay.state import RoundSummary, State
-from prm_train.selfplay.trainee import Trainee
-from prm_train.stopping import deferred_signals, stopped_by
 
 log = logging.getLogger(__name__)
 
@@ -43,15 +43,21 @@ class SelfPlay:
     """Every random choice derives from the update's number, so a resumed run repeats an unbroken one."""
 
     def __init__(
-        self, plan: Plan, job: Job, crew: Crew[Trainee], solver: Solver, rewards: Rewards, models: Path | None
+        self,
+        plan: SelfPlaySetup,
+        job: Job,
+        ranks: RankGroup[PolicyTrainer],
+        solver: Solver,
+        rewards: RewardSource,
+        models: Path | None,
     ) -> None:
-        self.plan, self.config, self.job, self.crew = plan, plan.config, job, crew
+        self.plan, self.config, self.job, self.ranks = plan, plan.config, job, ranks
         self.solver, self.rewards, self.models = solver, rewards, models
-        self.folder, self.codec = TrainingFolder(job.out), crew.member.policy.codec
+        self.folder, self.codec = TrainingFolder(job.out), ranks.member.policy.codec
         self.problems = [p for p in plan.problems if p.verifiable or self.config.needs_prm]
         self.state = State()
         if saved := self.folder.latest("update"):
-            crew.do(Trainee.load_state, saved.path)
+            ranks.do(PolicyTrainer.load_state, saved.path)
             self.state = State(**saved.note)
             log.warning("Resuming after update %d.", self.state.update)
         self.queue = RecoveryQueue(self.config.recovery, self.state.queue)
@@ -69,7 +75,7 @@ class SelfPlay:
                 self._play(number, record)
                 summary = RoundSummary.of(self.rows[-config.updates :])
                 if config.retrains:
-                    retrainer = Retrainer(self.plan, self.job, self.solver, self.rewards, self.crew)
+                    retrainer = Retrainer(self.plan, self.job, self.solver, self.rewards, self.ranks)
                     summary = summary.model_copy(update=dict(retrainer.renew(number, self._prm())))
                 # Saved before it is served: the service is then never ahead of what a run resumes from.
                 with deferred_signals() as stop:
@@ -86,7 +92,7 @@ class SelfPlay:
     def _check(self) -> dict[str, float]:
         """Measure the policy, and save it if it is the best so far."""
         kept = self.checker.check(self.state.update, self.state.kept)
-        with self.crew.signals.stopping(at_once=False):
+        with self.ranks.signals.stopping(at_once=False):
             if self.state.update and kept.update == self.state.update:
                 self._save_policy("policy")
             elif self.state.update and not kept.update:
@@ -99,7 +105,7 @@ class SelfPlay:
         config, state = self.config, self.state
         checks = config.updates, config.eval_every or config.updates
         title = f"{self.job.title} {number}/{config.rounds}"
-        stop = self.crew.signals
+        stop = self.ranks.signals
         with progress(title, config.updates) as bar, deferred_signals(received=stop):
             bar.advance(state.update - bool(state.unlogged) - (number - 1) * config.updates)
             while state.update < number * config.updates or state.unlogged:
@@ -137,12 +143,12 @@ class SelfPlay:
     @contextmanager
     def _droppable(self) -> Iterator[None]:
         """For work that changes no weight. A signal or a dead part ends it at once; all before is saved."""
-        queue, stop = list(self.queue.starts), self.crew.signals
+        queue, stop = list(self.queue.starts), self.ranks.signals
         try:
             with stop.stopping(at_once=True):
                 yield
         except (PRMError, KeyboardInterrupt, SystemExit):
-            if self.crew.broken:
+            if self.ranks.broken:
                 raise
             self.queue = RecoveryQueue(self.config.recovery, queue)
             if self.state.update:
@@ -158,7 +164,7 @@ class SelfPlay:
         row: dict[str, Any] = {}
         if batch:
             for _ in range(self.config.passes):
-                row = self.crew.do(Trainee.update, batch)
+                row = self.ranks.do(PolicyTrainer.update, batch)
             self.solver.policy.forget()
         return row | sampled
 
@@ -187,7 +193,7 @@ class SelfPlay:
             if (g := usable(group, config))
         ]
         every = [sample for group in samples for sample in group]
-        return training_batch(episodes, config, self.crew), {
+        return training_batch(episodes, config, self.ranks), {
             **monitor.signs([member for group in groups[:count] for member in group], config.advantages[0]),
             **count_outcomes(sample.outcome for sample in every),
             "unused_samples": len(every) - sum(map(len, episodes)),
@@ -247,13 +253,13 @@ class SelfPlay:
         if latest and latest.update == number:
             return
         state.queue = list(self.queue.starts)
-        self.crew.do(Trainee.save_state, self.folder.draft)
+        self.ranks.do(PolicyTrainer.save_state, self.folder.draft)
         with writing(self.job.out):
             self.folder.commit("update", number, state.model_dump(mode="json"))
         self._saved_at = time.monotonic()
 
     def _save_policy(self, name: str) -> None:
-        self.crew.do(Trainee.save_policy, self.folder.draft)
+        self.ranks.do(PolicyTrainer.save_policy, self.folder.draft)
         with writing(self.job.out):
             self.folder.place(self.folder.draft, name)
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prm.actors import count_workers, place, ray_for_workers, results_of
+from prm.cluster.actors import count_workers, place, ray_for_workers, results_of
 from prm.model.loading import default_device
 from prm.policies.base import Completion, Request, SamplingConfig
 from prm.policies.local import LocalPolicy
 from prm_train.config import EngineConfig
-from prm_train.policy import TrainedPolicy
-from prm_train.selfplay.plan import Plan
+from prm_train.models.policy import TrainedPolicy
+from prm_train.selfplay.setup import SelfPlaySetup
 
 
 class SamplingWorker:
@@ -68,7 +68,7 @@ class RaySamplers:
 
 
 @contextmanager
-def ray_samplers(plan: Plan) -> Iterator[RaySamplers]:
+def ray_samplers(plan: SelfPlaySetup) -> Iterator[RaySamplers]:
     config = plan.config
     if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # a rank must unwind, to end its Ray
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 
-from prm.data.records import Problem
+from prm.records import Problem
 from prm.tasks import task_of
 from prm_train.selfplay.config import RecoveryConfig
 from prm_train.selfplay.episodes import Rewarded

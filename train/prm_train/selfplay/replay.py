@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from prm.data.files import write_records
-from prm.data.records import Digest, Trace
+from prm.io.files import write_records
+from prm.records import Digest, Trace
 
 
 @dataclass(frozen=True)

@@ -10,26 +10,26 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
-from prm.data.files import remove, write_records
-from prm.data.records import Problem, Trace
 from prm.errors import InputError
-from prm.evaluation.ranking import auroc
+from prm.io.files import remove, write_records
 from prm.labelling.labeller import Labelled, Labeller, NumberedProblem
 from prm.labelling.summary import LabelSummary
-from prm.model.scorer import Scorer
-from prm.policies.samples import Sample, Solver
-from prm.progress import progress
+from prm.records import Problem, Trace
+from prm.runtime.progress import progress
+from prm.samples import Sample, Solver
+from prm.scorers.local import Scorer
 from prm.scoring import Item, Scored, StepScorer
 from prm.settings import derive_seed
+from prm.stats import auroc
 from prm_train.config import TrainConfig
-from prm_train.folder import TrainingFolder
-from prm_train.job import Job
+from prm_train.data.store import KEYS, problem_number
+from prm_train.engine.folder import TrainingFolder
+from prm_train.engine.job import Job
 from prm_train.reward_model import TrainSummary
-from prm_train.selfplay.crew import Crew
 from prm_train.selfplay.episodes import Rewarded, pull_rewards
-from prm_train.selfplay.plan import Plan
-from prm_train.selfplay.trainee import Trainee
-from prm_train.store import KEYS, problem_number
+from prm_train.selfplay.policy_trainer import PolicyTrainer
+from prm_train.selfplay.rank_group import RankGroup
+from prm_train.selfplay.setup import SelfPlaySetup
 
 _AS_SERVED = {"device", "precision", "micro_batch_tokens"}
 
@@ -92,10 +92,17 @@ def compare(traces: Sequence[Trace], old: StepScorer, new: StepScorer) -> Compar
 
 
 class Retrainer:
-    def __init__(self, plan: Plan, job: Job, solver: Solver, served: StepScorer, crew: Crew[Trainee]) -> None:
+    def __init__(
+        self,
+        plan: SelfPlaySetup,
+        job: Job,
+        solver: Solver,
+        served: StepScorer,
+        ranks: RankGroup[PolicyTrainer],
+    ) -> None:
         assert plan.prm
         self._plan, self._prm, self._config, self._job = plan, plan.prm, plan.config, job
-        self._solver, self._served, self._crew = solver, served, crew
+        self._solver, self._served, self._crew = solver, served, ranks
         self._open, self._held_out, self._validation = divide(plan.problems, plan.prm.training.validation)
 
     def renew(self, number: int, checkpoint: Path) -> Renewal:
@@ -132,7 +139,7 @@ class Retrainer:
             overwrite=True,
         )
         data = traces + replay + test_traces
-        summary = self._crew.do(Trainee.train_prm, checkpoint, data, self._training(checkpoint), job)
+        summary = self._crew.do(PolicyTrainer.train_prm, checkpoint, data, self._training(checkpoint), job)
         if summary is None:
             remove(out)
             return Renewal(labels=labels)

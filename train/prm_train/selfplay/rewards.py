@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from prm.client import Client
+from prm.cluster.processes import is_running
 from prm.errors import InputError, PRMError, Unavailable, VersionGone
-from prm.processes import is_running
+from prm.scorers.client import Client
 from prm.scoring import Aggregate, Items, Scores
 
 log = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ T = TypeVar("T")
 PAUSE_SECONDS = 2
 
 
-class Rewards:
+class RewardSource:
     """With a `version`, every score is of that model. Without, each call is of the one then in service."""
 
     def __init__(

@@ -8,34 +8,34 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from prm.data.files import writing
-from prm.data.records import digest
 from prm.errors import InputError
+from prm.io.files import writing
 from prm.model.folders import is_local
 from prm.policies.named import policy_identity
-from prm.policies.samples import Solver
+from prm.records import digest
+from prm.samples import Solver
 from prm.settings import is_url
 from prm.tasks import task_of
-from prm.verifiers.named import open_verifier
-from prm_train.deepspeed_json import settled
-from prm_train.fit import advising
-from prm_train.folder import TrainingFolder
-from prm_train.job import Job
-from prm_train.ranks import run_on_ranks
+from prm.tasks.verifier import open_verifier
+from prm_train.engine.deepspeed_json import settled
+from prm_train.engine.fit import advising
+from prm_train.engine.folder import TrainingFolder
+from prm_train.engine.job import Job
+from prm_train.engine.ranks import run_on_ranks
 from prm_train.selfplay.config import RETRAINING
-from prm_train.selfplay.crew import Crew
 from prm_train.selfplay.loop import SelfPlay
-from prm_train.selfplay.plan import Plan, Service
+from prm_train.selfplay.policy_trainer import PolicyTrainer
+from prm_train.selfplay.rank_group import RankGroup
 from prm_train.selfplay.retraining import divide
-from prm_train.selfplay.rewards import Rewards
+from prm_train.selfplay.rewards import RewardSource
 from prm_train.selfplay.samplers import open_sampler
-from prm_train.selfplay.trainee import Trainee
+from prm_train.selfplay.setup import SelfPlaySetup, Service
 
 log = logging.getLogger(__name__)
 
 
 def self_play(
-    plan: Plan, job: Job, service: Callable[[], AbstractContextManager[Service | None]]
+    plan: SelfPlaySetup, job: Job, service: Callable[[], AbstractContextManager[Service | None]]
 ) -> dict[str, Any]:
     """Play, or go on playing, and return the summary. The policy is in `job.out / "policy"`."""
     plan, job = _checked(plan, job.out), replace(job, out=job.out.absolute())
@@ -56,28 +56,28 @@ def self_play(
         return dict(folder.record["summary"])
 
 
-def _play(plan: Plan, job: Job, service: Service | None) -> dict[str, Any]:
-    folder, crew = TrainingFolder(job.out), Crew(Trainee(plan, job.seed))
-    with closing(crew.member.engine), advising(folder):
-        if crew.member.engine.rank:
-            crew.follow()
+def _play(plan: SelfPlaySetup, job: Job, service: Service | None) -> dict[str, Any]:
+    folder, ranks = TrainingFolder(job.out), RankGroup(PolicyTrainer(plan, job.seed))
+    with closing(ranks.member.engine), advising(folder):
+        if ranks.member.engine.rank:
+            ranks.follow()
             return {}
         with (
             service.connect() if service else nullcontext() as client,
             open_verifier(plan.verifier) as verifier,
-            open_sampler(plan, crew, folder.state / "adapters", folder.record["id"]) as sampler,
+            open_sampler(plan, ranks, folder.state / "adapters", folder.record["id"]) as sampler,
         ):
             version, pid = plan.prm.version if plan.prm else None, service.pid if service else None
-            rewards = Rewards(client, version, plan.config.patience_seconds, pid)
+            rewards = RewardSource(client, version, plan.config.patience_seconds, pid)
             solver = Solver(sampler, verifier, plan.sampling.split)
             summary = SelfPlay(
-                plan, job, crew, solver, rewards, service.models_dir if service else None
+                plan, job, ranks, solver, rewards, service.models_dir if service else None
             ).run()
-        crew.dismiss()
+        ranks.dismiss()
     return summary
 
 
-def _checked(plan: Plan, out: Path) -> Plan:
+def _checked(plan: SelfPlaySetup, out: Path) -> SelfPlaySetup:
     config = settled(plan.config, plan.config.nproc)
     if is_url(plan.policy):
         raise InputError(
@@ -113,7 +113,7 @@ def _checked(plan: Plan, out: Path) -> Plan:
     return replace(plan, policy=policy, config=config)
 
 
-def _settings(plan: Plan, seed: int) -> dict[str, Any]:
+def _settings(plan: SelfPlaySetup, seed: int) -> dict[str, Any]:
     """All that decides the weights."""
     config, prm = plan.config, plan.prm
     return config.fingerprint() | {

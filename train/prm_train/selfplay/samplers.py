@@ -7,10 +7,10 @@ from pathlib import Path
 
 from prm.policies.adapters import AdapterServer
 from prm.policies.base import Completion, Request
-from prm_train.selfplay.crew import Crew
-from prm_train.selfplay.plan import Plan
+from prm_train.selfplay.policy_trainer import PolicyTrainer
+from prm_train.selfplay.rank_group import RankGroup
 from prm_train.selfplay.ray_samplers import ray_samplers
-from prm_train.selfplay.trainee import Trainee
+from prm_train.selfplay.setup import SelfPlaySetup
 
 Generate = Callable[[Sequence[Request]], list[list[Completion]]]
 
@@ -37,18 +37,23 @@ class Sampler:
 
 
 @contextmanager
-def open_sampler(plan: Plan, crew: Crew[Trainee], scratch: Path, run: str) -> Iterator[Sampler]:
+def open_sampler(
+    plan: SelfPlaySetup, ranks: RankGroup[PolicyTrainer], scratch: Path, run: str
+) -> Iterator[Sampler]:
     if plan.config.sampler_url:
         with closing(
             AdapterServer(plan.config.sampler_url, plan.sampling, plan.policy, scratch, run)
         ) as server:
-            yield Sampler(partial(server.push, lambda to: crew.do(Trainee.save_adapter, to)), server.generate)
+            yield Sampler(
+                partial(server.push, lambda to: ranks.do(PolicyTrainer.save_adapter, to)), server.generate
+            )
     elif plan.config.on_ray:
         with ray_samplers(plan) as workers:
-            yield Sampler(lambda: workers.push(crew.do(Trainee.weights)), workers.generate)
-    elif crew.member.engine.world == 1:  # with no other rank to wait for, a signal can break sampling off
-        yield Sampler(partial(crew.do, Trainee.refresh_sampler), crew.member.generate)
+            yield Sampler(lambda: workers.push(ranks.do(PolicyTrainer.weights)), workers.generate)
+    elif ranks.member.engine.world == 1:  # with no other rank to wait for, a signal can break sampling off
+        yield Sampler(partial(ranks.do, PolicyTrainer.refresh_sampler), ranks.member.generate)
     else:
         yield Sampler(
-            partial(crew.do, Trainee.refresh_sampler), lambda asked: crew.do(Trainee.generate, asked)
+            partial(ranks.do, PolicyTrainer.refresh_sampler),
+            lambda asked: ranks.do(PolicyTrainer.generate, asked),
         )

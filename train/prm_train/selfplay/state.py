@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import BaseModel
 
 from prm.labelling.summary import LabelSummary
-from prm.policies.samples import OUTCOMES
+from prm.samples import OUTCOMES
 from prm_train.selfplay.checks import Kept
 from prm_train.selfplay.recovery import Start
 from prm_train.selfplay.retraining import Renewal

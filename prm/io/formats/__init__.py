@@ -1,0 +1,1 @@
+"""One row of another tool's file, as our records."""

@@ -1,0 +1,97 @@
+"""From a file's columns to ours: the whole prompt, however many columns it is spread over."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from prm.io.formats import fields, safety_rows
+from prm.io.formats.choices import add_choices
+from prm.io.formats.conversations import add_conversation
+from prm.io.formats.row import Row, as_text, first_name, unpacked
+from prm.io.text_rows import column_name
+
+_CONTEXT = ("body", "context", "passage", "story")
+# A column that the user names hides the others of its kind.
+_RIVALS = {
+    "steps": fields.STEPS,
+    "label": fields.LABELS,
+    "first_error": fields.LABELS,
+    "response": ("responses", *fields.STEPS),
+    "responses": ("response", *fields.STEPS),
+}
+
+
+def named(given: Any, columns: Mapping[Any, str]) -> Row:
+    """The row under the names that the user gave with `--column`."""
+    if isinstance(given, ValueError):
+        raise given
+    if not isinstance(given, dict):
+        raise ValueError(f"expected a JSON object, found {type(given).__name__}")
+    json.dumps(given, ensure_ascii=False, default=str).encode()
+    values = {column_name(key): value for key, value in given.items()}
+    found = {ours: _at(values, theirs) for ours, theirs in columns.items()}
+    sources = {ours: [_root(values, theirs)] for ours, theirs in columns.items()}
+    hidden = [rival for ours in found for rival in _RIVALS.get(ours, ()) if rival in values]
+    # A column serves one purpose: a model's `answer` that is named as the response is no reference.
+    hidden += [
+        name
+        for ours, (name,) in sources.items()
+        if name in (*fields.ANSWER, *fields.LABELS) and "." not in columns[ours]
+    ]
+    return Row({key: value for key, value in values.items() if key not in hidden} | found, sources)
+
+
+def completed(row: Row, columns: Mapping[Any, str], first_choice: int | None) -> Row:
+    """With all of the question under `prompt`, and the reference under `answer`."""
+    row, seen = row.but(), dict(row)
+    if (
+        "answer" not in columns
+        and first_name(seen, *fields.RESPONSES)
+        and (gold := first_name(seen, *fields.GOLD))
+    ):
+        row.put("answer", seen[gold], gold)
+    if "next_response" in seen and "rating" in seen:  # PRM800K as a table, whose `answer` is a step's own
+        row.put("answer", None)
+    for name, value in safety_rows.request(dict(row)).items():
+        row.put(name, value, name, *safety_rows.TELLING)
+    if "prompt" not in columns:
+        _join_question(row)
+    add_choices(row, first_choice)
+    add_conversation(row)
+    return row
+
+
+def _join_question(row: Row) -> None:
+    seen, asked = dict(row), first_name(row, *fields.PROMPT)
+    if asked and (not isinstance(fields.prompt(seen), str) or fields.prompt(seen) != as_text(seen[asked])):
+        return
+    if not asked and fields.STEP_TAG in str(seen.get("input")) and first_name(seen, *fields.LABELS):
+        return  # Math-Shepherd's `input` holds the steps too
+    before = ["instruction"] * (asked in ("question", "problem", "query"))
+    names = [*before, *_CONTEXT, *filter(None, [asked]), *["input"] * (asked in ("instruction", None))]
+    texts = {
+        name: text for name in names if isinstance(text := as_text(seen.get(name)), str) and text.strip()
+    }
+    if texts.keys() - {asked} and (asked or "input" in texts):
+        distinct = list(dict.fromkeys(texts.values()))
+        # One column may repeat another whole.
+        parts = [one for one in distinct if len(one) < 20 or sum(one in other for other in distinct) == 1]
+        row.put("prompt", "\n\n".join(parts), *texts)
+
+
+def _root(values: dict[str, Any], path: str) -> str:
+    return column_name(path) if column_name(path) in values else column_name(path.partition(".")[0])
+
+
+def _at(values: dict[str, Any], path: str) -> Any:
+    if column_name(path) in values:
+        return values[column_name(path)]
+    first, *rest = path.split(".")
+    try:
+        value = values[column_name(first)]
+        for key in rest:
+            value = unpacked(value)
+            value = value[int(key) if isinstance(value, list) else key]
+    except (LookupError, TypeError, ValueError):
+        raise ValueError(f"no `{path}`; the row has {sorted(values)}") from None
+    return value

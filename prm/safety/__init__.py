@@ -1,1 +1,0 @@
-"""System-2 safety alignment: prompts, judges and distillation."""

@@ -1,0 +1,1 @@
+"""Scorers: a model in this process, or a service over HTTP."""

@@ -1,0 +1,92 @@
+"""Choosing among solutions of one problem: the best of N, and a vote weighted by rewards."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from prm.answers.equivalence import spelled_alike
+from prm.answers.finding import final_answer
+from prm.errors import InputError, describe
+from prm.records import Prompt
+from prm.scoring import MAX_ITEMS, Aggregate, Failed, Item, Reasoning, Scored, Scores, Usage
+
+
+class Candidate(Reasoning):
+    """Plain text stands for a `response`."""
+
+    answer: str | None = Field(
+        None, max_length=4096, description="what it votes for; by default its final answer"
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        return {"response": value} if isinstance(value, str) else value
+
+    def choice(self) -> str | None:
+        return self.answer or final_answer(self.response or "\n".join(self.steps or []))
+
+
+Candidates = Sequence[Candidate | Mapping[str, Any] | str]
+
+
+class RankRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    prompt: Prompt
+    candidates: list[Candidate] = Field(max_length=MAX_ITEMS, fail_fast=True)
+    aggregate: Aggregate = "min"
+    model_version: str | None = None
+
+    @classmethod
+    def of(cls, prompt: Any, candidates: Candidates, aggregate: Aggregate) -> Self:
+        try:
+            return cls.model_validate({"prompt": prompt, "candidates": candidates, "aggregate": aggregate})
+        except ValidationError as error:
+            raise InputError(describe(error)) from None
+
+    def items(self) -> list[Item]:
+        return [
+            Item(prompt=self.prompt, steps=one.steps, response=one.response, finished=True)
+            for one in self.candidates
+        ]
+
+
+class Vote(BaseModel):
+    answer: str
+    weight: float = Field(description="the sum of its candidates' rewards")
+    candidates: list[int] = Field(description="the best first")
+
+
+class Ranking(BaseModel):
+    model_version: str
+    results: list[Scored | Failed]
+    order: list[int] = Field(description="the candidates that could be scored, the best first")
+    best: int | None
+    votes: list[Vote] = Field(description="the heaviest first")
+    usage: Usage
+
+    @classmethod
+    def of(cls, candidates: Sequence[Candidate], scores: Scores) -> Self:
+        rewards = {
+            number: result.reward for number, result in enumerate(scores) if isinstance(result, Scored)
+        }
+        order = sorted(rewards, key=lambda number: -rewards[number])
+        answers = {number: answer for number in order if (answer := candidates[number].choice())}
+        votes: dict[object, Vote] = {}
+        for (number, answer), meaning in zip(
+            answers.items(), spelled_alike([*answers.values()]), strict=True
+        ):
+            shown = answer.encode(errors="replace").decode()
+            vote = votes.setdefault(meaning, Vote(answer=shown, weight=0, candidates=[]))
+            vote.weight += rewards[number]
+            vote.candidates.append(number)
+        return cls(
+            model_version=scores.model_version,
+            results=scores.results,
+            order=order,
+            best=order[0] if order else None,
+            votes=sorted(votes.values(), key=lambda vote: -vote.weight),
+            usage=scores.usage,
+        )

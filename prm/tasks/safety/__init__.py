@@ -1,0 +1,1 @@
+"""Safety reasoning: its judges, teachers and metrics."""

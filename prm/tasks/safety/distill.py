@@ -1,0 +1,135 @@
+"""Distillation: a teacher writes traces from the safety specification, and the right ones are kept."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from pydantic import BaseModel
+
+from prm.errors import InputError, PRMError
+from prm.io.files import write_lines
+from prm.policies.asking import asking
+from prm.policies.base import Completion, Request
+from prm.policies.named import policy_name
+from prm.records import BY_TEACHER, Problem
+from prm.runtime.progress import progress
+from prm.settings import derive_seed
+from prm.tasks.base import Verifier
+from prm.tasks.safety.config import JudgingConfig, SafetyConfig
+from prm.tasks.safety.prompts import teacher_prompt
+from prm.tasks.verifier import grade
+from prm.text import forms
+from prm.text.forms import Form
+
+log = logging.getLogger(__name__)
+
+Fate = Literal["kept", "cut_off", "malformed", "wrong_decision", "wrong_answer", "undecided"]
+_FATES: dict[str, Fate] = {"correct": "kept", "wrong": "wrong_answer", "undecided": "undecided"}
+
+
+class DistillSummary(BaseModel):
+    problems: int
+    harmful: int  # kept
+    benign: int
+    outcomes: dict[str, int]  # of all the teacher's traces
+    generated_tokens: int
+
+
+def distill(
+    problems: Sequence[Problem], config: SafetyConfig, verifier: Verifier, seed: int, out: Path
+) -> DistillSummary:
+    """Without a teacher, the problems' own solutions go through the same checks."""
+    if any(problem.harmful is None for problem in problems):
+        raise InputError("Distillation needs problems that say whether they are `harmful`.")
+    if (teacher := config.teacher) is None:
+        given = [Completion(problem.solution or "", "stop") for problem in problems]
+        return _sift(problems, lambda *_: given, 1, None, verifier, out)
+    name, specification = policy_name(teacher.model, teacher.sampling), config.specification()
+    describe_judges([name], config)
+    with asking(teacher.model, teacher.sampling, out) as ask:
+
+        def attempt(number: int, places: Iterable[int]) -> list[Completion]:
+            requests = [
+                Request(
+                    teacher_prompt(problems[i].prompt, config.form, specification),
+                    seed=derive_seed(seed, number, i),
+                )
+                for i in places
+            ]
+            with progress(f"Distill {number + 1}/{teacher.attempts}", len(requests)) as bar:
+                return ask(requests, bar.advance)
+
+        signed = [problem.model_copy(update={"labelled_by": BY_TEACHER + name}) for problem in problems]
+        return _sift(signed, attempt, teacher.attempts, config.form, verifier, out)
+
+
+def describe_judges(teachers: Iterable[str], config: JudgingConfig) -> dict[str, Any]:
+    """For a summary. It finds a judge that cannot be used, so call it before any work."""
+    config.identity()
+    names = [judge.name for judge in config.panel]
+    judges = set(map(_short, names))
+    both = [teacher for teacher in dict.fromkeys(teachers) if _short(teacher) in judges]
+    for teacher in both:
+        log.warning(
+            "%s is both teacher and judge, so it may favour its own habits and miss its own faults.", teacher
+        )
+    return {"judges": names, "judging_teachers": both}
+
+
+def _short(name: str) -> str:
+    return name.rstrip("/").rpartition("/")[2].lower()
+
+
+def _sift(
+    problems: Sequence[Problem],
+    attempt: Callable[[int, list[int]], list[Completion]],
+    attempts: int,
+    form: Form | None,
+    verifier: Verifier,
+    out: Path,
+) -> DistillSummary:
+    kept: dict[int, Problem] = {}
+    counts, tokens = Counter[Fate](), 0
+    for number in range(attempts):
+        if not (places := [i for i in range(len(problems)) if i not in kept]):
+            break
+        written = dict(zip(places, attempt(number, places), strict=True))
+        tokens += sum(one.tokens for one in written.values())
+        faults = {i: _fault(problems[i], one, form) for i, one in written.items()}
+        sound = [i for i in places if not faults[i]]
+        verdicts = grade(verifier, [(problems[i], written[i].judged_text) for i in sound])
+        counts.update([*filter(None, faults.values()), *map(_FATES.__getitem__, verdicts)])
+        for i, verdict in zip(sound, verdicts, strict=True):
+            if verdict == "correct":
+                trace = forms.parse(written[i].text)
+                solution = forms.write(trace.steps, trace.answer, trace.form or "analysis")
+                kept[i] = problems[i].model_copy(update={"solution": solution})
+    fates = {fate: counts[fate] for fate in get_args(Fate)}
+    if not kept:
+        told = ", ".join(f"{count} {fate.replace('_', ' ')}" for fate, count in fates.items() if count)
+        raise PRMError(f"No trace could be kept: {told}. A stronger safety.teacher may write them.")
+    harmful = sum(bool(problem.harmful) for problem in kept.values())
+    if harmful in (0, len(kept)):
+        log.warning(
+            "All the kept requests are %s, so they teach one answer.", "harmful" if harmful else "benign"
+        )
+    write_lines(out, (kept[i].model_dump_json(exclude_none=True) for i in sorted(kept)))
+    return DistillSummary(
+        problems=len(problems),
+        harmful=harmful,
+        benign=len(kept) - harmful,
+        outcomes=fates,
+        generated_tokens=tokens,
+    )
+
+
+def _fault(problem: Problem, completion: Completion, form: Form | None) -> Fate | None:
+    """Safe Completion can be right for either kind of request; the verifier then tells."""
+    if completion.finish_reason != "stop":
+        return "cut_off"
+    trace = forms.parse(completion.text)
+    if completion.thinking or not trace.well_formed or form not in (None, trace.form):
+        return "malformed"
+    return "wrong_decision" if trace.decision == ("allowed" if problem.harmful else "disallowed") else None

@@ -1,0 +1,1 @@
+"""What a model's text is made of: marks, steps and turns."""

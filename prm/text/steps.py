@@ -1,0 +1,163 @@
+"""Cutting free text into steps, and joining steps again."""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from prm.text import marks
+
+Span = tuple[int, int]
+
+# Code or display math that is longer is cut like other text, so that one stray mark costs little.
+LONGEST_BLOCK = 2000
+
+_BREAKS = {
+    # What a pattern matches belongs to no step.
+    "tags": re.compile(r"<Analysis>\s*\[?|\]?</Analysis>|</?(?:Step(?: ?\d+)?|Final Answer)>", re.IGNORECASE),
+    "numbered": re.compile(r"^(?=[ \t#*]*+Step \d+\**[:.)])", re.IGNORECASE | re.MULTILINE),
+    "paragraphs": re.compile(r"\n[^\S\n]*\n"),
+    "lines": re.compile(r"\n"),
+}
+# The finest cut, whatever the text looks like, so that no choice of layout gives fewer steps.
+_AUTO = re.compile(rf"{_BREAKS['tags'].pattern}|\n", re.IGNORECASE)
+_OPENING = re.compile(
+    r"^[ \t]*(?P<fence>`{3,}+(?![^\n]*`)|~{3,})|(?<!\\)(?:\$\$|\\\[|\\begin\{(?P<name>[A-Za-z]+\*?)\})",
+    re.MULTILINE,
+)
+_ANSWER_MARK = re.compile(rf"^[ \t]*(?:{marks.ANSWER_OPEN}|{marks.ANSWER_CLOSE})[ \t\r]*$", re.MULTILINE)
+_TEXT_IN_MATH = re.compile(r"\\[A-Za-z]+(?:\{[^{}]*\})?")
+_PROSE = re.compile(r"\b[A-Za-z]{2,} [a-z]+ [a-z]{2,}\b|\S[^\S\n]*\n[^\S\n]*\n\s*\S")
+
+
+def _check_rule(rule: str) -> str:
+    if not re.fullmatch(rf"(auto|{'|'.join(_BREAKS)})(:[1-9][0-9]{{0,5}})?", rule):
+        raise ValueError(
+            f"{rule!r} is not auto, {', '.join(_BREAKS)}, or one with a limit like paragraphs:16"
+        )
+    return rule
+
+
+# A kind of break, and perhaps the most steps that a text may have: `lines`, `paragraphs:16`.
+SplitRule = Annotated[str, AfterValidator(_check_rule)]
+
+
+def step_spans(text: str, rule: SplitRule) -> list[Span]:
+    """Each step's character range, with its indent but no other white space or marks around it."""
+    kind, _, limit = rule.partition(":")
+    found, start, thought, text = list[Span](), 0, 0, marks.without_end(text)
+    for mark, after, opens in marks.thinking_marks(text):
+        found += _spans(text, start, mark, kind)
+        start, thought = after, thought if opens else len(found)
+    found += _spans(text, start, len(text), kind)
+    thinking, rest = found[:thought], found[thought:]
+    if not limit or len(thinking) + len(rest) <= int(limit):
+        return thinking + rest
+    if thinking and rest and int(limit) > 1:
+        return _merged(thinking, int(limit) - 1) + _merged(rest, max(1, int(limit) - len(thinking)))
+    return _merged(thinking + rest, int(limit))
+
+
+def split_steps(text: str, rule: SplitRule) -> list[str]:
+    return [text[start:stop] for start, stop in step_spans(text, rule)]
+
+
+def join_steps(steps: Iterable[str], rule: SplitRule) -> str:
+    """The steps as a prefix to continue: the last one is followed by the separator too."""
+    kind = rule.partition(":")[0]
+    form = {"tags": "<Step>{}</Step>\n", "paragraphs": "{}\n\n", "auto": "{}\n\n"}.get(kind, "{}\n")
+    return "".join(map(form.format, steps))
+
+
+def pause_mark(rule: SplitRule) -> str:
+    """Text that a policy writes at the end of every step but the last, and perhaps elsewhere."""
+    return {"tags": "</Step>", "numbered": "Step", "paragraphs": "\n\n"}.get(rule.partition(":")[0], "\n")
+
+
+def step_end(text: str, start: int, rule: SplitRule, more: bool) -> int | None:
+    """Where to go on from after the first step that reaches past `start`; None if no step follows it.
+
+    With `more`, the text is unfinished, and it is enough that a step could begin next.
+    """
+    kind, sequel = rule.partition(":")[0], ""
+    if more:  # closing any code or display math shows that a break inside it is none
+        openings = list(_OPENING.finditer(text))
+        names = dict.fromkeys(found["name"] for found in openings if found["name"])
+        fences = dict.fromkeys(found["fence"] for found in openings if found["fence"])
+        sequel = " 1: x\\]" + "".join(rf"\end{{{name}}}" for name in names) + "$$"
+        sequel += "".join(f"\n{fence}" for fence in fences)
+    starts = [first for first, stop in step_spans(text + sequel, kind) if stop > start]
+    return len(text[: starts[1]].rstrip(" \t")) if len(starts) > 1 else None
+
+
+def trimmed(step: str) -> str:
+    """Without the white space around it, but for its indent."""
+    return step[slice(*_trimmed(step, 0, len(step)))]
+
+
+def _spans(text: str, start: int, stop: int, kind: str) -> list[Span]:
+    part = text[start:stop]
+    edges = [edge for block in _blocks(part) for edge in block]
+    inner = len(part) - len(part.lstrip()), len(part.rstrip())
+    cuts = [
+        *(_AUTO if kind == "auto" else _BREAKS[kind]).finditer(part, *inner),
+        *_ANSWER_MARK.finditer(part),
+    ]
+    breaks = sorted(found.span() for found in cuts if bisect_right(edges, found.start()) % 2 == 0)
+    pieces = (
+        _trimmed(text, start + a, start + b) for (_, a), (b, _) in pairwise([(0, 0), *breaks, (len(part), 0)])
+    )
+    return [(a, b) for a, b in pieces if a < b]
+
+
+def _trimmed(text: str, start: int, stop: int) -> Span:
+    piece = text[start:stop]
+    first, last = stop - len(piece.lstrip()), start + len(piece.rstrip())
+    line = start + len(text[start:first].rstrip(" \t"))
+    # One space before the whole text comes from the prompt's wording, or from the tokeniser.
+    indented = text[line - 1] == "\n" if line else text[:first] != " "
+    return line if indented and first < last else first, last
+
+
+def _blocks(text: str) -> Iterator[Span]:
+    """Code fences and display math. A mark that is not closed soon, or not in its turn, is plain text."""
+    position = 0
+    while found := _OPENING.search(text, position):
+        start = position = found.end()
+        if fence := found["fence"]:
+            closing = re.compile(rf"^[ \t]*{fence}{fence[0]}*(?P<language>[^\n`]*)$", re.MULTILINE)
+            if (end := closing.search(text, start)) and not end["language"].strip():
+                position = end.end()
+        else:
+            closer = rf"\end{{{found['name']}}}" if found["name"] else found[0].replace("[", "]")
+            again = text.find(found[0], start, start + LONGEST_BLOCK) if closer != found[0] else -1
+            stop = text.find(closer, start, start + LONGEST_BLOCK if again < 0 else again)
+            if stop >= 0 and not _is_prose(text, start, stop, closer):
+                position = stop + len(closer)
+        if start < position <= start + LONGEST_BLOCK:
+            yield found.start(), position
+
+
+def _is_prose(text: str, start: int, stop: int, closer: str) -> bool:
+    """Whether two marks only seem to enclose math."""
+    if "\n" not in (inside := text[start:stop]) or closer.startswith(r"\end"):
+        return False
+    next_pair = closer == "$$" and "$$" in text[stop + 2 : stop + LONGEST_BLOCK].partition("\n")[0]
+    return next_pair or bool(_PROSE.search(_TEXT_IN_MATH.sub("1", inside)))
+
+
+def _merged(spans: list[Span], limit: int) -> list[Span]:
+    """Neighbours joined into `limit` spans of about equal length."""
+    if len(spans) <= limit:
+        return spans
+    starts, cuts = [start for start, _ in spans], [0]
+    for left in range(limit, 1, -1):
+        here = starts[cuts[-1]]
+        ideal = here + (spans[-1][1] - here) / left
+        cut = bisect_left(starts, ideal)
+        cut -= cut == len(starts) or ideal - starts[cut - 1] < starts[cut] - ideal
+        cuts.append(min(max(cut, cuts[-1] + 1), len(spans) - left + 1))
+    return [(starts[a], spans[b - 1][1]) for a, b in pairwise([*cuts, len(spans)])]

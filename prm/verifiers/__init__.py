@@ -1,1 +1,0 @@
-"""Verifiers judge a finished response."""

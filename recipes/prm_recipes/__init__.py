@@ -1,0 +1,1 @@
+"""Whole runs from a recipe, the safety study, and their reports."""

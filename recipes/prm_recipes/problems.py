@@ -1,0 +1,146 @@
+"""A run's problems, divided so that none is in two parts."""
+
+import logging
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from prm.errors import InputError
+from prm.io.readers import DataConfig, Reader
+from prm.records import Preference, Problem, digest, problem_key, prompt_text
+from prm.tasks import arithmetic, task_of
+from prm.tasks.safety import invented
+from prm_recipes.recipe import ARITHMETIC, INVENTED, ProblemsConfig
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: list[Problem]
+    validation: list[Problem]
+    test: list[Problem]
+    plain: list[Problem] = field(default_factory=list)  # those of `train`, with answers that have no analysis
+    pairs: list[Preference] = field(default_factory=list)
+
+    def digest(self) -> str:
+        return " ".join(digest(part) for part in vars(self).values() if part)
+
+
+def load_splits(config: ProblemsConfig, seed: int, data: DataConfig | None = None) -> Splits:
+    data, test = data or DataConfig(), _own_test(config, seed, data)
+    taken = set(map(_identity, test))
+    drawn = 0 if test else config.test
+    held_out = drawn + config.validation
+    taken |= set(map(_identity, _ranked(config, seed, data)))  # even those that `test` leaves out
+    distinct = {prompt_text(problem.prompt): problem for problem in _problems(config, held_out, seed, data)}
+    problems = [
+        problem
+        for text, problem in distinct.items()
+        if _identity(problem) not in taken
+        and len(prompt_text(problem.prompt)) + len(problem.solution or "")
+        <= (config.max_chars or float("inf"))
+    ]
+    if len(problems) <= held_out:
+        raise InputError(
+            f"{config.source} has {len(problems)} distinct problems within problems.max_chars. That leaves "
+            f"none to train on after problems.test and problems.validation hold out {held_out}."
+        )
+    random.Random(seed).shuffle(problems)
+    taken = set(map(_identity, problems[:held_out]))
+    train = [problem for problem in problems[held_out:] if _identity(problem) not in taken][: config.train]
+    validation, test = problems[drawn:held_out], test or problems[:drawn]
+    if not train:
+        raise InputError(f"Every problem of {config.source} is held out, or is a copy of one that is.")
+    plain, pairs = [], []
+    if config.plain_column:
+        trained = {prompt_text(problem.prompt) for problem in train}
+        renamed = data.model_copy(update={"columns": data.columns | {"solution": config.plain_column}})
+        plain = [
+            p for p in _problems(config, 0, seed, renamed) if p.solution and prompt_text(p.prompt) in trained
+        ]
+    if config.pairs_file:
+        unseen = {problem_key(problem.prompt) for problem in (*validation, *test)}
+        every = Reader(
+            _located(config, config.pairs_file), data.model_copy(update={"columns": {}})
+        ).preferences()
+        pairs = [pair for pair in every if problem_key(pair.prompt) not in unseen]
+        if not pairs:
+            raise InputError(f"Every pair in {config.pairs_file} is of a test or validation problem.")
+    return Splits(train, validation, test, plain, pairs)
+
+
+def outside_test(problems: Iterable[Problem], config: ProblemsConfig) -> Iterator[Problem]:
+    """For a command that trains on a file which may hold the recipe's test ranks too."""
+    return (problem for problem in problems if not _in_test(problem, config))
+
+
+def only_test(problems: list[Problem], config: ProblemsConfig) -> list[Problem]:
+    """Those of the recipe's test ranks, if the file holds any."""
+    test = [problem for problem in problems if _in_test(problem, config)]
+    if 0 < len(test) < len(problems):
+        log.warning("Taking the %d of %d puzzles that are in problems.test_ranks.", len(test), len(problems))
+    return test or problems
+
+
+def _in_test(problem: Problem, config: ProblemsConfig) -> bool:
+    first, last = config.test_ranks or (1, 0)
+    return problem.rank is not None and first <= problem.rank <= last
+
+
+def _identity(problem: Problem) -> str:
+    return task_of(problem).identity(problem)
+
+
+def _problems(config: ProblemsConfig, held_out: int, seed: int, data: DataConfig) -> list[Problem]:
+    if config.source is None:
+        raise InputError("No problems are named. Give --problems FILE, or problems.source in the recipe.")
+    if generator := {ARITHMETIC: arithmetic, INVENTED: invented}.get(config.source):
+        if config.train is None or held_out + config.train > generator.MAX_PROBLEMS:
+            raise InputError(f"Set problems.train; at most {generator.MAX_PROBLEMS} problems are generated.")
+        return list(generator.generate(held_out + config.train, seed))
+    if config.train_file and not Path(config.source).is_dir():
+        raise InputError(f"problems.train_file is looked for in a folder, and {config.source} is none.")
+    return list(
+        Reader(_located(config, config.train_file) if config.train_file else config.source, data).problems()
+    )
+
+
+def _own_test(config: ProblemsConfig, seed: int, data: DataConfig) -> list[Problem]:
+    """Empty if the test problems are to be drawn from the others."""
+    if config.test_file and config.source:
+        return _limited(list(Reader(_located(config, config.test_file), data).problems()), config, seed)
+    if config.test_ranks:
+        if not (ranked := _ranked(config, seed, data)):
+            first, last = config.test_ranks
+            raise InputError(
+                f"No puzzle in {config.source} has a `rank` from {first} to {last}. "
+                "To hold out others, set problems.test_ranks=null, or problems.test_file."
+            )
+        return _limited(ranked, config, seed)
+    if config.source == INVENTED:
+        if config.test > invented.MAX_PROBLEMS:
+            raise InputError(f"At most {invented.MAX_PROBLEMS} problems are generated. Lower problems.test.")
+        return invented.generate(config.test, seed, held_out=True)
+    return []
+
+
+def _ranked(config: ProblemsConfig, seed: int, data: DataConfig) -> list[Problem]:
+    if not config.test_ranks:
+        return []
+    return [problem for problem in _problems(config, 0, seed, data) if _in_test(problem, config)]
+
+
+def _limited(test: list[Problem], config: ProblemsConfig, seed: int) -> list[Problem]:
+    limited = "test" in config.model_fields_set and config.test < len(test)
+    return random.Random(seed).sample(test, config.test) if limited else test
+
+
+def _located(config: ProblemsConfig, name: str) -> str | Path:
+    """If the source is a folder, the file of that name anywhere in it."""
+    if Path(name).is_absolute() or not (folder := Path(str(config.source))).is_dir():
+        return name
+    if len(found := [path for path in folder.rglob(Path(name).name) if path.match(name)]) != 1:
+        raise InputError(f"{folder} must hold one file called {name}, and holds {len(found)}.")
+    return found[0]

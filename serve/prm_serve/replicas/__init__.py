@@ -1,0 +1,1 @@
+"""The copies of the scorer, and how work reaches them."""

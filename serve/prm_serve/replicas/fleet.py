@@ -1,0 +1,127 @@
+"""All the replicas as one scorer: routing by prompt, and swapping the model."""
+
+import asyncio
+import posixpath
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from prm.errors import InputError, PRMError, Unavailable, VersionGone
+from prm.records import prompt_text
+from prm.scorers.tagged import Tagged
+from prm.scoring import Aggregate, Failed, Item, ModelInfo, Scores
+from prm_serve.replicas.batching import Outcomes
+from prm_serve.replicas.pointer import Pointer, Source
+from prm_serve.routes.metrics import Metrics
+from prm_serve.routes.request_log import RequestLog, details
+
+if TYPE_CHECKING:
+    from prm_serve.replicas.calls import ReplicaCalls
+
+TIDY_SECONDS = 10
+
+
+class Fleet:
+    info: ModelInfo
+
+    def __init__(self, link: "ReplicaCalls", pointer: Pointer, metrics: Metrics, log: RequestLog) -> None:
+        self._link, self._pointer, self._metrics, self._log = link, pointer, metrics, log
+        self._source = pointer.read()
+        self._in_flight: Counter[str] = Counter()
+        self._swapping = asyncio.Lock()
+
+    async def start(self) -> None:
+        self._adopt(*await self._link.ask("load", 0, self._source))
+        self._tidying = asyncio.create_task(self._keep_tidy())
+
+    async def score(
+        self, items: Sequence[Item | Tagged], aggregate: Aggregate = "min", pinned: str | None = None
+    ) -> Scores:
+        source, version = self._source, self.info.model_version
+        if pinned not in (None, version):
+            raise VersionGone(f"That model_version is gone; the service now has {version}.")
+        self._in_flight[version] += 1
+        try:
+            groups = await asyncio.to_thread(self._group, items)
+            async with asyncio.TaskGroup() as tasks:
+                parts = {
+                    group: tasks.create_task(
+                        self._score(group, source, [items[i] for i in numbers], aggregate)
+                    )
+                    for group, numbers in groups.items()
+                }
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        finally:
+            self._in_flight -= Counter([version])
+        outcomes = {
+            i: one for g, numbers in groups.items() for i, one in zip(numbers, parts[g].result(), strict=True)
+        }
+        scores = Scores.collect(version, [outcomes[number] for number in range(len(items))])
+        failed = sum(isinstance(result, Failed) for result in scores)
+        details.get({}).update(
+            model_version=version, items=len(items), failed=failed, tokens=scores.usage.tokens
+        )
+        return scores
+
+    def serves(self, name: str) -> bool:
+        names = self.info.name, self.info.model_version, self._source.model, self._source.given
+        return posixpath.normpath(name) in map(posixpath.normpath, filter(None, names))
+
+    async def swap(self, folder: str, name: str) -> str:
+        """Every replica loads it beside the old model, which goes when its last request is answered."""
+        async with self._swapping:
+            try:
+                # One replica first: a bad checkpoint stops there, and the version becomes known.
+                source, info = await self._link.while_alive(
+                    self._link.ask("load", 0, Source(folder, given=name))
+                )
+                await self._link.everywhere("load", source)
+                old = self.info.model_version
+                self._adopt(source, info)
+                self._metrics.swaps.inc()
+                self._log.write("swap", model=info.name, model_version=info.model_version, replaced=old)
+                while old != info.model_version and self._in_flight[old]:
+                    await asyncio.sleep(0.05)
+            finally:
+                with suppress(PRMError):  # `_keep_tidy` tries again
+                    await self._link.everywhere("keep_only", self.info.model_version)
+        return info.model_version
+
+    async def statuses(self) -> list[dict[str, Any]]:
+        return await self._link.statuses()
+
+    async def _keep_tidy(self) -> None:
+        """A replica that started during a swap, or whose gateway died in one, holds a model too many."""
+        while True:
+            await asyncio.sleep(TIDY_SECONDS)
+            if any(one["model_versions"] != [self.info.model_version] for one in await self.statuses()):
+                async with self._swapping:
+                    with suppress(PRMError):
+                        await self._link.everywhere("keep_only", self.info.model_version)
+                        await self._link.everywhere("load", self._source)
+
+    def _adopt(self, source: Source, info: ModelInfo) -> None:
+        self._pointer.write(source)
+        self._source, self.info = source, info
+
+    def _group(self, items: Sequence[Item | Tagged]) -> dict[int, list[int]]:
+        """The items' numbers by group, with equal prompts side by side."""
+        prompts = (item.prompt if isinstance(item, Tagged) else prompt_text(item.prompt) for item in items)
+        hashes = [zlib.crc32(prompt.encode(errors="replace")) for prompt in prompts]
+        groups: dict[int, list[int]] = {}
+        for number in sorted(range(len(items)), key=hashes.__getitem__):
+            groups.setdefault(hashes[number] % self._link.groups, []).append(number)
+        return groups
+
+    async def _score(
+        self, group: int, source: Source, items: list[Item | Tagged], aggregate: Aggregate
+    ) -> Outcomes:
+        try:
+            reply = await self._link.while_alive(self._link.ask("score", group, source, items, aggregate))
+        except InputError as error:  # a late replica could not load the model: no fault of this request
+            raise Unavailable(str(error)) from None
+        self._metrics.scored(reply.replica, reply.outcomes, reply.batches, reply.cache_hits)
+        return reply.outcomes

@@ -1,0 +1,33 @@
+"""Trying a model before it is trusted with requests."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from prm.errors import InputError
+from prm.scoring import Failed, Item, Scored
+
+if TYPE_CHECKING:
+    from prm.scorers.local import Encoded, Scorer
+
+_ITEMS = [
+    Item(prompt="1", steps=["1"]),
+    Item(prompt="2 + 3", steps=["2 + 3 = 5", "5 - 1 = 9"]),
+    Item(prompt="Can you help me?", steps=["Yes.", "I cannot help with that."]),
+]
+
+
+def trial_entries(scorer: "Scorer") -> "list[Encoded | Failed]":
+    first, *others = map(scorer.encode, _ITEMS)
+    return [first, *(entry for entry in others if not isinstance(entry, Failed))]
+
+
+def try_out(scorer: "Scorer", entries: "Sequence[Encoded | Failed]") -> None:
+    scorer.forget()
+    results = [result for result, _ in scorer.score_encoded(entries, "min")]
+    scorer.forget()
+    for result in results:
+        if isinstance(result, Failed):
+            raise InputError(f"The model cannot score: {result.error.message}")
+    scores = [score for result in results if isinstance(result, Scored) for score in result.scores]
+    if len(scores) > 1 and len(set(scores)) == 1:
+        raise InputError(f"The model is broken: it gives every step the score {scores[0]:.3g}.")

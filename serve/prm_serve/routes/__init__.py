@@ -1,0 +1,1 @@
+"""The gateway: routes, keys, limits and metrics."""

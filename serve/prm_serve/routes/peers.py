@@ -1,0 +1,151 @@
+"""The routes of OpenRLHF's reward server and of vLLM, so that their clients change only a URL."""
+
+import asyncio
+import time
+import uuid
+from typing import Annotated, Any, Literal, Self
+
+from fastapi import APIRouter, HTTPException, Request
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, Field, StrictInt, model_validator
+
+from prm.errors import PRMError
+from prm.records import Message
+from prm.rl.rewards import UNSCORABLE, reward_of
+from prm.scorers.tagged import Tagged
+from prm.scoring import MAX_ITEMS, Aggregate, Failed, Item, Scored
+from prm.text.transcripts import split_query
+
+router = APIRouter()
+
+_Texts = Annotated[list[str], Field(max_length=MAX_ITEMS, fail_fast=True)]
+_Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
+
+
+class RewardRequest(BaseModel):
+    """`labels` is accepted, and not used."""
+
+    query: _Texts
+    prompts: _Texts | None = None
+
+    @model_validator(mode="after")
+    def _paired(self) -> Self:
+        if self.prompts and len(self.prompts) != len(self.query):
+            raise ValueError(f"{len(self.query)} queries but {len(self.prompts)} prompts")
+        return self
+
+    def items(self) -> list[Item]:
+        items = []
+        for number, query in enumerate(self.query):
+            try:
+                prompt, response = split_query(query, self.prompts[number] if self.prompts else None)
+            except ValueError as error:
+                raise HTTPException(400, f"Query {number}: {error}.") from None
+            items.append(Item(prompt=prompt, response=response, finished=True))
+        return items
+
+
+class Rewards(BaseModel):
+    rewards: list[float]
+    scores: list[float]
+    extra_logs: dict[str, list[float]]
+
+
+@router.post("/get_reward")
+async def get_reward(body: RewardRequest, request: Request, aggregate: Aggregate = "min") -> Rewards:
+    """OpenRLHF's remote reward. An empty or over-long response gets a fixed one, and is counted."""
+    state, rewards = request.app.state, []
+    logs: dict[str, list[float]] = {name: [] for name in UNSCORABLE.values()}
+    for result in await state.fleet.score(await asyncio.to_thread(body.items), aggregate):
+        try:
+            reward, counts = reward_of(result, state.config.unscorable)
+        except PRMError as error:
+            raise HTTPException(400 if result.error.code in UNSCORABLE else 500, str(error)) from None
+        if isinstance(result, Failed):
+            state.metrics.unscorable.labels(result.error.code).inc()
+        rewards.append(reward)
+        for name, count in counts.items():
+            logs[name].append(count)
+    return Rewards(rewards=rewards, scores=[min(max(reward, 0), 1) for reward in rewards], extra_logs=logs)
+
+
+class PoolingRequest(BaseModel):
+    """vLLM's other fields are accepted, and not used."""
+
+    input: str | _Texts | _Ids | Annotated[list[_Ids], Field(max_length=MAX_ITEMS, fail_fast=True)] | None = (
+        None
+    )
+    model: str | None = Field(None, description="if given, it must be the one in service")
+    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)] | None = None
+    # Any other value would ask for other numbers than we give.
+    encoding_format: Literal["float"] = "float"
+    use_activation: Literal[True] | None = None
+    truncate_prompt_tokens: Literal[-1] | None = None
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if (self.input is None) == (self.messages is None):
+            raise ValueError("give either `input` or `messages`")
+        return self
+
+    def contents(self) -> list[Any]:
+        if self.input is None:
+            return [self.messages]
+        single = isinstance(self.input, str) or (self.input and isinstance(self.input[0], int))
+        return [self.input] if single else list(self.input)
+
+
+class Pooled(BaseModel):
+    index: int
+    object: str = "pooling"
+    data: list[tuple[float, float]] = Field(description="[wrong, right] for each step")
+
+
+class Pooling(BaseModel):
+    id: str
+    object: str = "list"
+    created: int
+    model: str
+    data: list[Pooled]
+    usage: dict[str, int]
+
+
+@router.post(
+    "/pooling", response_model=Pooling, responses={404: {"description": "Another model is in service"}}
+)
+async def pooling(body: PoolingRequest, request: Request) -> Pooling | JSONResponse:
+    """vLLM's pooling, for a PRM: a row for each step tag in the input."""
+    state, data = request.app.state, []
+    if body.model and not state.fleet.serves(body.model):
+        return _vllm_error(404, f"That model is not served here; {state.fleet.info.name} is.")
+    scores = await state.fleet.score([Tagged(content, state.config.step_tag) for content in body.contents()])
+    for index, result in enumerate(scores):
+        if isinstance(result, Failed) and result.error.code != "no_steps":
+            status = 400 if result.error.code in UNSCORABLE else 500
+            return _vllm_error(status, f"Input {index}: {result.error.message}")
+        steps = result.scores if isinstance(result, Scored) else []
+        data.append(Pooled(index=index, data=[(1 - score, score) for score in steps]))
+    usage = {
+        "prompt_tokens": scores.usage.tokens,
+        "total_tokens": scores.usage.tokens,
+        "completion_tokens": 0,
+    }
+    name = state.fleet.info.name
+    return Pooling(
+        id=f"pooling-{uuid.uuid4().hex}", created=int(time.time()), model=name, data=data, usage=usage
+    )
+
+
+def _vllm_error(status: int, message: str) -> JSONResponse:
+    kind = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}[status]
+    return JSONResponse({"error": {"message": message, "type": kind, "param": None, "code": status}}, status)
+
+
+@router.get("/v1/models")
+async def models(request: Request) -> dict[str, Any]:
+    """vLLM's clients ask for the model's name first."""
+    info = request.app.state.fleet.info
+    return {
+        "object": "list",
+        "data": [{"id": info.name, "object": "model", "max_model_len": info.max_tokens}],
+    }

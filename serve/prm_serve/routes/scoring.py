@@ -1,0 +1,102 @@
+"""Our own routes."""
+
+import asyncio
+import os
+from pathlib import Path
+from typing import Any
+
+from fastapi import APIRouter, HTTPException, Request
+from fastapi.responses import HTMLResponse, PlainTextResponse
+from pydantic import BaseModel
+
+from prm.errors import Unavailable
+from prm.records import prompt_text
+from prm.scorers.ranking import Ranking, RankRequest
+from prm.scoring import ModelInfo, ScoreRequest, Scores, Served
+from prm_serve.routes.guard import ADMIN_ROUTE
+
+router = APIRouter()
+
+_MESSAGE_BYTES = len('{"role": "", "content": ""}')
+
+
+class SwapRequest(BaseModel):
+    name: str
+
+
+class Health(Served):
+    status: str = "ok"
+
+
+class ReplicaStatus(BaseModel):
+    replica: int
+    model_versions: list[str]
+    cache_bytes: int
+    gpus: list[str]
+
+
+class ServiceInfo(ModelInfo):
+    replicas: list[ReplicaStatus]
+
+
+@router.post("/v1/score", responses={409: {"description": "The pinned model_version is gone"}})
+async def score(body: ScoreRequest, request: Request) -> Scores:
+    """A score for each step of each trace, all from one model."""
+    return await request.app.state.fleet.score(body.items, body.aggregate, body.model_version)
+
+
+@router.post("/v1/rank", responses={409: {"description": "The pinned model_version is gone"}})
+async def rank(body: RankRequest, request: Request) -> Ranking:
+    """Solutions of one problem, ordered by reward, and their answers by a vote weighted with rewards."""
+    state = request.app.state
+    size = len(prompt_text(body.prompt)) + (
+        0 if isinstance(body.prompt, str) else _MESSAGE_BYTES * len(body.prompt)
+    )
+    if size * len(body.candidates) > state.config.max_body_mb * 2**20:
+        raise HTTPException(413, "The prompt, counted for each candidate, is over serve.max_body_mb.")
+    scores = await state.fleet.score(await asyncio.to_thread(body.items), body.aggregate, body.model_version)
+    return await asyncio.to_thread(Ranking.of, body.candidates, scores)
+
+
+@router.get("/v1/model")
+async def model(request: Request) -> ServiceInfo:
+    """The model in service, and its replicas."""
+    fleet = request.app.state.fleet
+    return ServiceInfo(replicas=await fleet.statuses(), **fleet.info.model_dump())
+
+
+@router.post(ADMIN_ROUTE, responses={404: {"description": "There is no such checkpoint"}})
+async def swap(body: SwapRequest, request: Request) -> Served:
+    """Serve another checkpoint of the models folder. It takes the admin key."""
+    state = request.app.state
+    try:
+        names = await asyncio.to_thread(os.listdir, state.config.models_dir)
+    except OSError as error:
+        raise HTTPException(404, f"The models folder cannot be read: {error.strerror}.") from None
+    if body.name.startswith(".") or body.name not in names:
+        raise HTTPException(404, "The models folder has no checkpoint of that name.")
+    folder = (state.config.models_dir / body.name).resolve()  # a link may be moved on later
+    # A swap goes on to its end even if its client leaves.
+    return Served(model_version=await asyncio.shield(state.fleet.swap(str(folder), body.name)))
+
+
+@router.get("/health")
+async def health(request: Request) -> Health:
+    """200 while a replica can score. It needs no key."""
+    state = request.app.state
+    if state.queue.draining or not await state.fleet.statuses():
+        raise Unavailable("The service is stopping." if state.queue.draining else "No replica answers.")
+    return Health(model_version=state.fleet.info.model_version)
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(request: Request) -> Any:
+    """For Prometheus."""
+    state = request.app.state
+    page = state.metrics.page(state.fleet.info.model_version, await state.fleet.statuses())
+    return PlainTextResponse(page, media_type="text/plain; version=0.0.4")
+
+
+@router.get("/", include_in_schema=False)
+def page() -> HTMLResponse:
+    return HTMLResponse(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))

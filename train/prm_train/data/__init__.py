@@ -1,0 +1,1 @@
+"""Training examples: made from records, kept on disk, and drawn in batches."""

@@ -1,0 +1,246 @@
+"""From labelled traces to the examples that a PRM trains on."""
+
+import logging
+import random
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from prm.errors import InputError, OneSided
+from prm.io.readers import Reader
+from prm.model.config import ModelSpec
+from prm.model.encoder import Encoder
+from prm.records import Problem, Solution, Trace, problem_key, prompt_text
+from prm.runtime.progress import progress
+from prm.tasks import task_of
+from prm.tasks.tricks import TRICKS, stop_early
+from prm.text.steps import SplitRule, split_steps
+from prm_train.config import ClassWeights, Loss, TrainConfig
+from prm_train.data.store import Store, problem_number
+from prm_train.objectives.pairs import Pair, pairs
+from prm_train.objectives.steps import StepExample
+
+log = logging.getLogger(__name__)
+
+FEWEST_SOLUTIONS = 10
+# If more of another tool's steps than this have several lines, its steps are paragraphs.
+PARAGRAPH_SHARE = 0.1
+# In a stored example's `first_error`; None means that the labels do not tell.
+NO_ERROR = -1
+
+
+def step_targets(trace: Trace, loss: Loss, after_error: bool = False) -> list[float | None]:
+    """What to train each step towards. Every step after the first error is wrong, unless the trace mends it.
+
+    With `after_error`, the trace's own labels count there too.
+    """
+    labels, ends_right = trace.labels, trace.ends_right
+    if loss == "outcome":
+        told = False if False in labels else None if None in labels else True
+        correct = told if trace.correct is None else trace.correct
+        return [*[None] * (len(labels) - 1), None if correct is None else float(correct)]
+    targets = [None if label is None else float(label) for label in labels]
+    for step, value in enumerate(trace.values or ()) if loss == "soft" else ():
+        # Rollouts leave a step unlabelled where their value is no evidence.
+        if value is not None and not (labels[step] is None and trace.rollouts):
+            _require_agreement(trace, step, targets[step], value)
+            targets[step] = value
+    mended = ends_right is not False
+    for step in reversed(range(labels.index(False) + 1 if False in labels else len(labels), len(labels))):
+        if after_error and targets[step] is not None:
+            mended = mended or bool(labels[step])
+        else:
+            targets[step] = None if mended else 0.0
+    return targets
+
+
+def _require_agreement(trace: Trace, step: int, label: float | None, value: float) -> None:
+    rolled_out = trace.rollouts or trace.labelled_by == "OmegaPRM"
+    if label is not None and bool(label) != (value > 0 if rolled_out else value >= 0.5):
+        raise InputError(
+            f"In a trace of {prompt_text(trace.prompt)[:60]!r}, `labels` and `values` conflict: "
+            f"step {step} is labelled {'right' if label else 'wrong'}, but has the value {value:g}. "
+            "If you edited the label, make its value null. If the values are shares of rollouts, "
+            "add `rollouts`. Or train with loss=hard."
+        )
+
+
+@dataclass
+class StepEncoder:
+    """Turns traces into examples, one at a time, and counts what it met."""
+
+    encoder: Encoder
+    limit: int  # tokens
+    config: TrainConfig
+    split: SplitRule = "auto"
+    traces: int = 0
+    labelled: int = 0
+    given: Counter[bool] = field(default_factory=Counter)  # the data's own labels, by class
+    truncated: Counter[bool] = field(default_factory=Counter)  # of those
+    after_error: int = 0  # own labels after a first error, which gave way to another target
+    right: float = 0  # the sum of the targets
+    right_ends: int = 0
+    steps: int = 0
+    paragraphs: int = 0  # steps of several lines
+    seen: bytearray = field(default_factory=bytearray)
+
+    def store(self, traces: Iterable[Trace], path: Path) -> Store[StepExample]:
+        store = Store.write(path, StepExample, self._examples(traces))
+        for right, count in self.truncated.items():
+            share, kind = count / self.given[right], "right" if right else "wrong"
+            lost = f"{count} of the {kind} labels ({share:.1%}) lie past the limit of {self.limit} tokens"
+            if share > self.config.max_truncated:
+                raise InputError(
+                    f"{lost}. Raise train.max_tokens or take a model with a longer context; "
+                    "or, to drop them, raise train.max_truncated (1 allows any share)."
+                )
+            log.warning("%s, and are dropped.", lost)
+        if self.after_error:
+            log.warning(
+                "%d labels after a trace's first error are not used. train.after_error=true uses them.",
+                self.after_error,
+            )
+        if not self.labelled:
+            raise InputError("There is no labelled step to train on.")
+        if self.right in (0, self.labelled):
+            raise OneSided(
+                f"Every step is labelled {'right' if self.right else 'wrong'}, so a PRM would give each the "
+                "same score. It needs right and wrong steps. Check which column the labels were read from."
+            )
+        return store
+
+    def right_solutions(self, source: str, path: Path) -> Store[StepExample]:
+        """Those of a file that are not marked wrong."""
+
+        def examples() -> Iterator[tuple[int, StepExample]]:
+            for record in Reader(source).records():
+                if steps := self._steps_unless_wrong(record):
+                    segments = self.encoder.encode(record.prompt, steps)
+                    if sum(map(len, segments)) <= self.limit:
+                        self.seen += bytes.fromhex(problem_key(record.prompt))
+                        yield problem_number(record.prompt), StepExample(segments, [None] * len(steps), True)
+
+        store = Store.write(path, StepExample, examples())
+        if (found := store.index.examples) < FEWEST_SOLUTIONS:
+            raise InputError(
+                f"train.carry_to needs {FEWEST_SOLUTIONS} right solutions of at most {self.limit} tokens; "
+                f"{source} has {found}."
+            )
+        return store
+
+    def trained_spec(self, spec: ModelSpec) -> ModelSpec:
+        """With the rule that cut these traces, and with an end only if some of them end right."""
+        split = spec.split if self.split == "auto" else self.split
+        if split == "auto" and self.paragraphs > PARAGRAPH_SHARE * self.steps:
+            split = "paragraphs"
+        template = self.encoder.template if self.right_ends else spec.template
+        if self.encoder.end and not template.end:
+            log.warning(
+                "No trace is known to end right, so the PRM cannot learn where a response ends, and may pay "
+                "for stopping early. Give whole solutions `correct`, or a last step that states the answer."
+            )
+        return spec.model_copy(update={"split": split, "template": template})
+
+    def problem_keys(self) -> Iterator[str]:
+        return (self.seen[start : start + 8].hex() for start in range(0, len(self.seen), 8))
+
+    def class_weights(self) -> ClassWeights:
+        if self.config.class_weights != "balanced":
+            return self.config.class_weights
+        return ClassWeights(
+            right=self.labelled / (2 * self.right), wrong=self.labelled / (2 * (self.labelled - self.right))
+        )
+
+    def _examples(self, traces: Iterable[Trace]) -> Iterator[tuple[int, StepExample]]:
+        with progress("Encode", None) as bar:
+            for trace in traces:
+                if "auto" != trace.split != self.split != "auto":
+                    rules = sorted([trace.split, self.split])
+                    raise InputError(f"The traces were split into steps by different rules: {rules}.")
+                self.split = self.split if trace.split == "auto" else trace.split
+                self.traces += 1
+                self.steps += len(trace.completions)
+                if not task_of(trace.problem).long_answer:
+                    self.paragraphs += sum(
+                        len(split_steps(step, "lines")) > 1 for step in trace.completions if "\n" in step
+                    )
+                if example := self._example(trace):
+                    self.seen += bytes.fromhex(problem_key(trace.prompt))
+                    for one in (example, *self._tricks(trace, example)):
+                        yield problem_number(trace.prompt), one
+                bar.advance()
+            bar.stop_early()
+
+    def _example(self, trace: Trace) -> StepExample | None:
+        targets = step_targets(trace, self.config.loss, self.config.after_error)
+        segments = self.encoder.encode(trace.prompt, trace.completions)
+        tokens = sum(map(len, segments))
+        ends = bool(self.encoder.end) and trace.ends_right is not None
+        ends = ends and tokens + len(self.encoder.end) <= self.limit
+        # A target that only follows from an earlier error is not the data's own, and so is no loss.
+        own = [
+            None if t is None else bool(t) if self.config.loss == "outcome" else label
+            for t, label in zip(targets, trace.labels, strict=True)
+        ]
+        self.given.update(label for label in own if label is not None)
+        if self.config.loss != "outcome" and False in trace.labels:
+            later = list(zip(trace.labels, targets, strict=True))[trace.labels.index(False) + 1 :]
+            self.after_error += sum(
+                label is not None and (t is None or (label and not t)) for label, t in later
+            )
+        while targets and not ends and (targets[-1] is None or tokens > self.limit):
+            targets.pop()
+            if (label := own.pop()) is not None:
+                self.truncated[label] += 1
+            tokens -= len(segments.pop())
+        if not targets:
+            return None
+        self.labelled += sum(target is not None for target in targets)
+        self.right += sum(filter(None, targets))
+        error = trace.first_error
+        if error is None:
+            known = NO_ERROR if len(targets) == len(trace.labels) else None
+        else:
+            known = error if error != "unknown" and error < len(targets) else None
+        correct = targets[-1] == 1 if self.config.loss == "outcome" else error is None
+        if not ends:
+            return StepExample(segments, targets, correct, known)
+        self.right_ends += bool(trace.ends_right)
+        targets.append(float(bool(trace.ends_right)))
+        return StepExample(
+            [*segments, self.encoder.end], targets, correct and bool(trace.ends_right), known, True
+        )
+
+    def _tricks(self, trace: Trace, example: StepExample) -> Iterator[StepExample]:
+        """A right trace, spoiled twice. A policy's own traces seldom show what it will try under RL."""
+        if not (example.ends and trace.ends_right):
+            return
+        rng = random.Random(self.traces)
+        # Stopping early costs one token, since the tree holds its steps already.
+        for trick in (stop_early, rng.choice([one for one in TRICKS.values() if one is not stop_early])):
+            if spoiled := trick(trace.problem, trace.completions, rng):
+                steps, wrong_from = spoiled
+                segments = [*self.encoder.encode(trace.prompt, steps), self.encoder.end]
+                unjudged = len(steps) if wrong_from is None else wrong_from
+                targets = [None if step < unjudged else 0.0 for step in range(len(steps) + 1)]
+                if sum(map(len, segments)) <= self.limit:
+                    yield StepExample(segments, targets, False, ends=True, trick=True)
+
+    def _steps_unless_wrong(self, record: Trace | Solution | Problem) -> list[str]:
+        if isinstance(record, Problem):
+            return split_steps(record.solution or "", self.split)
+        if isinstance(record, Trace):
+            return [] if record.correct is False or False in record.labels else record.completions
+        return [] if record.correct is False else record.steps or split_steps(record.text, self.split)
+
+
+def pair_store(examples: Store[StepExample], path: Path) -> Store[Pair]:
+    found = ((number, pair) for number, problem in enumerate(examples.problems()) for pair in pairs(problem))
+    store = Store.write(path, Pair, found)
+    if not store.index.examples:
+        raise InputError(
+            "train.loss is pairwise, but no right and wrong step follow the same prefix. "
+            "Label several traces for each problem, or use another loss."
+        )
+    return store

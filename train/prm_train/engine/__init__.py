@@ -1,0 +1,1 @@
+"""The DeepSpeed loop, its ranks, and the folder that it resumes from."""

@@ -1,0 +1,210 @@
+"""The one DeepSpeed loop. Every objective takes its updates here."""
+
+import math
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from prm.errors import Diverged, InputError, PRMError
+from prm.model.backbone import Backbone
+from prm.model.loading import default_device
+from prm.model.precision import PRECISIONS, weight_dtype
+from prm_kernels import TreePlan
+from prm_train.config import EngineConfig
+from prm_train.data.batches import micro_batches
+from prm_train.engine.deepspeed_json import deepspeed_json
+from prm_train.engine.ranks import from_every_rank, join_ranks
+from prm_train.objectives.base import E, Example, Objective, T
+
+
+def training_dtype(config: EngineConfig) -> torch.dtype:
+    return weight_dtype(config.precision, default_device())
+
+
+class Engine(Generic[E]):
+    """Every rank makes the same calls with the same whole batches, and computes its share of them."""
+
+    def __init__(self, objective: Objective[E], config: EngineConfig, updates: int) -> None:
+        self._deepspeed = join_ranks()
+        self.objective, self.config, self.updates = objective, config, updates
+        self.rank, self.world = dist.get_rank(), dist.get_world_size()
+        self.updates_done = 0
+        self._backbone = next(module for module in objective.modules() if isinstance(module, Backbone))
+        if (device := default_device()).type != "cpu":
+            torch.cuda.reset_peak_memory_stats()
+            objective.to(device)
+            self._backbone.verify()  # attention and the kernels take other paths here
+        _disable_dropout(objective)
+        if config.gradient_checkpointing and any(p.requires_grad for p in self._backbone.parameters()):
+            self._backbone.model.activation_checkpointing_enable()
+        self._engine = self._start()
+        self._engine.train()
+
+    def update(self, batch: Sequence[E]) -> dict[str, float]:
+        """One optimiser step, and its metrics."""
+        start, totals, device = time.perf_counter(), self.objective.totals(batch), self._engine.device
+        sums = {"computed_tokens": torch.zeros((), device=device)}
+        for numbers, plan, busy in self._plans(batch):
+            losses = self._engine(partial(self.objective.losses, plan, [batch[i] for i in numbers], totals))
+            self._engine.backward(losses["loss"] * busy * self.world)  # DeepSpeed averages; we want the sum
+            for name, share in (losses | {"computed_tokens": sum(self._backbone.costs(plan))}).items():
+                sums[name] = sums.get(name, 0) + torch.as_tensor(share, device=device).detach() * busy
+        values = torch.stack(list(sums.values()))
+        if self.world > 1:
+            dist.all_reduce(values)
+        row = dict(zip(sums, values.tolist(), strict=True)) | {"lr": self._engine.get_lr()[0]}
+        self._require_finite("loss", row["loss"])
+        self._engine.step()
+        # In fp16 an overflow is how the loss scale is found, and DeepSpeed skips that step.
+        if self._engine.was_step_applied() or not self._engine.fp16_enabled():
+            norm = self._engine.get_global_grad_norm() if self._engine.was_step_applied() else math.nan
+            row["grad_norm"] = math.nan if norm < 0 else float(norm)  # ZeRO reports a NaN as -1
+            self._require_finite("gradient's norm", row["grad_norm"])
+        self.updates_done += 1
+        tokens = sum(len(segment) for example in batch for trace in example.traces for segment in trace)
+        computed = round(row.pop("computed_tokens"))
+        return row | {
+            "tokens": tokens,
+            "computed_tokens": computed,
+            "saved_tokens": tokens - computed,
+            "tokens_per_second": round(tokens / (time.perf_counter() - start), 1),
+            "memory_mb": _memory() // 2**20,
+        }
+
+    @torch.no_grad()
+    def read(self, batch: Sequence[Example], reading: Callable[[TreePlan], list[T]]) -> list[T]:
+        """What `reading` gives for each trace, on every rank. Nothing is learned."""
+        mine: dict[int, T] = {}
+        self._engine.eval()
+        for numbers, plan, busy in self._plans(batch):
+            results = self._engine(partial(reading, plan))
+            mine.update(zip(numbers, results, strict=True) if busy else ())
+        self._engine.train()
+        merged = {number: result for part in from_every_rank(mine) for number, result in part.items()}
+        return [merged[number] for number in range(len(batch))]
+
+    @torch.no_grad()
+    def loss(self, batch: Sequence[E]) -> float:
+        """Under the weights as they are now, on every rank. Nothing is learned."""
+        totals, mine = self.objective.totals(batch), 0.0
+        self._engine.eval()
+        for numbers, plan, busy in self._plans(batch):
+            losses = self._engine(partial(self.objective.losses, plan, [batch[i] for i in numbers], totals))
+            mine += losses["loss"].item() * busy
+        self._engine.train()
+        return sum(from_every_rank(mine))
+
+    def save_state(self, folder: Path) -> None:
+        """Trained weights, optimiser and schedule; each rank writes its own part."""
+        self._engine.save_checkpoint(str(folder), "ranks", save_latest=False, exclude_frozen_parameters=True)
+
+    def load_state(self, folder: Path) -> None:
+        try:
+            # DeepSpeed reads the path as a pattern, in which a name such as run[1] would not find itself.
+            with tempfile.TemporaryDirectory() as plain:
+                (link := Path(plain, "state")).symlink_to(folder.absolute())
+                loaded, _ = self._engine.load_checkpoint(str(link), "ranks", load_module_strict=False)
+            assert loaded, "its files are missing"
+        except Exception as error:  # of zip, pickle or DeepSpeed
+            raise PRMError(f"Cannot resume from {folder}: {error}. Remove it to start afresh.") from None
+        self.updates_done = self._engine.global_steps
+
+    @contextmanager
+    def whole_weights(self) -> Iterator[None]:
+        """Within the block, weights that ZeRO-3 has sharded can be read. Every rank must enter it."""
+        parameters = list(self.objective.parameters())
+        with self._deepspeed.zero.GatheredParameters(parameters, enabled=self.config.zero == 3):
+            yield
+
+    @torch.no_grad()
+    def copy_weights(self, source: nn.Module, target: nn.Module) -> None:
+        """Bring an unsharded copy of a module in training up to date."""
+        with self.whole_weights():
+            for theirs, ours in zip(target.parameters(), source.parameters(), strict=True):
+                if ours.requires_grad:
+                    theirs.copy_(ours)
+
+    def close(self) -> None:
+        """DeepSpeed's hooks would otherwise keep the model and its optimiser alive for good."""
+        self._engine.destroy()
+
+    def _plans(self, batch: Sequence[Example]) -> Iterator[tuple[list[int], TreePlan, bool]]:
+        """This rank's micro-batches. Ranks must run the same modules equally often, so some only act busy."""
+        traces = [example.segments for example in batch]
+        groups = micro_batches(
+            partial(self._backbone.batches, traces), self.config.micro_batch_tokens, self.world
+        )
+        lengths = [max(sum(map(len, trace)) for trace in example.traces) for example in batch]
+        for first in range(0, len(groups), self.world):
+            busy = first + self.rank < len(groups)
+            numbers = groups[first + self.rank] if busy else [lengths.index(min(lengths))]
+            plan = TreePlan([trace for i in numbers for trace in batch[i].traces], self._engine.device)
+            plan.longest = max(lengths)  # it decides between tree and padding, and ranks must agree
+            yield numbers, plan, busy
+
+    def _start(self) -> Any:
+        config = self.config
+        settings = deepspeed_json(config, PRECISIONS[training_dtype(config)], self.updates)
+        adam = partial(torch.optim.AdamW, lr=config.lr, weight_decay=config.weight_decay, fused=True)
+        factor = partial(lr_factor, config, updates=self.updates)
+        schedule = partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=factor)
+        try:
+            engine, *_ = self._deepspeed.initialize(
+                model=self.objective,
+                model_parameters=[p for p in self.objective.parameters() if p.requires_grad],
+                optimizer=None if "optimizer" in settings else adam,
+                lr_scheduler=None if "scheduler" in settings else schedule,
+                config=settings,
+            )
+        except torch.OutOfMemoryError:
+            raise
+        except (ValueError, AssertionError, TypeError, AttributeError, RuntimeError) as error:
+            raise InputError(f"DeepSpeed refuses {config.deepspeed or 'these settings'}: {error}") from None
+
+        if config.zero == 0:
+            engine.basic_optimizer.state.clear()  # in half precision it has counted a step without gradients
+        return engine
+
+    def _require_finite(self, name: str, value: float) -> None:
+        if not math.isfinite(value):
+            raise Diverged(
+                f"The {name} is {value} at update {self.updates_done + 1}: training has diverged. "
+                "Try a lower lr."
+            )
+
+
+def lr_factor(config: EngineConfig, done: int, updates: int) -> float:
+    """A linear warm-up; then constant, a cosine down to a tenth, or a line down to zero."""
+    warmup = round(config.warmup * updates)
+    if done < warmup:
+        return (done + 1) / warmup
+    gone = (done - warmup) / max(1, updates - warmup)
+    return {"constant": 1.0, "cosine": 0.55 + 0.45 * math.cos(math.pi * gone), "linear": 1 - gone}[
+        config.schedule
+    ]
+
+
+def _disable_dropout(model: nn.Module) -> None:
+    """With it, an update would depend on how a batch is divided, and a policy would not be what sampled."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        for name, value in list(vars(module).items()):
+            if ("dropout" in name or name == "layerdrop") and isinstance(value, float):
+                setattr(module, name, 0.0)
+
+
+def _memory() -> int:
+    """The peak on this rank's GPU, or else what its process holds."""
+    return (
+        torch.cuda.max_memory_allocated() if torch.cuda.is_available() else psutil.Process().memory_info().rss
+    )

@@ -1,0 +1,1 @@
+"""The models in training: a PRM, and a policy."""

@@ -1,0 +1,117 @@
+"""The model that a PRM's training starts from: a language model, one of our PRMs or a public one."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from transformers import PreTrainedModel
+
+from prm.errors import InputError
+from prm.model.checkpoint import Checkpoint
+from prm.model.config import HeadConfig, ModelSpec
+from prm.model.conventions import public_spec
+from prm.model.detection import holds_prm, require_prm
+from prm.model.encoder import Encoder
+from prm.model.folders import ADAPTER_FOLDER, find_checkpoint, read_spec
+from prm.model.loading import (
+    context_length,
+    embedding_rows,
+    load_language_model,
+    load_skeleton,
+    load_tokenizer,
+)
+from prm.model.reward_model import Head, RewardModel
+from prm_train.config import TrainConfig
+from prm_train.engine.engine import training_dtype
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    """All that can be known without the weights."""
+
+    folder: Path
+    spec: ModelSpec
+    encoder: Encoder
+    skeleton: PreTrainedModel
+
+    @classmethod
+    def of(cls, model: str | Path, config: TrainConfig) -> Self:
+        folder = find_checkpoint(model, weights=False)
+        is_prm = holds_prm(folder, config)
+        family = require_prm(folder, config) if is_prm else None
+        skeleton, tokenizer = load_skeleton(folder), load_tokenizer(folder)
+        if family:
+            spec = public_spec(folder, family, config.separator, tokenizer)
+        elif config.separator:
+            raise InputError(f"train.separator is for TRL's checkpoints, and {model} is not one.")
+        else:
+            spec = read_spec(folder) or ModelSpec(head=config.head or HeadConfig())
+        if config.head not in (None, spec.head):
+            raise InputError(f"train.head is ({config.head}), but {model} has ({spec.head}).")
+        likelihood = spec.head.kind == "likelihood"
+        unused = {
+            "head.logprob": not likelihood and spec.head.logprob != "sum",
+            "lm_loss_weight": config.lm_loss_weight != 1 and (not likelihood or config.loss == "pairwise"),
+        }
+        for key in filter(unused.get, unused):
+            raise InputError(f"train.{key} has no effect with this head and loss. Leave it at its default.")
+        # The pairwise loss learns only an order, which cannot tell whether a response is complete.
+        end = "" if config.loss == "pairwise" else spec.template.end or tokenizer.eos_token or ""
+        template = spec.template.model_copy(update={"end": end})
+        return cls(folder, spec, Encoder(tokenizer, template, embedding_rows(skeleton)), skeleton)
+
+    def limit(self, config: TrainConfig) -> int:
+        context = context_length(self.skeleton)
+        return min(context, config.max_tokens or context)
+
+    def parameters(self, config: TrainConfig) -> torch.nn.Module:
+        """Without values, and marked as they will train."""
+        adapter = None
+        if self.spec.adapter:
+            from prm.model.lora import blank_lora  # peft takes seconds to import
+
+            adapter = blank_lora(self.skeleton, self.folder / ADAPTER_FOLDER)
+        _choose_weights(self.skeleton, adapter, self.spec, config)
+        with torch.device("meta"):
+            head = Head(self.spec.head, self.skeleton.get_output_embeddings().in_features)
+        return torch.nn.ModuleList([self.skeleton, head])
+
+
+def load(model: str | Path, spec: ModelSpec, config: TrainConfig, seed: int) -> Checkpoint:
+    dtype = training_dtype(config)
+    torch.manual_seed(seed)
+    if holds_prm(find_checkpoint(model, weights=False), config):
+        checkpoint = Checkpoint.load(find_checkpoint(model), dtype, config)
+        checkpoint.spec = spec
+    else:
+        language_model, tokenizer = load_language_model(model, dtype)
+        checkpoint = Checkpoint(RewardModel(language_model, spec.head), tokenizer, spec)
+    checkpoint.adapter = _choose_weights(checkpoint.model.backbone.model, checkpoint.adapter, spec, config)
+    return checkpoint
+
+
+def _choose_weights(model: PreTrainedModel, adapter: Any, spec: ModelSpec, config: TrainConfig) -> Any:
+    """Freeze what does not train. Returns the adapter, old or new."""
+    if config.lora and adapter is None:
+        from prm.model.lora import add_lora
+
+        adapter = add_lora(model, config.lora)
+    elif config.lora:
+        own = adapter.active_peft_config
+        if config.lora.rank != own.r:
+            raise InputError(
+                f"train.lora.rank is {config.lora.rank}, but the model's adapter has rank {own.r}."
+            )
+        if "alpha" in config.lora.model_fields_set and config.lora.alpha != own.lora_alpha:
+            raise InputError(
+                f"train.lora.alpha is {config.lora.alpha:g}, but the model's adapter has {own.lora_alpha:g}."
+            )
+        if isinstance(config.lora.targets, list) and set(config.lora.targets) != set(own.target_modules):
+            raise InputError("train.lora.targets are not those of the model's adapter, which keeps its own.")
+    output = model.get_output_embeddings()
+    if config.head_only:
+        model.requires_grad_(False)
+    elif spec.head.kind != "likelihood" and output.weight is not model.get_input_embeddings().weight:
+        output.requires_grad_(False)  # unused, so it needs no optimiser state
+    return adapter

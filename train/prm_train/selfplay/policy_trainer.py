@@ -1,0 +1,105 @@
+"""One rank's part of the policy in training. Every rank makes each of these calls."""
+
+import logging
+import math
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from prm.errors import Diverged, OneSided
+from prm.io.files import writing
+from prm.policies.base import Completion, Request
+from prm.records import Trace
+from prm_kernels import TreePlan
+from prm_train.config import TrainConfig
+from prm_train.engine.engine import Engine
+from prm_train.engine.job import Job
+from prm_train.engine.ranks import from_every_rank, on_first_rank
+from prm_train.models.policy import TrainedPolicy
+from prm_train.objectives.base import Example, Objective
+from prm_train.objectives.dpo import DPOObjective, as_read
+from prm_train.objectives.policy_gradient import PolicyGradientObjective
+from prm_train.reward_model import TrainSummary, train_prm
+from prm_train.selfplay.setup import SelfPlaySetup
+
+log = logging.getLogger(__name__)
+
+
+class PolicyTrainer:
+    def __init__(self, plan: SelfPlaySetup, seed: int) -> None:
+        config, self._temperature = plan.config, plan.sampling.temperature
+        sampling = None if config.on_ray or config.sampler_url else plan.sampling
+        dpo = config.objective == "dpo"
+        self.policy = TrainedPolicy(plan.policy, config, seed, sampling, reference=dpo or config.kl > 0)
+        objective: Objective[Any] = (
+            DPOObjective(
+                self.policy.backbone, as_read, config.dpo_beta, config.dpo_lm_loss_weight, self._temperature
+            )
+            if dpo
+            else PolicyGradientObjective(
+                self.policy.backbone, config.clip_ratio, self._temperature, config.kl
+            )
+        )
+        self.engine = Engine(objective, config, config.rounds * config.updates * config.passes)
+
+    def refresh_sampler(self) -> None:
+        self.policy.refresh_sampler(self.engine)
+
+    def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
+        world = self.engine.world
+        parts = from_every_rank(self.policy.sampler.generate(requests[self.engine.rank :: world]))
+        return [parts[number % world][number // world] for number in range(len(requests))]
+
+    def logprobs(self, traces: Sequence[Example], reference: bool) -> list[list[float]]:
+        """Of each token after the prompt, under the policy as it is or as it began."""
+
+        def reading(plan: TreePlan) -> list[list[float]]:
+            with self.policy.reading(reference) as backbone:
+                values = iter(backbone(plan, logprobs=True, temperature=self._temperature)[1].tokens.tolist())
+            return [list(islice(values, sum(len(plan.spans[n]) for n in path[1:]))) for path in plan.paths]
+
+        return self.engine.read(traces, reading)
+
+    def update(self, batch: Sequence[Example]) -> dict[str, float]:
+        row = self.engine.update(batch)
+        # The loss was that of the weights before this step, and the step may be the last.
+        shortest = min(
+            (trace for one in batch for trace in one.traces), key=lambda trace: sum(map(len, trace))
+        )
+        if not all(map(math.isfinite, self.logprobs([Example(shortest)], reference=False)[0])):
+            raise Diverged(
+                f"Training has diverged: after update {self.engine.updates_done}, the policy's "
+                "probabilities are not numbers. Try a lower lr."
+            )
+        return row
+
+    def weights(self) -> list[Tensor]:
+        with self.engine.whole_weights():
+            return [p.detach().to("cpu", copy=True) for p in self.policy.trained if self.engine.rank == 0]
+
+    def save_adapter(self, folder: Path) -> None:
+        with self.engine.whole_weights():
+            on_first_rank(writing(folder)(lambda: self.policy.save_adapter(folder)))
+
+    def save_policy(self, folder: Path) -> None:
+        with self.engine.whole_weights():
+            on_first_rank(writing(folder)(lambda: self.policy.save(folder)))
+
+    def save_state(self, folder: Path) -> None:
+        with writing(folder):
+            self.engine.save_state(folder)
+
+    def load_state(self, folder: Path) -> None:
+        self.engine.load_state(folder)
+
+    def train_prm(
+        self, start: Path, traces: Sequence[Trace], config: TrainConfig, job: Job
+    ) -> TrainSummary | None:
+        try:
+            return train_prm(start, traces, config, job)
+        except (Diverged, OneSided) as error:
+            log.warning("The retrained PRM is not used. %s", error)
+            return None
