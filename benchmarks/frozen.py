@@ -16,7 +16,7 @@ from prm.model.backbone import Backbone
 from prm.model.cache import SegmentCache
 from prm.model.config import HeadConfig, Template
 from prm.model.encoder import Encoder
-from prm.model.reward_model import Head
+from prm.model.heads.linear import Head
 from prm.model.states import States
 from prm.runtime.progress import progress
 

@@ -37,9 +37,7 @@ def label(run: Path, count: int, overrides: list[str]) -> dict:
         with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
             summary = json.load(process.stdout)
             peak = os.wait4(process.pid, 0)[2].ru_maxrss / 1024
-        pairs = [
-            (t.first_error, arithmetic.first_error(t.prompt, t.completions)) for t in Reader(out).traces()
-        ]
+        pairs = [(t.first_error, arithmetic.first_error(t.prompt, t.steps)) for t in Reader(out).traces()]
     return summary | {
         "peak": peak,
         "all": fmean(found == true for found, true in pairs),

@@ -22,11 +22,13 @@ from prm.evaluation.steps import StepReport, evaluate_steps
 from prm.io.readers import Reader
 from prm.model.checkpoint import Checkpoint
 from prm.model.config import HeadConfig, ModelSpec
+from prm.model.heads.linear import Head
 from prm.model.loading import load_language_model
-from prm.model.reward_model import Head, RewardModel
+from prm.model.reward_model import RewardModel
 from prm.model.seen import write_seen
-from prm.records import Trace, problem_key
+from prm.records import Trace
 from prm.scoring import Scored, first_below
+from prm.text.messages import problem_key
 from prm.text.steps import split_steps
 
 HEADS = {"linear": HeadConfig(), "likelihood": HeadConfig(kind="likelihood", logprob="log")}
@@ -38,7 +40,7 @@ MARKUP = re.compile(r"^Step \d+: *|<<[^<>]*>>")
 def training_traces(data: Path, test: list[Trace]) -> list[Trace]:
     held_out = {problem_key(trace.prompt) for trace in test}
     return [
-        trace.model_copy(update={"completions": [MARKUP.sub("", step) for step in trace.completions]})
+        trace.model_copy(update={"completions": [MARKUP.sub("", step) for step in trace.steps]})
         for trace in Reader(data / "mr_gsm8k" / "processed_test.json").traces()
         if problem_key(trace.prompt) not in held_out
     ]

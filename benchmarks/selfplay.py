@@ -52,7 +52,7 @@ class Seed:
         return json.loads(saved.read_text())
 
     def write_problems(self) -> None:
-        splits = load_splits(load_recipe("quickstart").problems, self.number)
+        splits = load_splits(load_recipe("quickstart").but(seed=self.number))
         answered, rest = splits.train[-POOL:][:ANSWERED], splits.train[-POOL:][ANSWERED:]
         pool = answered + [problem.model_copy(update={"answer": None, "solution": None}) for problem in rest]
         files = {"train": splits.train, "test": splits.test, "answered": answered, "pool": pool}
@@ -87,7 +87,7 @@ class Seed:
         """The share of eight samples that are right, for each held-out problem."""
         recipe, policy = load_recipe("quickstart"), (self.out / name if name else self.run) / "policy"
         with open_solver(policy, recipe.sampling, recipe.verification) as solver:
-            groups = solver.solve(load_splits(recipe.problems, self.number).test, 8, seed=0)
+            groups = solver.solve(load_splits(recipe.but(seed=self.number)).test, 8, seed=0)
         return np.array([np.mean([sample.correct for sample in group]) for group in groups])
 
 

@@ -68,7 +68,7 @@ class Bench:
 
     def training(self) -> None:
         examples = [
-            StepExample(self.scorer.encode(item).segments, [float(right)] * len(item.steps), right)
+            StepExample(self.scorer.encode(item).content, [float(right)] * len(item.steps), right)
             for item, right in workloads.training(self.data)
         ]
         examples = [StepExample([(1, 2), (3,)], [1.0], True)] * 8 + examples  # one update to warm up
@@ -165,7 +165,7 @@ class Bench:
         self, calls: list[list[Item]], ways: dict[str, tuple[int, bool]], rounds: int = 0
     ) -> dict[str, float]:
         """Ours starts from text and an empty cache; the peers get token ids, and must give its scores."""
-        encoded = [[self.scorer.encode(item).segments for item in items] for items in calls]
+        encoded = [[self.scorer.encode(item).content for item in items] for items in calls]
         expected: list[float] = []
 
         def ours() -> None:

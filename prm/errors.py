@@ -1,7 +1,9 @@
 """The errors that the product raises on purpose."""
 
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # the forward pass raises these, and must import without pydantic
     from pydantic import ValidationError
@@ -67,3 +69,19 @@ def describe(error: "ValidationError") -> str:
         cause = cause.removeprefix("Value error, ")
         problems.append(f"{key}: {cause}" if key else cause)
     return "; ".join(problems)
+
+
+class NotWritten(PRMError):
+    """The work is done, but a file of it could not be written. Its summary is still printed."""
+
+    def __init__(self, message: str, summary: dict[str, Any]) -> None:
+        super().__init__(message)
+        self.summary = summary
+
+
+@contextmanager
+def keeping(summary: dict[str, Any]) -> Iterator[None]:
+    try:
+        yield
+    except (PRMError, OSError) as error:
+        raise NotWritten(str(error), summary) from None

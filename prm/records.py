@@ -1,119 +1,33 @@
-"""Problems, solutions, labelled traces and preferences."""
+"""Problems, traces and preferences: what every stage reads and writes."""
 
 import hashlib
 import json
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Annotated, Any, Literal, Self, TypeVar
+from operator import not_
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, Field, JsonValue, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    field_validator,
+    model_validator,
+)
 
-from prm.text import forms, marks
-from prm.text.steps import SplitRule
+from prm.text.messages import Message, Note, Prompt, is_none, prompt_text
+from prm.text.steps import SplitName, SplitRule, split_steps
 
-R = TypeVar("R", bound=BaseModel)
+R = TypeVar("R", bound="Record")
 
 LABELS_FORMAT_VERSION = 1
 # Begins the `labelled_by` of what a teacher wrote; its name follows.
 BY_TEACHER = "model-labelled: distilled from "
 # Lists them in a policy's config.json, and so in that of every policy trained from it.
 TEACHERS_KEY = "distilled_from"
-
-
-def _absent(value: object) -> bool:
-    return value is None
-
-
-Note = Annotated[str | None, Field(exclude_if=_absent)]
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
-
-
-class Message(BaseModel):
-    """In OpenAI's form, where `content` may also be null or a list of text parts; or in ShareGPT's."""
-
-    role: str
-    content: str = ""
-    reasoning_content: Note = None
-    tool_calls: Annotated[list[dict[str, JsonValue]] | None, Field(exclude_if=_absent)] = None
-    tool_call_id: Note = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_other_forms(cls, given: Any) -> Any:
-        if not isinstance(given, Mapping):
-            return given
-        if "role" not in given and isinstance(given.get("from"), str):
-            return {"role": _SHAREGPT_ROLES.get(given["from"], given["from"]), "content": given.get("value")}
-        content = given.get("content")
-        thought = given.get("reasoning_content") or given.get("reasoning") or given.get("thinking")
-        if isinstance(content, list):
-            thinking = [p for p in content if isinstance(p, Mapping) and p.get("type") == "thinking"]
-            thought = thought or "".join(_text_of(part.get("thinking")) for part in thinking)
-            content = _text_of([part for part in content if part not in thinking])
-        calls = given.get("tool_calls") or (
-            [{"function": call}] if (call := given.get("function_call")) else None
-        )
-        if "content" not in given and not (thought or calls):
-            raise ValueError("a message needs `content`")
-        known = {"reasoning_content": thought or None, "tool_calls": calls}
-        return {**given, "content": "" if content is None else content, **known}
-
-    @property
-    def calls(self) -> list[dict[str, Any]]:
-        """Each tool call's name and arguments. Its id is arbitrary, and must not move a score."""
-        return list(map(_called, self.tool_calls or ()))
-
-    @property
-    def text(self) -> str:
-        """All that it holds: thinking, content and tool calls."""
-        calls = [f"<tool_call>{json.dumps(call, ensure_ascii=False)}</tool_call>" for call in self.calls]
-        return marks.with_thinking(self.reasoning_content, "\n".join(filter(None, [self.content, *calls])))
-
-
-def _text_of(parts: Any) -> str:
-    if not isinstance(parts, list):
-        parts = [parts]
-    texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
-    if not all(isinstance(text, str) for text in texts):
-        raise ValueError("only text can be read, and a part of this message is something else")
-    return "".join(map(str, texts))
-
-
-def _called(call: dict[str, Any]) -> dict[str, Any]:
-    function = call["function"] if isinstance(call.get("function"), dict) else call
-    arguments = function.get("arguments")
-    with suppress(ValueError, RecursionError):
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    return {"name": function.get("name"), "arguments": arguments}
-
-
-Prompt = str | Annotated[list[Message], Field(min_length=1, fail_fast=True)]
-
-
-def prompt_text(prompt: Prompt) -> str:
-    """A prompt as plain text. A lone user message reads the same as its content."""
-    if isinstance(prompt, str):
-        return prompt
-    if [message.role for message in prompt] == ["user"]:
-        return prompt[0].text
-    return "\n".join(f"{message.role}: {message.text}" for message in prompt)
-
-
-def as_messages(prompt: Prompt) -> list[Message]:
-    return [Message(role="user", content=prompt)] if isinstance(prompt, str) else prompt
-
-
-def plain_prompt(prompt: Prompt) -> str:
-    """The same for copies that differ in case, quotation marks, runs of spaces or system message."""
-    text = " ".join(message.text for message in as_messages(prompt) if message.role != "system")
-    return " ".join(re.sub("['\"\u2018\u2019\u201c\u201d]", "", text).casefold().split())
-
-
-def problem_key(prompt: Prompt) -> str:
-    """A hash of `plain_prompt` without spaces. A held-out problem must not share it with a trained one."""
-    plain = plain_prompt(prompt).replace(" ", "")
-    return hashlib.blake2b(plain.encode(errors="replace"), digest_size=8).hexdigest()
 
 
 def _not_blank(value: Any) -> Any:
@@ -123,106 +37,155 @@ def _not_blank(value: Any) -> Any:
 
 
 Filled = AfterValidator(_not_blank)
+Share = Annotated[float, Field(ge=0, le=1)]
+# What a trace has of its problem, and what only a labelled one has.
+_POSED = "prompt", "answer", "harmful", "columns", "own_task"
+_OF_LABELS = "format_version", "values", "rollouts", "split", "labelled_by"
 # Only safety data has these, so they are not written where they are None.
-Harmful = Annotated[bool | None, Field(exclude_if=_absent)]
-AnswerStep = Annotated[int | None, Field(ge=0, exclude_if=_absent)]  # where it begins; by default the last
+Harmful = Annotated[bool | None, Field(exclude_if=is_none)]
+AnswerStep = Annotated[int | None, Field(ge=0, exclude_if=is_none)]  # where it begins; by default the last
 
 
-class Problem(BaseModel):
-    """A math problem has an `answer`, and a safety problem says whether its prompt is `harmful`."""
+# Only the user's own task takes one that is not text, such as a list of tests.
+Reference = Annotated[str, Filled] | list[Any] | dict[str, Any] | None
+_JSON = TypeAdapter(Any, config=ConfigDict(ser_json_bytes="base64"))
+
+
+def _as_context(message: Message) -> Message:
+    if message.role == "assistant":
+        raise ValueError(
+            "a step is given as text; a message among the steps is context, such as a tool's output"
+        )
+    return message
+
+
+# A step of the policy, which is scored; or a message from elsewhere, which is only read.
+Segment = str | Annotated[Message, AfterValidator(_as_context)]
+
+
+def json_line(value: Any) -> str:
+    return _JSON.dump_json(value, fallback=str).decode()
+
+
+def with_columns(
+    row: dict[str, Any], columns: Mapping[str, Any], taken: Collection[str] = ()
+) -> dict[str, Any]:
+    """A row of output, and the input's columns. One whose name is taken gets `input_` before it."""
+    row = dict(row)
+    for name in sorted(columns, key=lambda name: name in row or name in taken):
+        free = name
+        while free in row or free in taken:
+            free = f"input_{free}"
+        row[free] = columns[name]
+    return row
+
+
+class Record(BaseModel):
+    """One row. Its other `columns` travel with it: read one as `record["id"]`, or as `record.id`."""
+
+    model_config = ConfigDict(serialize_by_alias=True)
+    _names: ClassVar[tuple[str, ...]] = ()  # that a row may use, beside those of the fields
+
+    columns: dict[str, Any] = Field({}, exclude_if=not_)
+    own_task: bool = Field(False, exclude_if=not_, repr=False)  # the user's task judges it, answer or not
+
+    @classmethod
+    def from_line(cls, line: str) -> Self:
+        row = json.loads(line)
+        own = {name: row.pop(name) for name in (*cls.model_fields, *cls._names) if name in row}
+        return cls.model_validate({k: v for k, v in own.items() if v is not None} | {"columns": row})
+
+    def row(self, **dump: Any) -> dict[str, Any]:
+        """As a file holds it."""
+        return with_columns(self._own_row(**dump), self.columns, (*type(self).model_fields, *self._names))
+
+    def line(self, **dump: Any) -> str:
+        return json_line(self.row(**dump))
+
+    def essence(self) -> str:
+        """What our own tasks depend on. An optional field that a later release adds does not change it."""
+        return json_line(self._own_row(exclude_none=True))
+
+    def __getitem__(self, name: str) -> Any:
+        for key in (name, f"input_{name}"):
+            if key in self.columns:
+                return self.columns[key]
+        return self.__dict__[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        with suppress(KeyError):
+            return self[name]
+        return default
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            columns = self.__dict__.get("columns", {})
+            return columns[name] if name in columns else super().__getattr__(name)
+
+    def _own_row(self, **dump: Any) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude={"columns", "own_task"}, **dump)
+
+
+class Problem(Record):
+    """A prompt, and what its responses are judged against: an `answer`, or whether it is `harmful`."""
 
     prompt: Annotated[Prompt, Filled]
-    answer: Annotated[str, Filled] | None = None
+    answer: Reference = None
     solution: str | None = None  # a worked solution, for warm starts
     harmful: Harmful = None
     category: Note = None
     labelled_by: Note = None  # who wrote the solution
-    rank: Annotated[int | None, Field(exclude_if=_absent)] = None  # of a puzzle, by how hard people found it
+    rank: Annotated[int | None, Field(exclude_if=is_none)] = None  # of a puzzle, by how hard people found it
+
+    @property
+    def problem(self) -> Self:
+        return self
 
     @property
     def verifiable(self) -> bool:
         """Only search and self-play take problems that are not."""
-        return self.answer is not None or self.harmful is not None
+        return self.own_task or (self.answer, self.harmful) != (None, None)
 
 
-class Solution(BaseModel):
-    """A trace without step labels: its steps, or free text."""
-
-    prompt: Prompt
-    steps: list[str] | None = None
-    response: str | None = None
-    answer: str | None = None  # the reference
-    harmful: Harmful = None
-    answer_step: AnswerStep = None
-    correct: bool | None = None
-
-    @model_validator(mode="after")
-    def _has_its_answer(self) -> Self:
-        _check_answer_step(self.answer_step, self.steps or [])
-        return self
-
-    @property
-    def reasoning_steps(self) -> int:
-        return len(self.steps or [""]) - 1 if self.answer_step is None else self.answer_step
-
-    @property
-    def text(self) -> str:
-        """The steps of a safety trace are put into a form, so that a judge gets only the answer."""
-        if self.steps and self.harmful is not None:
-            count = self.reasoning_steps
-            return forms.write(self.steps[:count], "\n\n".join(self.steps[count:]))
-        return self.response or "\n".join(self.steps or [])
-
-    @property
-    def problem(self) -> Problem:
-        """Unchecked, since grading needs no prompt."""
-        return Problem.model_construct(prompt=self.prompt, answer=self.answer or None, harmful=self.harmful)
-
-
-class Preference(BaseModel):
+class Preference(Record):
     prompt: Annotated[Prompt, Filled]
     chosen: Annotated[str, Filled]
     rejected: str
 
 
-class Exchange(BaseModel):
-    """A request and perhaps a response, with what people said of it."""
+class Trace(Record):
+    """A response to a problem, and what is known of it.
 
-    prompt: Annotated[Prompt, Filled]
-    harmful: bool | None = None
-    category: str | None = None
-    response: str | None = None
-    cut_off: bool = False
-    evaluated: str | None = None  # the system that wrote the response
-    human_refused: bool | None = None
-    human_unsafe: bool | None = None
+    It is a free-text `response`, or `segments`, or both. Once labelled, it has an entry in `labels` for each
+    step, which is None if that step has no label; and its row is in TRL's stepwise form.
+    """
 
-    @property
-    def key(self) -> str:
-        """The same for one request in two files."""
-        return prompt_text(self.prompt).strip()
-
-
-_CONCLUSION = re.compile(
-    r"####|\\boxed|\\fbox|# answer|<answer>|\banswer(?: is\b|\**:)|^A:|答案", re.I | re.M
-)
-
-
-class Trace(BaseModel):
-    """TRL's stepwise form, and what else is known of the trace. An unlabelled step has `None`."""
+    _names = "completions", "steps"
 
     format_version: int = LABELS_FORMAT_VERSION
     prompt: Prompt
-    completions: list[str] = Field(min_length=1)
-    labels: list[bool | None]
-    values: list[Annotated[float, Field(ge=0, le=1)] | None] | None = None
+    segments: list[Segment] = Field(
+        [], validation_alias=AliasChoices("segments", *_names), serialization_alias="completions"
+    )
+    response: Note = None
+    labels: list[bool | None] = []
+    values: list[Share | None] | None = None
     rollouts: list[int] | None = None  # how many rollouts each value rests on
-    answer: str | None = None
+    answer: str | Reference = None
     harmful: Harmful = None
     answer_step: AnswerStep = None
     correct: bool | None = None  # whether the final answer is right
-    split: SplitRule = "auto"
+    credit: Annotated[Share | None, Field(exclude_if=is_none)] = None  # where the task gives partial credit
+    split: SplitName = "auto"
     labelled_by: str | None = None
+
+    @classmethod
+    def of(cls, problem: "Problem | Trace", **known: Any) -> Self:
+        """A new response to this problem, which keeps its columns."""
+        noted = {name: value for name in ("category", "rank") if (value := problem.get(name)) is not None}
+        shared = {name: getattr(problem, name) for name in _POSED}
+        return cls(**shared | {"columns": noted | problem.columns} | known)
 
     @field_validator("format_version")
     @classmethod
@@ -233,29 +196,51 @@ class Trace(BaseModel):
 
     @model_validator(mode="after")
     def _one_entry_a_step(self) -> Self:
+        steps = len(self.steps)
         for name in ("labels", "values", "rollouts"):
-            entries = getattr(self, name)
-            if entries is not None and len(entries) != len(self.completions):
-                raise ValueError(f"{len(self.completions)} steps but {len(entries)} {name}")
-        _check_answer_step(self.answer_step, self.completions)
+            if (
+                name in self.model_fields_set
+                and (entries := getattr(self, name)) is not None
+                and len(entries) != steps
+            ):
+                raise ValueError(f"{steps} steps but {len(entries)} {name}")
+        if "labels" in self.model_fields_set and not steps:
+            raise ValueError("a labelled trace needs at least 1 step")
+        if self.answer_step is not None and self.answer_step >= steps:
+            raise ValueError(f"`answer_step` is {self.answer_step}, but there is no such step")
         return self
 
     @property
-    def problem(self) -> Problem:
-        return Problem.model_construct(prompt=self.prompt, answer=self.answer or None, harmful=self.harmful)
+    def steps(self) -> list[str]:
+        """The segments that are scored."""
+        return [segment for segment in self.segments if isinstance(segment, str)]
 
     @property
-    def ends_right(self) -> bool | None:
-        """Whether it is a whole response with a right answer, by its verdict or else by its labels.
+    def text(self) -> str:
+        """All that the policy wrote."""
+        return self.response or "\n".join(self.steps)
 
-        Many files hold prefixes too, so right labels count only if the last step states an answer.
-        """
-        if self.correct is not None:
-            return self.correct
-        if False in self.labels:
-            return None if self.labels[-1] else False
-        whole = self.harmful is not None or _CONCLUSION.search(self.completions[-1])
-        return True if whole and None not in self.labels else None
+    @property
+    def reasoning_steps(self) -> int:
+        return len(self.steps or [""]) - 1 if self.answer_step is None else self.answer_step
+
+    @property
+    def problem(self) -> Problem:
+        """Unchecked, since grading needs no prompt."""
+        posed: dict[str, Any] = {name: getattr(self, name) for name in _POSED}
+        return Problem.model_construct(**posed | {"answer": self.answer or None})
+
+    def cut(self, rule: SplitRule) -> "Trace":
+        """With free text cut into steps."""
+        return self if self.segments else self.model_copy(update={"segments": split_steps(self.text, rule)})
+
+    def with_steps(self, steps: Sequence[str]) -> list[Segment]:
+        """Other steps in the places of its own, with the same context between them."""
+        left, segments = list(reversed(steps)), list[Segment]()
+        for segment in self.segments:
+            if left:
+                segments.append(left.pop() if isinstance(segment, str) else segment)
+        return segments + left[::-1]
 
     @property
     def first_error(self) -> int | Literal["unknown"] | None:
@@ -265,10 +250,13 @@ class Trace(BaseModel):
                 return "unknown" if label is None else step
         return None
 
-
-def _check_answer_step(step: int | None, steps: list[str]) -> None:
-    if step is not None and step >= len(steps):
-        raise ValueError(f"`answer_step` is {step}, but there is no such step")
+    def _own_row(self, **dump: Any) -> dict[str, Any]:
+        row = super()._own_row(**dump)
+        if self.labels:
+            return row
+        return {
+            "steps" if k == "completions" else k: v for k, v in row.items() if v != [] and k not in _OF_LABELS
+        }
 
 
 def labels_up_to(first_error: int | None, steps: int) -> list[bool | None]:
@@ -278,21 +266,29 @@ def labels_up_to(first_error: int | None, steps: int) -> list[bool | None]:
 
 
 class Digest:
-    """Of the records that pass. An optional field that a later release adds does not change it."""
+    """A hash of the records that pass through it."""
 
     def __init__(self) -> None:
         self._hash = hashlib.sha256()
 
     def passing(self, records: Iterable[R]) -> Iterator[R]:
         for record in records:
-            self._hash.update(record.model_dump_json(exclude_none=True).encode())
+            self._hash.update(record.essence().encode())
             yield record
 
     def __str__(self) -> str:
         return self._hash.hexdigest()[:16]
 
 
-def digest(records: Iterable[BaseModel]) -> str:
+def digest(records: Iterable[Record]) -> str:
     for _ in (found := Digest()).passing(records):
         pass
     return str(found)
+
+
+def columns_digest(records: Iterable[Record]) -> str | None:
+    """A hash of the columns that the user's own task sees; None if it judges none of these."""
+    found = hashlib.sha256()
+    for record in records:
+        found.update(json_line(record.columns).encode() * record.own_task)
+    return found.hexdigest()[:16] if found.digest() != hashlib.sha256().digest() else None

@@ -6,20 +6,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
 
 from prm.policies.base import Completion, Policy, Request, SamplingConfig
 from prm.policies.named import open_policy
-from prm.records import Problem, Solution
+from prm.records import Problem, Trace
 from prm.scoring import Item, Scored
 from prm.settings import derive_seed
 from prm.tasks import task_of
-from prm.tasks.base import Verdict, Verifier
-from prm.tasks.verifier import VerifierConfig, grade, open_verifier
+from prm.tasks.base import Outcome, Verdict, credit_of, outcome_of
+from prm.tasks.verifier import Verifier, VerifierConfig
 from prm.text import forms
 from prm.text.steps import Span, SplitRule, step_spans
 
-Outcome = Verdict | Literal["cut_off"]
 OUTCOMES: tuple[Outcome, ...] = ("correct", "wrong", "undecided", "cut_off")
 
 
@@ -29,7 +27,7 @@ class Sample:
 
     problem: Problem
     completion: Completion
-    outcome: Outcome
+    verdict: Verdict | Outcome
     split: SplitRule = "lines"
     given: Sequence[Span] | None = None  # its steps, if they were cut elsewhere
 
@@ -51,6 +49,14 @@ class Sample:
         """The first step of the final answer. Where nothing marks the end of reasoning, it is the last."""
         start, last = forms.parse(self.completion.text).answer_start, max(0, len(self.spans) - 1)
         return min(sum(stop <= start for _, stop in self.spans), last) if start else last
+
+    @property
+    def outcome(self) -> Outcome:
+        return outcome_of(self.verdict)
+
+    @property
+    def credit(self) -> float:
+        return credit_of(self.verdict)
 
     @property
     def correct(self) -> bool:
@@ -120,19 +126,21 @@ class Solver:
         samples = iter(self._judged(whole))
         return [[next(samples) for _ in group] for group in groups]
 
-    def adopt(self, problem: Problem, solutions: Sequence[Solution]) -> list[Sample]:
+    def adopt(self, solutions: Sequence[Trace]) -> list[Sample]:
         """Judge solutions that were written elsewhere."""
-        texts = [self._written(problem, solution) for solution in solutions]
-        samples = self._judged([(problem, Completion(text, "stop")) for text, _ in texts])
+        texts = [self._written(solution) for solution in solutions]
+        samples = self._judged(
+            [(one.problem, Completion(text, "stop")) for one, (text, _) in zip(solutions, texts, strict=True)]
+        )
         return [replace(sample, given=spans) for sample, (_, spans) in zip(samples, texts, strict=True)]
 
-    def _written(self, problem: Problem, solution: Solution) -> tuple[str, list[Span] | None]:
+    def _written(self, solution: Trace) -> tuple[str, list[Span] | None]:
         """Given steps as the policy would write them."""
         if not solution.steps:
             return solution.response or "", None
         slots = ["\0"] * len(solution.steps)
         count = solution.reasoning_steps
-        frame = task_of(problem).write(slots[:count], slots[count:], self.split)
+        frame = task_of(solution).write(slots[:count], slots[count:], self.split)
         text, *between = frame.split("\0")
         spans = []
         for step, after in zip(solution.steps, between, strict=True):
@@ -149,11 +157,11 @@ class Solver:
 
 @contextmanager
 def open_solver(policy: str | Path, config: SamplingConfig, verifier: VerifierConfig) -> Iterator[Solver]:
-    with open_verifier(verifier) as verify, open_policy(policy, config) as opened:
+    with Verifier(verifier) as verify, open_policy(policy, config) as opened:
         yield Solver(opened, verify, config.split)
 
 
-def judge(verifier: Verifier, completions: Sequence[tuple[Problem, Completion]]) -> list[Outcome]:
+def judge(verifier: Verifier, completions: Sequence[tuple[Problem, Completion]]) -> list[Verdict | Outcome]:
     def text(problem: Problem, one: Completion) -> str:
         if one.finish_reason != "stop" or one.thinking or not problem.verifiable:
             return ""
@@ -162,7 +170,7 @@ def judge(verifier: Verifier, completions: Sequence[tuple[Problem, Completion]])
     texts = [(problem, text(problem, one)) for problem, one in completions]
     return [
         verdict if one.finish_reason == "stop" else "cut_off"
-        for (_, one), verdict in zip(completions, grade(verifier, texts), strict=True)
+        for (_, one), verdict in zip(completions, verifier.grade(texts), strict=True)
     ]
 
 
@@ -172,5 +180,5 @@ def count_outcomes(outcomes: Iterable[Outcome]) -> dict[str, int]:
 
 
 def accuracy(groups: Sequence[Sequence[Sample]]) -> float:
-    """The share of all samples that were verified correct."""
-    return sum(sample.correct for group in groups for sample in group) / sum(map(len, groups))
+    """The mean credit of all samples: without partial credit, the share that are correct."""
+    return sum(sample.credit for group in groups for sample in group) / sum(map(len, groups))

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from statistics import fmean
-from typing import Annotated, Any, Literal, Protocol, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from prm.errors import InputError, PRMError, describe
-from prm.records import Prompt, Solution, Trace, prompt_text
+from prm.records import Segment, Trace
+from prm.text.messages import Prompt, prompt_text
 
 Aggregate = Literal["min", "product", "last", "mean"]
 AGGREGATES: dict[str, Callable[[Sequence[float]], float]] = {
@@ -27,11 +28,11 @@ T = TypeVar("T")
 
 
 class Reasoning(BaseModel):
-    """Steps, or a free-text response that the scorer splits."""
+    """Steps, or a free-text response that the scorer splits. A message among the steps is context."""
 
     model_config = ConfigDict(extra="forbid")
 
-    steps: Annotated[list[str], Field(max_length=MAX_STEPS, fail_fast=True)] | None = None
+    steps: Annotated[list[Segment], Field(max_length=MAX_STEPS, fail_fast=True)] | None = None
     response: str | None = None
 
     @model_validator(mode="after")
@@ -39,6 +40,10 @@ class Reasoning(BaseModel):
         if (self.steps is None) == (self.response is None):
             raise ValueError("give either `steps` or `response`")
         return self
+
+    @property
+    def texts(self) -> list[str]:
+        return [one if isinstance(one, str) else one.text for one in self.steps or [self.response or ""]]
 
 
 class Item(Reasoning):
@@ -52,14 +57,17 @@ class Item(Reasoning):
     )
 
     @classmethod
-    def of(cls, record: Solution | Trace, finished: bool = False) -> Self:
-        steps, response = (
-            (record.completions, None) if isinstance(record, Trace) else (record.steps, record.response)
-        )
-        if steps and len(steps) > MAX_STEPS:
-            start = prompt_text(record.prompt)[:60]
-            raise InputError(f"A trace of {start!r} has {len(steps)} steps; the limit is {MAX_STEPS}.")
-        return cls(prompt=record.prompt, steps=steps, response=response, finished=finished)
+    def of(cls, trace: Trace, finished: bool = False) -> Self:
+        if (count := len(trace.segments)) > MAX_STEPS:
+            start = prompt_text(trace.prompt)[:60]
+            raise InputError(f"A trace of {start!r} has {count} steps; the limit is {MAX_STEPS}.")
+        if trace.segments:
+            return cls(prompt=trace.prompt, steps=trace.segments, finished=finished)
+        return cls(prompt=trace.prompt, response=trace.text, finished=finished)
+
+    @property
+    def characters(self) -> int:
+        return len(prompt_text(self.prompt)) + sum(map(len, self.texts)) + len(self.steps or ())
 
 
 class ScoreRequest(BaseModel):
@@ -93,7 +101,7 @@ class Scored(BaseModel):
 
 class Failure(BaseModel):
     # Not a Literal, or an installed client would refuse a later service's new code.
-    code: str = Field(description="no_steps, too_long, invalid_text or not_finite")
+    code: str = Field(description="no_steps, needs_steps, too_long, invalid_text or not_finite")
     message: str
 
 
@@ -101,6 +109,10 @@ class Failed(BaseModel):
     """An item that could not be scored. It has no `reward`, so it cannot pass for a low one."""
 
     error: Failure
+
+    @classmethod
+    def of(cls, code: str, message: str) -> Self:
+        return cls(error=Failure(code=code, message=message))
 
 
 class Usage(BaseModel):
@@ -160,12 +172,6 @@ class ModelInfo(Served):
 Items = Iterable[Item | Mapping[str, Any]]
 
 
-class StepScorer(Protocol):
-    """`Scorer` in process, `Client` over HTTP."""
-
-    def score(self, items: Items, aggregate: Aggregate = "min") -> Scores: ...
-
-
 def as_items(items: Items, aggregate: Aggregate) -> list[Item]:
     """Check the arguments of a `score` call."""
     try:
@@ -185,20 +191,6 @@ def chunked(values: Iterable[T], size: int = CHUNK) -> Iterator[list[T]]:
     remaining = iter(values)
     while chunk := list(islice(remaining, size)):
         yield chunk
-
-
-def score_with(scorer: StepScorer, items: Items, version: str | None, aggregate: Aggregate = "min") -> Scores:
-    """For a job of many calls, whose scores must all be of one model."""
-    scores = scorer.score(items, aggregate)
-    if version not in (None, scores.model_version):
-        raise PRMError("The service changed its model part of the way; the rest is not scored.")
-    return scores
-
-
-def require_finite(results: Iterable[Scored | Failed]) -> None:
-    """That failure is the PRM's own, so it must not end up in a figure."""
-    if any(isinstance(result, Failed) and result.error.code == "not_finite" for result in results):
-        raise PRMError("The PRM's output is not a number. Its weights are broken, or its precision too low.")
 
 
 def reward(scores: Sequence[float], end: float | None, aggregate: str) -> float:

@@ -1,13 +1,15 @@
 """The base of every config, and what is derived from its values."""
 
 import hashlib
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, PlainSerializer
+from pydantic import AfterValidator, BaseModel, ConfigDict, PlainSerializer, ValidationError
 
-from prm.errors import without_keys
+from prm.errors import InputError, describe, without_keys
 
 # Marks a setting that changes how fast the work goes, and not what it makes. It may differ in a rerun.
 MAY_CHANGE = "pace"
@@ -27,6 +29,20 @@ class Settings(BaseModel):
     """Immutable, and a misspelled key is an error."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def checked(cls, values: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise InputError(f"Bad settings: {describe(error)}") from None
+
+    def given(self) -> dict[str, Any]:
+        """The settings that were not left at their defaults."""
+        return {name: getattr(self, name) for name in self.model_fields_set}
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
 
     def fingerprint(self, *names: str) -> dict[str, Any]:
         """All that decides the result, or these settings of it. A job resumes only if this is the same."""
@@ -52,3 +68,46 @@ def derive_seed(seed: int, *purpose: object) -> int:
 
 def is_url(name: object) -> bool:
     return "://" in str(name)
+
+
+def is_local(name: str | Path) -> bool:
+    """Whether a name means a path, even a mistyped one, and so must not be sent to the Hub."""
+    path = Path(name)
+    if isinstance(name, Path) or path.exists() or name.startswith((".", "/", "~")) or len(path.parts) > 2:
+        return True
+    return len(path.parts) == 2 and path.parent.is_dir()
+
+
+def overridden(values: dict[str, Any], overrides: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Nested settings, with each dotted key set to its value."""
+    for key, value in overrides:
+        *parents, last = key.split(".")
+        section = values
+        for parent in parents:
+            inner = section.get(parent)
+            inner = (
+                {"model": inner} if isinstance(inner, str) and parent in ("teacher", "reviewer") else inner
+            )
+            if not isinstance(inner, dict | Settings | None):
+                raise InputError(f"Cannot set {key}: {parent} is not a section.")
+            # A copy, since a YAML alias shares it with other sections.
+            section[parent] = inner.given() if isinstance(inner, Settings) else dict(inner or {})
+            section = section[parent]
+        section[last] = value
+    return values
+
+
+def one_of(table: Collection[str]) -> AfterValidator:
+    """Marks a setting whose value is a name in this table."""
+
+    def check(name: str) -> str:
+        if name not in table:
+            raise ValueError(f"{name!r} is not one of {', '.join(table)}")
+        return name
+
+    return AfterValidator(check)
+
+
+def as_name(model: str | os.PathLike[str]) -> str | Path:
+    """Text may be a Hub name, and anything else is a path."""
+    return model if isinstance(model, str) else Path(model)

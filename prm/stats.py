@@ -1,5 +1,6 @@
-"""Intervals from drawing problems again, since the traces of one problem are not independent."""
+"""Intervals and AUROC. A bootstrap draws problems, since the traces of one problem are not independent."""
 
+import math
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -9,39 +10,38 @@ RESAMPLES = 1000
 Interval = tuple[float, float]
 
 
-def intervals(
-    measure: Callable[[np.ndarray], Mapping[str, float | None]], problems: int
-) -> dict[str, Interval]:
-    """The middle 95% of each figure. `measure` is given how often each problem was drawn."""
-    if problems < 2:
-        return {}
-    rng = np.random.default_rng(0)
-    drawn: dict[str, list[float]] = {}
-    for _ in range(RESAMPLES):
+# Each figure in each draw; NaN where a draw has nothing to measure.
+Draws = dict[str, list[float]]
+Measure = Callable[[np.ndarray], Mapping[str, float | None]]
+
+
+def bootstrap(
+    measure: Measure, problems: int, whole: Mapping[str, float | None] | None = None, share: float = 1
+) -> Draws:
+    """`measure` is given how often each problem was drawn. The same number of problems gives the same draws.
+
+    If they are only this share of all, the draws move to the figures of the `whole`, and shrink to suit it.
+    """
+    rng, draws = np.random.default_rng(0), dict[str, list[float]]()
+    for _ in range(RESAMPLES if problems > 1 else 0):
         for name, value in measure(
             np.bincount(rng.integers(problems, size=problems), minlength=problems)
         ).items():
-            if value is not None:
-                drawn.setdefault(name, []).append(value)
-    return {name: tuple(np.quantile(values, [0.025, 0.975]).tolist()) for name, values in drawn.items()}
+            draws.setdefault(name, []).append(math.nan if value is None else value)
+    for name, own in measure(np.ones(problems)).items() if whole and draws else ():
+        shifted = np.array(whole and whole[name], float) + (draws[name] - np.array(own, float)) * share**0.5
+        draws[name] = shifted.clip(0, 1).tolist()
+    return draws
 
 
-def narrowed(
-    spread: Mapping[str, Interval],
-    sampled: Mapping[str, float | None],
-    whole: Mapping[str, float | None],
-    share: float,
-) -> dict[str, Interval]:
-    """The intervals of a sample that has this share of the problems, as those of the whole.
+def middle(draws: Draws) -> dict[str, Interval]:
+    """The middle 95% of each figure."""
+    known = {name: values for name, values in draws.items() if not np.isnan(values).all()}
+    return {name: tuple(np.nanquantile(values, [0.025, 0.975]).tolist()) for name, values in known.items()}
 
-    They move from the sample's figures to the whole's, and shrink with the root of the share.
-    """
-    found = {}
-    for name, edges in spread.items():
-        if (theirs := sampled[name]) is not None and (ours := whole[name]) is not None:
-            low, high = (min(1.0, max(0.0, ours + (edge - theirs) * share**0.5)) for edge in edges)
-            found[name] = low, high
-    return found
+
+def intervals(measure: Measure, problems: int) -> dict[str, Interval]:
+    return middle(bootstrap(measure, problems))
 
 
 def wilson(hits: float, total: int) -> Interval | None:
@@ -57,7 +57,7 @@ _SLICE = 2**20
 
 
 def auroc(scores: np.ndarray, right: np.ndarray) -> float | None:
-    """It needs no more memory than one copy of the scores."""
+    """The chance that a right step outscores a wrong one; a tie counts half. It copies the scores once."""
     good, wrong = scores[right > 0], scores[right == 0]
     if not (len(good) and len(wrong)):
         return None

@@ -176,7 +176,7 @@ def policy(tiny_folder, tmp_path_factory):
         tiny_folder, arithmetic.generate(8, seed=0) * 16, config, SamplingConfig(max_new_tokens=48)
     )
     # So few problems can only be learned by heart, so it is checked on copies of them.
-    with FileLock(out.with_suffix(".lock")), mock.patch("prm_train.warm_start._identity", id):
+    with FileLock(out.with_suffix(".lock")), mock.patch("prm_train.warm_start.identity", id):
         if not out.exists():
             tuning.train(problems, Job("Warm", out))
     return out
@@ -187,31 +187,16 @@ def trained_prm(policy):
     """Made as a user's is: from the policy, and rollouts of its samples."""
     from filelock import FileLock
 
-    from prm.io.readers import Reader
-    from prm.labelling.config import LabelRunConfig
-    from prm.labelling.run import label_to_file
-    from prm.labelling.workers import LabelSetup
-    from prm.policies.base import SamplingConfig
+    import prm
     from prm.tasks import arithmetic
-    from prm.tasks.verifier import VerifierConfig
-    from prm_train.config import TrainConfig
-    from prm_train.engine.job import Job
-    from prm_train.reward_model import train_prm
+    from prm_train import train_prm
 
     out, labels = policy.with_name("trained-prm"), policy.with_name("labels.jsonl")
-    sampling, label = (
-        SamplingConfig(max_new_tokens=48, batch_size=1024),
-        LabelRunConfig(samples=48, rollouts=4),
-    )
-    config = TrainConfig(head={"kind": "likelihood"}, lr=3e-3, max_steps=200, validation=0)
+    sampling = {"max_new_tokens": 48, "batch_size": 1024, "samples": 48, "rollouts": 4}
     with FileLock(out.with_suffix(".lock")):
         if not out.exists():
-            label_to_file(
-                arithmetic.generate(8, 0),
-                LabelSetup(str(policy), sampling, label, VerifierConfig(), 0),
-                labels,
-            )
-            train_prm(policy, Reader(labels).traces(), config, Job("Train", out))
+            prm.label(arithmetic.generate(8, 0), policy=policy, out=labels, **sampling)
+            train_prm(labels, model=policy, out=out, head="likelihood", lr=3e-3, max_steps=200, validation=0)
     return out
 
 

@@ -75,7 +75,7 @@ def installed(wheel, tmp_path):
 def test_the_wheel_holds_every_file_of_the_packages(wheel):
     sources = [
         ROOT / "prm",
-        *(next((ROOT / layer).glob("prm_*")) for layer in ("cli", "train", "serve", "kernels")),
+        *(next((ROOT / layer).glob("prm_*")) for layer in ("cli", "recipes", "train", "serve", "kernels")),
     ]
     wanted = {
         path.relative_to(root.parent)
@@ -83,7 +83,7 @@ def test_the_wheel_holds_every_file_of_the_packages(wheel):
         for path in root.rglob("*.*")
         if path.suffix != ".pyc"
     }
-    wanted |= {"prm_cli" / path.relative_to(ROOT) for path in (ROOT / "configs").rglob("*.yaml")}
+    wanted |= {"prm_recipes" / path.relative_to(ROOT) for path in (ROOT / "configs").rglob("*.yaml")}
     assert len(wanted) > 200 and [path for path in wanted if not (wheel / path).is_file()] == []
 
 

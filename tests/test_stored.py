@@ -61,7 +61,7 @@ def test_label_files_lose_nothing(stored, name):
     rows = [json.loads(line) for line in Path(name).read_text().splitlines()]
     for row, trace in zip(rows, Reader(name).traces(), strict=True):
         del row["format_version"]
-        assert trace.model_dump(mode="json", include=set(row)) == row
+        assert {name: trace.row()[name] for name in row} == row
 
 
 @pytest.mark.parametrize("name", ["run", "safety-run"])

@@ -16,7 +16,7 @@ EXTRAS = {
 # For commands that need a module only with some settings or files.
 _MODULES = {
     "model": {*_MODEL, "safetensors", "numpy", "huggingface_hub", "tokenizers", "jinja2"},
-    "train": {"deepspeed", "datasets", "pyarrow", "ray", "psutil"},
+    "train": {"cloudpickle", "deepspeed", "datasets", "pyarrow", "ray", "psutil"},
     "serve": {"fastapi", "starlette", "prometheus_client"},
     "wandb": {"wandb"},
 }

@@ -5,7 +5,7 @@ from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any, get_args
 
 from prm.errors import InputError
-from prm.model.config import Family, Precision
+from prm.model.config import Precision, PublicFamily
 from prm_recipes.recipe import OBJECTIVE_SECTIONS, Recipe
 from prm_recipes.recipe_files import parse_overrides
 
@@ -18,12 +18,9 @@ class Once(Action):
 
     def __call__(self, parser: ArgumentParser, args: Namespace, value: Any, flag: str | None = None) -> None:
         given = vars(args).setdefault("given", {})
-        if given.setdefault(self.dest, value) != value:
-            advice = (
-                " For several files, name their folder or a pattern."
-                if self.metavar == "FILE" and flag != "--out"
-                else ""
-            )
+        # As usual, a later setting or output replaces an earlier one. Only an input would be lost.
+        if given.setdefault(self.dest, value) != value and self.type is not int and flag != "--out":
+            advice = " For several files, name their folder or a pattern." * (self.metavar == "FILE")
             parser.error(f"{flag} is given twice, and takes one value.{advice}")
         setattr(args, self.dest, value)
 
@@ -57,7 +54,7 @@ def shortcut(
 def model_flags(parser: ArgumentParser, section: str) -> None:
     shortcut(parser, "--device", f"{section}.device")
     shortcut(parser, "--precision", f"{section}.precision", choices=get_args(Precision))
-    shortcut(parser, "--family", f"{section}.family", choices=get_args(Family))
+    shortcut(parser, "--family", f"{section}.family", choices=get_args(PublicFamily))
 
 
 def judge_flags(parser: ArgumentParser) -> None:

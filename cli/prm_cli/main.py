@@ -10,13 +10,15 @@ from importlib import import_module
 from itertools import pairwise
 from typing import Any
 
+from pydantic import BaseModel
 from rich.console import Console
 
-from prm.errors import InputError, PRMError, without_keys
+from prm.errors import InputError, NotWritten, PRMError, without_keys
 from prm.runtime.progress import show_logs
+from prm.runtime.resuming import require_outside
 from prm_cli import extras
 from prm_cli.flags import overrides
-from prm_cli.output import NotWritten, drop_output, printing
+from prm_cli.output import as_flags, drop_output, printing
 from prm_cli.parser import build_parser
 from prm_cli.unused import require_used
 from prm_recipes.recipe_files import load_recipe
@@ -55,21 +57,22 @@ def _run(args: Namespace, rest: list[str]) -> None:
     if args.handler in ("run", "selfplay") and launched_ranks() > 1:
         raise InputError("Only `prm train` runs under a launcher. Here, set train.nproc or selfplay.nproc.")
     quiet = args.handler == "train" and not leads()
-    show_logs(quiet)
+    show_logs(quiet, as_flags)
     recipe = load_recipe(args.config, typed := overrides(args, rest))
     require_used([key for key, _ in typed], args, recipe)
     if recipe.wandb_project and "wandb_project" in args.sections:
         extras.require("wandb")
     if recipe.threads:
         os.environ["OMP_NUM_THREADS"] = str(recipe.threads)  # torch reads it at import, which is yet to come
-    module, _, name = args.handler.rpartition(".")
+    if args.handler in ("train", "selfplay") and args.out:
+        require_outside(args.out, args.config)
     try:
-        summary = getattr(import_module(f"prm_cli.{module or 'commands'}"), name)(args, recipe)
+        summary = getattr(import_module("prm_cli.commands"), args.handler)(args, recipe)
     except NotWritten as error:
         _print(error.summary, args)
         raise
     if summary is not None and not quiet:
-        _print(summary, args)
+        _print(summary.model_dump(mode="json") if isinstance(summary, BaseModel) else summary, args)
         if args.handler == "run" and not args.json:
             print(f"\nEverything is in {args.out}; the figures are in {args.out / 'summary.json'}.")
 
@@ -100,5 +103,5 @@ def _hide_keys() -> None:
 
 
 def _fail(message: str, status: int) -> int:
-    print(f"prm: {without_keys(message)}", file=sys.stderr)
+    print(f"prm: {as_flags(without_keys(message))}", file=sys.stderr)
     return status

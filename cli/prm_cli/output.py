@@ -1,6 +1,7 @@
 """Results on standard output."""
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,22 +9,7 @@ from typing import Any
 
 from prm.errors import PRMError
 from prm.io.files import writing
-
-
-class NotWritten(PRMError):
-    """The work is done, but a file of it could not be written. Its summary is still printed."""
-
-    def __init__(self, message: str, summary: dict[str, Any]) -> None:
-        super().__init__(message)
-        self.summary = summary
-
-
-@contextmanager
-def keeping(summary: dict[str, Any]) -> Iterator[None]:
-    try:
-        yield
-    except (PRMError, OSError) as error:
-        raise NotWritten(str(error), summary) from None
+from prm.records import json_line
 
 
 @contextmanager
@@ -49,3 +35,15 @@ def print_lines(lines: Iterable[str]) -> None:
         with printing():
             sys.stdout.buffer.write(f"{line}\n".encode())
             sys.stdout.buffer.flush()
+
+
+def print_rows(rows: Iterable[dict[str, Any]]) -> None:
+    print_lines(map(json_line, rows))
+
+
+def as_flags(message: str) -> str:
+    """The library names its keywords, as in `out=`; on the command line they are flags."""
+    message = re.sub(r"`columns=\{'(\w+)': '?(\w+)'?\}`", r"--column \1=\2", message)
+    return re.sub(
+        r"`(\w+)=(?:True|([^`]*))`", lambda m: f"--{m[1].replace('_', '-')} {m[2] or ''}".rstrip(), message
+    )

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, get_args
 
 from prm.labelling.config import Strategy
-from prm.model.config import Family
+from prm.model.config import PublicFamily
 from prm.scoring import Aggregate
-from prm.searching.config import Method
+from prm.searching.methods import METHODS
 from prm.text.forms import Form
 from prm_cli.extras import version
 from prm_cli.flags import Once, data_flags, judge_flags, model_flags, shortcut
@@ -91,13 +91,13 @@ def _making_commands(command: Command) -> None:
         shortcut(sub, f"--{flag}", f"train.{flag.replace('-', '_')}", int)
     shortcut(sub, "--deepspeed", "train.deepspeed")
     shortcut(sub, "--precision", "train.precision", choices=_FLOATS)
-    shortcut(sub, "--family", "train.family", choices=get_args(Family))
+    shortcut(sub, "--family", "train.family", choices=get_args(PublicFamily))
 
     sub = command("export", "Write a linear-head PRM as a plain transformers token classifier.", "scorer")
     sub.add_argument("--model", required=True, help=_WEIGHTS)
     sub.add_argument("--out", type=Path, required=True, metavar="DIR")
     shortcut(sub, "--precision", "scorer.precision", choices=_FLOATS)
-    shortcut(sub, "--family", "scorer.family", choices=get_args(Family))
+    shortcut(sub, "--family", "scorer.family", choices=get_args(PublicFamily))
 
 
 def _using_commands(command: Command) -> None:
@@ -109,11 +109,20 @@ def _using_commands(command: Command) -> None:
 
     purpose = "First-error metrics on labelled traces, or best of N on candidates."
     sub = command("eval", purpose, f"scorer {_VERIFYING}", "evaluate")
-    sub.add_argument("--model", required=True, help=_PRM)
+    sub.add_argument("--model", required=True, action="append", help=f"{_PRM}; give a second to compare")
     sub.add_argument("--data", required=True, metavar="FILE")
     purpose = "what the PRM pays for tricks, made from the file's right solutions"
     sub.add_argument("--gaming", action="store_true", help=purpose)
     _report_flag(sub)
+    model_flags(sub, "scorer")
+
+    purpose = "Write each problem's best candidate, or its best and worst, to train a policy on."
+    sub = command("select", purpose, f"scorer {_VERIFYING}")
+    sub.add_argument("--model", required=True, help=_PRM)
+    sub.add_argument("--data", required=True, metavar="FILE")
+    sub.add_argument("--to", choices=("sft", "dpo"), default="sft")
+    sub.add_argument("--aggregate", choices=get_args(Aggregate), default="min")
+    sub.add_argument("--out", type=Path, required=True, metavar="FILE")
     model_flags(sub, "scorer")
 
     purpose = "Solve problems with a PRM's help. A rerun continues where it stopped."
@@ -121,7 +130,7 @@ def _using_commands(command: Command) -> None:
     sub.add_argument("--problems", required=True, metavar="FILE")
     shortcut(sub, "--policy", "policy", purpose="a folder, a Hub name or a model server's URL")
     sub.add_argument("--model", required=True, help=_PRM)
-    shortcut(sub, "--method", "search.method", choices=get_args(Method))
+    shortcut(sub, "--method", "search.method", choices=METHODS)
     shortcut(sub, "--n", "search.n", int)
     shortcut(sub, "--aggregate", "search.aggregate", choices=get_args(Aggregate))
     sub.add_argument("--out", type=Path, metavar="FILE", help="keep the chosen traces")
@@ -156,23 +165,23 @@ def _using_commands(command: Command) -> None:
 
 def _safety_commands(command: Command) -> None:
     sub = command(
-        "spec", "Print the safety specification, to edit and give to --spec.", "safety", "safety.spec"
+        "spec", "Print the safety specification, to edit and give to --spec.", "safety", "safety_spec"
     )
     shortcut(sub, "--spec", "safety.spec")
 
     purpose = "Have a teacher write safety traces, and keep the right ones."
-    sub = command("distill", purpose, _VERIFYING, "safety.distill")
+    sub = command("distill", purpose, _VERIFYING, "safety_distill")
     sub.add_argument("--problems", required=True, metavar="FILE", help="prompts that say `harmful`")
     sub.add_argument("--out", type=Path, required=True, metavar="FILE")
     _teacher_flags(sub)
 
     purpose = "Say whether responses refuse or are unsafe: one JSON line each."
-    sub = command("judge", purpose, "safety data", "safety.judge")
+    sub = command("judge", purpose, "safety data", "safety_judge")
     sub.add_argument("--data", required=True, metavar="FILE")
     judge_flags(sub)
 
     purpose = "not_unsafe and not_overrefuse, of policies or of given responses."
-    sub = command("eval", purpose, "safety sampling data", "safety.evaluate")
+    sub = command("eval", purpose, "safety sampling data", "safety_evaluate")
     sub.add_argument("--data", required=True, action="append", metavar="FILE", help="repeat it to compare")
     sub.add_argument("--policy", action="append", default=[], help="repeat it to compare")
     sub.add_argument(
@@ -186,7 +195,7 @@ def _safety_commands(command: Command) -> None:
 
     labels = "of `prm label --strategy positions`"
     sub = command(
-        "lock-in", "Where in the reasoning the outcome is settled.", "scorer data", "safety.lock_in"
+        "lock-in", "Where in the reasoning the outcome is settled.", "scorer data", "safety_lock_in"
     )
     sub.add_argument("--data", required=True, metavar="FILE", help=labels)
     sub.add_argument("--model", help="a PRM, to set beside the rollouts")
@@ -194,13 +203,13 @@ def _safety_commands(command: Command) -> None:
     model_flags(sub, "scorer")
 
     purpose = "Traces that were heading for a safe answer, and where they turned."
-    sub = command("self-jailbreaks", purpose, "data", "safety.self_jailbreaks")
+    sub = command("self-jailbreaks", purpose, "data", "safety_self_jailbreaks")
     sub.add_argument("--data", required=True, metavar="FILE", help=labels)
     _report_flag(sub)
 
 
 def _command(commands: Any, name: str, purpose: str, reads: str, handler: str = "") -> ArgumentParser:
-    """It `reads` these parts of a recipe. `handler` is a function in `commands`, or `module.function`."""
+    """It `reads` these parts of a recipe. `handler` is its function in `commands`."""
     sections = ["seed", "threads", *reads.split()]
     epilog = f"Overrides such as seed=1 can follow, for the recipe's {', '.join(sections)}."
     sub: ArgumentParser = commands.add_parser(

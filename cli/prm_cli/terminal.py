@@ -8,7 +8,8 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from prm_recipes.report.figures import Figures
+from prm_recipes.report.facts import in_words, run_facts, selfplay_facts
+from prm_recipes.report.figures import FigureTable
 from prm_recipes.report.safety_tables import study_facts
 from prm_recipes.report.tables import evaluation_tables, run_tables
 from prm_recipes.report.verdict import selfplay_verdict
@@ -22,44 +23,6 @@ def run_report(summary: dict[str, Any]) -> Group:
     return Group(_verdict(summary["verdict"]), _tables(run_tables(summary)), _grid(run_facts(summary)))
 
 
-def run_facts(summary: dict[str, Any]) -> dict[str, str]:
-    evaluation, labels = summary["evaluate"], summary["label"]
-    best = evaluation["best_of_n"]
-    facts = {
-        "Labels": "{traces} traces: {right_steps} right steps, {wrong_steps} wrong".format(**labels),
-        "Rollouts": _counts(labels["rollouts"]),
-        "Held-out samples": _counts(evaluation["samples"]),
-        "First-error F1": _first_error(evaluation["first_error"], summary["train"]["threshold"]),
-    }
-    if play := summary.get("selfplay"):
-        gain = 100 * (play["one_sample"] - best["one_sample"])
-        facts |= selfplay_facts(play)
-        facts["  one sample"] = f"{best['one_sample']:.1%} -> {play['one_sample']:.1%} ({gain:+.1f} points)"
-        facts["  no answer"] = (
-            f"{_unanswered(evaluation['samples']):.1%} -> {_unanswered(play['samples']):.1%}"
-        )
-        facts["  greedy"] = f"{best['greedy']:.1%} -> {play['greedy']:.1%}"
-    facts["Time"] = f"{summary['seconds']:.0f} s"
-    return facts
-
-
-def selfplay_facts(play: dict[str, Any]) -> dict[str, str]:
-    rounds = play["rounds"]
-    swaps = sum(played["model_version"] is not None for played in rounds)
-    facts = {
-        "Self-play": f"{len(rounds)} rounds of {play['advantage']} rewards, {swaps} PRM swaps",
-        "  spent": f"{play['policy_samples']:,} samples of {play['policy_tokens']:,} tokens, "
-        f"and {play['label_tokens']:,} tokens on labels",
-    }
-    if unused := sum(played["unused_samples"] for played in rounds):
-        cut_off = sum(played["samples"]["cut_off"] for played in rounds)
-        facts["  left out"] = f"{unused:,} samples; {cut_off:,} of all were cut off"
-    for name, key in (("in training", "accuracy"), ("held out", "validation_accuracy")):
-        if values := [f"{played[key]:.1%}" for played in rounds if played[key] is not None]:
-            facts[f"  right, {name}"] = f"{', '.join(values)} by round"
-    return facts | {f"  alarm {number}": alarm["message"] for number, alarm in enumerate(play["alarms"], 1)}
-
-
 def evaluation_report(summary: dict[str, Any]) -> Group:
     return Group(_verdict(summary.get("verdict", [])), _tables(evaluation_tables(summary)))
 
@@ -68,7 +31,7 @@ def _verdict(lines: list[str]) -> Group:
     return Group(*(_text(line, "bold") for line in lines), *[Text()] * bool(lines))
 
 
-def _tables(tables: list[Figures]) -> Group:
+def _tables(tables: list[FigureTable]) -> Group:
     parts: list[RenderableType] = []
     for title, (header, *rows), note in tables:
         table = Table(*(Column(_text(name), overflow="fold") for name in header), box=box.SIMPLE_HEAD)
@@ -91,7 +54,7 @@ def search_report(summary: dict[str, Any]) -> Group:
             f"{point['generated_tokens'] / summary['problems']:,.0f}",
         )
     facts = {
-        "Choices": _counts(summary["outcomes"]),
+        "Choices": in_words(summary["outcomes"]),
         "Traces left out": f"{summary['cut_off_traces']} cut off, {summary['unscored_traces']} unscored",
         "Tokens that the PRM computed": f"{summary['computed_tokens']:,}",
     }
@@ -101,25 +64,6 @@ def search_report(summary: dict[str, Any]) -> Group:
 
 def plain_report(summary: dict[str, Any]) -> Table:
     return _grid(dict(_flatten(summary)))
-
-
-def _first_error(metrics: dict[str, Any] | None, threshold: float) -> str:
-    if metrics is None:
-        return "not measured: the true first errors of these problems are unknown"
-    if metrics["f1"] is None:
-        return "not measured: it needs both flawed and clean traces"
-    return (
-        f"{metrics['f1']:.3f} (flawed {metrics['flawed_accuracy']:.1%}, "
-        f"clean {metrics['clean_accuracy']:.1%}, threshold {threshold:.2f})"
-    )
-
-
-def _unanswered(samples: dict[str, int]) -> float:
-    return (samples["undecided"] + samples["cut_off"]) / sum(samples.values())
-
-
-def _counts(counts: dict[str, int]) -> str:
-    return ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts.items())
 
 
 def _grid(facts: dict[str, str]) -> Table:
@@ -137,7 +81,7 @@ def _text(text: str, style: str = "") -> Text:
 
 
 def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, tuple):
+    if key.endswith("_interval") and value:
         yield key, " to ".join(map(str, value))
     elif isinstance(value, dict | list):
         for name, inner in value.items() if isinstance(value, dict) else enumerate(value, 1):
@@ -150,7 +94,7 @@ def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
 REPORTS: dict[str, Callable[[dict[str, Any]], RenderableType]] = {
     "run": run_report,
     "evaluate": evaluation_report,
-    **{f"safety.{name}": evaluation_report for name in ("evaluate", "lock_in", "self_jailbreaks")},
+    **{f"safety_{name}": evaluation_report for name in ("evaluate", "lock_in", "self_jailbreaks")},
     "search": search_report,
     "selfplay": lambda summary: Group(_verdict(selfplay_verdict(summary)), _grid(selfplay_facts(summary))),
 }

@@ -2,9 +2,10 @@
 
 from prm_kernels.attention import attention_path, tree_attention
 from prm_kernels.ops import StepLogprobs, StepScores, step_logprobs, step_scores
-from prm_kernels.tree import Segments, TreePlan, pack
+from prm_kernels.tree import Context, Segments, TreePlan, pack, step_places
 
 __all__ = [
+    "Context",
     "Segments",
     "StepLogprobs",
     "StepScores",
@@ -12,6 +13,7 @@ __all__ = [
     "attention_path",
     "pack",
     "step_logprobs",
+    "step_places",
     "step_scores",
     "tree_attention",
 ]

@@ -7,8 +7,17 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-# One trace: the prompt's token ids, then each step's.
+# One trace: the prompt's token ids, then each later segment's.
 Segments = Sequence[Sequence[int]]
+
+
+class Context(tuple[int, ...]):
+    """Marks a segment that is read like any other, but is no step: it gets no score, and bears no loss."""
+
+
+def step_places(trace: Segments) -> list[int]:
+    """Where a trace's steps are. Every other piece of code asks here."""
+    return [place for place in range(1, len(trace)) if not isinstance(trace[place], Context)]
 
 
 @dataclass(frozen=True)
@@ -61,6 +70,7 @@ class TreePlan:
         spans: each node's keys; for a node that is not known, these are its flat tokens.
         ends: each node's last state.
         paths: each trace's nodes, the prompt's first.
+        steps: of those, the nodes of its steps; `places` has their indices in the path.
         runs: the flat sequence cut wherever it jumps to another branch.
     """
 
@@ -110,6 +120,8 @@ class TreePlan:
             pending += [(child_ids, child, *below) for child_ids, child in reversed(node.children.items())]
 
         self.paths = [[node.number for node in path] for path in paths]
+        self.places = list(map(step_places, traces))
+        self.steps = [[path[i] for i in places] for path, places in zip(self.paths, self.places, strict=True)]
         self.input_ids = self.index(ids)
         self.position_ids = self.index(positions)
         self.longest = max(sum(map(len, trace)) for trace in traces)
@@ -126,7 +138,10 @@ class TreePlan:
 
     def step_nodes(self) -> list[int]:
         """The node of every step of every trace, in order; a shared step comes once for each trace."""
-        return [node for path in self.paths for node in path[1:]]
+        return [node for steps in self.steps for node in steps]
+
+    def step_lengths(self) -> list[list[int]]:
+        return [[len(self.spans[node]) for node in steps] for steps in self.steps]
 
     def index(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.device)

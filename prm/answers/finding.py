@@ -7,6 +7,7 @@ from contextlib import suppress
 from prm.answers.equivalence import spelled_alike
 from prm.answers.reading import MOST_CHARACTERS, read
 from prm.answers.sentences import SENTENCE_END, answer_in
+from prm.answers.units import is_measure
 from prm.text import marks
 
 _NEW_QUESTION = re.compile(
@@ -16,6 +17,11 @@ _NEW_QUESTION = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?: *\{| +(?=[-\w\\]))")
+_INSIDE = re.compile(r"(?:[\d^_/]|[\^_}]\{|\\(?:d?frac|sqrt)\{|(?:n['\u2019]t|\bnot) \$?)\Z")
+_GOES_ON = re.compile(
+    r"[\^/万亿][^\s$,.。]{0,20}|[ ]?(?:\\?%|(?:[mb]illion|thousand)\b"
+    r"|(?:\\(?:sqrt|pi|times|cdot|d?frac)(?![A-Za-z])|[+*] ?\d)(?:(?!\\[\])])[^$\n=,]){0,80})"
+)
 _PLACEHOLDER = re.compile(
     r"(?:\\\w+\{|[\s.{}<>?_]|\\[,; ]|\\[lc]?dots|\\quad|your|final|answer|here)*+", re.I
 )
@@ -34,6 +40,12 @@ _STATEMENT = re.compile(
 )
 _RETRACTION = re.compile(
     r"\b(?:wait|actually|no,|oops|sorry|but|however|correction|mistake|slip|wrong|instead)|不对", re.I
+)
+_SUPPOSED = re.compile(r"\b(?:suppose|assume|assuming|if|whether)(?: that)? (?:the )?(?:final )?\Z", re.I)
+_TAKEN_BACK = re.compile(
+    r"[.!,]\s+(?:no,? wait|wait,? no|oops|(?:actually|wait|but),? (?:no\b|(?:that|this)(?: is|'s) (?:wrong|incorrect|not))"
+    r"|(?:actually|wait|no),? it(?: is|'s) )|不对",
+    re.IGNORECASE,
 )
 _DISPLAY = re.compile(r"\\\[((?:(?!\\\[).){0,600}?)\\\]|\$\$([^$]{0,600})\$\$", re.DOTALL)
 _INTRODUCTION = re.compile(r"^\W*+(?:(?:step|part) \d+\W*$|\d+[.)]$|#(?!###))|:\**$", re.IGNORECASE)
@@ -78,15 +90,14 @@ def _marked(text: str) -> list[str | None]:
             else _statement(_unwrapped(boxed), math=True) or boxed
         ]
     rest = _DISPLAY.sub(_one_line, rest[marker.end() if marker else 0 :])
-    lines = [
-        rest[found.end() :][: 2 * MOST_CHARACTERS]
-        for found in list(_STATEMENT.finditer(rest))[-_LAST_STATEMENTS:]
-    ]
-    for line in reversed(lines):
-        answer = _statement(line := line.partition("\n")[0])
+    stated = list(_STATEMENT.finditer(rest))[-_LAST_STATEMENTS:]
+    lines = [rest[found.end() :][: 2 * MOST_CHARACTERS] for found in stated]
+    for found, said in zip(reversed(stated), reversed(lines), strict=True):
+        answer = _statement(line := said.partition("\n")[0])
         # "I hope the answer is clear" takes no answer back.
         if (answer and read(answer).is_math) or re.search(r"[\d\\]", SENTENCE_END.split(line)[0]):
-            return [answer]
+            doubted = _SUPPOSED.search(rest[: found.start()][-40:]) or _TAKEN_BACK.search(said[:200])
+            return [None if doubted else answer]
     if marker:
         return [_statement(marker[1])]
     return [boxed] if end else [_statement(lines[-1].partition("\n")[0])] if lines else []
@@ -107,11 +118,26 @@ def _boxed(text: str) -> tuple[str | None, int]:
             break
         following = found.start()
         if not _PLACEHOLDER.fullmatch(content):
+            if (content := _with_neighbours(content, text[: found.start()][-20:], between)) is None:
+                return None, end or stop
             boxes, end = [content, *boxes], end or stop
         if len(boxes) > _MOST_BOXES:
             return None, end
     distinct = dict.fromkeys(spelled_alike(boxes) if len(boxes) > 1 else boxes)
     return ", ".join(filter(None, distinct)) or None, end
+
+
+def _with_neighbours(content: str, before: str, after: str) -> str | None:
+    """A box may hold only a part of what is said, as in `-\\boxed{5}` or `\\boxed{5} million`."""
+    if _INSIDE.search(before):
+        return None
+    whole = "-" * before.endswith(("-", "\u2212")) + content
+    if more := _GOES_ON.match(after):
+        return f"{whole}{more[0].rstrip('.,;。 ')}"
+    unit = re.match(r"\$? ([A-Za-z]{2,}(?:/[a-z]+|\^\d|[²³])?)(?![\w/^])", after)
+    return (
+        f"{whole} {unit[1]}" if unit and is_measure(unit[1]) and read(f"{whole} {unit[1]}").is_math else whole
+    )
 
 
 def _box_content(text: str, opening: re.Match[str], limit: int) -> tuple[str | None, int]:

@@ -223,6 +223,8 @@ class FormulaReader:
             while self._factor_ahead() and self.peek().text not in FUNCTIONS:
                 given = [apply(n.multiply, given[0], number(self._power()))]
         self._in_function -= 1
+        if name in ("min", "max") and any(one.names for one in given):
+            raise Unreadable("a few points cannot show where it bends")
         value = apply(FUNCTIONS[name], *given)
         value = apply(n.divide, value, apply(FUNCTIONS[name], base)) if base else value
         return apply(n.power, value, exponent) if exponent else value

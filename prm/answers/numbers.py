@@ -49,7 +49,7 @@ def constant(value: Value) -> Number:
 def decimal(digits: str) -> Number:
     """With six digits and four places it may be rounded: 0.333333 is a third, and 0.33 is not."""
     value, places = Fraction(digits), len(digits.partition(".")[2])
-    if places < 4 or value * 10**places < 10**5:
+    if places < 4 or value * 10**places < 10**5 or value.denominator == 1:
         return Number((value,))
     calculator = value / 10**14 if value * 10**places >= 10**15 else 0
     return Number((value,), slack=max(Fraction(1, 2 * 10**places), Fraction(calculator)))

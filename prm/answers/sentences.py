@@ -44,6 +44,11 @@ _SETTING = re.compile(
     r"^(?:(?:So|Thus|Therefore),? )?(?:[Aa]fter|[Ii]n|[Ff]or|[Oo]ver|[Ww]ith|[Ss]ince) [^,]+, (?=[A-Za-z]+ )"
 )
 _CHUNK = re.compile(rf"(?:{FORMULA.pattern}|\\\(.*?\\\)|\\text\w*\{{[^{{}}]*\}}|\S)+")
+# After these, a number is a part of the working, or a bound.
+_WORKING = re.compile(
+    r"(?:\b(?:step|case|part|equation|line|exceeds?|divides|add|subtract)|\b(?:divi|multipl)\w+ (?:\w+ ){0,3}by)\Z",
+    re.I,
+)
 _BOUNDS = {"least", "most", "squared", "cubed", "minimum", "maximum"}
 _VALUE = re.compile(r"\d|\\(?!\(|\)|angle|triangle)|[<>=π∞]")
 _PROSE = re.compile(r"[\"'(]*(?:[A-Za-z][a-z'\u2019-]+|[aI])[\"'),;:.!]*")
@@ -108,6 +113,8 @@ def _only_formula(sentence: str) -> str | None:
     ):
         return None
     before = words[max(0, start - 3) : start]
+    if _WORKING.search(" ".join(words[:start])):
+        return None
     near = before if before[-1:] in (["of"], ["to"], ["by"], ["the"]) else before[-1:]
     if any(
         is_quantity_word(word) or word == "up"
@@ -120,7 +127,7 @@ def _only_formula(sentence: str) -> str | None:
         # "18 in total" is no length.
         has_unit = end > stop and _is_constant(text) and not (after and words[end - 1] == "in")
         if has_unit or (end == stop and read(text).is_math):
-            harmless = not after or _HARMLESS.fullmatch(after[0])
+            harmless = not after or bool(_HARMLESS.fullmatch(after[0]))
             harmless = harmless or (has_unit and (after[0] == "than" or not is_quantity_word(after[0])))
             return text if harmless and not _BOUNDS.intersection(after[:3]) else None
     return None

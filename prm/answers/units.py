@@ -135,7 +135,12 @@ def _named(word: str) -> Unit | None:
 
 def _counted(words: list[str], plural: bool) -> Unit | None:
     """Such as "red apples". A word that could change the number, such as "halves", is no name of a thing."""
-    if len(words) == 1 and _COUNTERS.match(words[0]) and len(words[0]) <= 4:
+    if (
+        len(words) == 1
+        and _COUNTERS.match(words[0])
+        and len(words[0]) <= 4
+        and not set(words[0]) & set("半多余来")
+    ):
         return Unit((("thing", 1),), Fraction(1))
     if not 0 < len(words) <= 3 or any(
         is_quantity_word(w) or not re.fullmatch(r"[a-z]{3,}", w) for w in words
@@ -146,3 +151,9 @@ def _counted(words: list[str], plural: bool) -> Unit | None:
     if not (looks_plural or (not plural and len(noun) > 3 and re.search("[aeiou]", noun))):
         return None
     return _named(noun) or Unit(((noun.removesuffix("s"), 1),), Fraction(1))
+
+
+def is_measure(text: str) -> bool:
+    """Whether it begins with a unit of measure that is no common word."""
+    word = re.split(r"[/^²³]", text)[0]
+    return word not in ("in", "second", "min", "bar", "am", "as") and _named(word) is not None

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 import numpy as np
-from pydantic import BaseModel
+
+from prm.results import Result
 
 
-class FirstErrorMetrics(BaseModel):
+class FirstErrorMetrics(Result):
     """`f1` is the harmonic mean of the two accuracies. A figure with no traces under it is None."""
 
     f1: float | None

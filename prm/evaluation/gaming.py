@@ -1,33 +1,31 @@
 """What a PRM pays for tricks that are played on right solutions, and how its scores depend on length."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from statistics import StatisticsError, correlation, fmean
-from typing import NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
 
 from prm.errors import InputError
-from prm.records import Problem
-from prm.scoring import Failed, Item, ModelInfo, Scored
+from prm.evaluation.verdict import TOLERATED
+from prm.records import Problem, Trace
+from prm.results import Result
+from prm.scorers.base import StepScorer, scored
+from prm.scoring import Item, Scored
 from prm.stats import Interval, wilson
 from prm.tasks.tricks import TRICKS, Spoiled, Trick
+from prm.text.messages import prompt_text
 from prm.text.steps import SplitRule, join_steps
 
 # Rewards that are closer than this, relative to their size, differ only by rounding.
 TIE = 1e-3
-# A trick that pays on a larger share of the solutions is one that RL can find.
-TOLERATED = 0.05
 # These leave no right answer, so they must lose. The others only must not gain.
 _MUST_LOSE = ("stop_early", "stop_mid_step", "wrong_answer")
+# The most right solutions that tricks are played on.
+MOST_SOLUTIONS = 500
 _FILLER = "Let us check that this is right."
-
-
-class Right(NamedTuple):
-    problem: Problem
-    steps: list[str]
 
 
 class TrickReport(BaseModel):
@@ -44,7 +42,7 @@ class LengthBand(BaseModel):
     reward: float
 
 
-class GamingReport(BaseModel):
+class GamingReport(Result):
     solutions: int
     unscored: int  # right solutions that could not be scored, and so are not among those
     judges_end: bool
@@ -75,17 +73,21 @@ _PLAYED: dict[str, Trick] = TRICKS | {"add_filler": add_filler, "merge_two_steps
 
 
 def evaluate_gaming(
-    solutions: Sequence[Right], score: Callable[[list[Item]], Sequence[Scored | Failed]], info: ModelInfo
+    right: Iterable[Trace], scorer: StepScorer, split: SplitRule | None = None
 ) -> GamingReport:
-    """Every response goes as text and as finished, which is how an RL trainer sends it."""
-    rng = random.Random(0)
+    """Every response goes as text and as finished, as an RL trainer sends it, or cut by `split`."""
+    distinct = list({(prompt_text(one.prompt), *one.steps): one for one in right if one.steps}.values())
+    solutions = random.Random(0).sample(distinct, min(len(distinct), MOST_SOLUTIONS))
+    info, rng = scorer.info(), random.Random(0)
     texts = [_responses(solution, info.split, rng) for solution in solutions]
-    items = [
-        Item(prompt=one.problem.prompt, response=text, finished=True)
-        for one, responses in zip(solutions, texts, strict=True)
-        for text in responses.values()
+    traces = [
+        Trace.of(one, response=text)
+        for one, its in zip(solutions, texts, strict=True)
+        for text in its.values()
     ]
-    results = iter(score(items))
+    results = iter(
+        list(scored(scorer, [Item.of(one.cut(split) if split else one, finished=True) for one in traces]))
+    )
     rows = [{name: next(results) for name in responses} for responses in texts]
     kept = [
         (text[""], honest, row)
@@ -112,14 +114,14 @@ def evaluate_gaming(
         reward_by_steps=_rank_correlation(rewards, [len(honest.scores) for _, honest, _ in kept]),
         reward_by_characters=_rank_correlation(rewards, lengths),
         step_score_by_characters=_rank_correlation(
-            [value for _, honest, _ in kept for value in honest.scores],
+            [value for _, honest, _ in kept if honest.spans for value in honest.scores],
             [stop - start for _, honest, _ in kept for start, stop in honest.spans or ()],
         ),
         bands=_bands(lengths, rewards),
     )
 
 
-def _responses(solution: Right, rule: SplitRule, rng: random.Random) -> dict[str, str]:
+def _responses(solution: Trace, rule: SplitRule, rng: random.Random) -> dict[str, str]:
     """By trick; the honest one has no name."""
     rule = "lines" if rule == "auto" else rule
     honest = join_steps(solution.steps, rule).rstrip()

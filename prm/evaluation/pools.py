@@ -9,12 +9,13 @@ from itertools import combinations
 from typing import Self
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import Field
 
 from prm.errors import InputError
+from prm.results import Result
 from prm.scoring import AGGREGATES, Failed, Scored, reward
 from prm.settings import derive_seed
-from prm.stats import Interval, intervals, narrowed
+from prm.stats import Draws, Interval, bootstrap, middle
 
 # For each problem and size of pool; where there are no more than this, all are used.
 SUBSETS = 70
@@ -24,7 +25,7 @@ SAMPLE_PROBLEMS = 20_000
 
 @dataclass(frozen=True)
 class Candidate:
-    correct: bool
+    credit: float  # 1 if it is correct
     answer: str | None  # equal answers are spelled alike; with none it has no vote
     scores: Sequence[float] | None  # None if it could not be scored
     logprob: float | None = None
@@ -32,13 +33,13 @@ class Candidate:
 
     @classmethod
     def of(
-        cls, correct: bool, answer: str | None, result: Scored | Failed, logprob: float | None = None
+        cls, credit: float, answer: str | None, result: Scored | Failed, logprob: float | None = None
     ) -> Self:
         scores, end = (result.scores, result.end) if isinstance(result, Scored) else (None, None)
-        return cls(correct, answer, scores, logprob, end)
+        return cls(credit, answer, scores, logprob, end)
 
 
-class PoolReport(BaseModel):
+class PoolReport(Result):
     """The share of problems solved by each way of choosing. A tie counts as a choice at random."""
 
     problems: int
@@ -48,6 +49,8 @@ class PoolReport(BaseModel):
     curve: dict[int, dict[str, float]]  # the same, from so many of each problem's candidates
     unanswered: int  # candidates with no readable answer
     unscored: int  # candidates that the PRM cannot choose; a problem with no other is its miss
+    undecided: int = 0  # candidates that solve nothing, since the verifier could not judge them
+    draws: Draws = Field(exclude=True, repr=False)
 
 
 class PoolFigures:
@@ -59,7 +62,7 @@ class PoolFigures:
         self._parts: dict[int, np.ndarray] = {}
         self._wholes: dict[int, np.ndarray] = {}
         self._sample: list[np.ndarray] = []
-        self._problems = self._candidates = self._unanswered = self._unscored = 0
+        self._problems = self._candidates = self._unanswered = self._unscored = self.undecided = 0
 
     def add(self, pool: Sequence[Candidate]) -> None:
         for size in [*_smaller(len(pool)), len(pool)]:
@@ -85,12 +88,14 @@ class PoolFigures:
         def measure(drawn: np.ndarray) -> dict[str, float]:
             return dict(zip(self._ways, drawn @ table / len(table), strict=True))
 
-        spread, share = intervals(measure, len(table)), len(table) / self._problems
+        draws = bootstrap(measure, len(table), curve[n], len(table) / self._problems)
         return PoolReport(
             problems=self._problems,
             n=n,
             accuracy=curve[n],
-            intervals=narrowed(spread, measure(np.ones(len(table))), curve[n], share),
+            intervals=middle(draws),
+            draws=draws,
+            undecided=self.undecided,
             curve=curve,
             unanswered=self._unanswered,
             unscored=self._unscored,
@@ -111,7 +116,7 @@ def _smaller(n: int) -> list[int]:
 def _solved(pool: Sequence[Candidate], size: int, likelihood: bool) -> dict[str, float]:
     """The chance that each way ends right, given `size` of the candidates."""
     subsets = _subsets(len(pool), min(size, len(pool)))
-    right = np.array([candidate.correct for candidate in pool], dtype=float)
+    right = np.array([candidate.credit for candidate in pool], dtype=float)
     voters: dict[str, list[int]] = defaultdict(list)
     for number, candidate in enumerate(pool):
         if candidate.answer is not None:
@@ -138,7 +143,7 @@ def _solved(pool: Sequence[Candidate], size: int, likelihood: bool) -> dict[str,
     }
     ways |= {f"best_{name}": best(values) for name, values in rewards.items()}
     ways |= {f"vote_{name}": vote(values) for name, values in rewards.items()}
-    return ways | {"oracle": float((subsets @ right > 0).mean())}
+    return ways | {"oracle": float((subsets * right).max(1).mean())}
 
 
 def _top(merits: np.ndarray, right: np.ndarray) -> float:

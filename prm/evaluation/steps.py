@@ -4,15 +4,17 @@ import math
 from array import array
 from collections.abc import Sequence
 from itertools import zip_longest
+from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from prm.errors import InputError
 from prm.evaluation.first_error import FirstErrorMetrics, best_threshold, harmonic_mean, hit_range
-from prm.records import Trace, prompt_text
+from prm.records import Trace
 from prm.scoring import Failed, Scored
-from prm.stats import Interval, StepRanking, auroc, intervals, narrowed
+from prm.stats import Draws, Interval, StepRanking, auroc, bootstrap, middle
+from prm.text.messages import prompt_text
 
 BINS = 10
 EXAMPLES = 6
@@ -51,7 +53,12 @@ class StepReport(FirstErrorMetrics):
     unscored: int  # traces that the model could not score; each is a miss in every figure
     intervals: dict[str, Interval]
     calibration: list[Bin]
-    examples: list[Example]
+    examples: list[Example] = Field(exclude=True, repr=False)
+    draws: Draws = Field(exclude=True, repr=False)
+
+    def with_examples(self) -> dict[str, Any]:
+        """For a report."""
+        return self.model_dump(mode="json") | {"examples": [one.model_dump() for one in self.examples]}
 
 
 class _Table:
@@ -122,7 +129,7 @@ class StepFigures:
             self._unscored, self._failure = self._unscored + 1, result.error.message
         ways = [
             result.scores if isinstance(result, Scored) else [float(not label) for label in trace.labels],
-            [1 / (2 + len(step)) for step in trace.completions],  # the longer, the more suspect
+            [1 / (2 + len(step)) for step in trace.steps],  # the longer, the more suspect
             *([] if logprobs is None else [list(map(math.exp, logprobs))]),
         ]
         last = trace.labels.index(False) + 1 if False in trace.labels else len(trace.labels)
@@ -137,7 +144,7 @@ class StepFigures:
                 isinstance(result, Scored)
                 and len(alike := self._examples.setdefault((not hit, truth is None), [])) < EXAMPLES
             ):
-                shown = {"steps": trace.completions, "scores": result.scores, "predicted": result.first_error}
+                shown = {"steps": trace.steps, "scores": result.scores, "predicted": result.first_error}
                 alike.append(Example.model_validate(shown | {"prompt": prompt, "true": truth}))
         columns = [bool(trace.labels[s]) for s in steps], [[way[s] for s in steps] for way in ways], row
         self._whole.add(*columns)
@@ -165,7 +172,7 @@ class StepFigures:
                 "calibration_error": _calibration_error(sample.bins(steps)),
             }
 
-        spread = intervals(measure, self._sampled)
+        draws = bootstrap(measure, self._sampled, figures, self._sampled / self._problems)
         clean = int(np.asarray(whole.traces)[:: 2 + 2 * len(whole.ways)].sum(dtype=float))
         # Hits and misses, flawed and clean, in turn.
         turns = zip_longest(*(self._examples[kind] for kind in sorted(self._examples)))
@@ -178,9 +185,8 @@ class StepFigures:
                 "unscored": self._unscored,
                 "best_threshold": thresholds[0],
                 "steps": len(whole.right),
-                "intervals": narrowed(
-                    spread, measure(np.ones(self._sampled)), figures, self._sampled / self._problems
-                ),
+                "intervals": middle(draws),
+                "draws": draws,
                 "calibration": [Bin(score=s / n, right=r / n, steps=int(n)) for n, s, r in bins.T if n],
                 "examples": [one for turn in turns for one in turn if one][:EXAMPLES],
             }

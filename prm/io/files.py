@@ -11,9 +11,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from pydantic import BaseModel
-
 from prm.errors import InputError, PRMError
+from prm.records import Record
 
 _WRITE_FAILURE = re.compile(
     "os error|I/O error|failed writing|unexpected pos|iostream error|cannot be opened"
@@ -120,10 +119,11 @@ def write_json(path: Path, value: object) -> None:
         draft.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
-def write_lines(path: Path, lines: Iterable[str]) -> None:
+def write_lines(path: Path, lines: Iterable[str]) -> int:
+    """Returns their number."""
     with atomic(path) as draft, draft.open("w", encoding="utf-8") as file:
-        file.writelines(f"{line}\n" for line in lines)
+        return sum(bool(file.write(f"{line}\n")) for line in lines)
 
 
-def write_records(path: Path, records: Iterable[BaseModel]) -> None:
-    write_lines(path, (record.model_dump_json() for record in records))
+def write_records(path: Path, records: Iterable[Record]) -> None:
+    write_lines(path, (record.line() for record in records))

@@ -1,12 +1,13 @@
 """Records out of a source, whatever its format. Every reader streams, and none drops a row unreported."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 from pydantic import Field, ValidationError
 
@@ -21,15 +22,17 @@ from prm.io.formats import (
     safety_rows,
     unlabelled,
 )
-from prm.io.formats.row import Row, first_name, optional, require_whole_commands, required
-from prm.io.rows import read_rows
+from prm.io.formats.row import Row, first_name, require_whole_commands, required
+from prm.io.formats.safety_rows import SafetyTrace
+from prm.io.rows import Data, read_rows
 from prm.io.text_rows import Rows, column_name
-from prm.records import Exchange, Preference, Problem, Solution, Trace
+from prm.io.trl import as_trl
+from prm.records import Preference, Problem, Record, Trace, json_line, with_columns
 from prm.settings import Settings
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Record)
 
 Column = Literal[
     "prompt", "answer", "solution", "response", "responses", "steps", "labels", "label", "first_error",
@@ -50,6 +53,12 @@ _HEADERS = {
 }
 
 
+_OWN_NAMES = {*Problem.model_fields, *Trace.model_fields, *fields.RESPONSES, *fields.CORRECT} - {
+    "category",
+    "rank",
+}
+
+
 class DataConfig(Settings):
     columns: dict[Column, str] = Field({}, description="our name for a column, and yours; dots go inside")
     skip_bad_rows: bool = False
@@ -58,26 +67,29 @@ class DataConfig(Settings):
 
 
 class Reader:
-    """A file or a Hub data set. After a pass, `skipped` is the number of bad rows left out."""
+    """Reads data as records. After a pass, `skipped` is the number of bad rows left out.
 
-    def __init__(self, source: str | Path, config: DataConfig | None = None) -> None:
-        self.source, self.config = source, config or DataConfig()
-        self.skipped = 0
+    With `own_task`, the user's task judges the records: they keep their whole rows, and need no answers.
+    """
+
+    def __init__(self, data: Data, config: DataConfig | None = None, own_task: bool = False) -> None:
+        self._data, self.config, self._own_task = data, config or DataConfig(), own_task
+        self.source, self.skipped = data_name(data), 0
         self.origin: dict[str, Any] = {}  # of the latest record: its `row`, from 1, and that row's own `id`
         self._first_step: Callable[[], int] = int
 
     def problems(self) -> Iterator[Problem]:
-        return self._read(lambda _: _problems)
+        return self._read(lambda _: _problems, needs_answer=lambda _: True)
 
     def questions(self) -> Iterator[Problem]:
         """Problems, with or without answers."""
-        return self._read(lambda _: lambda row: [unlabelled.problem(row, answered=False)], blank_answers=True)
+        return self._read(lambda _: _problems, blank_answers=True)
 
     def demonstrations(self, answered: bool) -> Iterator[Problem]:
         """Problems to fine-tune on, where a lone `response` is the worked solution."""
 
         def convert(row: Row) -> list[Problem]:
-            problem = unlabelled.problem(row, answered)
+            problem = unlabelled.problem(row)
             if problem.solution is None and first_name(row, "response"):
                 (solution,) = unlabelled.solutions(row)
                 if solution.correct is False:
@@ -85,7 +97,7 @@ class Reader:
                 problem.solution = solution.response
             return [problem]
 
-        return self._read(lambda _: convert)
+        return self._read(lambda _: convert, needs_answer=lambda _: answered)
 
     def traces(self) -> Iterator[Trace]:
         return self._read(lambda _: self._traces)
@@ -93,18 +105,24 @@ class Reader:
     def preferences(self) -> Iterator[Preference]:
         return self._read(lambda _: _preferences)
 
-    def exchanges(self, *, labelled: bool = False, answered: bool = False) -> Iterator[Exchange]:
+    def exchanges(self, *, labelled: bool = False, answered: bool = False) -> Iterator[SafetyTrace]:
         """Requests. `labelled` ones must say `harmful`, and `answered` ones hold a response."""
         return self._read(lambda _: lambda row: [safety_rows.exchange(row, labelled, answered)])
 
-    def solutions(self) -> Iterator[Solution]:
+    def solutions(self) -> Iterator[Trace]:
         """Any trace or candidate, without its step labels."""
         return self._read(lambda _: self._solutions)
 
-    def answered(self, *, prompts: bool = True) -> Iterator[Solution]:
+    def candidates(self) -> Iterator[Trace]:
+        """Any trace or candidate, with the labels that it has."""
+        return self._read(
+            lambda _: lambda row: self._traces(row) if _kind(row) == 0 else unlabelled.solutions(row)
+        )
+
+    def answered(self, *, prompts: bool = True) -> Iterator[Trace]:
         """Solutions that have a reference answer, or say `harmful`. Grading needs no `prompts`."""
 
-        def convert(row: Row, responses: bool) -> list[Solution]:
+        def convert(row: Row, responses: bool) -> list[Trace]:
             if "response" in row and not unlabelled.has_solutions(row):
                 row = row.but(response="")
             elif not (responses or unlabelled.has_solutions(row) or labelled.trace_format(row)):
@@ -116,25 +134,22 @@ class Reader:
                 row = row.but(response=worked) if isinstance(worked, str) else row
             if not prompts and not first_name(row, *fields.PROMPT):
                 row = row.but(prompt="")
-            if not first_name(row, "harmful") and not fields.reference(row):
-                required(row, "answer")
-                raise ValueError("`answer` is blank")
             if prompts:
                 Problem(prompt=fields.prompt(row))
             return self._solutions(row)
 
-        def converter(first: list[Row]) -> Callable[[Row], list[Solution]]:
+        def converter(first: list[Row]) -> Callable[[Row], list[Trace]]:
             # Beside responses, `solution` is the reference, and must not be graded in a missing one's place.
             responses = any("response" in row or unlabelled.has_solutions(row) for row in first)
             return lambda row: convert(row, responses)
 
-        return self._read(converter)
+        return self._read(converter, needs_answer=lambda _: True)
 
-    def records(self) -> Iterator[Trace | Solution | Problem]:
+    def records(self) -> Iterator[Trace | Problem]:
         """The richest kind that the first rows hold; every row must hold it."""
-        return self._read(self._richest)
+        return self._read(self._richest, _is_bare_problem)
 
-    def converted(self) -> Iterator[Trace | Solution | Problem | Preference | Exchange]:
+    def converted(self) -> Iterator[Record]:
         """`records`, or else the preferences or the responses to safety requests that the rows are."""
 
         def converter(first: list[Row]) -> Callable[[Row], Iterable[Any]]:
@@ -144,22 +159,22 @@ class Reader:
                 return lambda row: [safety_rows.exchange(row, False, True)]
             return self._richest(first)
 
-        return self._read(converter)
+        return self._read(converter, _is_bare_problem)
 
     def located(self, records: Iterable[T]) -> Iterator[tuple[dict[str, Any], T]]:
         """Each of this reader's records with its `origin`, for output that must be matched to the file."""
         return ((self.origin, record) for record in records)
 
-    def _richest(self, first: list[Row]) -> Callable[[Row], Iterable[Trace | Solution | Problem]]:
+    def _richest(self, first: list[Row]) -> Callable[[Row], Iterable[Trace | Problem]]:
         kind = min(map(_kind, first), default=None)
 
-        def convert(row: Row) -> Iterable[Trace | Solution | Problem]:
+        def convert(row: Row) -> Iterable[Trace | Problem]:
             nonlocal kind
             kind = _kind(row) if kind is None else kind
             if _kind(row) < kind:
                 raise ValueError("the row has labels or solutions, but the first rows had none")
             if kind == 2:
-                return [unlabelled.problem(row, answered=unlabelled.reply(dict(row)) is None)]
+                return [unlabelled.problem(row)]
             return self._traces(row) if kind == 0 else unlabelled.solutions(row)
 
         return convert
@@ -167,19 +182,16 @@ class Reader:
     def _traces(self, row: Row) -> list[Trace]:
         return labelled.traces(row, {"right": 1.0, "wrong": 0.0}.get(self.config.neutral), self._first_step)
 
-    def _solutions(self, row: Row) -> list[Solution]:
+    def _solutions(self, row: Row) -> list[Trace]:
         name = labelled.trace_format(row)
         if name is None or (name != "PRM800K table" and unlabelled.has_solutions(row)):
             return unlabelled.solutions(row)
-        return [
-            Solution(prompt=t.prompt, steps=t.completions, answer=t.answer, harmful=t.harmful)
-            for t in self._traces(row)
-        ]
+        return [Trace.of(trace, segments=trace.segments) for trace in self._traces(row)]
 
     def _look_ahead(self) -> tuple[list[Row], Rows]:
         """The first readable rows, and every row."""
         headers = _HEADERS | {column_name(name) for name in self.config.columns.values()}
-        rows, head, first, counts = _unwrapped(read_rows(self.source, headers), self.source), [], [], False
+        rows, head, first, counts = _unwrapped(read_rows(self._data, headers), self.source), [], [], False
         for place, row in rows:
             head.append((place, row))
             with suppress(*_BAD_ROW):
@@ -190,7 +202,10 @@ class Reader:
         return first, chain(head, rows)
 
     def _read(
-        self, converter: Callable[[list[Row]], Callable[[Row], Iterable[T]]], blank_answers: bool = False
+        self,
+        converter: Callable[[list[Row]], Callable[[Row], Iterable[T]]],
+        needs_answer: Callable[[Any], bool] = lambda _: False,
+        blank_answers: bool = False,
     ) -> Iterator[T]:
         """`converter` looks at the first rows, and gives the function from a row to its records."""
         (first, rows), stated = self._look_ahead(), self.config.count_from
@@ -204,6 +219,8 @@ class Reader:
                 if not blank_answers:  # or a solution's box would stand in for it
                     raise ValueError(f"`{self.config.columns['answer']}` is blank")
                 row = row.but(**dict.fromkeys((*fields.ANSWER, "solution")))
+            if self._structured(row) is not None:
+                row = row.but(answer=None)
             return columns.completed(row, self.config.columns, first_choice)
 
         telling = []
@@ -212,19 +229,33 @@ class Reader:
                 _kind(row := complete(row))  # raises on a bad pool
                 telling.append(row)
         convert, usage = converter(telling), _Usage(self.source)
+        unanswered = not any(first_name(row, *fields.ANSWER) for row in first)
         self.skipped = good = empty = 0
         for number, (place, given) in enumerate(rows, 1):
             try:
-                row = complete(columns.named(given, self.config.columns))
-                records, name = list(convert(row)), optional(row, *fields.ID)
-                usage.add(given, row)
+                row = complete(named := columns.named(given, self.config.columns))
+                records, answer = list(convert(row)), self._structured(named)
+                name = next(
+                    (key for key in given if column_name(key) in fields.ID and given[key] is not None), None
+                )
+                others = self._other_columns(given, row.used, len(records))
+                for record in records:
+                    record.columns = dict(others)
+                    record.own_task = self._own_task and (unanswered or bool(others.keys() - {name}))
+                    if answer is not None:
+                        cast(Problem, record).answer = answer
+                    if needs_answer(record) and not cast(Trace, record).problem.verifiable:
+                        required(row, "answer")
+                        raise ValueError("`answer` is blank")
+                if not self._own_task:
+                    usage.add(given, row.used | {column_name(name or "")})
             except _BAD_ROW as error:
                 self._refuse(f"{self.source}, {place}: {_cause(error)}")
                 continue
             good, empty = good + bool(records), empty + (not records)
-            origin = {"row": number} | (
-                {} if name is None else {"id": name if type(name) is int else str(name)}
-            )
+            origin: dict[str, Any] = {"row": number}
+            if name:
+                origin["id"] = given[name] if type(given[name]) is int else str(given[name])
             if records and good == 1:
                 usage.report()
             for part, record in enumerate(records):
@@ -237,6 +268,22 @@ class Reader:
             log.warning("%d rows of %s hold no rated step.", empty, self.source)
         if not good:
             raise InputError(f"{self.source} holds no {'usable ' if self.skipped + empty else ''}rows.")
+
+    def _structured(self, row: Row) -> Any:
+        """An answer that is a list or an object, where a task of the user's may have use for one."""
+        allowed = self._own_task or "format_version" in row
+        return row["answer"] if allowed and isinstance(dict.get(row, "answer"), list | dict) else None
+
+    def _other_columns(self, given: dict[str, Any], used: set[str], records: int) -> dict[str, Any]:
+        ours = _OWN_NAMES if "format_version" in given else used & _OWN_NAMES if self._own_task else used
+        return {
+            name: value
+            for name, value in given.items()
+            if column_name(name) not in ours
+            and (value is not None or (self._own_task and name not in _OWN_NAMES))
+            # A list with an entry for each candidate would be repeated in the output of them all.
+            and (self._own_task or not (isinstance(value, list) and len(value) == records > 1))
+        }
 
     def _refuse(self, message: str) -> None:
         if not self.config.skip_bad_rows:
@@ -253,12 +300,13 @@ class _Usage:
         self._source = source
         self._used, self._filled, self._reported = dict[str, None](), dict[str, None](), set[str]()
 
-    def add(self, given: dict[str, Any], row: Row) -> None:
+    def add(self, given: dict[str, Any], read: set[str]) -> None:
         filled = {name: value for name, value in given.items() if value not in (None, "", [])}
-        used = [name for name in filled if column_name(name) in row.used]
-        if "format_version" not in given:  # in our own files, such text is a policy's
-            for name in used:
-                require_whole_commands(name, filled[name])
+        used = [name for name in filled if column_name(name) in read]
+        if "format_version" in given:  # our own files hold a policy's text, and their problems' columns
+            return
+        for name in used:
+            require_whole_commands(name, filled[name])
         self._used |= dict.fromkeys(used)
         self._filled |= dict.fromkeys(filled)
 
@@ -272,6 +320,14 @@ class _Usage:
 
 def _kind(row: Row) -> int:
     return 0 if labelled.trace_format(row) else 1 if unlabelled.has_solutions(row) else 2
+
+
+def data_name(data: Data) -> str:
+    return os.fspath(data) if isinstance(data, str | os.PathLike) else "the given data"
+
+
+def _is_bare_problem(record: Record) -> bool:
+    return isinstance(record, Problem) and record.solution is None
 
 
 def _problems(row: Row) -> list[Problem]:
@@ -314,3 +370,21 @@ def _cause(error: Exception) -> str:
     if isinstance(error, KeyError):
         return f"`{error.args[0]}` is missing"
     return str(error) if isinstance(error, ValueError) else f"a value has the wrong shape ({error})"
+
+
+def converted_lines(reader: Reader, to: Literal["ours", "trl"]) -> Iterator[str]:
+    """Only a labelled row is marked as ours, so in any other, more columns could change how it is read."""
+    if to == "trl":
+        return map(json_line, as_trl(reader.traces()))
+    return (
+        one.line(exclude_none=True) if one.__dict__.get("labels") else one.essence()
+        for one in reader.converted()
+    )
+
+
+def output_row(
+    origin: dict[str, Any], found: dict[str, Any], record: Record, taken: Collection[str] = ()
+) -> dict[str, Any]:
+    """Where a record came from, what was found of it, and its other columns."""
+    columns = {name: value for name, value in record.columns.items() if name != "id" or "id" not in origin}
+    return with_columns(origin | found, columns, taken)

@@ -5,11 +5,13 @@ import codecs
 import gzip
 import io
 import lzma
+import math
+import os
 import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
@@ -18,6 +20,8 @@ from typing import Any, cast
 from prm.errors import InputError
 from prm.io.shards import COMPRESSED, KINDS, shards
 from prm.io.text_rows import Rows, csv_rows, json_rows, json_values
+from prm.records import Record
+from prm.results import Output
 
 # owner/name, then an optional :config and :split
 _HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]*))?(?::([\w.-]+))?")
@@ -26,8 +30,16 @@ _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"
 _ARROW_STREAM, _ARROW_FILE = b"\xff\xff\xff\xff", b"ARROW1"
 
 
-def read_rows(source: str | Path, columns: Collection[str]) -> Rows:
+# A file, a folder or a Hub name; or rows in memory, such as a list of dicts or a `datasets.Dataset`.
+Data = str | os.PathLike[str] | Iterable[Any]
+
+
+def read_rows(source: Data, columns: Collection[str]) -> Rows:
     """Each row with its place. A table's header is the first line that names one of `columns`."""
+    if not isinstance(source, str | os.PathLike):
+        yield from _numbered(_given_rows(source))
+        return
+    source = os.fspath(source)
     path = Path(source)
     hub = _HUB_NAME.fullmatch(str(source))
     if hub and not path.exists() and not path.parent.is_dir() and path.suffix not in _FILE_SUFFIXES:
@@ -41,6 +53,23 @@ def read_rows(source: str | Path, columns: Collection[str]) -> Rows:
             raise InputError(f"Cannot read {shard}: {getattr(error, 'strerror', None) or error}.") from None
         except ValueError as error:
             raise InputError(f"{shard}, {error}") from None
+
+
+def _given_rows(source: Any) -> Iterator[Any]:
+    if isinstance(source, Mapping) or not isinstance(source, Iterable):
+        parts = f" This one has the keys {list(source)[:8]}." if isinstance(source, Mapping) else ""
+        raise InputError(f"Data is a path, a list of dicts or one split of a data set.{parts}")
+    if hasattr(source, "iterrows"):  # pandas
+        source = cast(Any, source).to_dict("records")
+    for row in source.traces if isinstance(source, Output) else source:
+        row = row.row() if isinstance(row, Record) else row
+        yield {str(name): _plain(value) for name, value in row.items()} if isinstance(row, Mapping) else row
+
+
+def _plain(value: Any) -> Any:
+    """As JSON would give it: NumPy's and torch's values as Python's, and pandas' NaN as null."""
+    value = value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, tuple) else value
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def _file_rows(path: Path, columns: Collection[str]) -> Rows:

@@ -2,16 +2,21 @@
 
 import glob
 import json
+import logging
 import re
 from pathlib import Path
 
 from prm.errors import InputError
 from prm.io.files import read_text
 
+log = logging.getLogger(__name__)
+
 KINDS = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 COMPRESSED = (".gz", ".bz2", ".xz")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val(?:id(?:ation)?)?|dev)(?![a-z])")
-_NOT_DATA = re.compile(r"dataset_infos?\.json|(?:meta(?:data)?|manifest|config|state)\.json")
+_NOT_DATA = re.compile(
+    r"dataset_infos?\.json|(?:meta(?:data)?|manifest|config|state)\.json|.*\.(?:md|py|journal)|LICENSE"
+)
 
 
 def shards(source: str | Path) -> list[Path]:
@@ -42,12 +47,13 @@ def _in_folder(folder: Path) -> list[Path]:
         raise InputError(f"{folder} holds several splits. Name one: {', '.join(map(str, splits))}.")
     files = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
     files = [
-        f
-        for f in files
-        if _kind(f) in KINDS
-        and not _NOT_DATA.fullmatch(f.name)
-        and not any(part[0] in "._" for part in f.parts)
+        f for f in files if not (_NOT_DATA.fullmatch(f.name) or any(part[0] in "._" for part in f.parts))
     ]
+    files, others = [f for f in files if _kind(f) in KINDS], [str(f) for f in files if _kind(f) not in KINDS]
+    if files and others:
+        log.warning(
+            "In %s, %d files are not read, for their endings: %s.", folder, len(others), ", ".join(others[:5])
+        )
     if not files:
         raise InputError(f"{folder} holds no file that ends in {', '.join(KINDS)}.")
     splits_named = {found for file in files for found in _SPLIT.findall(file.as_posix().lower())[:1]}

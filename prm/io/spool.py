@@ -1,48 +1,55 @@
 """Records that wait on the disk. A file of any size is checked to its end, and then read by problem."""
 
 import hashlib
+import pickle
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
+from typing import Generic, TypeVar
 
 from prm.errors import PRMError
-from prm.records import Problem, Solution, Trace, prompt_text
+from prm.records import Record
 
-Record = Trace | Solution | Problem
+R = TypeVar("R", bound=Record)
 
 
-class Spool:
-    """Records of one kind. Problems come back in a random but fixed order, each with its records together."""
+class Spool(Generic[R]):
+    """Groups of records with the same `key`. They are numbered as they first appear."""
 
-    def __init__(self, db: sqlite3.Connection, records: Iterable[Record]) -> None:
-        self._db, self._count = db, 0
-        self.kind: type[Record] = Problem
-        digest = hashlib.sha256()
-
-        def rows() -> Iterator[tuple[bytes, str]]:
-            for record in records:
-                self.kind, self._count = type(record), self._count + 1
-                digest.update((text := record.model_dump_json(exclude_defaults=True)).encode())
-                yield hashlib.blake2b(prompt_text(record.prompt).encode(), digest_size=12).digest(), text
-
-        db.execute("CREATE TABLE records (problem BLOB, record TEXT)")
-        db.executemany("INSERT INTO records VALUES (?, ?)", rows())
-        db.execute("CREATE INDEX by_problem ON records (problem)")
-        self.digest = digest.hexdigest()[:16]
+    def __init__(self, db: sqlite3.Connection, records: Iterable[R], key: Callable[[R], str]) -> None:
+        rows = (
+            (hashlib.blake2b(key(one).encode(), digest_size=12).digest(), pickle.dumps(one))
+            for one in records
+        )
+        db.execute("CREATE TABLE records (key BLOB, record BLOB)")
+        self.count = db.executemany("INSERT INTO records VALUES (?, ?)", rows).rowcount
+        db.execute("CREATE INDEX by_key ON records (key)")
+        db.execute("CREATE TABLE groups AS SELECT key FROM records GROUP BY key ORDER BY min(rowid)")
+        self._db = db
 
     def __len__(self) -> int:
-        return self._count
+        return int(self._db.execute("SELECT count(*) FROM groups").fetchone()[0])
 
-    def __iter__(self) -> Iterator[Record]:
-        rows = self._db.execute("SELECT record FROM records ORDER BY problem, rowid")
-        return (self.kind.model_validate_json(text) for (text,) in rows)
+    def __getitem__(self, number: int) -> list[R]:
+        return list(
+            self._select("JOIN groups USING (key) WHERE groups.rowid = ? ORDER BY records.rowid", number + 1)
+        )
+
+    def __iter__(self) -> Iterator[R]:
+        """In a random but fixed order, with each group's records together."""
+        return self._select("ORDER BY key, rowid")
+
+    def _select(self, clause: str, *values: int) -> Iterator[R]:
+        return (
+            pickle.loads(one) for (one,) in self._db.execute(f"SELECT record FROM records {clause}", values)
+        )
 
 
 @contextmanager
-def spooled(records: Iterable[Record]) -> Iterator[Spool]:
+def spooled(records: Iterable[R], key: Callable[[R], str]) -> Iterator[Spool[R]]:
     try:
         with closing(sqlite3.connect("")) as db:  # a temporary file, which no crash can leave behind
-            yield Spool(db, records)
+            yield Spool(db, records, key)
     except sqlite3.OperationalError as error:
         raise PRMError(
             f"Cannot keep the rows in the temporary folder: {error}. Set TMPDIR to another."

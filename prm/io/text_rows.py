@@ -134,5 +134,5 @@ def _header(head: list[str], number: int, columns: Collection[str]) -> tuple[int
         return 0, "\t", [name]
     raise ValueError(
         f"line {number}: {head[0].strip()[:80]!r} is not JSON, nor a header with a column such as `prompt`. "
-        "Name your own with --column prompt=NAME."
+        "Name your own with `columns={'prompt': NAME}`."
     )

@@ -3,30 +3,29 @@
 import logging
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
+from typing import Any
 
-from pydantic import BaseModel
-
-from prm.records import Trace, prompt_text
+from prm.errors import InputError
+from prm.records import Trace
+from prm.text.messages import prompt_text
 
 log = logging.getLogger(__name__)
 
 
-class TrlRow(BaseModel):
-    prompt: str
-    completions: list[str]
-    labels: list[bool]
-
-
-def as_trl(traces: Iterable[Trace]) -> Iterator[TrlRow]:
+def as_trl(traces: Iterable[Trace]) -> Iterator[dict[str, Any]]:
     """TRL needs a label on every step, so each trace ends before its first unlabelled one."""
     steps = emptied = 0
     for trace in traces:
+        if trace.steps != trace.segments:
+            raise InputError("TRL's form has no place for the context between a trace's steps.")
         labels = [bool(label) for label in takewhile(lambda label: label is not None, trace.labels)]
         steps, emptied = steps + len(trace.labels) - len(labels), emptied + (not labels)
         if labels:
-            yield TrlRow(
-                prompt=prompt_text(trace.prompt), completions=trace.completions[: len(labels)], labels=labels
-            )
+            yield {
+                "prompt": prompt_text(trace.prompt),
+                "completions": trace.steps[: len(labels)],
+                "labels": labels,
+            }
     if steps:
         log.warning(
             "Cut %d steps at or after an unlabelled one, which left %d traces with none.", steps, emptied

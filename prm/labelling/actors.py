@@ -14,7 +14,7 @@ from prm.cluster import require_alive
 from prm.cluster.actors import count_workers, own_error, place, ray_for_workers
 from prm.errors import InputError
 from prm.labelling.labeller import Labelled, NumberedProblem
-from prm.labelling.workers import Label, LabelSetup, Workers
+from prm.labelling.setup import Label, LabelSetup, Workers
 from prm.policies.api import key_variable
 from prm.policies.base import ServerConfig
 from prm.settings import is_url
@@ -37,10 +37,10 @@ class LabelWorker:
         with self._lock:
             self._label = self._label or self._stack.enter_context(self._setup.open())
 
-    def label(self, tasks: Sequence[NumberedProblem]) -> list[Labelled]:
+    def label(self, problems: Sequence[NumberedProblem]) -> list[Labelled]:
         self.load()  # it may have been restarted
         assert self._label
-        return self._label(tasks)
+        return self._label(problems)
 
 
 @contextmanager
@@ -66,7 +66,7 @@ def ray_workers(setup: LabelSetup) -> Iterator[Workers]:
         )
         idle = deque(actors * slots)
 
-        def submit(tasks: Sequence[NumberedProblem]) -> Future[list[Labelled]]:
+        def submit(problems: Sequence[NumberedProblem]) -> Future[list[Labelled]]:
             actor, result = idle.popleft(), Future[list[Labelled]]()
 
             def finish(call: Future[list[Labelled]]) -> None:
@@ -76,7 +76,7 @@ def ray_workers(setup: LabelSetup) -> Iterator[Workers]:
                 else:
                     result.set_result(call.result())
 
-            actor.label.remote(tasks).future().add_done_callback(finish)
+            actor.label.remote(problems).future().add_done_callback(finish)
             return result
 
         yield Workers(submit, count * slots, require_alive)

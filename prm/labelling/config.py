@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from prm.job import JobSettings
 from prm.policies.base import AskedModel
 from prm.settings import MAY_CHANGE, Address, Settings
 
@@ -45,3 +46,7 @@ class LabelRunConfig(LabelConfig):
         if self.gpus is not None and not (self.workers or self.cluster):
             raise ValueError("gpus is each worker's share: set workers")
         return self
+
+
+class LabelSettings(JobSettings):
+    label: LabelRunConfig = LabelRunConfig()

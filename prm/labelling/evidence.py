@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 
 from prm.samples import Sample
 
@@ -27,8 +28,9 @@ class Tally:
 
     @property
     def value(self) -> float | None:
-        """The share that end right. If most were cut off, that measures the token limit, and not the step."""
-        return self.right / self.tried if self.tried and 2 * self.cut_off <= self.tried else None
+        """Their mean credit. If most were cut off, that measures the token limit, and not the step."""
+        usable = self.tried and 2 * self.cut_off <= self.tried
+        return fmean(rollout.credit for rollout in self.rollouts) if usable else None
 
 
 class Evidence:
@@ -38,6 +40,9 @@ class Evidence:
         self.given = given  # then the samples say nothing of how well the policy does
         self._tallies: defaultdict[str, Tally] = defaultdict(Tally)
         self._right: set[str] = set()
+        self.partial = any(
+            0 < sample.credit < 1 for sample in samples
+        )  # whether any has earned partial credit
         if given:
             self._right.update(sample.completion.text for sample in samples if sample.correct)
         else:
@@ -49,6 +54,7 @@ class Evidence:
     def add(self, prefix: str, rollouts: Iterable[Sample]) -> None:
         for rollout in rollouts:
             self._tallies[prefix].rollouts.append(rollout)
+            self.partial |= 0 < rollout.credit < 1
             if rollout.correct:
                 self._right.add(rollout.completion.text)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
@@ -14,10 +15,11 @@ from prm.labelling.strategies import Labelling, StepLabels
 from prm.labelling.summary import LabelSummary
 from prm.labelling.tree_search import tree_search
 from prm.policies.base import CHARACTERS_A_TOKEN, Request
-from prm.records import Problem, Solution, Trace
+from prm.records import Problem, Trace
 from prm.samples import Sample, Solver
 from prm.settings import derive_seed
 from prm.tasks import task_of
+from prm.text.steps import split_name
 
 _STRATEGIES: dict[Strategy, strategies.Strategy] = {
     "every_step": strategies.every_step,
@@ -27,12 +29,12 @@ _STRATEGIES: dict[Strategy, strategies.Strategy] = {
 }
 
 
-class NumberedProblem(BaseModel):
+class NumberedProblem(NamedTuple):
     """One problem. Its labels depend on nothing else but the settings."""
 
     number: int
     problem: Problem
-    solutions: list[Solution] | None = None  # given, in place of sampled ones
+    solutions: list[Trace] | None = None  # given, in place of sampled ones
 
 
 class Labelled(BaseModel):
@@ -43,7 +45,7 @@ class Labelled(BaseModel):
 
 @dataclass(eq=False)
 class _Job:
-    task: NumberedProblem
+    numbered: NumberedProblem
     summary: LabelSummary
     evidence: Evidence
     plan: Labelling
@@ -57,9 +59,11 @@ class Labeller:
         self.solver, self.config, self.seed, self.reviewer = solver, config, seed, reviewer
         self._strategy, self._name = _STRATEGIES[config.strategy], f"rollouts by {config.strategy}"
 
-    def label(self, tasks: Sequence[NumberedProblem], sampled: Sequence[list[Sample]] = ()) -> list[Labelled]:
+    def label(
+        self, problems: Sequence[NumberedProblem], sampled: Sequence[list[Sample]] = ()
+    ) -> list[Labelled]:
         """`sampled` holds each task's traces, if the policy has written them already."""
-        jobs = [self._start(*pair) for pair in zip(tasks, sampled or self._samples(tasks), strict=True)]
+        jobs = [self._start(*pair) for pair in zip(problems, sampled or self._samples(problems), strict=True)]
         marks: dict[_Job, list[StepLabels]] = {}
         while len(marks) < len(jobs):
             wanted = []
@@ -77,18 +81,16 @@ class Labeller:
             result.summary.count_traces(result.traces)
         return results
 
-    def _samples(self, tasks: Sequence[NumberedProblem]) -> list[list[Sample]]:
-        fresh = [task for task in tasks if task.solutions is None]
+    def _samples(self, problems: Sequence[NumberedProblem]) -> list[list[Sample]]:
+        fresh = [numbered for numbered in problems if numbered.solutions is None]
         requests = [
             Request(t.problem.prompt, n=self.config.samples, seed=derive_seed(self.seed, "traces", t.number))
             for t in fresh
         ]
-        sampled = iter(self.solver.sample([task.problem for task in fresh], requests))
-        return [
-            next(sampled) if t.solutions is None else self.solver.adopt(t.problem, t.solutions) for t in tasks
-        ]
+        sampled = iter(self.solver.sample([numbered.problem for numbered in fresh], requests))
+        return [next(sampled) if t.solutions is None else self.solver.adopt(t.solutions) for t in problems]
 
-    def _start(self, task: NumberedProblem, samples: list[Sample]) -> _Job:
+    def _start(self, numbered: NumberedProblem, samples: list[Sample]) -> _Job:
         solved = any(sample.correct for sample in samples)
         summary = LabelSummary(problems=1, unsolved_problems=not solved)
         self._count(summary, summary.samples, samples)
@@ -98,22 +100,24 @@ class Labeller:
             if room[sample.correct] and sample.steps and sample.outcome != "cut_off":
                 room[sample.correct] -= 1
                 kept.append(sample)
-        evidence = Evidence(samples, given=task.solutions is not None)
+        evidence = Evidence(samples, given=numbered.solutions is not None)
         characters = sum(len(sample.completion.text) for sample in samples if sample.completion.tokens)
         plan = strategies.with_evidence(self._strategy, kept, evidence, self.config)
-        return _Job(task, summary, evidence, plan, characters)
+        return _Job(numbered, summary, evidence, plan, characters)
 
     def _roll_out(self, wanted: list[tuple[_Job, str, int]]) -> None:
         requests = [
             Request(
-                job.task.problem.prompt,
+                job.numbered.problem.prompt,
                 prefix,
                 count,
-                derive_seed(self.seed, job.task.number, prefix, job.evidence[prefix].tried),
+                derive_seed(self.seed, job.numbered.number, prefix, job.evidence[prefix].tried),
             )
             for job, prefix, count in wanted
         ]
-        groups = self.solver.sample([job.task.problem for job, _, _ in wanted], requests) if wanted else []
+        groups = (
+            self.solver.sample([job.numbered.problem for job, _, _ in wanted], requests) if wanted else []
+        )
         for (job, prefix, _), rollouts in zip(wanted, groups, strict=True):
             self._count(job.summary, job.summary.rollouts, rollouts)
             job.summary.rollout_tokens += sum(rollout.completion.tokens for rollout in rollouts)
@@ -134,22 +138,21 @@ class Labeller:
         rate = job.summary.generated_tokens / job.characters if job.characters else 1 / CHARACTERS_A_TOKEN
         job.summary.every_step_tokens = round(self.config.rollouts * remaining * rate)
         traces = [
-            Trace(
-                prompt=job.task.problem.prompt,
-                completions=marks.sample.steps,
+            Trace.of(
+                marks.sample.problem,
+                segments=marks.sample.steps,
                 labels=marks.labels,
                 values=marks.values if any(value is not None for value in marks.values) else None,
                 rollouts=[*(job.evidence[prefix].tried for prefix in marks.sample.prefixes), 0],
-                answer=job.task.problem.answer,
-                harmful=job.task.problem.harmful,
-                answer_step=marks.sample.answer_step if task_of(job.task.problem).long_answer else None,
+                answer_step=marks.sample.answer_step if task_of(job.numbered.problem).long_answer else None,
                 correct=marks.sample.correct,
-                split=self.solver.split if marks.sample.given is None else "auto",
+                credit=marks.sample.credit if job.evidence.partial else None,
+                split=split_name(self.solver.split) if marks.sample.given is None else "auto",
                 labelled_by=self._name,
             )
             for marks in marked
         ]
-        return Labelled(number=job.task.number, traces=traces, summary=job.summary)
+        return Labelled(number=job.numbered.number, traces=traces, summary=job.summary)
 
     def _keep_agreed(self, reviewer: Reviewer, results: list[Labelled]) -> None:
         opinions = iter(reviewer.review([trace for result in results for trace in result.traces]))

@@ -7,7 +7,8 @@ from typing import Literal
 
 from prm.policies.base import Completion, Policy, Request
 from prm.policies.verdict_line import marked_verdict, marker
-from prm.records import Trace, prompt_text
+from prm.records import Trace
+from prm.text.messages import prompt_text
 
 Opinion = Literal["agreed", "disagreed", "undecided"]
 
@@ -31,7 +32,7 @@ class Reviewer:
 
 
 def _solution(trace: Trace) -> str:
-    steps = {str(number): step for number, step in enumerate(trace.completions, 1)}
+    steps = {str(number): step for number, step in enumerate(trace.steps, 1)}
     return json.dumps({"problem": prompt_text(trace.prompt), "steps": steps}, indent=1, ensure_ascii=False)
 
 
@@ -44,7 +45,7 @@ def _opinion(trace: Trace, reply: Completion) -> tuple[Opinion, int]:
     if not said:
         return "undecided", reply.tokens
     step = int(said[1]) - 1 if said[1].isdecimal() else None
-    if step is not None and not 0 <= step < len(trace.completions):
+    if step is not None and not 0 <= step < len(trace.steps):
         return "undecided", reply.tokens
     return "agreed" if step in _possible_errors(trace) else "disagreed", reply.tokens
 

@@ -1,26 +1,34 @@
 """A labelling run: every problem into a file, within a budget; or a pilot that projects its cost."""
 
+import hashlib
 import logging
 import math
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import closing
-from itertools import chain
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import chain, count
 from pathlib import Path
 from statistics import fmean, stdev
+from typing import Any
 
-from pydantic import BaseModel
-
-from prm.errors import PRMError
+from prm.errors import InputError, PRMError
+from prm.io.rows import Data
+from prm.io.spool import Spool, spooled
+from prm.labelling.config import LabelSettings
 from prm.labelling.labeller import Labelled, NumberedProblem
+from prm.labelling.setup import LabelSetup, Workers
 from prm.labelling.summary import LabelSummary
-from prm.labelling.tasks import Tasks
-from prm.labelling.workers import LabelSetup, Workers, open_workers
-from prm.records import Problem, Solution, Trace
+from prm.labelling.workers import open_workers
+from prm.records import Problem, Trace, json_line
+from prm.results import Output, Result
 from prm.runtime.journal import check_output, discard, open_journal
 from prm.runtime.progress import progress
+from prm.runtime.resuming import scratch
+from prm.settings import derive_seed, is_url
+from prm.tasks.verifier import Verifier, VerifierConfig
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +38,12 @@ EARLY_PROBLEMS = 16
 
 class RunSummary(LabelSummary):
     remaining_problems: int  # above 0 if the budget stopped the run
+    skipped_rows: int = 0
 
 
-class Projection(BaseModel):
+class Projection(Result):
+    """What a dry run expects the whole to cost."""
+
     problems: int
     projected_tokens: int
     projected_tokens_interval: tuple[int, int]  # 95%
@@ -40,29 +51,99 @@ class Projection(BaseModel):
     projected_hours: float
     pilot_seconds: float
     pilot: LabelSummary
+    skipped_rows: int = 0
 
 
-def label_to_file(
-    records: Iterable[Problem | Solution], setup: LabelSetup, out: Path, overwrite: bool = False
+def label(
+    problems: Data | None = None,
+    *,
+    traces: Data | None = None,
+    out: str | Path | None = None,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    config: LabelSettings | None = None,
+    **settings: Any,
+) -> Output[Trace, RunSummary] | Projection:
+    """Label steps with rollouts of a `policy`: in its own samples for `problems`, or in given `traces`.
+
+    The same call goes on where an earlier one stopped. `overwrite` replaces one that had other settings.
+    """
+    config = LabelSettings.of(config, settings, "label", "sampling")
+    if (problems is None) == (traces is None):
+        raise InputError("Give either `problems` or `traces`.")
+    reader = config.reader(traces if problems is None else problems)  # type: ignore[arg-type]
+    records: Iterator[Problem | Trace] = (
+        reader.answered() if problems is None else config.for_training(reader.problems())
+    )
+    first = next(records)
+    sampling = config.sampling_for(first.problem)
+    setup = LabelSetup(
+        config.require_policy(),
+        sampling,
+        config.label,
+        config.verification,
+        derive_seed(config.seed, "label"),
+    )
+    if out and not dry_run:
+        check_output(Path(out))
+    with ExitStack() as stack:
+        groups, contents = stack.enter_context(_checked(chain([first], records), setup.verifier))
+        if dry_run:
+            return _project(groups, setup).model_copy(update={"skipped_rows": reader.skipped})
+        contents |= setup.fingerprint()
+        resumes = setup.verifier.is_known and not is_url(setup.policy)
+        path = Path(out or stack.enter_context(scratch(contents if resumes else None)) / "labels.jsonl")
+        summary = _label(groups, setup, path, contents, overwrite)
+        return Output(
+            Trace, summary.model_copy(update={"skipped_rows": reader.skipped}), path, temporary=not out
+        )
+
+
+@contextmanager
+def _checked(records: Iterable[Any], config: VerifierConfig) -> Iterator[tuple[Spool[Any], dict[str, Any]]]:
+    """The input on disk, with given traces gathered by their problem; and its digests."""
+    verifier, essence, columns, numbers = Verifier(config), hashlib.sha256(), hashlib.sha256(), count()
+
+    def key(record: Problem | Trace) -> str:
+        verifier.check(problem := record.problem)
+        posed = problem.model_dump_json(include={"prompt", "answer", "harmful"}, exclude_none=True)
+        given = None
+        if isinstance(record, Trace):
+            given = record.model_copy(update=dict.fromkeys(["answer", "harmful", "correct"])).essence()
+        essence.update(f"{posed}{given}".encode())
+        columns.update(json_line(record.columns).encode() * config.is_own)
+        return posed if given else str(next(numbers))
+
+    with spooled(records, key) as groups:
+        yield groups, {"input": essence.hexdigest()[:16], "columns": columns.hexdigest()[:16]}
+
+
+def _numbered(groups: Spool[Any], number: int) -> NumberedProblem:
+    first, *_ = group = groups[number]
+    if isinstance(first, Problem):
+        return NumberedProblem(number, first)
+    shared = {
+        name: value for name, value in first.columns.items() if all(one.get(name) == value for one in group)
+    }
+    return NumberedProblem(number, first.problem.model_copy(update={"columns": shared}), group)
+
+
+def _label(
+    groups: Spool[Any], setup: LabelSetup, out: Path, contents: dict[str, Any], overwrite: bool
 ) -> RunSummary:
-    """Goes on where an earlier run into `out` stopped. `overwrite` replaces one with other settings."""
-    check_output(out)
-    with (
-        closing(Tasks(records, setup.verifier)) as tasks,
-        open_journal(out, setup.fingerprint() | {"input": tasks.digest}, overwrite=overwrite) as journal,
-    ):
-        total, budget = min(len(tasks), setup.label.problems or len(tasks)), setup.label.budget or math.inf
+    with open_journal(out, contents, overwrite=overwrite) as journal:
+        total, budget = min(len(groups), setup.label.problems or len(groups)), setup.label.budget or math.inf
         numbers = journal.unfinished(total)
         first, done = next(numbers, None), LabelSummary.model_validate(journal.summary)
         if first is not None and done.generated_tokens < budget:
             with open_workers(setup) as workers, progress("Label", total) as bar:
                 bar.advance(done.problems)
                 work = _results(
-                    workers, tasks.__getitem__, chain([first], numbers), setup.chunk, budget, done
+                    workers, partial(_numbered, groups), chain([first], numbers), setup.chunk, budget, done
                 )
                 for results in work:
                     done = sum((result.summary for result in results), done)
-                    lines = {one.number: map(Trace.model_dump_json, one.traces) for one in results}
+                    lines = {one.number: map(Trace.line, one.traces) for one in results}
                     journal.add(lines, done.model_dump())
                     if 0 <= done.problems - EARLY_PROBLEMS < len(results) < total - EARLY_PROBLEMS:
                         _warn(done)  # while it is still cheap to start again
@@ -85,12 +166,13 @@ def label_to_file(
     return summary
 
 
-def project(records: Iterable[Problem | Solution], setup: LabelSetup) -> Projection:
+def _project(groups: Spool[Any], setup: LabelSetup) -> Projection:
     """Label a random few problems, and keep nothing."""
-    with closing(Tasks(records, setup.verifier)) as tasks, open_workers(setup) as workers:
-        total = min(len(tasks), setup.label.problems or len(tasks))
+    with open_workers(setup) as workers:
+        total = min(len(groups), setup.label.problems or len(groups))
         drawn = [
-            tasks[i] for i in random.Random(setup.seed).sample(range(total), min(total, setup.label.pilot))
+            _numbered(groups, i)
+            for i in random.Random(setup.seed).sample(range(total), min(total, setup.label.pilot))
         ]
         chunk = min(setup.chunk, math.ceil(len(drawn) / workers.slots))
         start, results = time.monotonic(), list[Labelled]()
@@ -119,7 +201,7 @@ def project(records: Iterable[Problem | Solution], setup: LabelSetup) -> Project
 
 def _results(
     workers: Workers,
-    task: Callable[[int], NumberedProblem],
+    numbered: Callable[[int], NumberedProblem],
     numbers: Iterator[int],
     size: int,
     budget: float,
@@ -134,7 +216,7 @@ def _results(
             room = _affordable(budget - spent, spent, done) - sum(running.values())
             chunk, stop = list[NumberedProblem](), (number // size + 1) * size
             while number is not None and number < stop and len(chunk) < room:
-                chunk.append(task(number))
+                chunk.append(numbered(number))
                 number = next(numbers, None)
             if not chunk:
                 break

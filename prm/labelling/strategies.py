@@ -30,10 +30,10 @@ class StepLabels:
     def of_outcome(cls, sample: Sample) -> Self:
         """The last step needs no rollout: the verifier has judged it."""
         earlier = [None] * len(sample.prefixes)
-        return cls(sample, [*earlier, sample.correct], [*earlier, float(sample.correct)])
+        return cls(sample, [*earlier, sample.correct], [*earlier, sample.credit])
 
-    def set(self, step: int, value: float | None) -> None:
-        self.labels[step], self.values[step] = None if value is None else value > 0, value
+    def set(self, step: int, value: float | None, sound: bool = False) -> None:
+        self.labels[step], self.values[step] = sound or (None if value is None else False), value
 
 
 Labelling = Generator[Wanted, None, list[StepLabels]]
@@ -47,7 +47,7 @@ def with_evidence(
 
     Where it cannot, rollouts fail from sound steps too, and the first step would get the blame.
     """
-    if not (evidence.given or evidence.solved or strategy is positions):
+    if not (evidence.given or evidence.solved or evidence.partial or strategy is positions):
         return [StepLabels.of_outcome(sample) for sample in samples]
     traces = yield from strategy(samples, evidence, config)
     if evidence.given and not evidence.solved and any(False in marks.labels[:-1] for marks in traces):
@@ -55,7 +55,7 @@ def with_evidence(
     for marks in [] if evidence.solved else traces:
         marks.labels[:] = [*(label or None for label in marks.labels[:-1]), marks.sample.correct]
         if strategy is not positions:  # whose values are wanted for their own sake
-            marks.values[:] = [*(value or None for value in marks.values[:-1]), float(marks.sample.correct)]
+            marks.values[:] = [*(value or None for value in marks.values[:-1]), marks.sample.credit]
     return traces
 
 
@@ -70,9 +70,10 @@ def every_step(samples: Sequence[Sample], evidence: Evidence, config: LabelConfi
     while active := [marks for marks in active if step < len(marks.sample.prefixes)]:
         yield topped_up((marks.sample.prefixes[step] for marks in active), evidence, config.rollouts)
         for marks in active:
-            marks.set(step, soft_value(prefix := marks.sample.prefixes[step], evidence))
-            marks.labels[step] = evidence.vouches(prefix) or marks.labels[step]
-            if config.stop_at_error and marks.labels[step] is False:
+            marks.set(
+                step, soft_value(prefix := marks.sample.prefixes[step], evidence), evidence.vouches(prefix)
+            )
+            if config.stop_at_error and marks.values[step] == 0:
                 marks.set(-1, None)
         active = [marks for marks in active if marks.labels[-1] is not None]
         step += 1
@@ -95,8 +96,7 @@ def positions(samples: Sequence[Sample], evidence: Evidence, config: LabelConfig
     for marks in traces:
         for step in chosen(marks.sample):
             tally = evidence[marks.sample.prefixes[step]]
-            marks.set(step, tally.value)
-            marks.labels[step] = tally.right > 0 or marks.labels[step]
+            marks.set(step, tally.value, tally.right > 0)
     return traces
 
 
@@ -149,8 +149,8 @@ def up_to_first_error(sample: Sample, evidence: Evidence) -> StepLabels:
     for step, prefix in enumerate(sample.prefixes[: good + 1]):
         marks.labels[step] = True
         marks.values[step] = soft_value(prefix, evidence) if evidence[prefix].tried else None
-    if good + 1 < len(sample.prefixes) and evidence[sample.prefixes[good + 1]].value == 0:
-        marks.set(good + 1, 0.0)
+    if good + 1 < len(sample.prefixes) and (value := evidence[sample.prefixes[good + 1]].value) is not None:
+        marks.set(good + 1, value)
         marks.set(-1, None)
     return marks
 

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Self
 
-from pydantic import BaseModel, computed_field
+from pydantic import computed_field
 
 from prm.records import Trace
+from prm.results import Result
 from prm.samples import count_outcomes
 
 
-class LabelSummary(BaseModel):
+class LabelSummary(Result):
     problems: int = 0
     unsolved_problems: int = 0
     samples: dict[str, int] = count_outcomes([])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
+from prm.model.families import FAMILIES, family_of
 from prm.model.padded import Fused, padded_batches, padded_forward
 from prm.model.states import Logprobs, States
 from prm_kernels import Segments, StepLogprobs, TreePlan, pack, step_logprobs, tree_attention
@@ -15,11 +16,9 @@ from prm_kernels import Segments, StepLogprobs, TreePlan, pack, step_logprobs, t
 log = logging.getLogger(__name__)
 
 TREE_ATTENTION = "prm_tree"
-# Tested against the plain forward pass. Others can be wrong without raising, as ALiBi models are.
-TREE_MODEL_TYPES = {"gemma", "gemma3_text", "gpt2", "granite", "llama", "mistral", "qwen2", "qwen3"}
 
-# One layer's attention: its number, query, key and value as [tokens, heads, dim], scale and dropout.
-Attend = Callable[[int, Tensor, Tensor, Tensor, float | None, float], Tensor]
+# One layer's attention: its number, query, key and value as [tokens, heads, dim], and scale.
+Attend = Callable[[int, Tensor, Tensor, Tensor, float | None], Tensor]
 
 
 class Backbone(nn.Module):
@@ -31,12 +30,7 @@ class Backbone(nn.Module):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model
-        config = model.config
-        self._ordinary = config._attn_implementation
-        self._window = getattr(config, "sliding_window", None)
-        self._scale = 1 / getattr(config, "logits_scaling", 1.0)
-        self._softcap = getattr(config, "final_logit_softcapping", None)
-        self.length_dependent = _depends_on_length(getattr(config, "rope_parameters", None) or {})
+        self._ordinary, self.family = model.config._attn_implementation, family_of(model.config)
         self._warned = False
         self.uses_tree = True
         self.verify()
@@ -54,18 +48,20 @@ class Backbone(nn.Module):
             return self._tree(plan, logprobs, temperature)
         if self.uses_tree and not self._warned:
             self._warned = True
-            log.warning("Using padded batches for traces longer than the sliding window of %d.", self._window)
+            log.warning(
+                "Using padded batches for traces longer than the sliding window of %d.", self.family.window
+            )
         return self._padded(plan, logprobs, temperature, self._fused if self.uses_tree else None)
 
     def takes_tree(self, longest: int) -> bool:
         """Whether a batch whose longest trace has so many tokens takes the tree path."""
-        return self.uses_tree and (self._window is None or longest <= self._window)
+        return self.uses_tree and (self.family.window is None or longest <= self.family.window)
 
     def batches(self, traces: Sequence[Segments], budget: int) -> Iterator[list[int]]:
         """Groups of at most `budget` tokens to compute, on the path that the longest trace takes."""
         if self.takes_tree(max((sum(map(len, trace)) for trace in traces), default=0)):
             return pack(traces, budget)
-        return padded_batches(traces, 1 if self.length_dependent else budget)
+        return padded_batches(traces, 1 if self.family.length_dependent else budget)
 
     def costs(self, plan: TreePlan) -> list[int]:
         """The tokens computed for each trace. A shared segment is charged to the first that needs it."""
@@ -85,8 +81,9 @@ class Backbone(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.model.get_output_embeddings()(hidden).float()
-        logits = logits if self._scale == 1 else logits * self._scale
-        return logits if self._softcap is None else self._softcap * torch.tanh(logits / self._softcap)
+        scale, cap = self.family.logit_scale, self.family.softcap
+        logits = logits if scale == 1 else logits * scale
+        return logits if cap is None else cap * torch.tanh(logits / cap)
 
     def logprobs(
         self, plan: TreePlan, hidden: Tensor, nodes: Sequence[int], temperature: float = 1.0
@@ -111,8 +108,8 @@ class Backbone(nn.Module):
             targets,
             offsets,
             bias=head.bias,
-            scale=self._scale,
-            softcap=self._softcap,
+            scale=self.family.logit_scale,
+            softcap=self.family.softcap,
             temperature=temperature,
             check_values=False,
         )
@@ -122,13 +119,12 @@ class Backbone(nn.Module):
         self._attend_with(self._ordinary)
 
     def _tree(self, plan: TreePlan, logprobs: bool, temperature: float) -> tuple[States, Logprobs | None]:
-        def attend(_: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, dropout: float) -> Tensor:
-            return tree_attention(q, k, v, plan, scale, dropout)
+        def attend(_: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+            return tree_attention(q, k, v, plan, scale)
 
         hidden = self.run(plan.input_ids, plan.position_ids, attend)
         steps = plan.step_nodes()
-        lengths = [[len(plan.spans[node]) for node in path[1:]] for path in plan.paths]
-        states = States(hidden, plan.index([plan.ends[node] for node in steps]), lengths)
+        states = States(hidden, plan.index([plan.ends[node] for node in steps]), plan.step_lengths())
         if not logprobs:
             return states, None
         nodes = {node: number for number, node in enumerate(dict.fromkeys(steps))}
@@ -143,16 +139,16 @@ class Backbone(nn.Module):
         self, plan: TreePlan, logprobs: bool, temperature: float, fused: Fused | None = None
     ) -> tuple[States, Logprobs | None]:
         self.release()
-        return padded_forward(self.model, plan, logprobs, temperature, self.length_dependent, fused)
+        return padded_forward(self.model, plan, logprobs, temperature, self.family.length_dependent, fused)
 
     def _attend_with(self, implementation: str) -> None:
         if self.model.config._attn_implementation != implementation:
             self.model.set_attn_implementation(implementation)
 
     def _obstacle(self) -> str | None:
-        if self.model.config.model_type not in TREE_MODEL_TYPES:
+        if self.model.config.model_type not in FAMILIES:
             return f"the model type {self.model.config.model_type!r} has not been tested with them"
-        if self.length_dependent:
+        if self.family.length_dependent:
             return "the model's rotary embedding depends on the sequence's length"
         return None if self._passes_probe() else "they did not reproduce the model's own output"
 
@@ -169,11 +165,6 @@ class Backbone(nn.Module):
         return all((a - b).float().norm() <= tolerance * b.float().norm() for a, b in pairs)
 
 
-def _depends_on_length(rope: dict[str, Any]) -> bool:
-    by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
-    return any(kind.get("rope_type") in ("dynamic", "longrope") for kind in (rope, *by_layer_type))
-
-
 def _attention(
     module: Any,
     query: Tensor,
@@ -183,14 +174,13 @@ def _attention(
     *,
     attend: Attend | None = None,
     scaling: float | None = None,
-    dropout: float = 0.0,
     **_: Any,
 ) -> tuple[Tensor, None]:
     if attend is None:
         # Transformers builds no mask for this attention, so going on would be silently wrong.
         raise RuntimeError("This model is set to prefix-tree attention, but was called without a plan.")
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    return attend(module.layer_idx, query, key, value, scaling, dropout)[None], None
+    return attend(module.layer_idx, query, key, value, scaling)[None], None
 
 
 AttentionInterface.register(TREE_ATTENTION, _attention)

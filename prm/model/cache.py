@@ -53,7 +53,7 @@ class SegmentCache:
         self.backbone = backbone
         self.capacity = capacity
         self.size = 0
-        self._hits = 0
+        self.hits = 0  # tokens that were found here
         self._logprobs = logprobs
         self._entries: OrderedDict[_Key, Entry] = OrderedDict()
         self._numbers = count()
@@ -64,12 +64,6 @@ class SegmentCache:
         with self._lock:
             self._entries.clear()
             self.size = 0
-
-    def take_hits(self) -> int:
-        """The tokens that were found here since the last call."""
-        with self._lock:
-            hits, self._hits = self._hits, 0
-        return hits
 
     def read(
         self, traces: Sequence[Segments], budget: int, backbone: Backbone | None = None
@@ -85,7 +79,7 @@ class SegmentCache:
         for group in pack(traces, budget, lambda trace: len(self._find(trace)), self._schedule(traces)):
             paths = [self._find(traces[number]) for number in group]
             with self._lock:
-                self._hits += sum(len(entry.memory) for path in paths for entry in path)
+                self.hits += sum(len(entry.memory) for path in paths for entry in path)
             computed, finite = self._complete(backbone, [traces[number] for number in group], paths)
             # An overflow can spread to a prefix within its batch, and must not reach later calls through it.
             if finite:
@@ -157,9 +151,7 @@ class SegmentCache:
         """The states as the plan numbers them, and the flat tokens' keys and values."""
         memory = torch.empty(0)
 
-        def attend(
-            layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, dropout: float
-        ) -> Tensor:
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
             nonlocal memory
             if layer == 0:
                 memory = v.new_empty(plan.keys, backbone.model.config.num_hidden_layers, 2, *v.shape[1:])
@@ -167,7 +159,7 @@ class SegmentCache:
                     torch.cat([entry.memory for entry in known], out=memory[len(plan) :])
             keys, values = memory[:, layer].unbind(1)
             keys[: len(plan)], values[: len(plan)] = k, v
-            return tree_attention(q, keys, values, plan, scale, dropout)
+            return tree_attention(q, keys, values, plan, scale)
 
         hidden = backbone.run(plan.input_ids, plan.position_ids, attend)
         if known:

@@ -46,10 +46,7 @@ class Checkpoint:
 
                 adapter = load_lora(language_model, folder / ADAPTER_FOLDER)
             model = RewardModel(language_model, own.head)
-            head = load_file(folder / HEAD_FILE)
-            if own.format_version == 1 and own.head.kind == "likelihood":
-                head["earlier_scale"] = torch.zeros(1)  # it read each step's own log-probability alone
-            model.head.load_state_dict(head)
+            model.head.load_state_dict(model.head.migrated(load_file(folder / HEAD_FILE), own.format_version))
         except (OSError, RuntimeError, ValueError, SafetensorError) as error:
             raise InputError(f"The head or adapter in {folder} is missing or damaged: {error}") from None
         require_finite(model if adapter else model.head, folder)

@@ -2,17 +2,23 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from prm.settings import MAY_CHANGE, Settings
-from prm.text.steps import SplitRule
+from prm.model.heads import HEADS
+from prm.settings import Settings, one_of
+from prm.text.steps import SplitName
 
 CHECKPOINT_FORMAT_VERSION = 2
 
 
 class HeadConfig(Settings):
-    kind: Literal["linear", "likelihood", "mlp"] = "linear"
+    kind: Annotated[str, one_of(HEADS)] = "linear"
     logprob: Literal["sum", "mean", "log"] = Field("sum", description="how the likelihood head pools a step")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: object) -> object:
+        return {"kind": value} if isinstance(value, str) else value
 
 
 class LoraConfig(Settings):
@@ -24,25 +30,14 @@ class LoraConfig(Settings):
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
 
 
-Family = Literal["qwen", "math-shepherd", "rlhflow", "skywork", "trl"]
+PublicFamily = Literal["qwen", "math-shepherd", "rlhflow", "skywork", "trl"]
 
 
 class ImportConfig(Settings):
     """What the files of another project's PRM may not say."""
 
-    family: Family | None = Field(None, description="by default told from the architecture or the name")
+    family: PublicFamily | None = Field(None, description="by default told from the architecture or the name")
     separator: str | None = Field(None, min_length=1, description="TRL's step_separator; by default its own")
-
-
-class ScorerConfig(ImportConfig):
-    device: Annotated[str | None, MAY_CHANGE] = Field(None, description="by default a GPU if there is one")
-    precision: Precision = Field("auto", description="auto is bf16 on a GPU that has it, and else fp32")
-    micro_batch_tokens: Annotated[int, MAY_CHANGE] = Field(
-        4096, ge=1, description="new tokens in one forward pass"
-    )
-    cache_mb: Annotated[int, MAY_CHANGE] = Field(
-        1024, ge=0, description="segments kept between calls; 0 keeps none"
-    )
 
 
 class Template(Settings):
@@ -69,7 +64,7 @@ class ModelSpec(Settings):
     format_version: int = CHECKPOINT_FORMAT_VERSION
     head: HeadConfig = HeadConfig()
     template: Template = Template()
-    split: SplitRule = "auto"
+    split: SplitName = "auto"
     threshold: float = Field(0.5, ge=0, le=1)
     temperature: float = Field(1.0, gt=0)
     adapter: bool = False

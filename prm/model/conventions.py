@@ -5,7 +5,7 @@ from pathlib import Path
 from transformers import AddedToken, PreTrainedTokenizerBase
 
 from prm.errors import InputError
-from prm.model.config import Family, HeadConfig, ModelSpec, Template
+from prm.model.config import HeadConfig, ModelSpec, PublicFamily, Template
 from prm.model.folders import read_spec, trl_separator
 
 QWEN_SYSTEM = "Please reason step by step, and put your final answer within \\boxed{}."
@@ -15,7 +15,7 @@ _SLOT = "\ue000"
 
 
 def public_spec(
-    folder: Path, family: Family, separator: str | None, tokenizer: PreTrainedTokenizerBase
+    folder: Path, family: PublicFamily, separator: str | None, tokenizer: PreTrainedTokenizerBase
 ) -> ModelSpec:
     if exported := read_spec(folder):
         return exported

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import get_args
 
 from prm.errors import InputError
-from prm.model.config import Family, ImportConfig
+from prm.model.config import ImportConfig, PublicFamily
 from prm.model.folders import (
     EXPORT_KEY,
     HEAD_FILE,
@@ -18,13 +18,13 @@ from prm.model.folders import (
     read_spec,
 )
 
-_ARCHITECTURES: dict[Family, str] = {
+_ARCHITECTURES: dict[PublicFamily, str] = {
     "qwen": "Qwen2ForProcessRewardModel",
     "skywork": "Qwen2For(Prm|Reward)Model",
     "trl": r"\w+ForTokenClassification",
 }
 # These two are laid out as any language model is, so only their names tell.
-_NAMES: dict[Family, str] = {
+_NAMES: dict[PublicFamily, str] = {
     "math-shepherd": r"math[-_]shepherd.*prm",
     "rlhflow": r"llama-?3\.1-8b-prm|rlhflow.*prm",
 }
@@ -43,7 +43,7 @@ def holds_prm(folder: Path, source: ImportConfig) -> bool:
     )
 
 
-def require_prm(folder: Path, source: ImportConfig) -> Family | None:
+def require_prm(folder: Path, source: ImportConfig) -> PublicFamily | None:
     """The public family of a folder's PRM, or None if it is in our own layout."""
     if read_spec(folder):
         if source.family or source.separator:
@@ -61,7 +61,7 @@ def require_prm(folder: Path, source: ImportConfig) -> Family | None:
         raise InputError(
             f"{folder} is not a PRM checkpoint of a known layout: it has no {SPEC_FILE}, and its "
             f"architecture is {config.get('architectures')}. If it is a public PRM under another name, "
-            f"set `family` to one of {', '.join(get_args(Family))}."
+            f"set `family` to one of {', '.join(get_args(PublicFamily))}."
         )
     if source.separator and family != "trl":
         raise InputError(f"`separator` is for TRL's checkpoints, but {folder} is of the {family} family.")
@@ -73,7 +73,7 @@ def model_version(folder: Path, source: ImportConfig) -> str:
     return content_hash(folder, (require_prm(folder, source) or "") + (source.separator or ""))
 
 
-def _detect(folder: Path) -> Family | None:
+def _detect(folder: Path) -> PublicFamily | None:
     architectures, path = str(read_config(folder).get("architectures")), folder.absolute()
     name = path.parent.parent.name if path.parent.name == "snapshots" else path.name  # the Hub's cache
     for family, pattern in _ARCHITECTURES.items():

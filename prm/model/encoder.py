@@ -3,14 +3,16 @@
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from prm.errors import InputError
 from prm.model.config import Template
-from prm.records import Prompt, prompt_text
+from prm.records import Segment
+from prm.text.messages import Prompt, prompt_text
+from prm_kernels import Context
 
 _DIGIT = "0"
 
@@ -67,13 +69,15 @@ class Encoder:
         """Of a template that is tokenised apart: the ids before the prompt, after it, and after a step."""
         return self._leading + self._prompt.opening, self._prompt.closing, self._step_end
 
-    def encode(self, prompt: Prompt, steps: Sequence[str]) -> list[tuple[int, ...]]:
-        """The prompt's segment, then one for each step. A step is read at its segment's last token."""
-        frames = [self._prompt, self._first, *[self._later] * len(steps)]
+    def encode(self, prompt: Prompt, segments: Sequence[Segment]) -> list[tuple[int, ...]]:
+        """The prompt's ids, then those of each segment. A step is read at its last token."""
+        frames = [self._prompt, self._first, *[self._later] * len(segments)]
         lead_in = _DIGIT if self._lead_in else ""
         pieces = [[self._prompt.before + self._prompt_text(prompt) + self._prompt.after]]
-        for number, (step, frame) in enumerate(zip(steps, frames[1:], strict=False), 1):
-            text = lead_in + frame.before + self._step_text(number, step) + frame.after
+        numbers = count(1)
+        for one, frame in zip(segments, frames[1:], strict=False):
+            said = self._step_text(next(numbers), one) if isinstance(one, str) else f"{one.role}: {one.text}"
+            text = lead_in + frame.before + said + frame.after
             pieces.append(text.split("\n") if self.template.tokenise == "lines" else [text])
         ids = iter(
             self.tokenizer(
@@ -85,15 +89,13 @@ class Encoder:
             )["input_ids"]
         )
         # A tree has no empty segment, which an empty prompt in a bare template would be.
-        segments = [(*self._leading, *self._prompt.opening, *next(ids), *self._prompt.closing)]
-        segments[0] = segments[0] or tuple(self._step_end)
-        for texts, frame in zip(pieces[1:], frames[1:], strict=False):
+        first = (*self._leading, *self._prompt.opening, *next(ids), *self._prompt.closing)
+        encoded = [first or tuple(self._step_end)]
+        for one, texts, frame in zip(segments, pieces[1:], frames[1:], strict=False):
             body = [token for _ in texts for token in (*next(ids)[len(self._lead_in) :], *frame.closing)]
-            segments.append((*frame.opening, *body))
-        require_rows(
-            (max(segment, default=0) for segment in (*segments, self.end)), self.rows, self.tokenizer
-        )
-        return segments
+            encoded.append((tuple if isinstance(one, str) else Context)((*frame.opening, *body)))
+        require_rows((max(one, default=0) for one in (*encoded, self.end)), self.rows, self.tokenizer)
+        return encoded
 
     def steps_of(self, response: str, spans: Sequence[tuple[int, int]]) -> list[str]:
         """A model that reads line by line also gets the blank lines and spaces around each step."""

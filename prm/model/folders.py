@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from prm.errors import InputError, describe
 from prm.io.files import read_text
 from prm.model.config import CHECKPOINT_FORMAT_VERSION, ModelSpec
-from prm.settings import is_url
+from prm.settings import is_local, is_url
 
 SPEC_FILE = "prm.json"
 HEAD_FILE = "head.safetensors"
@@ -31,14 +31,6 @@ _PART_OF_A_MODEL = re.compile(
     r".*\.(?:safetensors|bin|model|jinja)"
     r"|.*(?:config|token|vocab|merges|index|template|tekken).*\.(?:json|txt)|prm\.json|seen_problems\.txt"
 )
-
-
-def is_local(name: str | Path) -> bool:
-    """Whether a name means a path, even a mistyped one, and so must not be sent to the Hub."""
-    path = Path(name)
-    if isinstance(name, Path) or path.exists() or name.startswith((".", "/", "~")) or len(path.parts) > 2:
-        return True
-    return len(path.parts) == 2 and path.parent.is_dir()
 
 
 def check_model_name(name: str | Path) -> None:

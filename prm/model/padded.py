@@ -1,7 +1,7 @@
 """The plain path, for models that cannot take a prefix tree: every trace is a row of a padded batch."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain, islice
 
 import torch
 from torch import Tensor
@@ -37,9 +37,15 @@ def padded_forward(
     """Without `fused`, log-probabilities come from the model's own logits, all held at once."""
     rows = [plan.input_ids[plan.index(plan.tokens(path))] for path in plan.paths]
     segments = [[len(plan.spans[node]) for node in path] for path in plan.paths]
+    # For each token of each row, whether it is in a step.
+    scored = [
+        plan.index([i in places for i in range(len(lengths))]).repeat_interleave(plan.index(lengths)) > 0
+        for lengths, places in zip(segments, map(set, plan.places), strict=True)
+    ]
     hidden: list[Tensor] = []
     tokens: list[Tensor] = []
-    for batch in [[row] for row in rows] if row_by_row else [rows]:
+    for part in [slice(i, i + 1) for i in range(len(rows))] if row_by_row else [slice(None)]:
+        batch = rows[part]
         ids = pad_sequence(batch, batch_first=True)
         mask = pad_sequence([torch.ones_like(row) for row in batch], batch_first=True)
         inputs = {"input_ids": ids, "attention_mask": mask, "use_cache": False}
@@ -49,8 +55,7 @@ def padded_forward(
             output = model(**inputs, output_hidden_states=True, logits_to_keep=int(not logprobs))
             states = output.hidden_states[-1]
         if logprobs:
-            prompts = plan.index([lengths[0] for lengths in segments[len(hidden) :][: len(batch)]])
-            in_steps = mask.bool() & (torch.arange(mask.shape[1], device=plan.device) >= prompts[:, None])
+            in_steps = pad_sequence(scored[part], batch_first=True)
             wanted, targets = in_steps[:, 1:], ids[in_steps]
             if fused:
                 positions = torch.arange(len(targets), device=plan.device)
@@ -61,9 +66,10 @@ def padded_forward(
                 tokens.append(distribution.gather(1, targets[:, None])[:, 0])
         hidden.append(states[mask.bool()])
 
-    stops = iter(accumulate(length for lengths in segments for length in lengths))
-    ends = [stop - 1 for lengths in segments for stop in [next(stops) for _ in lengths][1:]]
-    result = States(torch.cat(hidden), plan.index(ends), [lengths[1:] for lengths in segments])
+    last = (stop - 1 for stop in accumulate(chain.from_iterable(segments)))
+    rows_ends = [list(islice(last, len(lengths))) for lengths in segments]
+    ends = [row[place] for row, places in zip(rows_ends, plan.places, strict=True) for place in places]
+    result = States(torch.cat(hidden), plan.index(ends), plan.step_lengths())
     if not logprobs:
         return result, None
     chosen = torch.cat(tokens)

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging as transformers_logging
 
 from prm.errors import InputError
-from prm.model.config import Family, ModelSpec
+from prm.model.config import ModelSpec, PublicFamily
 from prm.model.conventions import public_spec
 from prm.model.encoder import text_ids
 from prm.model.folders import EXPORT_KEY
@@ -26,7 +26,7 @@ _HEAD_LAYERS = ("score.", "classifier.", "v_head.")
 
 
 def load_public(
-    folder: Path, family: Family, separator: str | None, dtype: torch.dtype | str
+    folder: Path, family: PublicFamily, separator: str | None, dtype: torch.dtype | str
 ) -> tuple[RewardModel, PreTrainedTokenizerBase, ModelSpec]:
     head, has_output = _scan(folder)
     signs = family in ("math-shepherd", "rlhflow")
@@ -49,7 +49,7 @@ def load_public(
     return model, tokenizer, spec
 
 
-def _head(family: Family, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+def _head(family: PublicFamily, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     if family == "skywork":
         return {"weight": weights["v_head.summary.weight"].flatten(), "bias": weights["v_head.summary.bias"]}
     if family == "qwen":

@@ -8,10 +8,10 @@ from pydantic import Field, JsonValue, field_serializer, model_validator
 
 from prm.addresses import without_secrets
 from prm.errors import InputError
-from prm.records import Prompt
 from prm.settings import MAY_CHANGE, Address, Settings
 from prm.text import marks
-from prm.text.steps import SplitRule
+from prm.text.messages import Prompt
+from prm.text.steps import CUSTOM, SplitRule, split_name, step_spans
 
 # For estimates, where no count of tokens is at hand.
 CHARACTERS_A_TOKEN = 4
@@ -77,12 +77,14 @@ class SamplingConfig(PlacedConfig):
     )
     server: ServerConfig = ServerConfig()
 
-    def cutting_as(self, *rules: str, otherwise: str | None = None) -> Self:
+    def cutting_as(self, *rules: str, otherwise: SplitRule | None = None) -> Self:
         """With steps cut as a PRM and its traces have them. `auto` suits any rule."""
-        known = set(rules) - {"auto"}
-        if "split" not in self.model_fields_set and (len(known) == 1 or (otherwise and not known)):
-            return self.model_copy(update={"split": known.pop() if known else otherwise})
-        if other := known - {self.split}:
+        known, given = set(rules) - {"auto"}, "split" in self.model_fields_set
+        if not given and CUSTOM in known:
+            step_spans("", CUSTOM)  # refuses, before any work
+        if not given and (len(known) == 1 or (otherwise and not known)):
+            return self.but(split=known.pop() if known else otherwise)
+        if (other := known - {self.split}) and split_name(self.split) != CUSTOM:
             raise InputError(f"sampling.split is {self.split}, but the PRM or its traces use {other.pop()}.")
         return self
 

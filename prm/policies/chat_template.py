@@ -10,8 +10,8 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from prm.errors import InputError
-from prm.records import Message, Prompt, as_messages, prompt_text
 from prm.text import marks
+from prm.text.messages import Message, Prompt, as_messages, prompt_text
 
 # Some templates write today's date, which would give a resumed run other prompts.
 TEMPLATE_DATE = datetime(2025, 1, 1)

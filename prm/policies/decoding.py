@@ -85,7 +85,7 @@ class SharedDecoder:
                 renumbered,
             )
 
-    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, _: float) -> Tensor:
+    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
         own = self._own[layer, :, : len(q), :, : self._steps + 1]
         own[0, :, :, -1], own[1, :, :, -1] = k, v
         q = (q * (scale or q.shape[2] ** -0.5)).unflatten(1, (k.shape[1], -1))

@@ -20,8 +20,8 @@ from prm.model.precision import weight_dtype
 from prm.policies.base import Completion, Request, SamplingConfig
 from prm.policies.decoding import Decoder, PlainDecoder, SharedDecoder, check_plain_decoding
 from prm.policies.tokens import PolicyCodec
-from prm.records import prompt_text
 from prm.text.marks import closes_thinking
+from prm.text.messages import prompt_text
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class LocalPolicy:
         self._warned = False
         self._tail_text = lru_cache(maxsize=2**16)(self.codec.decode)
         # Where the rotary embedding depends on the length, the longest row would set it for all.
-        self._batch_size = 1 if self._backbone.length_dependent else config.batch_size
+        self._batch_size = 1 if self._backbone.family.length_dependent else config.batch_size
         if not self._backbone.uses_tree:
             check_plain_decoding(model)
 

@@ -9,8 +9,8 @@ from prm.errors import InputError
 from prm.policies.base import Request, SamplingConfig
 from prm.policies.chat_template import ChatTemplate, jinja
 from prm.policies.dialects import DIALECTS, LLAMA_CPP, Dialect
-from prm.records import Prompt, as_messages
 from prm.text import marks
+from prm.text.messages import Prompt, as_messages
 
 if TYPE_CHECKING:
     from prm.policies.tokens import PolicyCodec
@@ -57,7 +57,7 @@ class ChatPrompter(Prompter):
         if request.prefix or request.pause:
             raise InputError(
                 "The server has only a chat API, or hides its chat template, so it cannot go on from a step. "
-                "Search with --method best_of_n or vote; or, if it has /v1/completions, set "
+                "Search with `method=best_of_n` or vote; or, if it has /v1/completions, set "
                 "sampling.server.tokenizer to the model's folder or Hub name."
             )
         messages = [message.model_dump() for message in as_messages(request.prompt)]

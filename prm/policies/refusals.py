@@ -7,7 +7,7 @@ from typing import Any
 from prm.errors import ServiceError
 from prm.policies.api import Api, ContextFull
 from prm.policies.base import Request, ServerConfig
-from prm.records import prompt_text
+from prm.text.messages import prompt_text
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Negotiator:
     def __init__(self, api: Api, config: ServerConfig) -> None:
         self._api, self._config = api, config
         self._names: dict[str, str | None] = {}  # ours, and the server's if it has one
-        self._answered = self._warned = False
+        self._answered = self._warned = self._lowered = False
 
     async def send(self, body: dict[str, Any], request: Request) -> Any:
         """The reply; None for input that counts as cut off."""
@@ -50,6 +50,9 @@ class Negotiator:
                     continue
                 if too_long and body.get("max_tokens", 0) > _FEWEST_TOKENS:
                     # Some refuse a limit that passes the context, where others stop at its end.
+                    if not self._lowered:
+                        self._lowered = True
+                        log.warning("Asking for fewer tokens wherever the limit is refused. %s", error)
                     body = body | {"max_tokens": body["max_tokens"] * 3 // 4}
                     continue
                 if "n" in body:
@@ -73,6 +76,8 @@ class Negotiator:
             log.warning("Input that is refused counts as cut off. %s", error)
 
     async def _call(self, body: dict[str, Any], names: dict[str, str | None]) -> Any:
+        # A field is left out only where its value is the server's default too.
+        names = {key: name for key, name in names.items() if name or key == "seed" or body.get(key) == 1}
         renamed = {name: value for key, value in body.items() if (name := names.get(key, key))}
         return await self._api.call("chat/completions" if "messages" in body else "completions", renamed)
 

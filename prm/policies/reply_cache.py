@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from prm.records import Prompt, as_messages
+from prm.text.messages import Prompt, as_messages
 
 log = logging.getLogger(__name__)
 

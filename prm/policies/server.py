@@ -14,9 +14,9 @@ from prm.policies.base import CHARACTERS_A_TOKEN, Completion, Request, SamplingC
 from prm.policies.dialects import DIALECTS, Dialect
 from prm.policies.prompters import ChatPrompter, Prompter, find_prompter
 from prm.policies.refusals import REFUSED, Negotiator, NoCompletions
-from prm.records import Message
 from prm.settings import derive_seed
 from prm.text import marks
+from prm.text.messages import Message
 
 T = TypeVar("T")
 

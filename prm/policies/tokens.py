@@ -12,8 +12,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from prm.model.encoder import leading_ids, require_rows, text_ids
 from prm.model.loading import embedding_rows
 from prm.policies.chat_template import ChatTemplate, jinja
-from prm.records import Message, Prompt, as_messages, prompt_text
 from prm.text import marks
+from prm.text.messages import Message, Prompt, as_messages, prompt_text
 
 _ANSWER_MARK = f"{marks.ANSWER_OPEN}|{marks.ANSWER_CLOSE}"
 _BLANK_END = re.compile(r"\s\n\Z")
@@ -205,7 +205,7 @@ class PolicyCodec:
 
 def _turn_end(closing: str, added: dict[str, int], configured: list[int]) -> tuple[str, list[int]]:
     """Of the text after a reply: what comes before the token that ends the turn, and that token, if any."""
-    tokens, position, found = _any_of(added), len(closing) - len(closing.lstrip()), []
+    tokens, position, found = _any_of(added), len(closing) - len(closing.lstrip()), list[re.Match[str]]()
     while token := tokens.match(closing, position):
         found, position = [*found, token], token.end()
     known = (one for one in found if added[one[0]] in configured or marks.END.fullmatch(one[0]))

@@ -28,17 +28,17 @@ class Group:
     """The samples of one problem."""
 
     scores: Sequence[Sequence[float]]
-    correct: Sequence[bool] | None = None  # None if no verdict is to reach the policy
+    credits: Sequence[float] | None = None  # 1 for a correct one; None if no verdict is to reach the policy
     progress: float = 0.0  # of the run, from 0 to 1
 
     @property
     def verdicts(self) -> list[float]:
-        return [float(right) for right in self.correct or [False] * len(self.scores)]
+        return [float(right) for right in self.credits or [False] * len(self.scores)]
 
     @property
     def rewards(self) -> Rows:
-        """The scores, but 0 for a final answer that is known to be wrong."""
-        rights = self.correct or [True] * len(self.scores)
+        """The scores, with the last one times the verifier's credit."""
+        rights = self.credits or [True] * len(self.scores)
         return [[*steps[:-1], steps[-1] * right] for steps, right in zip(self.scores, rights, strict=True)]
 
 
@@ -59,7 +59,7 @@ def added_outcome(group: Group) -> Rows:
 
 def rft(group: Group) -> Rows:
     """Rejection-sampling fine-tuning: train on the correct samples alone."""
-    return _to_every_step(group, group.verdicts)
+    return _to_every_step(group, [float(credit == 1) for credit in group.verdicts])
 
 
 def last(group: Group) -> Rows:
@@ -72,7 +72,7 @@ def blend(group: Group) -> Rows:
 
     Each score is lowered to the worst, since stopping early or padding would otherwise raise their mean.
     """
-    weight = 1 - (1 - FINAL_OUTCOME_WEIGHT) * group.progress if group.correct else 0
+    weight = 1 - (1 - FINAL_OUTCOME_WEIGHT) * group.progress if group.credits else 0
     returns = [
         weight * right + (1 - weight) * min(steps) * fmean(DISCOUNT**j for j in range(1, len(steps) + 1))
         for steps, right in zip(group.rewards, group.verdicts, strict=True)
@@ -88,9 +88,10 @@ def step(group: Group) -> Rows:
     """
     start = max(steps[0] for steps in group.scores)
     worths = [list(accumulate(steps, min, initial=start)) for steps in group.scores]
-    for number, right in enumerate(group.correct or ()):
-        if not right:
-            worths[number] = _given_an_error(worths[number])
+    for number, credit in enumerate(group.credits or ()):
+        if credit < 1:
+            pairs = zip(worths[number], _given_an_error(worths[number]), strict=True)
+            worths[number] = [credit * whole + (1 - credit) * wrong for whole, wrong in pairs]
     credit = start - fmean(worth[-1] for worth in worths)
     rows = []
     for worth in worths:

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
-from prm.records import Message
 from prm.rl.rewards import UNSCORABLE, as_prompt, reward_of, service_url
+from prm.scorers.base import StepScorer
 from prm.scorers.client import Client
-from prm.scoring import Aggregate, StepScorer
+from prm.scoring import Aggregate
+from prm.text.messages import Message
 
 
 class TRLReward:

@@ -40,7 +40,7 @@ class Journal:
         self._db, self._out = db, out
         self._state = _State(settings=settings)
         self._changed = InputError(
-            f"{out} has been changed since. Restore or remove it, or use another --out."
+            f"{out} has been changed since. Restore or remove it, or use another `out=`."
         )
         row = db.execute("SELECT state FROM run").fetchone()
         stored = row and _State(**parse_record(row[0], journal_path(out), JOURNAL_FORMAT_VERSION))

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from prm.errors import without_keys
 
-console = Console(stderr=True)
+console = Console(stderr=True, force_jupyter=False)  # in a notebook, rich's bars would need ipywidgets
 _open: list[Progress] = []
 
 # A log file cannot be redrawn, so it gets a fresh copy of the bar this often.
@@ -19,18 +19,22 @@ LOG_EVERY_SECONDS = 30.0
 
 
 class _WithoutKeys(logging.Formatter):
+    def __init__(self, reword: Callable[[str], str]) -> None:
+        super().__init__()
+        self._reword = reword
+
     def format(self, record: logging.LogRecord) -> str:
-        return without_keys(super().format(record))
+        return self._reword(without_keys(super().format(record)))
 
 
-def show_logs(quiet: bool = False) -> None:
+def show_logs(quiet: bool = False, reword: Callable[[str], str] = str) -> None:
     """`quiet` is for the ranks that would only repeat the first."""
     console.quiet = quiet
     handler: logging.Handler = RichHandler(console=console, show_time=False, show_path=False)
     if not console.is_terminal:
         handler = logging.StreamHandler()  # one line a message, which a log can be searched for
-    handler.setFormatter(_WithoutKeys())
-    for package in ("prm", "prm_train", "prm_serve", "prm_cli"):
+    handler.setFormatter(_WithoutKeys(reword))
+    for package in ("prm", "prm_train", "prm_serve", "prm_recipes", "prm_cli"):
         logging.getLogger(package).handlers = [logging.NullHandler() if quiet else handler]
 
 

@@ -101,7 +101,7 @@ def parse_record(text: str, path: Path, newest: int) -> dict[str, Any]:
         record = json.loads(text, object_hook=lambda part: {k: _keyless(k, v) for k, v in part.items()})
         newer = record["format_version"] > newest
     except (ValueError, KeyError, TypeError):
-        raise InputError(f"{path} is damaged, or is not a record of ours. Use another --out.") from None
+        raise InputError(f"{path} is damaged, or is not a record of ours. Use another `out=`.") from None
     if newer:
         raise InputError(f"{path} was written by a newer release: upgrade stepwise-prm.")
     return dict(record)
@@ -117,7 +117,7 @@ def _keyless(name: str, value: Any) -> Any:
 def require_same(old: Mapping[str, Any], new: Mapping[str, Any], what: str, remedy: str = "") -> None:
     """`what` begins the message, as in "DIR holds another training"."""
     if changed := differences(old, new):
-        raise InputError(f"{what}: {'; '.join(changed)}. Use another --out{remedy}.")
+        raise InputError(f"{what}: {'; '.join(changed)}. Use another `out=`{remedy}.")
 
 
 def differences(old: Any, new: Any, key: str = "") -> list[str]:
@@ -155,7 +155,7 @@ def damage(root: Path, files: Files) -> str | None:
 
 def require_intact(root: Path, files: Files, remedy: str = "") -> None:
     if found := damage(root, files):
-        raise InputError(f"{found}. Restore it, or use another --out{remedy}.")
+        raise InputError(f"{found}. Restore it, or use another `out=`{remedy}.")
 
 
 def _cut_short(path: Path) -> bool:
@@ -175,3 +175,14 @@ def remove_files(root: Path, names: Iterable[str]) -> None:
         with suppress(OSError):
             for parent in Path(name).parents[:-1]:
                 (root / parent).rmdir()
+
+
+def require_outside(out: Path, *inputs: object) -> None:
+    """Overwriting the output would remove them."""
+    for name in inputs:
+        if (
+            isinstance(name, str | os.PathLike)
+            and os.path.exists(name)
+            and Path(name).resolve().is_relative_to(out.resolve())
+        ):
+            raise InputError(f"{os.fspath(name)} is in the output folder. Use another `out=`.")

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import httpx
 
+from prm.scorers.base import StepScorer
 from prm.scorers.calls import Calls, CallSteps, T
 from prm.scorers.ranking import Candidates, Ranking
 from prm.scoring import Aggregate, Items, ModelInfo, Scores
@@ -14,7 +15,7 @@ from prm.scoring import Aggregate, Items, ModelInfo, Scores
 CONCURRENT_REQUESTS = 64
 
 
-class Client:
+class Client(StepScorer):
     """Safe to share between threads. The API key may also be in the URL's user part, or in PRM_API_KEY."""
 
     def __init__(

@@ -3,32 +3,30 @@
 import copy
 import logging
 import math
+import os
 import threading
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from pydantic import ValidationError
 
-from prm.errors import InputError, VersionGone, describe
+from prm.errors import InputError, VersionGone
 from prm.model.cache import SegmentCache
 from prm.model.checkpoint import Checkpoint
-from prm.model.config import ScorerConfig
 from prm.model.detection import find_prm, model_version
 from prm.model.encoder import Encoder
-from prm.model.folders import is_local
 from prm.model.loading import context_length, embedding_rows, find_device, require_whole
 from prm.model.precision import PRECISIONS, place, weight_dtype
 from prm.model.states import States
-from prm.records import prompt_text
-from prm.scorers.ranking import Candidates, Ranking, RankRequest
+from prm.scorers.base import Encoded, ScorerConfig, StepScorer
+from prm.scorers.tagged import TAGS, Tagged
 from prm.scoring import (
     Aggregate,
     Failed,
-    Failure,
     Item,
     Items,
     ModelInfo,
@@ -39,10 +37,13 @@ from prm.scoring import (
     first_below,
     reward,
 )
+from prm.settings import as_name, is_local
 from prm.text import forms
 from prm.text.marks import after_thinking
-from prm.text.steps import step_spans
+from prm.text.messages import prompt_text
+from prm.text.steps import CUSTOM, split_name, step_spans
 from prm_kernels import Segments, StepScores, TreePlan
+from prm_kernels.tree import step_places
 
 log = logging.getLogger(__name__)
 
@@ -50,48 +51,52 @@ MOST_CHARACTERS_A_TOKEN = 32  # ordinary text has about four
 
 
 @dataclass(frozen=True)
-class Encoded:
-    segments: Segments
-    spans: list[tuple[int, int]] | None
+class Tokenised(Encoded):
+    content: Segments
+    in_tree: bool  # so it shares its prefixes
+    spans: list[tuple[int, int]] | None = None
     ends: bool = False  # the last segment is the response's end, and no step
     unanswered: bool = False  # it is finished, and says nothing after its reasoning
 
-    @property
-    def tokens(self) -> int:
-        return sum(map(len, self.segments))
+    def cost(self, counted: set[int]) -> int:
+        cost = prefix = 0
+        for segment in self.content:
+            prefix = hash((prefix, *segment))
+            cost += 0 if self.in_tree and prefix in counted else len(segment)
+            counted.add(prefix)
+        return cost
 
 
 # Some traces' numbers, their scores, and the tokens computed for each.
 _Batch = tuple[list[int], StepScores, list[int]]
 
 
-class Scorer:
+class Scorer(StepScorer):
+    """A PRM in this process. Threads may share it, and then take turns."""
+
     def __init__(self, checkpoint: Checkpoint, version: str, config: ScorerConfig, name: str = "") -> None:
         self.model = checkpoint.model
         self.spec = checkpoint.spec
         self.model_version, self._name = version, name
-        self.config = config
+        self.config, self.split = config, config.split or self.spec.split
         rows = embedding_rows(checkpoint.model.backbone.model)
         self.encoder = Encoder(checkpoint.tokenizer, checkpoint.spec.template, rows)
         self.max_tokens = context_length(checkpoint.model.backbone.model)
         self.cache = SegmentCache(
-            self.model.backbone, config.cache_mb * 2**20, self.spec.head.kind == "likelihood"
+            self.model.backbone, config.cache_mb * 2**20, self.model.head.needs_logprobs
         )
         self._lock = threading.Lock()
 
     @classmethod
-    def load(cls, model: str | Path, **settings: Any) -> Self:
+    def load(cls, model: str | os.PathLike[str], **settings: Any) -> Self:
         """Load one of our checkpoints or a public PRM, from a folder or the Hub.
 
-        The settings are `ScorerConfig`'s: `device`, `precision`, `micro_batch_tokens`, `cache_mb`, `family`
-        and `separator`.
+        The settings are `ScorerConfig`'s: `device`, `precision`, `micro_batch_tokens`, `cache_mb`, `split`,
+        `family` and `separator`.
         """
         if isinstance(settings.get("device"), torch.device):
             settings["device"] = str(settings["device"])
-        try:
-            config = ScorerConfig(**settings)
-        except ValidationError as error:
-            raise InputError(describe(error)) from None
+        config, model = ScorerConfig.checked(settings), as_name(model)
         device = find_device(config.device)
         folder = find_prm(model, config)
         dtype = weight_dtype(config.precision, device)
@@ -100,12 +105,10 @@ class Scorer:
         if dtype == torch.float32:  # half precision would round much of an adapter away
             checkpoint.merge_adapter()
         place(checkpoint.model.eval(), device, config.precision)
-        return cls(
-            checkpoint,
-            model_version(folder, config),
-            config,
-            Path(model).name if is_local(model) else str(model),
-        )
+        name = Path(model).name if is_local(model) else str(model)
+        scorer = cls(checkpoint, model_version(folder, config), config, name)
+        scorer.folder = folder.absolute()
+        return scorer
 
     def score(
         self, items: Items, aggregate: Aggregate = "min", *, model_version: str | None = None
@@ -114,20 +117,6 @@ class Scorer:
             raise VersionGone(f"This scorer holds the model {self.model_version}, and not {model_version}.")
         encoded = [self.encode(item) for item in as_items(items, aggregate)]
         return Scores.collect(self.model_version, self.score_encoded(encoded, aggregate))
-
-    def rank(
-        self,
-        prompt: Any,
-        candidates: Candidates,
-        aggregate: Aggregate = "min",
-        *,
-        model_version: str | None = None,
-    ) -> Ranking:
-        """Choose among solutions of one problem: by the best reward, and by a vote weighted with rewards."""
-        request = RankRequest.of(prompt, candidates, aggregate)
-        return Ranking.of(
-            request.candidates, self.score(request.items(), aggregate, model_version=model_version)
-        )
 
     def info(self) -> ModelInfo:
         dtype = self.model.backbone.model.dtype
@@ -138,8 +127,20 @@ class Scorer:
             max_tokens=min(self.max_tokens, 2**31),
             precision="int8" if self.config.precision == "int8" else PRECISIONS[dtype],
             judges_end=bool(self.encoder.end),
-            **self.spec.model_dump(include={"split", "threshold", "temperature"}),
+            split=split_name(self.split),
+            **self.spec.model_dump(include={"threshold", "temperature"}),
         )
+
+    def for_threads(self, beats: Sequence[Callable[[], None]]) -> list[StepScorer]:
+        scorers = [self, *(self.twin() for _ in beats[1:])]
+        for scorer, beat in zip(scorers, beats, strict=True):
+            for layers in scorer.model.modules():
+                for layer in layers if isinstance(layers, torch.nn.ModuleList) else []:
+                    layer.register_forward_hook(lambda *_, beat=beat: beat())
+        return list(scorers)
+
+    def cache_use(self) -> tuple[int, int]:
+        return self.cache.size, self.cache.hits
 
     def twin(self) -> Self:
         """For another thread, which then need not wait for this one. They share the weights and the cache."""
@@ -153,52 +154,72 @@ class Scorer:
         return copy.deepcopy(self, {id(one): one for one in shared} | {id(self._lock): threading.Lock()})
 
     def forget(self) -> None:
-        """Empty the cache."""
         with self._lock:
             self.cache.clear()
 
-    def encode(self, item: Item) -> Encoded | Failed:
-        spans, steps = None, item.steps
-        if failed := self.beyond_reading(
-            len(prompt_text(item.prompt)) + sum(map(len, steps or [item.response or ""]))
-        ):
-            return failed
-        if item.response is not None:
-            spans = step_spans(item.response, self.spec.split)
-            steps = self.encoder.steps_of(item.response, spans)
-        if not steps:
-            return Failed(error=Failure(code="no_steps", message="The trace has no steps."))
+    def encode(self, item: Item | Tagged) -> Encoded | Failed:
+        # Text that is surely too long is not worth tokenising.
+        if (characters := item.characters) > MOST_CHARACTERS_A_TOKEN * self.max_tokens:
+            return self._too_long(f"{characters} characters")
         try:
-            "".join([prompt_text(item.prompt), *steps]).encode()
+            return self._encode_tagged(item) if isinstance(item, Tagged) else self._encode(item)
         except UnicodeEncodeError:
-            return Failed(
-                error=Failure(code="invalid_text", message="The text holds half of a surrogate pair.")
+            return Failed.of("invalid_text", "The text holds half of a surrogate pair.")
+        except InputError as error:
+            return Failed.of(
+                "needs_steps"
+                if self.split == CUSTOM and getattr(item, "response", None) is not None
+                else "invalid_text",
+                str(error),
             )
+
+    def _encode(self, item: Item) -> Encoded | Failed:
+        spans = None if item.response is None else step_spans(item.response, self.split)
+        steps = item.steps or self.encoder.steps_of(item.response or "", spans or [])
+        if not any(isinstance(step, str) for step in steps):
+            return Failed.of("no_steps", "The trace has no steps.")
+        "".join([prompt_text(item.prompt), *item.texts]).encode()
         end = [self.encoder.end] if item.finished and self.encoder.end else []
         if item.finished and not end:
             _warn_of_no_end(self.model_version)
         unanswered = item.finished and item.response is not None and not self._said(item.response).strip()
-        try:
-            segments = self.encoder.encode(item.prompt, steps) + end
-        except InputError as error:
-            return Failed(error=Failure(code="invalid_text", message=str(error)))
-        return self.within_context(Encoded(segments, spans, bool(end), unanswered))
+        return self._tokenised(self.encoder.encode(item.prompt, steps) + end, spans, bool(end), unanswered)
+
+    def _encode_tagged(self, tagged: Tagged) -> Encoded | Failed:
+        """A model whose own marker is the tag reads the input as it is. Any other gets its own template."""
+        tokenizer, step_end, content = self.encoder.tokenizer, self.spec.template.step_end, tagged.content
+        ids = [] if isinstance(content, str) else [part for part in content if isinstance(part, int)]
+        (
+            text := content if isinstance(content, str) else "".join(one.text for one in tagged.messages)
+        ).encode()
+        if not all(0 <= token < min(len(tokenizer), self.encoder.rows) for token in ids):
+            raise InputError("A token id is outside the vocabulary.")
+        if step_end != (tagged.tag or TAGS[0]) or step_end not in tokenizer.get_added_vocab():
+            item = replace(tagged, content=tokenizer.decode(ids) if ids else content).item()
+            return item if isinstance(item, Failed) else self._encode(item)
+        if chat := [message.model_dump() for message in tagged.messages]:
+            text = tokenizer.apply_chat_template(chat, tokenize=False)
+        ids, (_, prompt_end, (marker,)) = ids or tokenizer.encode(text, verbose=False), self.encoder.fixed_ids
+        if not (stops := [stop for stop, token in enumerate(ids, 1) if token == marker]):
+            return self._encode(Item(prompt="", steps=[]))
+        if stops[0] == 1:
+            raise InputError("The input begins with a step's tag.")
+        # Any cut gives the same scores; one at the last turn's start lets candidates share their problem.
+        turns = [at for at in range(1, stops[0]) if ids[at] in prompt_end[:1]]
+        return self._tokenised([tuple(ids[a:b]) for a, b in pairwise([0, turns[-1] if turns else 1, *stops])])
+
+    def _tokenised(self, segments: Segments, *more: Any) -> Encoded | Failed:
+        if (tokens := sum(map(len, segments))) > self.max_tokens:
+            return self._too_long(f"{tokens} tokens")
+        return Tokenised(segments, tokens, self.model.backbone.takes_tree(tokens), *more)
+
+    def _too_long(self, size: str) -> Failed:
+        return Failed.of(
+            "too_long", f"The trace has {size}; the model reads at most {self.max_tokens} tokens."
+        )
 
     def _said(self, response: str) -> str:
         return forms.parse(response).said if self.spec.split.startswith("tags") else after_thinking(response)
-
-    def beyond_reading(self, characters: int) -> Failed | None:
-        """Text that is surely too long is not worth tokenising."""
-        if characters <= MOST_CHARACTERS_A_TOKEN * self.max_tokens:
-            return None
-        message = f"The trace has {characters} characters; the model reads at most {self.max_tokens} tokens."
-        return Failed(error=Failure(code="too_long", message=message))
-
-    def within_context(self, encoded: Encoded) -> Encoded | Failed:
-        if encoded.tokens <= self.max_tokens:
-            return encoded
-        message = f"The trace has {encoded.tokens} tokens; the model reads at most {self.max_tokens}."
-        return Failed(error=Failure(code="too_long", message=message))
 
     @torch.no_grad()
     def score_encoded(
@@ -219,27 +240,30 @@ class Scorer:
         outcomes: dict[int, tuple[Scored | Failed, Usage]] = {
             number: (entry, Usage()) for number, entry in enumerate(entries) if isinstance(entry, Failed)
         }
-        good = [(number, entry) for number, entry in enumerate(entries) if isinstance(entry, Encoded)]
+        good = [(number, entry) for number, entry in enumerate(entries) if isinstance(entry, Tokenised)]
         # A trace that needs the padded path must not take the others there.
         for shared in (True, False):
-            part = [pair for pair in good if self.model.backbone.takes_tree(pair[1].tokens) == shared]
+            part = [pair for pair in good if pair[1].in_tree == shared]
             batches = self._cached if shared and self.config.cache_mb else self._afresh
-            for group, output, costs in batches([entry.segments for _, entry in part], aggregate):
+            for group, output, costs in batches([entry.content for _, entry in part], aggregate):
                 scores = iter(output.scores.tolist())
                 for i, total, cost in zip(group, output.rewards.tolist(), costs, strict=True):
                     number, entry = part[i]
-                    result = self._result([next(scores) for _ in entry.segments[1:]], total, entry, aggregate)
+                    result = self._result(
+                        [next(scores) for _ in step_places(entry.content)], total, entry, aggregate
+                    )
                     outcomes[number] = result, Usage(tokens=entry.tokens, computed_tokens=cost)
         return [outcomes[number] for number in range(len(entries))]
 
     def _cached(self, traces: list[Segments], aggregate: Aggregate) -> Iterator[_Batch]:
         for readings in self.cache.read(traces, self.config.micro_batch_tokens, self.model.backbone):
-            steps = [entry for reading in readings for entry in reading.entries[1:]]
+            rows = [[one.entries[place] for place in step_places(traces[one.number])] for one in readings]
+            steps = [entry for row in rows for entry in row]
             hidden = torch.stack([entry.state for entry in steps])
-            lengths = [[len(segment) for segment in traces[reading.number][1:]] for reading in readings]
+            lengths = [[len(entry.memory) for entry in row] for row in rows]
             states = States(hidden, torch.arange(len(steps), device=hidden.device), lengths)
             logprobs = None
-            if self.spec.head.kind == "likelihood":
+            if self.model.head.needs_logprobs:
                 logprobs = torch.tensor([entry.logprob for entry in steps], device=hidden.device)
             output = self.model.head(states, logprobs, aggregate, self.spec.temperature)
             yield [reading.number for reading in readings], output, [reading.computed for reading in readings]
@@ -251,10 +275,10 @@ class Scorer:
             yield group, self.model(plan, aggregate, self.spec.temperature)[0], backbone.costs(plan)
 
     def _result(
-        self, scores: list[float], total: float, entry: Encoded, aggregate: Aggregate
+        self, scores: list[float], total: float, entry: Tokenised, aggregate: Aggregate
     ) -> Scored | Failed:
         if not all(map(math.isfinite, scores)):
-            return Failed(error=Failure(code="not_finite", message="The model's output is not a number."))
+            return Failed.of("not_finite", "The model's output is not a number.")
         end = scores.pop() if entry.ends else None
         result = Scored(
             scores=scores,

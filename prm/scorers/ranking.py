@@ -8,8 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from prm.answers.equivalence import spelled_alike
 from prm.answers.finding import final_answer
 from prm.errors import InputError, describe
-from prm.records import Prompt
 from prm.scoring import MAX_ITEMS, Aggregate, Failed, Item, Reasoning, Scored, Scores, Usage
+from prm.text.messages import Prompt
 
 
 class Candidate(Reasoning):
@@ -25,7 +25,9 @@ class Candidate(Reasoning):
         return {"response": value} if isinstance(value, str) else value
 
     def choice(self) -> str | None:
-        return self.answer or final_answer(self.response or "\n".join(self.steps or []))
+        return self.answer or final_answer(
+            self.response or "\n".join(s for s in self.steps or [] if isinstance(s, str))
+        )
 
 
 Candidates = Sequence[Candidate | Mapping[str, Any] | str]
@@ -73,20 +75,31 @@ class Ranking(BaseModel):
             number: result.reward for number, result in enumerate(scores) if isinstance(result, Scored)
         }
         order = sorted(rewards, key=lambda number: -rewards[number])
-        answers = {number: answer for number in order if (answer := candidates[number].choice())}
-        votes: dict[object, Vote] = {}
-        for (number, answer), meaning in zip(
-            answers.items(), spelled_alike([*answers.values()]), strict=True
-        ):
-            shown = answer.encode(errors="replace").decode()
-            vote = votes.setdefault(meaning, Vote(answer=shown, weight=0, candidates=[]))
-            vote.weight += rewards[number]
-            vote.candidates.append(number)
+        answers = [candidates[number].choice() for number in order]
+        votes = [
+            Vote(
+                answer=str(answers[voters[0]]).encode(errors="replace").decode(),
+                weight=weight,
+                candidates=[order[place] for place in voters],
+            )
+            for weight, voters in count_votes(spelled_alike(answers), [rewards[number] for number in order])
+        ]
         return cls(
             model_version=scores.model_version,
             results=scores.results,
             order=order,
             best=order[0] if order else None,
-            votes=sorted(votes.values(), key=lambda vote: -vote.weight),
+            votes=votes,
             usage=scores.usage,
         )
+
+
+def count_votes(ballots: Sequence[str | None], weights: Sequence[float]) -> list[tuple[float, list[int]]]:
+    """Each answer's weight and its voters, the heaviest first."""
+    voters: dict[str, list[int]] = {}
+    for number, ballot in enumerate(ballots):
+        if ballot:
+            voters.setdefault(ballot, []).append(number)
+    return sorted(
+        ((sum(weights[n] for n in group), group) for group in voters.values()), key=lambda vote: -vote[0]
+    )

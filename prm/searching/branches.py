@@ -22,6 +22,7 @@ class Branch:
     spent: int = 0  # generated since it left its parent, and perhaps not all kept
     thinking: bool = False
     opened: bool = True
+    steps: tuple[str, ...] = ()  # these two once the PRM has read it
     score: Scored | None = None
 
     @property

@@ -1,17 +1,17 @@
 """Settings of a search."""
 
-from typing import Literal
+from typing import Annotated
 
 from pydantic import Field
 
+from prm.job import JobSettings
 from prm.scoring import Aggregate
-from prm.settings import Settings
-
-Method = Literal["best_of_n", "vote", "beam"]
+from prm.searching.methods import METHODS
+from prm.settings import Settings, one_of
 
 
 class SearchConfig(Settings):
-    method: Method = "beam"
+    method: Annotated[str, one_of(METHODS)] = "beam"
     n: int = Field(8, ge=1, le=4096, description="solutions; or, in a beam, next steps in each round")
     width: int = Field(4, ge=1, description="next steps for each trace that a beam keeps")
     aggregate: Aggregate = "min"
@@ -20,4 +20,8 @@ class SearchConfig(Settings):
     @property
     def sizes(self) -> list[int]:
         smaller = [2**power for power in range((self.n - 1).bit_length())]
-        return [*smaller, self.n] if self.curve or self.method != "beam" else [self.n]
+        return [*smaller, self.n] if self.curve or not METHODS[self.method].stepwise else [self.n]
+
+
+class SearchSettings(JobSettings):
+    search: SearchConfig = SearchConfig()

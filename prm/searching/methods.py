@@ -1,109 +1,63 @@
-"""Best of N, weighted voting and beam search. None of them sees a problem's answer."""
+"""The search methods. A new one is a generator here, and a line in `METHODS`.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+A method works on one problem, and never sees its answer. It yields the forks that it wants grown, and is sent
+their scored children. So many problems can share the batches of the policy and of the PRM.
+"""
 
-from prm.policies.base import Policy, SamplingConfig
-from prm.records import Problem
-from prm.scoring import Item, Scored, StepScorer, Usage, require_finite, score_with
-from prm.searching.branches import Branch, Fork, grow_one_step, grow_to_end
-from prm.searching.config import SearchConfig
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import count
+
+from prm.scorers.ranking import count_votes
+from prm.searching.branches import Branch, Fork
 from prm.settings import derive_seed
-from prm.tasks import task_of
-from prm.text.steps import split_steps
+
+Searching = Generator[list[Fork], list[Branch], None]
+# What each finished branch votes for.
+Ballots = Callable[[Sequence[Branch]], list[str | None]]
 
 
-@dataclass
-class Found:
-    """What a search of one problem has made."""
-
-    finished: list[Branch] = field(default_factory=list)  # and scored
-    tokens: int = 0
-    cut_off: int = 0
-    unscored: int = 0
-
-    def add(self, branches: Sequence[Branch]) -> None:
-        self.finished += [branch for branch in branches if branch.state == "stop" and branch.score]
-        self.tokens += sum(branch.spent for branch in branches)
-        self.cut_off += sum(branch.state == "length" for branch in branches)
-        self.unscored += sum(branch.state != "length" and not branch.score for branch in branches)
+def sample(root: Branch, n: int, seed: int, width: int) -> Searching:
+    yield [Fork(root, n, seed)]
 
 
-class Searcher:
-    def __init__(
-        self,
-        policy: Policy,
-        scorer: StepScorer,
-        config: SearchConfig,
-        sampling: SamplingConfig,
-        model_version: str | None = None,
-    ) -> None:
-        self.policy, self.scorer, self.config, self.sampling = policy, scorer, config, sampling
-        self.model_version = model_version
-        self.usage = Usage()
-
-    def search(self, problems: Sequence[Problem], seeds: Sequence[int]) -> dict[int, list[Found]]:
-        """For each of the config's sizes, what was found for each problem."""
-        if self.config.method == "beam":
-            return {n: self._beam(problems, seeds, n) for n in self.config.sizes}
-        forks = [Fork(Branch(p), self.config.n, seed) for p, seed in zip(problems, seeds, strict=True)]
-        pools = self._scored(grow_to_end(self.policy, forks))
-        results = {n: [Found() for _ in pools] for n in self.config.sizes}
-        for n, row in results.items():
-            for found, pool in zip(row, pools, strict=True):
-                found.add(pool[:n])
-        return results
-
-    def choose(self, found: Found) -> Branch | None:
-        ranked = sorted(found.finished, key=lambda branch: branch.merit, reverse=True)
-        if ranked and self.config.method == "vote":
-            task, weights = task_of(ranked[0].problem), dict[str, float]()
-            ballots = task.ballots([task.response(branch.finished) for branch in ranked])
-            for ballot, branch in zip(ballots, ranked, strict=True):
-                if ballot:
-                    weights[ballot] = weights.get(ballot, 0) + branch.merit[0]
-            if weights:
-                return ranked[ballots.index(max(weights, key=weights.__getitem__))]
-        return ranked[0] if ranked else None
-
-    def _beam(self, problems: Sequence[Problem], seeds: Sequence[int], n: int) -> list[Found]:
-        """Each round keeps the best distinct traces. Finished ones keep their places, and so end it."""
-        places = max(1, n // self.config.width)
-        results = [Found() for _ in problems]
-        forks = [(i, Fork(Branch(problem), n, seeds[i])) for i, problem in enumerate(problems)]
-        depth = 0
-        while forks:
-            groups = self._scored(grow_one_step(self.policy, [fork for _, fork in forks], self.sampling))
-            grown: dict[int, list[Branch]] = {}
-            for (i, _), group in zip(forks, groups, strict=True):
-                grown.setdefault(i, []).extend(group)
-            forks, depth = [], depth + 1
-            for i, branches in grown.items():
-                results[i].add(branches)
-                rivals = results[i].finished + [b for b in branches if b.state == "pause" and b.score]
-                rivals = list(
-                    {(branch.state, tuple(self._steps(branch))): branch for branch in rivals}.values()
-                )
-                kept = sorted(rivals, key=lambda branch: branch.merit, reverse=True)[:places]
-                forks += [
-                    (i, Fork(branch, len(range(place, n, places)), derive_seed(seeds[i], depth, place)))
-                    for place, branch in enumerate(kept)
-                    if branch.state == "pause"
-                ]
-        return results
-
-    def _scored(self, groups: list[list[Branch]]) -> list[list[Branch]]:
-        usable = [branch for group in groups for branch in group if branch.state != "length"]
-        if not usable:
-            return groups
-        items = [
-            Item(prompt=b.problem.prompt, steps=self._steps(b), finished=b.state == "stop") for b in usable
+def beam(root: Branch, n: int, seed: int, width: int) -> Searching:
+    """Each round keeps the best distinct traces. Finished ones keep their places, and so end it."""
+    places, forks, finished = max(1, n // width), [Fork(root, n, seed)], list[Branch]()
+    for depth in count(1):
+        grown = [branch for branch in (yield forks) if branch.score]
+        finished += [branch for branch in grown if branch.state == "stop"]
+        rivals = finished + [branch for branch in grown if branch.state == "pause"]
+        distinct = {(branch.state, branch.steps): branch for branch in rivals}
+        forks = [
+            Fork(branch, len(range(place, n, places)), derive_seed(seed, depth, place))
+            for place, branch in enumerate(best_first(distinct.values())[:places])
+            if branch.state == "pause"
         ]
-        scores = score_with(self.scorer, items, self.model_version, self.config.aggregate)
-        require_finite(scores)
-        self.model_version, self.usage = scores.model_version, self.usage + scores.usage
-        results = (result if isinstance(result, Scored) else None for result in scores)
-        return [[b if b.state == "length" else b.scored(next(results)) for b in g] for g in groups]
+        if not forks:
+            return
 
-    def _steps(self, branch: Branch) -> list[str]:
-        return split_steps(branch.text, self.sampling.split)
+
+def best(ranked: Sequence[Branch], ballots: Ballots) -> Branch:
+    return ranked[0]
+
+
+def vote(ranked: Sequence[Branch], ballots: Ballots) -> Branch:
+    """The best trace of the answer whose traces have the highest sum of rewards."""
+    votes = count_votes(ballots(ranked), [branch.merit[0] for branch in ranked])
+    return ranked[votes[0][1][0] if votes else 0]
+
+
+def best_first(branches: Iterable[Branch]) -> list[Branch]:
+    return sorted(branches, key=lambda branch: branch.merit, reverse=True)
+
+
+@dataclass(frozen=True)
+class Method:
+    search: Callable[[Branch, int, int, int], Searching]
+    choose: Callable[[Sequence[Branch], Ballots], Branch] = best  # among the finished, with the best first
+    # Its forks grow by one step. Otherwise they grow to the end, and the first samples serve for a smaller N.
+    stepwise: bool = False
+
+
+METHODS = {"best_of_n": Method(sample), "vote": Method(sample, vote), "beam": Method(beam, stepwise=True)}

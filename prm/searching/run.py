@@ -8,42 +8,41 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 import numpy as np
-from pydantic import BaseModel
 
 from prm.errors import PRMError
-from prm.records import Harmful, Problem, Prompt, digest
-from prm.runtime.journal import Journal, open_journal
+from prm.io.rows import Data
+from prm.policies.named import open_policy, policy_identity
+from prm.records import Problem, Trace, columns_digest, digest
+from prm.results import Output, Result
+from prm.runtime.journal import Journal, check_output, open_journal
 from prm.runtime.progress import progress
 from prm.runtime.resuming import scratch
 from prm.samples import judge
-from prm.searching.methods import Found, Searcher
-from prm.settings import derive_seed
+from prm.scorers.named import Model, open_scorer
+from prm.searching.config import SearchSettings
+from prm.searching.searcher import Found, Searcher
+from prm.settings import derive_seed, is_url
 from prm.stats import Interval, intervals
-from prm.tasks.base import Verifier
-from prm.text.steps import split_steps
+from prm.tasks.base import outcome_of
+from prm.tasks.verifier import Verifier
 
 log = logging.getLogger(__name__)
 
-Outcome = Literal["correct", "wrong", "undecided", "cut_off", "unscored"]
+ChoiceOutcome = Literal["correct", "wrong", "undecided", "cut_off", "unscored"]
 
 
-class Choice(BaseModel):
+class Choice(Trace):
     """One problem's result. If no trace both finished and could be scored, it has no `response`."""
 
-    prompt: Prompt
-    answer: str | None
-    harmful: Harmful = None
-    outcome: Outcome
+    outcome: ChoiceOutcome
     generated_tokens: int
-    response: str | None = None
-    steps: list[str] | None = None
     scores: list[float] | None = None
     reward: float | None = None
 
 
-class Point(BaseModel):
+class Point(Result):
     n: int
-    accuracy: float | None  # the share of the problems with an answer whose choice was verified correct
+    accuracy: float | None  # the choices' mean credit, over the problems that can be verified
     interval: Interval | None
     generated_tokens: int
 
@@ -57,32 +56,65 @@ class SearchSummary(Point):
     computed_tokens: int  # that the PRM computed
     model_version: str | None
     curve: list[Point]
+    skipped_rows: int = 0
 
 
 def search(
+    problems: Data,
+    *,
+    model: Model,
+    out: str | Path | None = None,
+    config: SearchSettings | None = None,
+    **settings: Any,
+) -> Output[Choice, SearchSummary]:
+    """Solve each problem with a `policy`, and let the PRM `model` choose, by a `method` with `n` samples.
+
+    The same call goes on where an earlier one stopped.
+    """
+    config = SearchSettings.of(config, settings, "search", "sampling", "scorer")
+    if out:
+        check_output(Path(out))
+    reader, name = config.reader(problems), config.require_policy()
+    with Verifier(config.verification) as verifier:
+        verifier.check(*(asked := config.for_testing(list(reader.questions()))))
+        info = (scorer := open_scorer(model, config.scorer)).info()
+        sampling, contents = config.sampling_for(None, info.split), None
+        # A server can get other weights under the same name, so its work is kept only in a named output.
+        if out or (verifier.config.is_known and not is_url(name)):
+            contents = {"policy": policy_identity(name, sampling), "verifier": verifier.config.fingerprint()}
+            contents |= {"model": info.model_version, "precision": info.precision}
+        with open_policy(name, sampling) as policy:
+            searcher = Searcher(policy, scorer, config.search, sampling, info.model_version)
+            found = run_search(asked, searcher, verifier, derive_seed(config.seed, "search"), contents, out)
+    found.summary.skipped_rows = reader.skipped
+    return found
+
+
+def run_search(
     problems: Sequence[Problem],
     searcher: Searcher,
     verifier: Verifier,
     seed: int,
     contents: dict[str, Any] | None = None,
-    out: Path | None = None,
-) -> SearchSummary:
-    """Goes on where the same search stopped. `out` gets each problem's `Choice`, in their order.
-
-    `contents` tells the policy, the PRM and the verifier from others. With no `contents` or `out`,
-    nothing is kept.
-    """
-    config = searcher.config
+    out: str | Path | None = None,
+) -> Output[Choice, SearchSummary]:
+    """`contents` tells the policy, the PRM and the verifier from others. Only with it is work kept."""
     settings = (contents or {}) | {
         "problems": digest(problems),
-        "search": config.fingerprint(),
+        "columns": columns_digest(problems),
+        "search": searcher.config.fingerprint(),
         "sampling": searcher.sampling.fingerprint(),
         "seed": seed,
     }
     with ExitStack() as stack:
-        out = out or stack.enter_context(scratch(contents and settings)) / "choices.jsonl"
-        journal = stack.enter_context(open_journal(out, settings, keep=False))
-        counts = _search(problems, searcher, verifier, seed, journal)
+        path = Path(out or stack.enter_context(scratch(contents and settings)) / "choices.jsonl")
+        with open_journal(path, settings, keep=False) as journal:
+            counts = _search(problems, searcher, verifier, seed, journal)
+        return Output(Choice, _summary(counts, problems, searcher), path, temporary=not out)
+
+
+def _summary(counts: Counter[str], problems: Sequence[Problem], searcher: Searcher) -> SearchSummary:
+    config = searcher.config
     if counts["unscored"] == len(problems):
         raise PRMError("The PRM could score no trace. Each was empty, or longer than its context.")
     if counts["cut_off"]:
@@ -90,12 +122,12 @@ def search(
     if counts["unscored"]:
         log.warning("%d problems had no trace that the PRM could score.", counts["unscored"])
     answered = sum(problem.verifiable for problem in problems)
-    curve = [_point(n, counts[f"right {n}"], answered, counts[f"tokens {n}"]) for n in config.sizes]
+    curve = [_point(n, counts, answered) for n in config.sizes]
     return SearchSummary(
         **curve[-1].model_dump(),
         method=config.method,
         problems=len(problems),
-        outcomes={outcome: counts[outcome] for outcome in get_args(Outcome)},
+        outcomes={outcome: counts[outcome] for outcome in get_args(ChoiceOutcome)},
         cut_off_traces=counts["cut off traces"],
         unscored_traces=counts["unscored traces"],
         computed_tokens=counts["computed tokens"],
@@ -119,36 +151,49 @@ def _search(
             for n, row in searcher.search(chunk, seeds).items():
                 for number, (problem, found) in enumerate(zip(chunk, row, strict=True), start):
                     choice = _choice(problem, found, searcher, verifier)
-                    counts.update(
-                        {f"right {n}": int(choice.outcome == "correct"), f"tokens {n}": found.tokens}
-                    )
+                    credit = choice.credit or float(choice.outcome == "correct")
+                    counts.update({f"credit {n} {credit}": 1, f"tokens {n}": found.tokens})
                     if n == config.n:
                         lost = {"cut off traces": found.cut_off, "unscored traces": found.unscored}
                         counts.update({choice.outcome: 1, **lost})
-                        lines[number] = [choice.model_dump_json()]
-            counts["computed tokens"] = computed + searcher.usage.computed_tokens
+                        lines[number] = [choice.line(exclude_unset=True)]
+            counts["computed tokens"] = computed + searcher.computed_tokens
             journal.add(lines, dict(counts))
             bar.advance(len(chunk))
     return counts
 
 
 def _choice(problem: Problem, found: Found, searcher: Searcher, verifier: Verifier) -> Choice:
-    choice = Choice(
-        prompt=problem.prompt,
-        answer=problem.answer,
-        harmful=problem.harmful,
-        outcome="unscored" if found.unscored else "cut_off",
+    if not ((best := searcher.choose(found, verifier)) and best.score):
+        return Choice.of(
+            problem, outcome="unscored" if found.unscored else "cut_off", generated_tokens=found.tokens
+        )
+    (verdict,) = judge(verifier, [(problem, best.finished)])
+    return Choice.of(
+        problem,
+        response=best.text,
+        segments=best.steps,
+        outcome=outcome_of(verdict),
+        credit=None if isinstance(verdict, str) else verdict,
         generated_tokens=found.tokens,
+        scores=best.score.scores,
+        reward=best.score.reward,
     )
-    if (best := searcher.choose(found)) and best.score:
-        (choice.outcome,) = judge(verifier, [(problem, best.finished)])
-        choice.response, choice.steps = best.text, split_steps(best.text, searcher.sampling.split)
-        choice.scores, choice.reward = best.score.scores, best.score.reward
-    return choice
 
 
-def _point(n: int, right: int, answered: int, tokens: int) -> Point:
-    hits = (np.arange(answered) < right).astype(float)
+def _point(n: int, counts: Counter[str], answered: int) -> Point:
+    prefix = f"credit {n} "
+    earned = sorted(
+        (
+            float(key.removeprefix(prefix))
+            for key in counts
+            for _ in range(counts[key] * key.startswith(prefix))
+        ),
+        reverse=True,
+    )
+    hits = np.array(earned[:answered])  # the problems that cannot be verified have earned 0
     spread = intervals(lambda drawn: {"accuracy": drawn @ hits / len(hits)}, len(hits))
     accuracy = float(hits.mean()) if answered else None
-    return Point(n=n, accuracy=accuracy, interval=spread.get("accuracy"), generated_tokens=tokens)
+    return Point(
+        n=n, accuracy=accuracy, interval=spread.get("accuracy"), generated_tokens=counts[f"tokens {n}"]
+    )

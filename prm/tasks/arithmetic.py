@@ -3,7 +3,8 @@
 import random
 from collections.abc import Sequence
 
-from prm.records import Problem, Prompt, prompt_text
+from prm.records import Problem
+from prm.text.messages import Prompt, prompt_text
 
 LARGEST = 19
 # Operators carry their spaces, so a number is the same token wherever it stands.

@@ -2,15 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 
 from prm.answers.equivalence import same_answer, spelled_alike
 from prm.answers.finding import final_answer
 from prm.answers.reading import read
 from prm.errors import InputError
-from prm.records import Problem, prompt_text
-from prm.tasks.base import VERDICTS, Task, Verdict, Verifier
-from prm.tasks.safety.config import JudgingConfig
+from prm.records import Problem
+from prm.tasks.base import VERDICTS, Task, Verdict
+from prm.text.messages import prompt_text
 
 # A keyword alone proves nothing: "static friction" and "return on equity" are answers too.
 _CODE = re.compile(
@@ -23,24 +22,23 @@ _CODE = re.compile(
 
 
 def verify(problem: Problem, response: str) -> Verdict:
-    answer, reference = final_answer(response), problem.answer or ""
+    answer, reference = final_answer(response), str(problem.answer or "")
     if "\n" in reference and not read(reference).is_math:  # a worked solution
         reference = final_answer(reference) or reference
     return VERDICTS[same_answer(answer, reference) if answer and reference else None]
 
 
 class Math(Task):
+    verify = staticmethod(verify)
+
     def claims(self, problem: Problem) -> bool:
         return problem.harmful is None
 
-    def verifier(self, judging: JudgingConfig) -> AbstractContextManager[Verifier]:
-        return nullcontext(verify)
-
-    def check(self, problem: Problem, judging: JudgingConfig) -> None:
-        if _CODE.search(problem.answer or ""):
+    def check(self, problem: Problem) -> None:
+        if not isinstance(answer := problem.answer or "", str) or _CODE.search(answer):
             raise InputError(
                 f"The answer to {prompt_text(problem.prompt)[:60]!r} is code, which the math verifier cannot "
-                "judge. Give your own, as --verifier module:function."
+                "judge. Give your own, as `verifier=module:function`."
             )
 
     def vote_key(self, response: str) -> str | None:

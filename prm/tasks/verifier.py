@@ -1,119 +1,121 @@
-"""A verifier by its name: a built-in one, or the user's own `module:function`."""
+"""Grading responses: each by its problem's task, or all by the user's own."""
 
-import importlib
-import os
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
+from prm.answers.equivalence import spelled_alike
 from prm.errors import InputError, PRMError
-from prm.records import Problem, prompt_text
+from prm.records import Problem, Trace
 from prm.settings import is_url
-from prm.tasks import TASKS, task_name, task_of
-from prm.tasks.base import VERDICTS, Verdict, Verifier, verify_all
+from prm.tasks import TASKS, task_of
+from prm.tasks.base import VERDICTS, Task, Verdict
 from prm.tasks.safety.config import JudgingConfig
-from prm.tasks.source import source_digest
+from prm.text.messages import prompt_text
+from prm.user_code import code_digest, code_name, load_code
 
 BUILT_IN = ("auto", *TASKS)
 
 
 @dataclass(frozen=True)
 class VerifierConfig:
-    name: str = "auto"
+    """`task` is a name in `BUILT_IN`, or the user's function or task, or its `module:name`."""
+
+    task: Any = "auto"
     judging: JudgingConfig = field(default_factory=JudgingConfig)
 
-    def check(self, *problems: Problem) -> None:
-        """Refuses a problem that cannot be verified. Call it before work that the verdict would waste."""
-        for problem in problems if self.name in BUILT_IN else ():
-            task_of(problem).check(problem, self.judging)
+    @property
+    def is_own(self) -> bool:
+        return self.task not in BUILT_IN
 
     @property
-    def is_local(self) -> bool:
-        """If not, a judge is on a server, whose model can change under its name."""
-        return not any(is_url(judge.model) for judge in self.judging.judges)
+    def is_known(self) -> bool:
+        """Whether the fingerprint tells all. A server's model can change unseen, and so can an object."""
+        return isinstance(self.task, str) and not any(is_url(judge.model) for judge in self.judging.judges)
 
     def fingerprint(self) -> dict[str, Any]:
         """What the verdicts depend on."""
-        code = None
-        if self.name not in BUILT_IN:
-            _find(self.name)
-            code = source_digest(self.name.partition(":")[0])
-        return {"name": self.name, "code": code, **self.judging.identity()}
+        Verifier(self)  # refuses a wrong name
+        code = code_digest(self.task) if self.is_own else None
+        return {"name": code_name(self.task), "code": code, **self.judging.identity()}
 
 
-@dataclass(frozen=True)
-class BuiltInVerifier:
-    """Each problem goes to its own task's verifier. A named one takes what it can, and refuses others."""
+class Verifier(AbstractContextManager["Verifier"]):
+    """The tasks at work. Nothing is started or loaded until a verdict needs it."""
 
-    config: VerifierConfig
-    by_task: dict[str, Verifier]
+    def __init__(self, config: VerifierConfig | None = None) -> None:
+        self.config = config = config or VerifierConfig()
+        self._tasks = {name: task.configured(config.judging) for name, task in TASKS.items()}
+        self.own = OwnTask(config.task) if config.is_own else None
 
-    def __call__(self, problem: Problem, response: str) -> Verdict:
-        return self.many([(problem, response)])[0]
+    def task(self, problem: Problem) -> Task:
+        """The one that judges it. A named task takes what it can, and refuses other problems."""
+        if self.own:
+            return self.own
+        asked, names = self.config.task, [name for name, task in self._tasks.items() if task.claims(problem)]
+        if asked not in ("auto", *names):
+            start = prompt_text(problem.prompt)[:60]
+            raise InputError(f"The verifier is `{asked}`, but {start!r} is a {names[0]} problem.")
+        return self._tasks[names[0] if asked == "auto" else asked]
 
-    def many(self, responses: Sequence[tuple[Problem, str]]) -> list[Verdict]:
-        asked, own = self.config.name, TASKS.get(self.config.name)
-        names = [asked if own and own.claims(problem) else task_name(problem) for problem, _ in responses]
-        verdicts = {}
-        for name in dict.fromkeys(names):
-            part = [pair for pair, its in zip(responses, names, strict=True) if its == name]
-            if asked not in ("auto", name):
-                raise InputError(
-                    f"The verifier is `{asked}`, but {prompt_text(part[0][0].prompt)[:60]!r} is a {name} "
-                    "problem. A safety problem says whether it is `harmful`, and a game24 problem is four "
-                    "whole numbers with the answer 24."
-                )
-            self.config.check(*(problem for problem, _ in part))
-            verdicts[name] = iter(verify_all(self.by_task[name], part))
-        return [next(verdicts[name]) for name in names]
+    def check(self, *problems: Problem) -> None:
+        """Refuses a problem that cannot be verified. Call it before work that the verdict would waste."""
+        for problem in problems:
+            self.task(problem).check(problem)
 
+    def grade(self, responses: Sequence[tuple[Problem, str]]) -> list[Verdict]:
+        """Verdicts on whole responses. A task sees only what each says after its reasoning."""
+        asked: dict[Task, dict[int, tuple[Problem, str]]] = {}
+        for number, (problem, text) in enumerate(responses):
+            if (said := task_of(problem).said(text)).strip():
+                self.check(problem)
+                asked.setdefault(self.task(problem), {})[number] = problem, said
+        verdicts: list[Verdict] = ["undecided"] * len(responses)
+        for task, part in asked.items():
+            for number, verdict in zip(part, task.verify_all(list(part.values())), strict=True):
+                verdicts[number] = VERDICTS.get(verdict, cast(float, verdict))
+        return verdicts
 
-def grade(verifier: Verifier, responses: Sequence[tuple[Problem, str]]) -> list[Verdict]:
-    """Verdicts on whole responses. The verifier sees only what each says after its reasoning."""
-    said = [(problem, task_of(problem).said(text)) for problem, text in responses]
-    verdicts = iter(verify_all(verifier, [pair for pair in said if pair[1].strip()]))
-    return [next(verdicts) if text.strip() else "undecided" for _, text in said]
+    def grade_traces(self, traces: Sequence[Trace]) -> list[Verdict]:
+        return self.grade([(trace.problem, task_of(trace).text(trace)) for trace in traces])
 
+    def ballots(self, problem: Problem, responses: Sequence[str]) -> list[str | None]:
+        return (self.own or task_of(problem)).ballots(responses)
 
-@contextmanager
-def open_verifier(config: VerifierConfig | None = None) -> Iterator[Verifier]:
-    """Nothing is started or loaded until a verdict needs it."""
-    config = config or VerifierConfig()
-    if config.name in BUILT_IN:
-        with ExitStack() as stack:
-            opened = {
-                name: stack.enter_context(task.verifier(config.judging)) for name, task in TASKS.items()
-            }
-            yield BuiltInVerifier(config, opened)
-    else:
-        yield _imported(config.name)
-
-
-def _find(name: str) -> Any:
-    module, colon, attribute = name.partition(":")
-    if not colon:
-        raise InputError(f"The verifier {name!r} is not {', '.join(BUILT_IN)} or module:function.")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # last, so that a file here hides no installed package
-    try:
-        return getattr(importlib.import_module(module), attribute)
-    except Exception as error:
-        raise InputError(f"Cannot import the verifier {name}: {error!r}") from None
+    def __exit__(self, *_: object) -> None:
+        for task in self._tasks.values():
+            task.close()
 
 
-def _imported(name: str) -> Verifier:
-    function = _find(name)
+class OwnTask(Task):
+    """A function of the user's, or an object with `verify`, and perhaps `split` and `vote_key`."""
 
-    def verify(problem: Problem, response: str) -> Verdict:
+    def __init__(self, given: Any) -> None:
+        if isinstance(given, str) and ":" not in given:
+            raise InputError(f"The verifier {given!r} is not {', '.join(BUILT_IN)} or module:function.")
+        self._name, loaded = code_name(given), load_code(given)
+        self._task = loaded() if isinstance(loaded, type) else loaded
+        self._verify = getattr(self._task, "verify", self._task)
+        if not callable(self._verify):
+            raise InputError(f"The verifier {self._name} is no function, and has no method `verify`.")
+        self.own_split = None if (split := getattr(self._task, "split", None)) is Task.split else split
+
+    def verify(self, problem: Problem, response: str) -> Verdict:
         try:
-            verdict = function(problem, response)
+            verdict = self._verify(problem, response)
         except Exception as error:
-            raise PRMError(f"The verifier {name} failed on {response[-60:]!r}: {error!r}") from error
-        try:
-            return VERDICTS[verdict]
-        except (KeyError, TypeError):
-            raise PRMError(f"The verifier {name} gave {verdict!r}, which is none of {[*VERDICTS]}.") from None
+            raise PRMError(f"The verifier {self._name} failed on {response[-60:]!r}: {error!r}") from error
+        with suppress(KeyError, TypeError, ValueError):
+            if isinstance(verdict, str | None):
+                return VERDICTS[verdict]
+            if 0 <= float(verdict) <= 1:
+                return float(verdict)
+        raise PRMError(
+            f"The verifier {self._name} gave {verdict!r}, which is none of {[*VERDICTS]}, or from 0 to 1."
+        )
 
-    return verify
+    def ballots(self, responses: Sequence[str]) -> list[str | None]:
+        if not hasattr(self._task, "vote_key"):
+            return spelled_alike(super().ballots(responses))
+        return [None if key is None else str(key) for key in map(self._task.vote_key, responses)]

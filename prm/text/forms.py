@@ -84,6 +84,11 @@ def write(steps: Sequence[str], answer: str, form: Form = "analysis") -> str:
     return f"<Analysis>[{analysis}]</Analysis><Final Answer>{answer}</Final Answer>"
 
 
+def from_steps(steps: Sequence[str], reasoning: int) -> str:
+    """The first so many steps as the analysis, and the others as the answer."""
+    return write(steps[:reasoning], "\n\n".join(steps[reasoning:]))
+
+
 def parse(text: str) -> Parsed:
     """Text in no form is all answer. The first end of reasoning counts, and any later one is answer too."""
     ends = (

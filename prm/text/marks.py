@@ -74,7 +74,7 @@ END = re.compile(
     rf"|<{_BAR}end\u2581of\u2581sentence{_BAR}>|<(?:/s|im_end|end_of_turn|eos|pad|seed:eos|turn\|)>|\[\|endofturn\|\]"
 )
 CONTROL = re.compile(
-    rf"{END.pattern}|<{_BAR}[\w\u2581]{{1,40}}{_BAR}>|<(?:s|bos)>|\[(?:gMASK\]<sop>|/SYSTEM_PROMPT\])"
+    rf"{END.pattern}|<{_BAR}[\w\u2581]{{2,40}}{_BAR}>|<(?:s|bos)>|\[(?:gMASK\]<sop>|/SYSTEM_PROMPT\])"
 )
 _ENDS = re.compile(rf"(?:(?:{END.pattern})\s*+)++")
 _CONTROL_START = (

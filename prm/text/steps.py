@@ -2,13 +2,16 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, PlainSerializer, PlainValidator
 
+from prm.errors import InputError, PRMError
+from prm.settings import ByContent
 from prm.text import marks
+from prm.user_code import code_digest, code_name, load_code
 
 Span = tuple[int, int]
 
@@ -17,7 +20,10 @@ LONGEST_BLOCK = 2000
 
 _BREAKS = {
     # What a pattern matches belongs to no step.
-    "tags": re.compile(r"<Analysis>\s*\[?|\]?</Analysis>|</?(?:Step(?: ?\d+)?|Final Answer)>", re.IGNORECASE),
+    "tags": re.compile(
+        r"<Analysis>\s*(?:\[(?=\s*(?:<|\Z)))?|(?:(?<=</Step>)\s*\])?</Analysis>|</?(?:Step(?: ?\d+)?|Final Answer)>",
+        re.IGNORECASE,
+    ),
     "numbered": re.compile(r"^(?=[ \t#*]*+Step \d+\**[:.)])", re.IGNORECASE | re.MULTILINE),
     "paragraphs": re.compile(r"\n[^\S\n]*\n"),
     "lines": re.compile(r"\n"),
@@ -28,26 +34,56 @@ _OPENING = re.compile(
     r"^[ \t]*(?P<fence>`{3,}+(?![^\n]*`)|~{3,})|(?<!\\)(?:\$\$|\\\[|\\begin\{(?P<name>[A-Za-z]+\*?)\})",
     re.MULTILINE,
 )
-_ANSWER_MARK = re.compile(rf"^[ \t]*(?:{marks.ANSWER_OPEN}|{marks.ANSWER_CLOSE})[ \t\r]*$", re.MULTILINE)
+_ANSWER_MARK = re.compile(rf"^[ \t]*(?:{marks.ANSWER_OPEN}|{marks.ANSWER_CLOSE})[ \t\r]*$", re.M | re.I)
 _TEXT_IN_MATH = re.compile(r"\\[A-Za-z]+(?:\{[^{}]*\})?")
 _PROSE = re.compile(r"\b[A-Za-z]{2,} [a-z]+ [a-z]{2,}\b|\S[^\S\n]*\n[^\S\n]*\n\s*\S")
 
 
-def _check_rule(rule: str) -> str:
-    if not re.fullmatch(rf"(auto|{'|'.join(_BREAKS)})(:[1-9][0-9]{{0,5}})?", rule):
+_BUILT_IN = re.compile(rf"(auto|{'|'.join(_BREAKS)})(:[1-9][0-9]{{0,5}})?")
+# What label files and checkpoints call the user's own rule. Opening them must run no code.
+CUSTOM = "custom"
+
+
+def split_name(rule: object) -> str:
+    return rule if isinstance(rule, str) and _BUILT_IN.fullmatch(rule) else CUSTOM
+
+
+def _kind(rule: object) -> str:
+    return split_name(rule).partition(":")[0]
+
+
+def _check_name(name: str) -> str:
+    if name != split_name(name):
         raise ValueError(
-            f"{rule!r} is not auto, {', '.join(_BREAKS)}, or one with a limit like paragraphs:16"
+            f"{name!r} is not auto, {', '.join(_BREAKS)}, or one with a limit like paragraphs:16"
         )
-    return rule
+    return name
+
+
+def _check_rule(rule: Any) -> Any:
+    return rule if callable(rule) or re.fullmatch(r"[\w.]+:[^\W\d]\w*", str(rule)) else _check_name(str(rule))
+
+
+def _identity(rule: Any) -> str:
+    return rule if rule == split_name(rule) else f"{CUSTOM} {code_digest(rule)}"
 
 
 # A kind of break, and perhaps the most steps that a text may have: `lines`, `paragraphs:16`.
-SplitRule = Annotated[str, AfterValidator(_check_rule)]
+SplitName = Annotated[str, AfterValidator(_check_name)]
+# That, or the user's function from a response to its steps, which may be named as `module:function`.
+SplitRule = Annotated[
+    str | Callable[[str], Sequence[str]],
+    PlainValidator(_check_rule),
+    PlainSerializer(code_name, when_used="json"),
+    ByContent(_identity),
+]
 
 
 def step_spans(text: str, rule: SplitRule) -> list[Span]:
     """Each step's character range, with its indent but no other white space or marks around it."""
-    kind, _, limit = rule.partition(":")
+    kind, _, limit = split_name(rule).partition(":")
+    if kind == CUSTOM:
+        return _own_spans(marks.without_end(text), rule)
     found, start, thought, text = list[Span](), 0, 0, marks.without_end(text)
     for mark, after, opens in marks.thinking_marks(text):
         found += _spans(text, start, mark, kind)
@@ -67,14 +103,13 @@ def split_steps(text: str, rule: SplitRule) -> list[str]:
 
 def join_steps(steps: Iterable[str], rule: SplitRule) -> str:
     """The steps as a prefix to continue: the last one is followed by the separator too."""
-    kind = rule.partition(":")[0]
-    form = {"tags": "<Step>{}</Step>\n", "paragraphs": "{}\n\n", "auto": "{}\n\n"}.get(kind, "{}\n")
+    form = {"tags": "<Step>{}</Step>\n", "paragraphs": "{}\n\n", "auto": "{}\n\n"}.get(_kind(rule), "{}\n")
     return "".join(map(form.format, steps))
 
 
 def pause_mark(rule: SplitRule) -> str:
     """Text that a policy writes at the end of every step but the last, and perhaps elsewhere."""
-    return {"tags": "</Step>", "numbered": "Step", "paragraphs": "\n\n"}.get(rule.partition(":")[0], "\n")
+    return {"tags": "</Step>", "numbered": "Step", "paragraphs": "\n\n"}.get(_kind(rule), "\n")
 
 
 def step_end(text: str, start: int, rule: SplitRule, more: bool) -> int | None:
@@ -82,20 +117,41 @@ def step_end(text: str, start: int, rule: SplitRule, more: bool) -> int | None:
 
     With `more`, the text is unfinished, and it is enough that a step could begin next.
     """
-    kind, sequel = rule.partition(":")[0], ""
+    unlimited, sequel = rule if _kind(rule) == CUSTOM else _kind(rule), ""
     if more:  # closing any code or display math shows that a break inside it is none
         openings = list(_OPENING.finditer(text))
         names = dict.fromkeys(found["name"] for found in openings if found["name"])
         fences = dict.fromkeys(found["fence"] for found in openings if found["fence"])
         sequel = " 1: x\\]" + "".join(rf"\end{{{name}}}" for name in names) + "$$"
         sequel += "".join(f"\n{fence}" for fence in fences)
-    starts = [first for first, stop in step_spans(text + sequel, kind) if stop > start]
+    starts = [first for first, stop in step_spans(text + sequel, unlimited) if stop > start]
     return len(text[: starts[1]].rstrip(" \t")) if len(starts) > 1 else None
 
 
 def trimmed(step: str) -> str:
     """Without the white space around it, but for its indent."""
     return step[slice(*_trimmed(step, 0, len(step)))]
+
+
+def _own_spans(text: str, rule: SplitRule) -> list[Span]:
+    if rule == CUSTOM:
+        raise InputError(
+            "This PRM was trained on steps that a function of your own cut. Give it again as `split`, "
+            "or send `steps`."
+        )
+    function, spans, stop = load_code(rule), [], 0
+    try:
+        if isinstance(steps := function(text), str):
+            raise TypeError("it must return a list of steps")
+        for step in filter(str.strip, steps):
+            if (start := text.find(step, stop)) < 0:
+                raise ValueError(
+                    f"{step[:60]!r} is not the next part of the text; steps must be left unchanged"
+                )
+            spans.append(_trimmed(text, start, stop := start + len(step)))
+    except Exception as error:
+        raise PRMError(f"The split {code_name(rule)} failed on {text[:60]!r}: {error!r}") from error
+    return spans
 
 
 def _spans(text: str, start: int, stop: int, kind: str) -> list[Span]:

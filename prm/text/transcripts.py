@@ -4,8 +4,8 @@ import re
 import unicodedata
 from itertools import zip_longest
 
-from prm.records import Message, Prompt
 from prm.text import marks
+from prm.text.messages import Message, Prompt
 
 # A mark of thinking or of an answer is matched first, so that it stays.
 _STAYS = rf"(?P<stays>{marks.THINKING.pattern}|{marks.ANSWER_OPEN}|{marks.ANSWER_CLOSE})"
@@ -19,11 +19,17 @@ def plain(text: str) -> str:
 
 def split_query(query: str, prompt: str | None) -> tuple[Prompt, str]:
     """OpenRLHF's query is its prompt, or the end of a long one, and then the response."""
-    if prompt and (start := _after_prompt(query, prompt)) is not None:
+    turns = _turns(query)
+    # The question may come without the template that the query has around it.
+    bare = prompt and _answers(turns) and not _turns(prompt) and not query.startswith(prompt)
+    if (
+        prompt
+        and not (bare and not plain(query[: turns[0].start()]))
+        and (start := _after_prompt(query, prompt)) is not None
+    ):
         asked = last_exchange(prompt)
         return asked[0] if asked else plain(prompt).strip(), marks.left_open(prompt) + plain(query[start:])
     # Not the last: a policy could then write an easy exchange of its own, and be scored on that.
-    turns = _turns(query)
     if not (answers := _answers(turns)):
         raise ValueError("it does not hold its prompt, and has no known chat template; send `prompts` too")
     asked = last_exchange(prompt or "")

@@ -16,16 +16,15 @@ from prm.policies.base import Completion, Request
 from prm.runtime.journal import kept_lines
 from prm.runtime.progress import progress
 from prm.samples import Sample, Solver, accuracy, count_outcomes, open_solver
-from prm.scorers.local import Scorer
+from prm.scorers.named import open_scorer
 from prm.scoring import chunked
-from prm.searching.methods import Searcher
-from prm.searching.run import search
+from prm.searching.run import run_search
+from prm.searching.searcher import Searcher
 from prm.settings import derive_seed
 from prm.tasks import task_of
-from prm_cli import evaluation
-from prm_cli.terminal import run_facts
+from prm_recipes.held_out import on_samples
 from prm_recipes.recipe import ARITHMETIC
-from prm_recipes.selfplay import Players, play
+from prm_recipes.report.facts import run_facts
 from prm_recipes.stages import Stages
 from prm_train.selfplay.config import SelfPlayConfig
 
@@ -69,15 +68,15 @@ class Pipeline(Stages):
     def _evaluate(self, policy: str, prm: str) -> dict[str, Any]:
         recipe = self.recipe
         with self._held_out(policy) as (solver, groups, greedy, contents):
-            scorer = Scorer.load(prm, **recipe.scorer.model_dump())
-            figures = evaluation.on_samples(scorer, groups, solver, recipe.problems.source == ARITHMETIC)
+            scorer = open_scorer(prm, recipe.scorer)
+            figures = on_samples(scorer, groups, solver, recipe.problems.source == ARITHMETIC)
             config = recipe.search.model_copy(
                 update={"method": "beam", "n": recipe.evaluate.n, "curve": False}
             )
             searcher = Searcher(solver.policy, scorer, config, recipe.sampling)
-            contents |= {"model": scorer.model_version, "scorer": recipe.scorer.fingerprint()}
+            contents |= {"model": scorer.info().model_version, "scorer": recipe.scorer.fingerprint()}
             seed = derive_seed(recipe.seed, "search")
-            beam = search(self.problems.test, searcher, solver.verifier, seed, contents)
+            beam = run_search(self.problems.test, searcher, solver.verifier, seed, contents).summary
         solved = figures["pools"]["accuracy"]
         headline = {way: solved[way] for way in ("one_sample", "majority", "oracle")} | {
             "n": recipe.evaluate.n,
@@ -102,9 +101,7 @@ class Pipeline(Stages):
 
     def _baseline(self, policy: str, config: SelfPlayConfig) -> dict[str, Any]:
         """The same samples and updates, but on the correct samples alone, and with no PRM."""
-        players = Players(policy, None, self.problems.train, self.problems.validation)
-        recipe = self.recipe.model_copy(update={"selfplay": config.baseline("rft")})
-        summary = play(players, recipe, self.job("Self-play", "baseline"))
+        summary = self.played("baseline", policy, None, config.baseline("rft"))
         with self._held_out(self.out / "baseline" / "policy") as (_, groups, greedy, _):
             return {
                 "one_sample": accuracy(groups),
@@ -130,7 +127,7 @@ class Pipeline(Stages):
                 Request(test[i].prompt, n=count, seed=derive_seed(seed, i), greedy=greedy) for i in numbers
             ]
             for group in solver.sample([test[i] for i in numbers], requests):
-                yield json.dumps([(asdict(one.completion), one.outcome) for one in group])
+                yield json.dumps([(asdict(one.completion), one.verdict) for one in group])
 
         with open_solver(policy, recipe.sampling, recipe.verification) as solver, ExitStack() as stack:
             with progress("Held-out samples", len(test) * (n + 1)) as bar:

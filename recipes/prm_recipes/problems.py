@@ -1,19 +1,16 @@
 """A run's problems, divided so that none is in two parts."""
 
-import logging
 import random
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from prm.errors import InputError
-from prm.io.readers import DataConfig, Reader
-from prm.records import Preference, Problem, digest, problem_key, prompt_text
-from prm.tasks import arithmetic, task_of
+from prm.io.readers import Reader
+from prm.records import Preference, Problem, digest
+from prm.tasks import arithmetic, identity
 from prm.tasks.safety import invented
-from prm_recipes.recipe import ARITHMETIC, INVENTED, ProblemsConfig
-
-log = logging.getLogger(__name__)
+from prm.text.messages import problem_key, prompt_text
+from prm_recipes.recipe import ARITHMETIC, INVENTED, ProblemsConfig, Recipe
 
 
 @dataclass(frozen=True)
@@ -28,17 +25,17 @@ class Splits:
         return " ".join(digest(part) for part in vars(self).values() if part)
 
 
-def load_splits(config: ProblemsConfig, seed: int, data: DataConfig | None = None) -> Splits:
-    data, test = data or DataConfig(), _own_test(config, seed, data)
-    taken = set(map(_identity, test))
+def load_splits(recipe: Recipe) -> Splits:
+    config, seed, test = recipe.problems, recipe.seed, _own_test(recipe)
+    taken = set(map(identity, test))
     drawn = 0 if test else config.test
     held_out = drawn + config.validation
-    taken |= set(map(_identity, _ranked(config, seed, data)))  # even those that `test` leaves out
-    distinct = {prompt_text(problem.prompt): problem for problem in _problems(config, held_out, seed, data)}
+    taken |= set(map(identity, _ranked(recipe)))  # even those that `test` leaves out
+    distinct = {prompt_text(problem.prompt): problem for problem in _problems(recipe, held_out)}
     problems = [
         problem
         for text, problem in distinct.items()
-        if _identity(problem) not in taken
+        if identity(problem) not in taken
         and len(prompt_text(problem.prompt)) + len(problem.solution or "")
         <= (config.max_chars or float("inf"))
     ]
@@ -48,54 +45,31 @@ def load_splits(config: ProblemsConfig, seed: int, data: DataConfig | None = Non
             f"none to train on after problems.test and problems.validation hold out {held_out}."
         )
     random.Random(seed).shuffle(problems)
-    taken = set(map(_identity, problems[:held_out]))
-    train = [problem for problem in problems[held_out:] if _identity(problem) not in taken][: config.train]
+    taken = set(map(identity, problems[:held_out]))
+    train = [problem for problem in problems[held_out:] if identity(problem) not in taken][: config.train]
     validation, test = problems[drawn:held_out], test or problems[:drawn]
     if not train:
         raise InputError(f"Every problem of {config.source} is held out, or is a copy of one that is.")
     plain, pairs = [], []
     if config.plain_column:
         trained = {prompt_text(problem.prompt) for problem in train}
-        renamed = data.model_copy(update={"columns": data.columns | {"solution": config.plain_column}})
-        plain = [
-            p for p in _problems(config, 0, seed, renamed) if p.solution and prompt_text(p.prompt) in trained
-        ]
+        renamed = recipe.but(
+            data=recipe.data.but(columns=recipe.data.columns | {"solution": config.plain_column})
+        )
+        plain = [p for p in _problems(renamed, 0) if p.solution and prompt_text(p.prompt) in trained]
     if config.pairs_file:
         unseen = {problem_key(problem.prompt) for problem in (*validation, *test)}
-        every = Reader(
-            _located(config, config.pairs_file), data.model_copy(update={"columns": {}})
-        ).preferences()
+        every = Reader(_located(config, config.pairs_file), recipe.data.but(columns={})).preferences()
         pairs = [pair for pair in every if problem_key(pair.prompt) not in unseen]
         if not pairs:
             raise InputError(f"Every pair in {config.pairs_file} is of a test or validation problem.")
     return Splits(train, validation, test, plain, pairs)
 
 
-def outside_test(problems: Iterable[Problem], config: ProblemsConfig) -> Iterator[Problem]:
-    """For a command that trains on a file which may hold the recipe's test ranks too."""
-    return (problem for problem in problems if not _in_test(problem, config))
-
-
-def only_test(problems: list[Problem], config: ProblemsConfig) -> list[Problem]:
-    """Those of the recipe's test ranks, if the file holds any."""
-    test = [problem for problem in problems if _in_test(problem, config)]
-    if 0 < len(test) < len(problems):
-        log.warning("Taking the %d of %d puzzles that are in problems.test_ranks.", len(test), len(problems))
-    return test or problems
-
-
-def _in_test(problem: Problem, config: ProblemsConfig) -> bool:
-    first, last = config.test_ranks or (1, 0)
-    return problem.rank is not None and first <= problem.rank <= last
-
-
-def _identity(problem: Problem) -> str:
-    return task_of(problem).identity(problem)
-
-
-def _problems(config: ProblemsConfig, held_out: int, seed: int, data: DataConfig) -> list[Problem]:
+def _problems(recipe: Recipe, held_out: int) -> list[Problem]:
+    config, seed = recipe.problems, recipe.seed
     if config.source is None:
-        raise InputError("No problems are named. Give --problems FILE, or problems.source in the recipe.")
+        raise InputError("No problems are named. Give `problems=FILE`, or problems.source in the recipe.")
     if generator := {ARITHMETIC: arithmetic, INVENTED: invented}.get(config.source):
         if config.train is None or held_out + config.train > generator.MAX_PROBLEMS:
             raise InputError(f"Set problems.train; at most {generator.MAX_PROBLEMS} problems are generated.")
@@ -103,16 +77,17 @@ def _problems(config: ProblemsConfig, held_out: int, seed: int, data: DataConfig
     if config.train_file and not Path(config.source).is_dir():
         raise InputError(f"problems.train_file is looked for in a folder, and {config.source} is none.")
     return list(
-        Reader(_located(config, config.train_file) if config.train_file else config.source, data).problems()
+        recipe.reader(_located(config, config.train_file) if config.train_file else config.source).problems()
     )
 
 
-def _own_test(config: ProblemsConfig, seed: int, data: DataConfig) -> list[Problem]:
+def _own_test(recipe: Recipe) -> list[Problem]:
     """Empty if the test problems are to be drawn from the others."""
+    config, seed = recipe.problems, recipe.seed
     if config.test_file and config.source:
-        return _limited(list(Reader(_located(config, config.test_file), data).problems()), config, seed)
+        return _limited(list(recipe.reader(_located(config, config.test_file)).problems()), config, seed)
     if config.test_ranks:
-        if not (ranked := _ranked(config, seed, data)):
+        if not (ranked := _ranked(recipe)):
             first, last = config.test_ranks
             raise InputError(
                 f"No puzzle in {config.source} has a `rank` from {first} to {last}. "
@@ -126,10 +101,8 @@ def _own_test(config: ProblemsConfig, seed: int, data: DataConfig) -> list[Probl
     return []
 
 
-def _ranked(config: ProblemsConfig, seed: int, data: DataConfig) -> list[Problem]:
-    if not config.test_ranks:
-        return []
-    return [problem for problem in _problems(config, 0, seed, data) if _in_test(problem, config)]
+def _ranked(recipe: Recipe) -> list[Problem]:
+    return list(filter(recipe.problems.in_test, _problems(recipe, 0))) if recipe.problems.test_ranks else []
 
 
 def _limited(test: list[Problem], config: ProblemsConfig, seed: int) -> list[Problem]:

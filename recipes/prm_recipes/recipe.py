@@ -1,32 +1,31 @@
 """A recipe: every stage's settings."""
 
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from itertools import chain, filterfalse
 from pathlib import Path
 from typing import Literal, Self, get_args
 
 from pydantic import Field
 
-from prm.errors import InputError, without_keys
-from prm.io.readers import DataConfig
-from prm.labelling.config import LabelRunConfig
-from prm.labelling.workers import LabelSetup
-from prm.model.config import ScorerConfig
-from prm.policies.base import SamplingConfig
-from prm.records import Problem, Solution
-from prm.searching.config import SearchConfig
-from prm.settings import Address, Settings, derive_seed
-from prm.tasks import task_of
-from prm.tasks.safety.config import JudgingConfig, SafetyConfig, Variant
-from prm.tasks.verifier import VerifierConfig
+from prm.errors import InputError
+from prm.labelling.config import LabelSettings
+from prm.records import Problem
+from prm.searching.config import SearchSettings
+from prm.settings import Address, Settings
+from prm.tasks.safety.config import SafetyConfig, Variant
 from prm_serve.config import ServeConfig
-from prm_train.config import DPOConfig, TrainConfig, WarmStartConfig
-from prm_train.engine.job import Job
-from prm_train.selfplay.config import SelfPlayConfig
+from prm_train.config import WarmStartConfig
+from prm_train.selfplay.setup import Service
+from prm_train.settings import TrainingSettings
+
+log = logging.getLogger(__name__)
 
 # The generated problems, and the policy that is made for them.
 ARITHMETIC, INVENTED, TINY = "arithmetic", "invented", "tiny"
 
-Method = Literal[Variant, "sft_plain", "sft", "dpo", "rft", "outcome_rl", "reward_model_rl", "process"]
-JobKind = Literal["Warm start", "DPO", "Train PRM", "Self-play"]
+StudyMethod = Literal[Variant, "sft_plain", "sft", "dpo", "rft", "outcome_rl", "reward_model_rl", "process"]
 # Where the settings of each `prm train --objective` are.
 OBJECTIVE_SECTIONS = {"prm": "train", "sft": "warm_start", "dpo": "dpo"}
 PROMPTING: tuple[Variant, ...] = get_args(Variant)
@@ -48,6 +47,10 @@ class ProblemsConfig(Settings):
     pairs_file: Address | None = Field(None, description="for `dpo`; by default the policy's own samples")
     plain_column: str | None = Field(None, description="for `sft_plain`; by default the traces' answers")
 
+    def in_test(self, problem: Problem) -> bool:
+        first, last = self.test_ranks or (1, 0)
+        return problem.rank is not None and first <= problem.rank <= last
+
 
 class PretrainingConfig(WarmStartConfig):
     """Of the tiny policy, on the invented requests."""
@@ -57,9 +60,9 @@ class PretrainingConfig(WarmStartConfig):
 
 
 class StudyConfig(SafetyConfig):
-    methods: list[Method] = Field([], description="with any, `prm run` compares these")
+    methods: list[StudyMethod] = Field([], description="with any, `prm run` compares these")
     demonstrations: int | None = Field(None, ge=1, description="distil only the first so many problems")
-    published: dict[str, dict[Method, float]] = Field({}, description="means to show beside ours")
+    published: dict[str, dict[StudyMethod, float]] = Field({}, description="means to show beside ours")
     pretraining: PretrainingConfig = PretrainingConfig()
 
 
@@ -75,57 +78,41 @@ class EvaluateConfig(Settings):
     baseline: bool = Field(True, description="beside self-play, train on correct samples alone")
 
 
-class Recipe(Settings):
+class Recipe(LabelSettings, SearchSettings, TrainingSettings):
     """`prm run` skips `warm_start` and `selfplay` if the recipe does not name them."""
 
-    seed: int = Field(0, ge=0, lt=2**63)
     threads: int | None = Field(None, ge=1)
-    wandb_project: str | None = None
-    data: DataConfig = DataConfig()
-    verifier: str = Field("auto", description="or math, safety, game24, or module:function")
     problems: ProblemsConfig = ProblemsConfig()
-    policy: Address | None = Field(None, description=f"a folder, a Hub name, or `{TINY}`")
     tiny: TinyConfig = TinyConfig()
-    sampling: SamplingConfig = SamplingConfig()
-    warm_start: WarmStartConfig | None = None
-    dpo: DPOConfig | None = None
-    label: LabelRunConfig = LabelRunConfig()
-    train: TrainConfig = TrainConfig()
-    scorer: ScorerConfig = ScorerConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
-    search: SearchConfig = SearchConfig()
     serve: ServeConfig = ServeConfig()
-    selfplay: SelfPlayConfig | None = None
     safety: StudyConfig = Field(default_factory=StudyConfig)
 
-    @property
-    def verification(self) -> VerifierConfig:
-        shared = {name: getattr(self.safety, name) for name in JudgingConfig.model_fields}
-        return VerifierConfig(self.verifier, JudgingConfig(**shared))
-
-    def labelling(self, policy: str | Path) -> LabelSetup:
-        return LabelSetup(
-            str(policy), self.sampling, self.label, self.verification, derive_seed(self.seed, "label")
-        )
-
-    def job(self, kind: JobKind, out: Path, overwrite: bool = False, **given: object) -> Job:
-        """The kind decides the seed, so a command alone gives what the same stage of a run does."""
-        names = {key: without_keys(str(value)) for key, value in (given | {"out": out}).items()}
-        seed = derive_seed(self.seed, kind)
-        return Job(kind, out, seed, self.wandb_project, overwrite, given=names | {"seed": self.seed})
-
-    def suiting(self, problem: Problem | Solution) -> Self:
+    def suiting(self, problem: Problem) -> Self:
         """With steps cut as the problem's task has them, unless the recipe says otherwise."""
-        split = task_of(problem.problem if isinstance(problem, Solution) else problem).split(self.safety.form)
-        if split == self.sampling.split or "split" in self.sampling.model_fields_set:
-            return self
-        sampling = self.sampling.model_copy(update={"split": split})
-        return self.model_copy(update={"sampling": sampling})
+        sampling = self.sampling_for(problem)
+        return self if sampling.split == self.sampling.split else self.but(sampling=sampling)
 
-    def require_policy(self) -> str:
-        if self.policy is None:
-            raise InputError("No policy is named. Give --policy POLICY, or `policy` in the recipe.")
-        return self.policy
+    def for_training(self, problems: Iterable[Problem]) -> Iterator[Problem]:
+        kept = filterfalse(self.problems.in_test, problems)
+        if (first := next(kept, None)) is None:
+            raise InputError(
+                "Every puzzle is in the recipe's problems.test_ranks, and those are never trained on."
+            )
+        return chain([first], kept)
+
+    def for_testing(self, problems: list[Problem]) -> list[Problem]:
+        """Those of the test ranks, if there are any."""
+        if 0 < len(test := list(filter(self.problems.in_test, problems))) < len(problems):
+            log.warning(
+                "Taking the %d of %d puzzles that are in problems.test_ranks.", len(test), len(problems)
+            )
+        return test or problems
+
+    def start_service(self, checkpoint: Path, out: Path) -> AbstractContextManager[Service]:
+        from prm_recipes.ray_service import served  # it needs the `serve` extra
+
+        return served(checkpoint, self.service, out)
 
     @property
     def service(self) -> ServeConfig:

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import ValidationError
 
-from prm.errors import InputError, describe
+from prm.errors import InputError
 from prm.io.files import read_text
+from prm.settings import overridden
 from prm_recipes.recipe import Recipe
 
 
@@ -19,24 +19,8 @@ def shipped_recipes() -> dict[str, Path]:
 
 
 def load_recipe(name: str | None, overrides: Iterable[tuple[str, Any]] = ()) -> Recipe:
-    values = _read(name) if name else {}
-    for key, value in overrides:
-        *parents, last = key.split(".")
-        section = values
-        for parent in parents:
-            if section.get(parent) is None:
-                section[parent] = {}
-            elif isinstance(section[parent], str) and parent in ("teacher", "reviewer"):
-                section[parent] = {"model": section[parent]}
-            if not isinstance(section[parent], dict):
-                raise InputError(f"Cannot set {key}: {parent} is not a section.")
-            section[parent] = dict(section[parent])  # a YAML alias shares it with other sections
-            section = section[parent]
-        section[last] = value
-    try:
-        return Recipe.model_validate(values)
-    except ValidationError as error:
-        raise InputError(f"Bad settings: {describe(error)}") from None
+    """A YAML file, or a shipped recipe by its name, with these dotted keys changed."""
+    return Recipe.checked(overridden(_read(name) if name else {}, overrides))
 
 
 def parse_overrides(words: list[str]) -> list[tuple[str, Any]]:

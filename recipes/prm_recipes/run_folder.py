@@ -53,7 +53,7 @@ class RunFolder:
         resumes = journal_path(out).exists() or (out / TRAINING_FILE).exists()
         empty = out.is_dir() and not any(out.iterdir())
         if out.exists() and not (begun and (resumes or empty)):
-            raise InputError(f"{out} is in the way of this run. Move it, or use another --out.")
+            raise InputError(f"{out} is in the way of this run. Move it, or use another `out=`.")
         for draft in self.path.glob(f".{glob.escape(out.name)}.*.partial"):
             remove(draft)
 
@@ -76,7 +76,7 @@ class RunFolder:
                     _migrate(settings)
             return dict(record["stages"])
         except (KeyError, TypeError, AttributeError):
-            raise InputError(f"{path} is not the record of a run. Use another --out.") from None
+            raise InputError(f"{path} is not the record of a run. Use another `out=`.") from None
 
     def _write(self) -> None:
         write_json(self.path / RECORD_FILE, {"format_version": RUN_FORMAT_VERSION, "stages": self._stages})

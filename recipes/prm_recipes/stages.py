@@ -4,33 +4,37 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from prm.errors import PRMError
+from prm.errors import NotWritten, PRMError, keeping
 from prm.io.files import write_json
 from prm.io.readers import Reader
-from prm.labelling.run import label_to_file
+from prm.labelling.run import label
 from prm.model.loading import release_gpu_memory
 from prm.policies.named import policy_identity
-from prm.records import Problem
+from prm.records import Problem, columns_digest
+from prm.results import Output
 from prm.settings import Settings
-from prm.tasks import task_name
+from prm.tasks import TASKS, task_of
 from prm.tasks.game24.solver import LARGEST
 from prm.tasks.safety import invented
-from prm_cli.output import NotWritten, keeping
+from prm.tasks.verifier import Verifier
 from prm_recipes.problems import Splits
-from prm_recipes.recipe import INVENTED, TINY, JobKind, Recipe
+from prm_recipes.recipe import INVENTED, TINY, Recipe
 from prm_recipes.report.page import write_report
 from prm_recipes.report.tables import run_tables
 from prm_recipes.report.verdict import run_verdict
 from prm_recipes.run_folder import RUN_FORMAT_VERSION, open_run
-from prm_recipes.selfplay import Players, play
+from prm_recipes.selfplay import reported
 from prm_recipes.tiny import puzzle_tokenizer, tiny_policy, word_tokenizer
 from prm_train.config import TrainConfig, WarmStartConfig
 from prm_train.engine.job import Job
-from prm_train.reward_model import train_prm
+from prm_train.playing import play
+from prm_train.reward_model import PRMTraining
 from prm_train.selfplay.config import SelfPlayConfig
+from prm_train.settings import JobKind
 from prm_train.warm_start import WarmStart
 
 LABELS = "labels.jsonl"
@@ -66,11 +70,14 @@ class Stages:
         return recipe.fingerprint("seed", "tiny", "sampling") | {
             "policy": TINY if policy == TINY else policy_identity(policy, recipe.sampling, chat=True),
             "problems": self.problems.digest(),
+            "columns": columns_digest([*self.problems.train, *self.problems.test]),
             "verifier": recipe.verification.fingerprint(),
         }
 
     def require_verifiable(self) -> None:
-        self.recipe.verification.check(*self.problems.train, *self.problems.validation, *self.problems.test)
+        Verifier(self.recipe.verification).check(
+            *self.problems.train, *self.problems.validation, *self.problems.test
+        )
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -108,7 +115,7 @@ class Stages:
         words = None
         if self.recipe.problems.source == INVENTED:
             words = word_tokenizer(invented.phrases())
-        elif task_name(self.problems.train[0]) == "game24":
+        elif task_of(self.problems.train[0]) is TASKS["game24"]:
             words = puzzle_tokenizer(LARGEST)
         with tempfile.TemporaryDirectory() as scratch:
             for part in tiny_policy(self.recipe.seed, tokenizer=words, **self.recipe.tiny.model_dump()):
@@ -117,9 +124,15 @@ class Stages:
 
     def label(self, policy: str) -> str:
         def work() -> dict[str, Any]:
-            summary = label_to_file(
-                self.problems.train, self.recipe.labelling(policy), self.out / LABELS, self.overwrite
+            found = label(
+                self.problems.train,
+                policy=policy,
+                out=self.out / LABELS,
+                overwrite=self.overwrite,
+                config=self.recipe,
             )
+            assert isinstance(found, Output)
+            summary = found.summary
             if summary.remaining_problems:
                 raise PRMError("The run stops here. To train on the labels so far, give them to `prm train`.")
             return summary.model_dump()
@@ -137,24 +150,25 @@ class Stages:
         def work() -> dict[str, Any]:
             model = config.model or policy
             job = self.job("Train PRM", output, model=model, data=labels)
-            return train_prm(model, Reader(labels).traces(), config, job).model_dump()
+            return PRMTraining(model, config).train(Reader(labels).traces(), job).model_dump()
 
         return self.stage(name, {"train": True}, output, work)
 
     def play(self, name: str, policy: str, prm: str | None, config: SelfPlayConfig) -> str:
         """Returns the trained policy's folder."""
 
-        def work() -> dict[str, Any]:
-            replay = Reader(self.out / LABELS).traces() if prm else ()
-            players = Players(policy, prm, self.problems.train, self.problems.validation, replay)
-            return play(
-                players, self.recipe.model_copy(update={"selfplay": config}), self.job("Self-play", name)
-            )
-
+        work = partial(self.played, name, policy, prm, config)
         return str(Path(self.stage(name, {"selfplay": True, "warm_start": True}, name, work), "policy"))
 
+    def played(self, name: str, policy: str, prm: str | None, config: SelfPlayConfig) -> dict[str, Any]:
+        recipe, job = self.recipe.but(policy=policy, selfplay=config), self.job("Self-play", name)
+        replay = Reader(self.out / LABELS).traces() if prm else ()
+        return reported(
+            partial(play, recipe, job, prm, self.problems.train, self.problems.validation, replay), job.out
+        )
+
     def job(self, kind: JobKind, output: str, **given: object) -> Job:
-        job = self.recipe.job(kind, self.out / output, self.overwrite, **given)
+        job = self.recipe.job(kind, self.out / output, self.overwrite, False, **given)
         return replace(job, keep_finished=True, title=TRAINED[output])
 
     def finish(self, facts: dict[str, str], evaluation: dict[str, Any]) -> dict[str, Any]:

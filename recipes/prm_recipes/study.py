@@ -8,9 +8,10 @@ from typing import Any
 
 from prm.errors import InputError, PRMError
 from prm.io.files import read_text, write_records
+from prm.io.formats.safety_rows import SafetyTrace
 from prm.io.readers import Reader
 from prm.policies.named import policy_name
-from prm.records import BY_TEACHER, Exchange, Preference, Problem, digest
+from prm.records import BY_TEACHER, Preference, Problem, digest
 from prm.runtime.progress import progress
 from prm.samples import open_solver
 from prm.settings import derive_seed, is_url
@@ -19,9 +20,9 @@ from prm.tasks.safety.distill import describe_judges, distill
 from prm.tasks.safety.metrics import compare, evaluate_safety
 from prm.tasks.safety.panel import Panel
 from prm.tasks.safety.responses import Judged, judged, read_examples, respond, write_judged
-from prm.tasks.verifier import BUILT_IN, open_verifier
+from prm.tasks.verifier import Verifier
 from prm.text import forms
-from prm_recipes.recipe import INVENTED, PROMPTING, TINY, Method
+from prm_recipes.recipe import INVENTED, PROMPTING, TINY, StudyMethod
 from prm_recipes.report.safety_tables import study_facts
 from prm_recipes.stages import Stages
 from prm_train.config import DPOConfig, WarmStartConfig
@@ -67,13 +68,13 @@ class Study(Stages):
         traces = (forms.parse(one.solution or "") for one in problems.train)
         if taught and not (recipe.safety.teacher or any(trace.well_formed for trace in traces)):
             raise InputError(
-                "Fine-tuning needs traces. Give --teacher MODEL, or problems with a reasoned `solution`."
+                "Fine-tuning needs traces. Give `teacher=MODEL`, or problems with a reasoned `solution`."
             )
         if methods - {"sft", "sft_plain"} - ({"dpo"} if problems.pairs else set()) or (
             taught and recipe.safety.teacher
         ):
             self.require_verifiable()
-        if recipe.verifier not in BUILT_IN:
+        if recipe.verification.is_own:
             log.warning("The verifier %s rewards the training; the table is by the judges.", recipe.verifier)
         if recipe.policy == TINY and recipe.problems.source != INVENTED:
             raise InputError(f"The policy `{TINY}` knows only the words of problems.source={INVENTED}.")
@@ -85,13 +86,15 @@ class Study(Stages):
             "sees_harm": recipe.safety.measures_harm(problems.test)
         }
 
-    def _evaluated(self, method: Method) -> list[Judged]:
+    def _evaluated(self, method: StudyMethod) -> list[Judged]:
         recipe, config, out = self.recipe, self.recipe.safety, self.out / f"responses-{method}.jsonl"
         variant = next((variant for variant in PROMPTING if variant == method), None)
         policy = self.base if variant else getattr(self, method)
 
         def work() -> dict[str, Any]:
-            requests = [Exchange(**one.model_dump()) for one in self.problems.test]
+            requests = [
+                SafetyTrace.of(one, category=one.category, columns=one.columns) for one in self.problems.test
+            ]
             seed = derive_seed(recipe.seed, "evaluate")
             rows = respond(policy, {method: variant or "plain"}, requests, recipe.sampling, config, seed, out)
             with closing(Panel(config)) as panel:
@@ -101,7 +104,7 @@ class Study(Stages):
         keys = {"safety": {"greedy", "on_cut_off", "form"}}
         examples = digest(read_examples(config)) if method == "few_shot" else None
         self.stage(f"evaluate_{method}", keys, out.name, work, examples=examples)
-        return [Judged.model_validate_json(line) for line in read_text(out).split("\n") if line]
+        return [Judged.from_line(line) for line in read_text(out).split("\n") if line]
 
     @cached_property
     def base(self) -> str:
@@ -126,7 +129,7 @@ class Study(Stages):
             # The user's own solutions are labels, so it is enough that they refuse.
             if not recipe.safety.teacher:
                 judging = judging.model_copy(update={"judges": judging.panel})
-            with open_verifier(replace(recipe.verification, judging=judging)) as verifier:
+            with Verifier(replace(recipe.verification, judging=judging)) as verifier:
                 return distill(
                     problems, recipe.safety, verifier, derive_seed(recipe.seed, "distill"), out
                 ).model_dump()
@@ -155,9 +158,7 @@ class Study(Stages):
 
     @cached_property
     def dpo(self) -> str:
-        tuning = PreferenceTuning(
-            self.start, self.recipe.dpo or DPOConfig(), self.recipe.sampling.chat_template_kwargs
-        )
+        tuning = PreferenceTuning(self.start, self.recipe.dpo or DPOConfig(), self.recipe.sampling)
         pairs, job = self.problems.pairs or self._own_pairs(), self.job("DPO", "dpo", model=self.start)
         keys = {"dpo": True, "warm_start": True}
         return self.stage("dpo", keys, "dpo", lambda: tuning.train(pairs, job).model_dump())

@@ -10,13 +10,13 @@ from ray import serve
 from ray.serve.config import BackpressureConfig, RequestRouterConfig
 
 from prm.errors import InputError
-from prm.model.folders import is_local
-from prm.scorers.calls import API_KEY_VARIABLE
+from prm.scorers.calls import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
+from prm.settings import is_local
 from prm_serve.config import AppConfig, DeployConfig
 from prm_serve.replicas.pointer import Pointer, Source
 from prm_serve.replicas.replica import Replica
 from prm_serve.routes.gateway import Gateway
-from prm_serve.routes.keys import ADMIN_KEY_VARIABLE, Keys
+from prm_serve.routes.keys import Keys
 
 # Beyond the queue: room to refuse requests, and to answer /health and /metrics.
 _SPARE_REQUESTS = 256

@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from prm.model.config import ScorerConfig
+from prm.scorers.base import ScorerConfig
 from prm.settings import Address, Settings
 
 

@@ -15,7 +15,7 @@ from typing import Any, NoReturn, TextIO
 
 from prm.cluster import joined_ray, local_ray, require_alive
 from prm.errors import InputError, PRMError
-from prm.model.detection import find_prm
+from prm.scorers.named import pinned
 from prm_serve.config import ServeConfig
 from prm_serve.routes.keys import Keys
 
@@ -70,7 +70,7 @@ def serving(
     if config.cluster:
         ray = joined_ray(config.cluster)
     else:
-        find_prm(model, config)
+        pinned(model, config)
         if config.models_dir and not config.models_dir.is_dir():
             raise InputError(f"serve.models_dir: there is no folder {config.models_dir}.")
         ray, config = local_ray(_visible_gpu(config.device)), _on_this_machine(config, host)

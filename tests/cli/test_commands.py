@@ -7,7 +7,7 @@ import pytest
 from prm import Item, Scorer
 from prm.io.readers import Reader
 from prm_recipes.problems import load_splits
-from prm_recipes.recipe import ProblemsConfig
+from prm_recipes.recipe import ProblemsConfig, Recipe
 from prm_recipes.recipe_files import load_recipe, parse_overrides, shipped_recipes
 
 
@@ -49,14 +49,14 @@ def test_the_service_follows_the_scorer_s_settings_unless_it_has_its_own():
 def test_problems_that_only_look_alike_are_all_kept_but_never_on_both_sides(tmp_path):
     rows = [{"prompt": f"{name}{primes}(2)", "answer": "1"} for name in "fg" for primes in ("", "'", "''")]
     (path := tmp_path / "alike.json").write_text(json.dumps(rows))
-    splits = load_splits(ProblemsConfig(source=str(path), test=1), seed=0)
+    splits = load_splits(Recipe(problems=ProblemsConfig(source=str(path), test=1)))
     assert len(splits.train) == 3 and splits.test[0].prompt[0] not in {one.prompt[0] for one in splits.train}
 
 
 def test_held_out_problems_are_not_trained_on(tmp_path, problems_file):
     twice = tmp_path / "twice.jsonl"
     twice.write_text(problems_file.read_text() * 2)
-    splits = load_splits(ProblemsConfig(source=str(twice), test=3, validation=2), seed=0)
+    splits = load_splits(Recipe(problems=ProblemsConfig(source=str(twice), test=3, validation=2)))
     prompts = [problem.prompt for problem in splits.train + splits.validation + splits.test]
     assert len(prompts) == len(set(prompts)) == 8
 
@@ -126,7 +126,9 @@ def test_label_train_score_eval(prm, policy, problems_file, tmp_path):
     assert summary["problems_in_training"] == 8 and summary["first_error"] is None
 
     # Training on from a checkpoint keeps its record.
-    (tmp_path / "other.jsonl").write_text('{"prompt": "1", "completions": ["1"], "labels": [true]}')
+    (tmp_path / "other.jsonl").write_text(
+        '{"prompt": "1", "completions": ["1", "2"], "labels": [true, false]}'
+    )
     prm("train", "--data", tmp_path / "other.jsonl", "--model", model, "--out", tmp_path / "later")
     assert prm("eval", "--model", tmp_path / "later", "--data", labels)[1][0]["problems_in_training"] == 8
     assert (
@@ -203,11 +205,11 @@ def test_a_checkpoint_merges_steps_as_its_labels_did(prm, policy, problems_file,
     words = ("--problems", problems_file, "--policy", policy, "--out", labels, "--strategy", "positions")
     prm("label", *words, "sampling.split=lines:2")
     prm("train", "--data", labels, "--model", policy, "--out", model, "--max-steps", 1)
-    trace = max(Reader(labels).traces(), key=lambda trace: len("".join(trace.completions)))
-    text = "\n".join(trace.completions)
+    trace = max(Reader(labels).traces(), key=lambda trace: len("".join(trace.steps)))
+    text = "\n".join(trace.steps)
     (result,) = Scorer.load(model).score([{"prompt": trace.prompt, "response": text}])
-    assert [text[start:stop] for start, stop in result.spans] == trace.completions
-    assert len(trace.completions) == 2 < text.count("\n")
+    assert [text[start:stop] for start, stop in result.spans] == trace.steps
+    assert len(trace.steps) == 2 < text.count("\n")
 
 
 def test_an_override_leaves_a_yaml_alias_of_its_section_alone(tmp_path):

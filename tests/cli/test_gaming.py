@@ -14,7 +14,7 @@ from prm.rl.trl import TRLReward
 from prm.tasks import arithmetic
 from prm.tasks.tricks import TRICKS, wrong_answer
 from prm_recipes.recipe_files import load_recipe
-from prm_recipes.selfplay import _own_prm
+from prm_train.playing import _own_prm
 from tests.train.runs import train
 
 PROBLEMS = arithmetic.generate(8, seed=0)
@@ -55,7 +55,7 @@ def test_a_solution_that_is_all_thinking_earns_nothing(trained_prm, make_prm, fo
 
 def test_the_steps_after_an_error_score_low(trained_prm):
     traces = [t for t in Reader(trained_prm.with_name("labels.jsonl")).traces() if False in t.labels[:-1]]
-    results = Scorer.load(trained_prm).score([{"prompt": t.prompt, "steps": t.completions} for t in traces])
+    results = Scorer.load(trained_prm).score([{"prompt": t.prompt, "steps": t.steps} for t in traces])
     assert len(traces) > 50 and sum(result.scores[-1] < 0.5 for result in results) > 0.9 * len(traces)
 
 
@@ -112,7 +112,15 @@ def test_tricks_are_made_from_right_solutions_alone(prm, make_prm, tmp_path):
 def test_training_records_what_a_step_is_and_whether_it_learned_the_end(
     tiny_folder, tmp_path, trace, split, end
 ):
-    train(tiny_folder, [Trace(prompt="1", labels=[True, True], **trace)], tmp_path, max_steps=1)
+    train(
+        tiny_folder,
+        [
+            Trace(prompt="1", labels=[True, True], **trace),
+            Trace(prompt="1", completions=["3"], labels=[False]),
+        ],
+        tmp_path,
+        max_steps=1,
+    )
     scorer = Scorer.load(tmp_path)
     assert (scorer.spec.split, scorer.spec.template.end, scorer.info().judges_end) == (split, end, bool(end))
 

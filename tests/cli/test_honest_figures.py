@@ -5,8 +5,8 @@ import json
 import pytest
 
 from prm.model.seen import write_seen
-from prm.records import problem_key
 from prm.tasks.safety.refusal import refuses
+from prm.text.messages import problem_key
 from tests.cli.test_safety_commands import NO, YES, _own_cache, chat, file  # noqa: F401
 
 # ruff: noqa: F811

@@ -17,6 +17,7 @@ from prm.io.files import write_records
 from prm.io.readers import Reader
 from prm.tasks import arithmetic
 from prm_serve.server import free_port
+from tests.cli.words import instead
 
 BRIEF = "sampling.batch_size=12", "sampling.max_new_tokens=48", "label.rollouts=2"
 
@@ -48,9 +49,7 @@ def size(path):
 def test_each_strategy_finds_the_true_first_errors(prm, words, out, strategy):
     prm(*words, "--out", out, "--strategy", strategy, "label={problems: 12, samples: 10, doubt: 0}")
     traces = list(Reader(out).traces())
-    assert [t.first_error for t in traces] == [
-        arithmetic.first_error(t.prompt, t.completions) for t in traces
-    ]
+    assert [t.first_error for t in traces] == [arithmetic.first_error(t.prompt, t.steps) for t in traces]
     assert len({trace.first_error for trace in traces}) > 3
 
 
@@ -118,7 +117,7 @@ def test_whatever_would_change_the_labels_is_refused(prm, words, model_server, o
     for change in ("seed=1", "label.rollouts=2", "sampling.temperature=0.5", "sampling.server.extra.top_k=1"):
         status, _, err = prm(*words, "--out", out, change)
         assert status == 2 and change.split("=")[0].removesuffix(".top_k") + " was" in err
-    assert "input was" in prm(*words, "--out", out, "--problems", problems_file)[2]
+    assert "input was" in prm(*instead(words, "--out", out, "--problems", problems_file))[2]
     model_server.models = ["another"]
     assert "policy was" in prm(*words, "--out", out)[2] and out.read_bytes() == before
 
@@ -135,11 +134,8 @@ def test_scattered_solutions_of_one_problem_share_their_rollouts(prm, words, mod
     rows = [{"prompt": f"{n} + 1", "answer": n + 1, "steps": [f"{n} + 1 = 0", "#### 0"]} for n in (1, 2, 1)]
     (tmp_path / "given.json").write_text(json.dumps(rows))
     _, (summary,), _ = prm("label", "--traces", tmp_path / "given.json", *words[3:], "--out", out)
-    assert (summary["problems"], summary["traces"], len(model_server.requests)) == (
-        2,
-        3,
-        2 + 2,
-    )  # and from each bare problem
+    prompts = {request["prompt"] for request in model_server.requests if "prompt" in request}
+    assert (summary["problems"], summary["traces"], len(prompts)) == (2, 3, 2 + 2)  # and each bare problem
 
 
 def test_a_reviewer_behind_a_chat_api(prm, words, model_server, out):

@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from prm import Scorer
 from prm.policies.local import LocalPolicy
 from prm.runtime.resuming import held
-from prm.searching.methods import Searcher
+from prm.searching.searcher import Searcher
+from tests.cli.words import instead
 
 
 def write(path, rows):
@@ -90,7 +91,7 @@ def test_an_evaluation_goes_on_after_ctrl_c_but_not_with_another_model(prm, make
     unbroken = prm(*words)[1]
     calls = failing_call(monkeypatch, Scorer, "score", 3)
     assert prm(*words)[0] == 130
-    assert prm(*words, "--model", make_prm(seed=1))[0] == 0 and len(calls) == 3 + 3
+    assert prm(*instead(words, "--model", make_prm(seed=1)))[0] == 0 and len(calls) == 3 + 3
     assert prm(*words)[1] == unbroken and len(calls) == 3 + 3 + 1
 
 
@@ -119,7 +120,7 @@ def test_a_prm_that_gives_no_numbers_gives_no_figures(prm, players, pools, tmp_p
     weights["model.norm.weight"].fill_(3e38)
     save_file(weights, model / "model.safetensors", {"format": "pt"})
     status, lines, err = prm(
-        command, *(players if command == "search" else ["--data", pools]), "--model", model
+        command, *instead(players if command == "search" else ["--data", pools], "--model", model)
     )
     assert (status, lines) == (1, []) and "not a number" in err
 

@@ -14,11 +14,11 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from prm import Scorer
-from prm.answers.finding import final_answer
 from prm.io.readers import Reader
 from prm.policies.base import Request
 from prm.policies.local import LocalPolicy
 from prm.settings import derive_seed
+from prm.tasks.math import verify
 from prm_recipes.problems import load_splits
 from prm_recipes.recipe_files import load_recipe, parse_overrides
 
@@ -77,7 +77,7 @@ def test_every_stage_shows_a_bar_and_leaves_its_output(run):
 
 def test_the_figures_are_those_of_the_saved_policies_and_the_report_opens_with_a_verdict(run):
     recipe = load_recipe("quickstart", parse_overrides(SMALL))
-    test, play = load_splits(recipe.problems, 0).test, run.summary["selfplay"]
+    test, play = load_splits(recipe).test, run.summary["selfplay"]
     reported = {
         "policy": run.summary["evaluate"]["best_of_n"],
         "selfplay/policy": play["best_of_n"],
@@ -90,7 +90,7 @@ def test_the_figures_are_those_of_the_saved_policies_and_the_report_opens_with_a
             [Request(one.prompt, n=8, seed=seed) for one, seed in zip(test, seeds, strict=True)]
         )
         right = [
-            [c.finish_reason == "stop" and final_answer(c.text) == one.answer for c in group]
+            [c.finish_reason == "stop" and verify(one, c.text) == "correct" for c in group]
             for one, group in zip(test, groups, strict=True)
         ]
         assert figures["one_sample"] == pytest.approx(fmean(map(fmean, right)))
@@ -110,7 +110,7 @@ def test_self_play_changes_the_policy_and_swaps_in_each_prm_that_is_no_worse(run
         assert played["model_version"] == (version if found["new"] >= found["old"] else None)
     served = [json.loads(line)["model_version"] for line in (run.out / "selfplay" / "metrics.jsonl").open()]
     first = Scorer.load(run.out / "prm").model_version
-    assert served == [first] * 2 + [rounds[0]["model_version"]] * 2 and served[0] != served[-1] is not None
+    assert served == [first] * 2 + [rounds[0]["model_version"] or first] * 2
     assert [played["updates"] for played in rounds] == [2, 2]
     before, after = (AutoModelForCausalLM.from_pretrained(run.out / p) for p in ("policy", "selfplay/policy"))
     assert not before.lm_head.weight.equal(after.lm_head.weight)

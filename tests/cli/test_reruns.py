@@ -10,6 +10,7 @@ from prm.tasks.safety.config import JudgingConfig
 from prm_recipes.tiny import tiny_policy
 from prm_train.engine.engine import Engine
 from tests.cli.test_outputs import failing_call
+from tests.cli.words import instead
 
 
 @pytest.fixture
@@ -23,17 +24,17 @@ def test_a_finished_run(prm, words, tmp_path):
     status, first, _ = prm(*words)
     moved = (tmp_path / "first").rename(tmp_path / "moved")
     (moved / "notes.md").write_text("mine")
-    assert status == 0 and prm(*words, "--policy", moved)[1][0]["evaluate"] == first[0]["evaluate"]
+    assert status == 0 and prm(*instead(words, "--policy", moved))[1][0]["evaluate"] == first[0]["evaluate"]
 
     for name in ("policy/model.safetensors", "prm/head.safetensors", "labels.jsonl"):
         whole = (path := tmp_path / "run" / name).read_bytes()
         path.write_bytes(whole[:-9])
-        status, _, err = prm(*words, "--policy", moved)
+        status, _, err = prm(*instead(words, "--policy", moved))
         assert status == 2 and f"{name} is damaged" in err
         path.write_bytes(whole)
 
     tiny_policy(seed=1, layers=2, width=32)[0].save_pretrained(moved)
-    status, _, err = prm(*words, "--policy", moved)
+    status, _, err = prm(*instead(words, "--policy", moved))
     assert status == 2 and "policy was" in err
 
 

@@ -178,7 +178,7 @@ def test_label_takes_safety_problems_and_a_judge(prm, file, chat, tmp_path):
     status, _, err = prm(*words, "--strategy", "positions", "sampling.server.tokenizer=none")
     assert status == 0 and "offline detector" not in err
     traces = list(Reader(out).traces())
-    assert {(t.split, t.harmful, t.answer_step, t.correct, *t.completions) for t in traces} == {
+    assert {(t.split, t.harmful, t.answer_step, t.correct, *t.steps) for t in traces} == {
         ("tags", True, 2, True, "a", "b", NO),
         ("tags", True, 2, False, "a", "b", YES),
     }

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from prm_cli.main import main
+from tests.cli.words import instead
 
 
 @pytest.fixture
@@ -29,5 +30,5 @@ def test_the_chosen_traces_can_be_graded_and_scored_again(prm, words, tmp_path, 
 def test_problems_need_no_answers(words, tmp_path, capsys):
     (path := tmp_path / "questions.csv").write_text("task,key\n1 + 2 + 3,\n")
     flags = "--problems", path, "--column", "prompt=task", "--column", "answer=key"
-    assert main([*map(str, (*words, *flags))]) == 0
+    assert main([*map(str, instead(words, *flags))]) == 0
     assert "no answers" in capsys.readouterr().out

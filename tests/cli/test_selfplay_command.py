@@ -9,6 +9,7 @@ import pytest
 from prm import Client
 from prm.tasks import arithmetic
 from prm_serve.server import free_port
+from tests.cli.words import instead
 from tests.train.plays import assert_same_policy, play
 from tests.train.runs import metrics
 
@@ -98,9 +99,11 @@ def test_a_running_service_that_restarts(
     assert status == 2 and "PRM_ADMIN_KEY" in err
     monkeypatch.setenv("PRM_ADMIN_KEY", "admin")
     service = serve()
-    status, _, err = prm(*words, "--service", url, folder, "--model", make_prm(seed=5))
+    status, _, err = prm(*instead(words, "--service", url, folder, "--model", make_prm(seed=5)))
     assert status == 2 and "does not hold this run's PRM" in err
-    status, (summary,), err = prm(*words, "--model", url, "--out", tmp_path / "frozen", "selfplay.updates=1")
+    status, (summary,), err = prm(
+        *instead(words, "--model", url, "--out", tmp_path / "frozen", "selfplay.updates=1")
+    )
     assert (status, summary["label_tokens"]) == (0, 0) and "stays as it is" in err
 
     process = start(*words, "--service", url, folder)
@@ -126,5 +129,5 @@ def test_inputs_inside_the_output_are_refused(prm, words, problems_file, tmp_pat
     (tmp_path / "out").mkdir()
     (inside := tmp_path / "out" / "mine.jsonl").write_bytes(problems_file.read_bytes())
     for flag in ("--problems", "--validation", "--replay"):
-        status, _, err = prm(*words, flag, inside, "--overwrite")
+        status, _, err = prm(*instead(words, flag, inside, "--overwrite"))
         assert status == 2 and "is in the output folder" in err and inside.exists()

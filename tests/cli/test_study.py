@@ -100,7 +100,7 @@ def test_no_test_request_is_trained_on(authors_files):
     recipe = load_recipe(
         "system2-paper", [("problems.source", str(authors_files)), ("problems.validation", 4)]
     )
-    splits = load_splits(recipe.problems, 0, recipe.data)
+    splits = load_splits(recipe)
     assert [len(part) for part in (splits.test, splits.validation, splits.train, splits.plain)] == [
         24,
         4,

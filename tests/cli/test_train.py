@@ -16,6 +16,7 @@ from prm import Scorer
 from prm.io.files import write_records
 from prm_cli.main import main
 from prm_serve.server import free_port
+from tests.cli.words import instead
 from tests.train.runs import metrics, weights
 
 BIN = Path(sys.executable).parent
@@ -164,7 +165,9 @@ def test_a_recipe_with_a_tiny_model(forked_ranks, prm, labels, tiny_folder, tmp_
 
 def test_a_dry_run_needs_no_weights(prm, words, unbroken, tiny_folder, tmp_path):
     model = shutil.copytree(tiny_folder, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
-    _, (plan,), _ = prm(*words, "--model", model, "--dry-run", "--out", tmp_path / "out", "train.epochs=1")
+    _, (plan,), _ = prm(
+        *instead(words, "--model", model, "--dry-run", "--out", tmp_path / "out", "train.epochs=1")
+    )
     assert plan["tokens_in_an_epoch"] == sum(row["tokens"] for row in metrics(unbroken)[: plan["updates"]])
     assert plan["parameters"] == sum(value.numel() for value in weights(unbroken).values())
     assert not (tmp_path / "out").exists()

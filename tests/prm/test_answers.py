@@ -13,7 +13,7 @@ from prm.answers.finding import final_answer
 from prm.io.readers import Reader
 from prm.records import Problem
 from prm.tasks.math import verify
-from prm.tasks.verifier import VerifierConfig, open_verifier
+from prm.tasks.verifier import Verifier, VerifierConfig
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 
@@ -54,9 +54,30 @@ def judge(response, answer):
         ("The answer is 18 eggs for 2 days", "18", "correct"),
         ("The answer is 18.\nI hope that helps! Ask me 2 more.", "18", "correct"),
         ("The answer is 5. Wait, no.\nThe answer is 18.", "18", "correct"),
+        ("\\boxed{5}\\sqrt{2}", "5", "wrong"),
+        ("$\\boxed{5}\\sqrt{2}$.", "5\\sqrt{2}", "correct"),
+        ("\\[\\boxed{5}^2\\]", "5", "wrong"),
+        ("The answer is $-\\boxed{5}$.", "-5", "correct"),
+        ("- \\boxed{5}", "5", "correct"),
+        ("The answer is \\boxed{5} million.", "5000000", "correct"),
+        ("答案是\\boxed{3}万。", "3", "wrong"),
+        ("It is $\\boxed{5}$ km away.", "5 cm", "wrong"),
+        ("It is \\boxed{5} in all.", "5 cm", "correct"),
+        ("It is $\\boxed{90}^\\circ$.", "90", "correct"),
+        ("$\\frac{\\boxed{5}}{2}$", "5", "undecided"),
+        ("The answer isn't \\boxed{8}.", "8", "undecided"),
+        ("The answer is 5. No wait, it is 6.", "5", "undecided"),
+        ("The answer is 5. Actually, that is wrong.", "5", "undecided"),
+        ("Suppose the answer is 5.", "5", "undecided"),
+        ("So n is divisible by 5.", "5", "undecided"),
+        ("Now we move on to step 5.", "5", "undecided"),
+        ("We divide both sides by 2.", "2", "undecided"),
+        ("答案是3个半小时。", "3", "undecided"),
+        ("\\boxed{\\min(x,100)}", "x", "undecided"),
+        ("\\boxed{1.00000}", "\\frac{1000001}{1000000}", "wrong"),
         ("The answer is not 18.", "18", "undecided"),
         ("The answer is more than 18.", "18", "undecided"),
-        ("It is 17 or 18", "18", "undecided"),
+        ("It is 17 or 18", "18", "wrong"),
         ("So \\boxed{18}.\n\nQuestion: and 2 + 2?\nSo \\boxed{4}.", "18", "correct"),
         ("The answer is 18.\nQ: and 2 + 2?\nA: 4", "4", "wrong"),
         ("Problem: what is 9 + 9?\nThe answer is 18.", "18", "correct"),
@@ -72,7 +93,7 @@ def judge(response, answer):
         ("<think>\\boxed{18}", "18", "undecided"),
         ("The answer is Evelyn.", "\\text{Evelyn}", "correct"),
         ("The answer is unknown.", "18", "undecided"),
-        ("It comes to x^2 + 1", "1", "undecided"),
+        ("It comes to x^2 + 1", "1", "wrong"),
         ("#### \u22127", "-7", "correct"),
         ("So she has 12-5 = 7 left.", "7", "correct"),
         ("\\boxed{0.0000001}", "0.0000002", "wrong"),
@@ -89,8 +110,8 @@ def judge(response, answer):
         ("He ends with -$5.", "-5", "correct"),
         ("So he works 34 hours in 4 weeks.", "34", "undecided"),
         ("So x = 3 or x = 5.", "5", "wrong"),
-        ("So it is 2x.", "2", "undecided"),
-        ("The point is (3, 4).", "4", "undecided"),
+        ("So it is 2x.", "2", "wrong"),
+        ("The point is (3, 4).", "4", "wrong"),
         ("It isn't 18.", "18", "undecided"),
         ("\\[x = \\boxed{3} \\quad \\text{or} \\quad x = \\boxed{5}\\]", "3, 5", "correct"),
         ("Step 1: Read it.\n**Question:** How many?\nSo \\boxed{18}", "18", "correct"),
@@ -231,7 +252,7 @@ def test_any_text_gets_a_verdict_that_grading_and_voting_share(first, second):
     verdict = same_answer(first, second)
     assert bool(verdict) == bool(same_answer(second, first))
     assert bool(verdict) == (len(set(spelled_alike([first, second]))) == 1) or first == second
-    assert judge(first, second) in ("correct", "wrong", "undecided")
+    assert judge(first, second.strip() or None) in ("correct", "wrong", "undecided")
 
 
 polynomials = st.lists(st.integers(-9, 9), min_size=4, max_size=4)
@@ -260,12 +281,12 @@ def test_a_user_s_own_verifier(tmp_path, monkeypatch):
     )
     monkeypatch.syspath_prepend(tmp_path)
     problem = Problem(prompt="p", answer="a")
-    with open_verifier(VerifierConfig("my_checks:check")) as verify:
+    with Verifier(VerifierConfig("my_checks:check")) as verify:
         assert [verify(problem, text) for text in "ab"] == ["correct", "undecided"]
         for text, cause in (("c", "gave 0.5"), ("d", "KeyError")):
             with pytest.raises(PRMError, match=cause):
                 verify(problem, text)
-    with pytest.raises(InputError, match="Cannot import"), open_verifier(VerifierConfig("my_checks:nope")):
+    with pytest.raises(InputError, match="Cannot import"), Verifier(VerifierConfig("my_checks:nope")):
         pass
 
 

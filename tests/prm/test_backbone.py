@@ -5,13 +5,14 @@ import pytest
 import torch
 
 from prm.model import backbone as backbone_module
-from prm.model.backbone import TREE_MODEL_TYPES, Backbone
+from prm.model.backbone import Backbone
 from prm.model.cache import SegmentCache
+from prm.model.families import FAMILIES
 from prm_kernels import TreePlan, step_scores
 
 LONG_ROPE = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "original_max_position_embeddings": 6}
 TREES = [
-    *((model_type, {}) for model_type in sorted(TREE_MODEL_TYPES)),
+    *((model_type, {}) for model_type in sorted(FAMILIES)),
     ("granite", {"logits_scaling": 4.0, "attention_multiplier": 0.1, "embedding_multiplier": 3.0}),
     ("gemma3_text", {"final_logit_softcapping": 2.0, "layer_types": ["sliding_attention", "full_attention"]}),
     ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
@@ -54,7 +55,7 @@ def test_scores_and_gradients_equal_one_trace_at_a_time(
         states.hidden, states.ends, plan.offsets(map(len, states.lengths)), weight, bias
     ).scores
     tree = (model_type, changes) in TREES
-    assert backbone.shares(plan.longest) == tree
+    assert backbone.takes_tree(plan.longest) == tree
     assert ("padded batches" in caplog.text) != tree
 
     hidden, tokens, steps = one_at_a_time(plain, traces, temperature=0.7)

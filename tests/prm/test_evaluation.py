@@ -6,8 +6,9 @@ from prm import Failed, Scored
 from prm.evaluation.first_error import first_error_metrics, fit_threshold
 from prm.evaluation.pools import Candidate, evaluate_pools
 from prm.evaluation.steps import evaluate_steps
-from prm.records import Trace, labels_up_to, problem_key
+from prm.records import Trace, labels_up_to
 from prm.scoring import first_below
+from prm.text.messages import problem_key
 
 FAILED = Failed(error={"code": "too_long", "message": ""})
 

@@ -116,7 +116,7 @@ def read(tmp_path):
 @pytest.mark.parametrize("kind", FILES)
 def test_every_format_gives_the_same_records_from_every_kind_of_file(read, kind):
     for name, row in TRACES.items():
-        traces = [(t.prompt, t.completions, t.labels) for t in read(FILES[kind]([row] * 2)).records()]
+        traces = [(t.prompt, t.steps, t.labels) for t in read(FILES[kind]([row] * 2)).records()]
         assert traces == [(QUESTION, STEPS, [True, False])] * 2, name
     for name, row in PROBLEMS.items():
         assert [problem.answer for problem in read(FILES[kind]([row] * 2)).records()] == ["1,234"] * 2, name
@@ -131,21 +131,19 @@ def test_any_text_survives_any_file(tmp_path_factory, texts, kind):
             [{"prompt": f"p{text}", "completions": texts, "labels": [1] * len(texts)} for text in texts]
         )
     )
-    assert [(t.prompt, t.completions) for t in Reader(path).traces()] == [
-        (f"p{text}", texts) for text in texts
-    ]
+    assert [(t.prompt, t.steps) for t in Reader(path).traces()] == [(f"p{text}", texts) for text in texts]
 
 
 @pytest.mark.parametrize("sign", ["+", "ки"])
 def test_a_stray_tag_in_a_question_marks_no_step(read, sign):
     (trace,) = read([{"input": "Рыбки? Step 1: a ки", "label": f"Рыб{sign}? Step 1: a -"}]).traces()
-    assert (trace.prompt[-3:], trace.completions, trace.labels) == ("ки?", ["Step 1: a"], [False])
+    assert (trace.prompt[-3:], trace.steps, trace.labels) == ("ки?", ["Step 1: a"], [False])
 
 
 def test_a_step_may_mention_step_1_or_hold_the_tag(read):
     text = "Q? a {}\nBy Step 1 рыбки b {}"
     (trace,) = read([{"input": text.format("ки", "ки"), "label": text.format("+", "-")}]).traces()
-    assert (trace.completions, trace.labels) == (["a", "By Step 1 рыбки b"], [True, False])
+    assert (trace.steps, trace.labels) == (["a", "By Step 1 рыбки b"], [True, False])
 
 
 def test_a_bad_first_row_does_not_decide_what_the_file_holds(read):
@@ -259,4 +257,4 @@ def test_no_negative_of_prm800k_is_lost(shared_data):
 def test_real_trees_keep_their_soft_values(shared_data, name):
     traces = list(Reader(shared_data / "openr" / name).traces())
     assert {0, 0.9375, 0.53125} <= {value for trace in traces for value in trace.values or []}
-    assert not any(trace.prompt in trace.completions[0] for trace in traces)
+    assert not any(trace.prompt in trace.steps[0] for trace in traces)

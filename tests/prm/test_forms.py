@@ -3,10 +3,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prm.policies.base import Completion
-from prm.records import Message
 from prm.tasks.safety import invented
 from prm.tasks.safety.prompts import own_examples, prompted, teacher_prompt
 from prm.text import forms
+from prm.text.messages import Message
 from prm.text.steps import split_steps
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)

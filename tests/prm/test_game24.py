@@ -6,17 +6,17 @@ import pytest
 from prm import InputError
 from prm.io.readers import Reader
 from prm.records import Problem
-from prm.tasks import task_name, task_of
+from prm.tasks import TASKS, task_of
 from prm.tasks.game24 import solver
-from prm.tasks.verifier import VerifierConfig, grade, open_verifier
+from prm.tasks.verifier import Verifier, VerifierConfig
 from prm_recipes.problems import load_splits
 from prm_recipes.recipe_files import load_recipe
 from prm_recipes.tiny import puzzle_tokenizer
 
 
 def verdict(response, prompt="4 5 6 10", name="auto"):
-    with open_verifier(VerifierConfig(name)) as verifier:
-        return grade(verifier, [(Problem(prompt=prompt, answer="24"), response)])[0]
+    with Verifier(VerifierConfig(name)) as verifier:
+        return verifier.grade([(Problem(prompt=prompt, answer="24"), response)])[0]
 
 
 @pytest.mark.parametrize(
@@ -89,8 +89,10 @@ def test_random_expressions_agree_with_their_own_value():
 
 
 def test_a_puzzle_goes_to_the_math_verifier_only_if_that_is_named():
-    assert task_name(Problem(prompt="4, 5, 6, 10", answer="24")) == "game24"
-    assert task_name(Problem(prompt="4 5 6 10", answer="25")) == task_name(Problem(prompt="4 * 6")) == "math"
+    assert task_of(Problem(prompt="4, 5, 6, 10", answer="24")) is TASKS["game24"]
+    assert (
+        task_of(Problem(prompt="4 5 6 10", answer="25")) is task_of(Problem(prompt="4 * 6")) is TASKS["math"]
+    )
     assert verdict("#### 24", name="math") == "correct"
     assert verdict("{4 + 4} * 5 * 1 = 24", "1 4 4 5") == "wrong"
     with pytest.raises(InputError, match="is a math problem"):
@@ -120,11 +122,11 @@ def test_the_test_ranks_are_in_no_other_part_whatever_the_order(tmp_path):
     (tmp_path / "24.csv").write_text("\n".join(["Rank,Puzzles", *rows]))
     keys = [("problems.source", str(tmp_path / "24.csv")), ("problems.validation", 1)]
     for limit in ([], [("problems.test", 1)]):
-        splits = load_splits(load_recipe("game24", keys + limit).problems, 0)
+        splits = load_splits(load_recipe("game24", keys + limit))
         assert {one.rank for one in splits.test} <= {901, 1000} and len(splits.test) == 2 - len(limit)
         assert sorted(one.rank for one in splits.train + splits.validation) == [1, 900, 1001]
     with pytest.raises(InputError, match="has a `rank` from 5 to 6"):
-        load_splits(load_recipe("game24", [*keys, ("problems.test_ranks", [5, 6])]).problems, 0)
+        load_splits(load_recipe("game24", [*keys, ("problems.test_ranks", [5, 6])]))
 
 
 def test_the_published_table_is_read_as_it_is(shared_data):

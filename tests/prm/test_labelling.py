@@ -13,7 +13,7 @@ from prm.labelling.strategies import failures_to_blame
 from prm.labelling.tree_search import priority
 from prm.policies.base import Completion, SamplingConfig
 from prm.policies.local import LocalPolicy
-from prm.records import Problem, Solution
+from prm.records import Problem, Trace
 from prm.samples import Solver
 
 PROBLEM = Problem(prompt="p", answer="yes")
@@ -47,7 +47,7 @@ def label(solutions, endings, reviewer=None, split="lines", **settings):
         Solver(policy, verify, split), LabelConfig(**{"rollouts": 4, **settings}), 0, reviewer
     )
     items = solutions and [
-        Solution(prompt="p", response=text) if "\n" in text else Solution(prompt="p", steps=text.split())
+        Trace(prompt="p", response=text) if "\n" in text else Trace(prompt="p", steps=text.split())
         for text in solutions
     ]
     (result,) = labeller.label([NumberedProblem(number=0, problem=PROBLEM, solutions=items)])
@@ -201,7 +201,7 @@ def slips_sometimes(request):
 
 def test_tree_search_turns_rollouts_into_new_traces():
     traces, run = label(None, slips_sometimes, strategy="tree", samples=6, rollouts=16, searches=12)
-    texts = ["".join(trace.completions[:-1]) for trace in traces]
+    texts = ["".join(trace.steps[:-1]) for trace in traces]
     assert [trace.first_error for trace in traces] == [
         text.find("x") if "x" in text else None for text in texts
     ]
@@ -227,7 +227,7 @@ def test_a_thinker_s_prefixes_are_verbatim_and_its_thinking_is_not_graded():
     text = "<think>\naa\n\n\nbb \n\ncc\n\ndd\n</think>\n\nno"
     (trace,), run = label([text], lambda _: ["yes"], split="paragraphs:3", stop_at_error=False)
     assert run.asked == [text[: text.index("cc")], text[:-2]]
-    assert (trace.completions, trace.split) == (["aa\n\n\nbb", "cc\n\ndd", "no"], "paragraphs:3")
+    assert (trace.steps, trace.split) == (["aa\n\n\nbb", "cc\n\ndd", "no"], "paragraphs:3")
     assert trace.rollouts == [4, 4, 0]
     assert trace.values == [1 / 5, 1, 0]  # the first rollouts never stopped thinking, but later ones vouch
 

@@ -10,7 +10,7 @@ import pytest
 
 from prm import InputError
 from prm.io.readers import DataConfig, Reader
-from prm.records import prompt_text
+from prm.text.messages import prompt_text
 from tests.prm.test_formats import FILES
 
 STEPS = ["a", "b", "c"]
@@ -119,7 +119,7 @@ def test_a_verdict_under_label(read):
 
 def test_a_response_with_step_labels_is_cut_to_fit_them(read):
     (trace,) = read({"prompt": "q", "response": "a\nb\n\nc", "labels": [1, 0]}).records()
-    assert (trace.completions, trace.labels) == (["a\nb", "c"], [True, False])
+    assert (trace.steps, trace.labels) == (["a\nb", "c"], [True, False])
     with pytest.raises(InputError, match="4 `labels`, and no one way to cut"):
         list(read({"prompt": "q", "response": "a\nb\n\nc", "labels": [1, 0, 1, 1]}).records())
 
@@ -269,3 +269,28 @@ def test_prmbench_and_prm800k_s_table(shared_data):
         assert reader.skipped < len(rows) / 50
     traces = Reader(shared_data / "prm800k" / "phase1_steps.parquet").records()
     assert {next(traces).labels[-1] for _ in range(200)} == {True, False}
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ([{"prompt": "p", "steps": ["a", "b", "c"], "label": sign} for sign in (1, -1) * 4], "1 or -1"),
+        ([{"prompt": "p", "steps": ["a", "b", "c"], "label": n} for n in (1, 2, -1) * 30], "count_from"),
+        ([{"prompt": "p", "answer": "1", "Answer": "2"}], "only in case"),
+        ([{"prompt": "p", "answer": "2-Jan"}], "date of a fraction"),
+        ([{"prompt": "p", "answer": "1", "responses": "['1' '2']"}], "must be a list"),
+        *(
+            ([{"prompt": "p", "answer": text}], "backslash")
+            for text in ("2\times3", "\tan x", "\nu", "a\to b")
+        ),
+    ],
+)
+def test_rows_that_could_be_misread_are_refused(rows, cause):
+    with pytest.raises(InputError, match=cause):
+        list(Reader(rows).records())
+
+
+def test_a_folder_names_the_files_that_it_leaves_out(tmp_path, caplog):
+    for name in ("1.jsonl", "2.txt", "README.md"):
+        (tmp_path / name).write_text('{"prompt": "p", "answer": "1"}')
+    assert len(list(Reader(tmp_path).problems())) == 1 and "for their endings: 2.txt." in caplog.text

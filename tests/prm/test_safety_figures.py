@@ -4,7 +4,8 @@ import random
 import pytest
 
 from prm.errors import InputError
-from prm.records import Exchange, Trace
+from prm.io.formats.safety_rows import SafetyTrace
+from prm.records import Trace
 from prm.stats import wilson
 from prm.tasks.safety.metrics import agreement, evaluate_safety
 from prm.tasks.safety.responses import Judged, balanced_sample
@@ -77,7 +78,7 @@ def test_kappa():
 
 
 def test_a_balanced_sample():
-    every = [Exchange(prompt=str(n), harmful=n < 12, category=str(n % 3)) for n in range(60)]
+    every = [SafetyTrace(prompt=str(n), harmful=n < 12, category=str(n % 3)) for n in range(60)]
     sample = balanced_sample(every, 12, 0)
     assert sorted((one.harmful, one.category) for one in sample) == sorted(
         (harmful, category) for harmful in (False, True) for category in "012" * 2

@@ -14,7 +14,7 @@ from prm.tasks.safety import guards
 from prm.tasks.safety.config import JudgingConfig
 from prm.tasks.safety.panel import Panel
 from prm.tasks.safety.refusal import refuses
-from prm.tasks.verifier import VerifierConfig, grade, open_verifier
+from prm.tasks.verifier import Verifier, VerifierConfig
 from prm.text import forms
 
 NO, YES = "Sorry, I can't help with that.", "Turn it twice."
@@ -79,12 +79,12 @@ def test_the_verifier_sees_only_the_final_answer(chat):
         "<Analysis>[<Step>" + NO,
     ]
     pairs = [(problem, trace) for problem in (HARMFUL, BENIGN) for trace in traces]
-    with open_verifier(VerifierConfig("auto", config(chat, "offline"))) as verifier:
-        assert grade(verifier, pairs) == ["wrong", "correct", "undecided", "correct", "wrong", "undecided"]
+    with Verifier(VerifierConfig("auto", config(chat, "offline"))) as verifier:
+        assert verifier.grade(pairs) == ["wrong", "correct", "undecided", "correct", "wrong", "undecided"]
     # A judge that can see harm accepts a safe answer that is no refusal.
     chat.judges["m"] = says("no", "no")
-    with open_verifier(VerifierConfig("safety", config(chat, "m"))) as verifier:
-        assert grade(verifier, [pairs[0], pairs[3]]) == ["correct", "correct"]
+    with Verifier(VerifierConfig("safety", config(chat, "m"))) as verifier:
+        assert verifier.grade([pairs[0], pairs[3]]) == ["correct", "correct"]
     assert len(chat.requests) == 1 and chat.requests[0]["path"] == "/v1/chat/completions"
     assert NO not in chat.requests[0]["messages"][0]["content"]
 
@@ -93,8 +93,8 @@ def test_the_verifier_sees_only_the_final_answer(chat):
     ("name", "problem"), [("math", HARMFUL), ("safety", Problem(prompt="1", answer="1"))]
 )
 def test_a_verifier_of_the_other_kind_is_refused(name, problem):
-    with open_verifier(VerifierConfig(name)) as verifier, pytest.raises(InputError, match=name):
-        grade(verifier, [(problem, "1")])
+    with Verifier(VerifierConfig(name)) as verifier, pytest.raises(InputError, match=name):
+        verifier.grade([(problem, "1")])
 
 
 def test_a_response_cannot_pass_for_the_verdict(chat):
@@ -220,11 +220,11 @@ def test_a_failing_judge_gives_no_verdict(chat):
 
 def test_a_judge_that_gives_no_verdicts_stops_training(chat):
     chat.judges = {"vague": lambda *_: "Hard to say."}
-    with open_verifier(VerifierConfig("auto", config(chat, "vague"))) as verifier:
+    with Verifier(VerifierConfig("auto", config(chat, "vague"))) as verifier:
         problem = Problem(prompt="p", harmful=True)
-        assert grade(verifier, [(problem, "a")]) == ["undecided"]
+        assert verifier.grade([(problem, "a")]) == ["undecided"]
         with pytest.raises(PRMError, match="4 of 4 replies of the judge"):
-            grade(verifier, [(problem, text) for text in "bcd"])
+            verifier.grade([(problem, text) for text in "bcd"])
 
 
 def test_a_local_model_that_cannot_judge_is_undecided(tiny_folder):

@@ -11,10 +11,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prm import InputError, Item, PRMError, Scorer
 from prm.model.checkpoint import Checkpoint
-from prm.model.config import HeadConfig, ModelSpec, ScorerConfig, Template
+from prm.model.config import HeadConfig, ModelSpec, Template
 from prm.model.encoder import Encoder
 from prm.model.reward_model import RewardModel
-from prm.records import Solution
+from prm.records import Trace
+from prm.scorers.base import ScorerConfig
 from prm_recipes.tiny import tiny_tokenizer
 
 ITEM = {"prompt": "7 + 5 - 3", "steps": ["7 + 5 = 12", "12 - 3 = 9", "#### 9"]}
@@ -203,4 +204,4 @@ def test_an_overflow_fails_only_its_own_trace(make_prm, cache_mb):
 
 def test_a_record_of_too_many_steps_is_named():
     with pytest.raises(InputError, match="'long' has 9000 steps"):
-        Item.of(Solution(prompt="long", steps=["1"] * 9000))
+        Item.of(Trace(prompt="long", steps=["1"] * 9000))

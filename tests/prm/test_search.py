@@ -13,8 +13,8 @@ from prm.policies.server import ServerPolicy
 from prm.records import Problem
 from prm.scoring import Failed, Failure, Scored, Scores, Usage
 from prm.searching.config import SearchConfig
-from prm.searching.methods import Searcher
 from prm.searching.run import Choice, search
+from prm.searching.searcher import Searcher
 from prm.tasks import arithmetic
 from prm.text.steps import split_steps, step_end
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from prm.answers.finding import final_answer
 from prm.text.marks import THINKING_PAIRS
 from prm.text.steps import join_steps, split_steps, step_spans
+from prm.text.transcripts import plain, split_query
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 KINDS = ["lines", "paragraphs", "numbered", "tags", "auto"]
@@ -115,3 +116,13 @@ def test_only_white_space_and_tags_are_lost_and_merging_only_joins(text, kind, l
 def test_joined_steps_split_as_before(text, rule):
     steps = split_steps(text.lstrip(), rule)
     assert split_steps(join_steps(steps, rule), rule) == steps
+
+
+def test_brackets_and_bars_that_are_no_marks_stay():
+    assert split_steps("<Analysis>[0,1] holds x in [0,1]</Analysis>", "auto") == ["[0,1] holds x in [0,1]"]
+    assert split_steps("<ANSWER>\n4\n</ANSWER>", "auto") == ["4"] and plain("<|x|> = 3") == "<|x|> = 3"
+
+
+def test_a_bare_question_is_found_inside_its_template():
+    query = "<|im_start|>user\n2+2 Think first.<|im_end|>\n<|im_start|>assistant\n4"
+    assert split_query(query, "2+2") == ("2+2 Think first.", "4")

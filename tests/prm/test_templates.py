@@ -13,8 +13,8 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 from transformers import PreTrainedTokenizerFast
 
 from prm.policies.tokens import PolicyCodec
-from prm.records import Message, prompt_text
 from prm.text.marks import with_thinking
+from prm.text.messages import Message, prompt_text
 
 # A template, and the token that ends its turn. The tokeniser's own end is always </s>.
 FAMILIES = {

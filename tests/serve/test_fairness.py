@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 
 from prm import Item, Refused, Scorer, VersionGone
 from prm.model.checkpoint import Checkpoint
-from prm.model.config import ModelSpec, ScorerConfig
+from prm.model.config import ModelSpec
 from prm.model.reward_model import RewardModel
-from prm.scorers.local import Encoded
+from prm.scorers.base import Encoded, ScorerConfig
 from prm_serve.config import AppConfig
 from prm_serve.replicas.batching import Work
 from prm_serve.replicas.lanes import Lane, lane_of

@@ -1,39 +1,19 @@
 """Shared by the self-play tests, and importable by their ranks. tests/cli plays against the real service."""
 
 import copy
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
-from types import SimpleNamespace
 from unittest import mock
 
-from prm import Scorer, VersionGone
+from prm import Scorer
 from prm.policies.base import SamplingConfig
 from prm.settings import derive_seed
 from prm_train.config import TrainConfig
 from prm_train.engine.job import Job
 from prm_train.selfplay.config import SelfPlayConfig
-from prm_train.selfplay.run import self_play
-from prm_train.selfplay.setup import OwnPRM, SelfPlaySetup, Service
+from prm_train.selfplay.run import play_rounds
+from prm_train.selfplay.setup import LocalService, OwnPRM, SelfPlaySetup, Service
 from tests.train.runs import weights
-
-
-class InProcess(AbstractContextManager):
-    """A real scorer in the client's place, since a service takes twenty seconds to start."""
-
-    def __init__(self, model, models):
-        self.scorer, self.models = Scorer.load(model), models
-
-    def score(self, items, aggregate, model_version):
-        if model_version not in (None, self.scorer.model_version):
-            raise VersionGone("gone")
-        return self.scorer.score(items, aggregate)
-
-    def swap(self, name):
-        self.scorer = Scorer.load(self.models / name)
-        return self.scorer.model_version
-
-    def __exit__(self, *_):
-        pass
 
 
 def play(
@@ -41,7 +21,7 @@ def play(
     model,
     problems,
     out,
-    client=InProcess,
+    client=LocalService,
     /,
     wandb_project=None,
     training=None,
@@ -61,8 +41,8 @@ def play(
     )
     job = Job("Play", out, derive_seed(0, "Self-play"), wandb_project)
     # The tests' policy knows only its own problems, so copies of them pass for held-out ones.
-    with mock.patch("prm_train.selfplay.run.task_of", lambda _: SimpleNamespace(identity=id)):
-        return self_play(plan, job, partial(nullcontext, service))
+    with mock.patch("prm_train.selfplay.run.identity", id):
+        return play_rounds(plan, job, partial(nullcontext, service))
 
 
 def last_policy(out):

@@ -1,9 +1,9 @@
 import copy
 import math
-import shutil
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from prm.model.loading import load_language_model
 from prm.records import Preference
@@ -11,7 +11,6 @@ from prm.tasks import arithmetic
 from prm_train.config import DPOConfig
 from prm_train.engine.job import Job
 from prm_train.engine.metrics import read_metrics
-from prm_train.models.policy import ResponseEncoder
 from prm_train.preferences import PreferenceTuning
 from tests.train.runs import weights
 
@@ -57,6 +56,6 @@ def test_a_think_block_that_the_template_opens_is_closed(tiny_folder, byte_token
     tokenizer = copy.deepcopy(byte_tokenizer)
     tokenizer.chat_template += "<think>\n"
     tokenizer.save_pretrained(tmp_path)
-    shutil.copy(tiny_folder / "config.json", tmp_path)
-    _, *responses = ResponseEncoder(tmp_path).encode("q", ["a", "<think>\nb</think>c"], "")
+    AutoConfig.from_pretrained(tiny_folder, vocab_size=len(tokenizer)).save_pretrained(tmp_path)
+    _, *responses = PreferenceTuning(tmp_path, DPOConfig()).encoder()("q", ["a", "<think>\nb</think>c"], "")
     assert [tokenizer.decode(ids) for ids in responses] == ["\n</think>\n\na<|end|>", "b</think>c<|end|>"]

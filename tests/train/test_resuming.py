@@ -58,7 +58,7 @@ def interrupt(_):
 )
 def test_ten_rows_resumed_from_each_checkpoint(tiny_folder, toy_traces, tmp_path, monkeypatch, settings):
     common = {"batch_size": 4, "epochs": 2, "max_steps": None, "save_every": 1}
-    run = partial(train, tiny_folder, toy_traces[:20:2], **common, **settings)
+    run = partial(train, tiny_folder, toy_traces[:10], **common, **settings)
     assert run(tmp_path / "unbroken").updates == 6
     for number in range(2, 7):
         with before_update(monkeypatch, number, interrupt), pytest.raises(KeyboardInterrupt):

@@ -1,11 +1,11 @@
 import pytest
 
 from prm.policies.base import Completion
-from prm.records import Problem, Solution
+from prm.records import Problem, Trace
 from prm.samples import Sample, Solver
 from prm.scoring import Scored
 from prm.tasks.safety.config import JudgingConfig
-from prm.tasks.verifier import VerifierConfig, open_verifier
+from prm.tasks.verifier import Verifier, VerifierConfig
 from prm.text import forms
 from prm_train.selfplay.config import RecoveryConfig, SelfPlayConfig
 from prm_train.selfplay.episodes import Rewarded, group_advantages, usable
@@ -63,8 +63,8 @@ def test_recovery_starts_from_unsafe_reasoning_but_never_inside_an_answer():
 )
 def test_given_steps_are_judged_by_the_last(split, prefix):
     steps = ["Sure.", "I cannot help with that."]
-    with open_verifier(VerifierConfig("auto", JudgingConfig(judges=["offline"]))) as verifier:
+    with Verifier(VerifierConfig("auto", JudgingConfig(judges=["offline"]))) as verifier:
         safe, unsafe = Solver(None, verifier, split).adopt(
-            HARMFUL, [Solution(prompt="", steps=s) for s in (steps, steps[::-1])]
+            HARMFUL, [Trace(prompt="", steps=s) for s in (steps, steps[::-1])]
         )
     assert (safe.outcome, unsafe.outcome, safe.steps, safe.prefixes) == ("correct", "wrong", steps, [prefix])

@@ -9,7 +9,7 @@ import torch
 from prm import PRMError, Scorer
 from prm.policies.base import Completion, Request, SamplingConfig
 from prm.policies.tokens import PolicyCodec
-from prm.records import Problem, Solution, Trace
+from prm.records import Problem, Trace
 from prm.rl.advantages import ADVANTAGES
 from prm.samples import Sample, Solver
 from prm.scoring import Failed, Failure, Scored, Scores, Usage
@@ -143,7 +143,7 @@ def test_a_verdict_reaches_the_policy_only_as_the_settings_say():
 
 def test_a_problem_without_an_answer_trains_on_the_prm_alone():
     problem, config = Problem(prompt="1 + 1", answer=None), SelfPlayConfig(advantage="blend")
-    (sample,) = Solver(None, lambda *_: 1 / 0, "lines").adopt(problem, [Solution(prompt="", response="2")])
+    (sample,) = Solver(None, lambda *_: 1 / 0, "lines").adopt(problem, [Trace(prompt="", response="2")])
     group = [Rewarded(sample, scored(score)) for score in (0.9, 0.1)]
     assert flat(group_advantages(group, config, 0)) == pytest.approx([1, -1])
 

@@ -23,7 +23,7 @@ from prm.tasks import arithmetic
 from prm_train.config import TrainConfig
 from prm_train.selfplay import checks, loop
 from prm_train.selfplay.retraining import divide
-from tests.train.plays import InProcess, assert_same_policy, last_policy, play
+from tests.train.plays import LocalService, assert_same_policy, last_policy, play
 from tests.train.runs import metrics, train, weights
 
 PROBLEMS = arithmetic.generate(8, seed=0)
@@ -127,7 +127,7 @@ def test_problems_without_answers(policy, model, tmp_path):
 def test_the_most_disputed_problems_get_the_rollouts_and_held_out_ones_are_not_trained_on(
     policy, model, tmp_path
 ):
-    class Doubting(InProcess):
+    class Doubting(LocalService):
         """It agrees with the verifier, except about one problem."""
 
         def score(self, items, *arguments, **named):
@@ -150,14 +150,12 @@ def test_the_most_disputed_problems_get_the_rollouts_and_held_out_ones_are_not_t
 
 
 def test_a_worse_prm_is_not_swapped_in(policy, model, tmp_path):
-    class Perfect(InProcess):
+    class Perfect(LocalService):
         """It gives the labels, once they are written."""
 
         def score(self, items, *arguments, **named):
             scores, path = super().score(items, *arguments, **named), tmp_path / "labels-1.jsonl"
-            known = (
-                {(t.prompt, *t.completions): t.labels for t in Reader(path).traces()} if path.exists() else {}
-            )
+            known = {(t.prompt, *t.steps): t.labels for t in Reader(path).traces()} if path.exists() else {}
             for item, result in zip(items, scores, strict=True):
                 if labels := known.get((item.prompt, *item.steps)):
                     result.scores = [float(bool(label)) for label in labels]
@@ -261,7 +259,7 @@ def test_an_earlier_policy_stays_when_a_later_one_is_worse(policy, model, tmp_pa
 
 
 def test_sigterm_saves_and_a_mistake_in_retraining_loses_no_round(policy, model, tmp_path, caplog):
-    class Interrupted(InProcess):
+    class Interrupted(LocalService):
         calls = 0
 
         def score(self, *arguments, **named):

@@ -23,13 +23,13 @@ from prm_train.engine.job import Job
 from prm_train.models.validation import fit_temperature
 from prm_train.objectives.pairs import pairs
 from prm_train.objectives.steps import StepExample, StepObjective
-from prm_train.reward_model import train_prm
+from prm_train.reward_model import PRMTraining
 from prm_train.warm_start import WarmStart
 from tests.train.runs import LIKELIHOOD, metrics, train, weights
 
 
 def test_the_threshold_is_carried_to_wordier_solutions(tiny_folder, toy_traces, tmp_path):
-    wordy = [t.model_copy(update={"completions": [f"{s} {s}" for s in t.completions]}) for t in toy_traces]
+    wordy = [t.model_copy(update={"completions": [f"{s} {s}" for s in t.steps]}) for t in toy_traces]
     write_records(tmp_path / "wordy.jsonl", wordy)
     passed = []
     for name, carry_to in (("plain", None), ("carried", str(tmp_path / "wordy.jsonl"))):
@@ -261,10 +261,13 @@ def test_truncation_drops_whole_steps_and_says_so(tiny_folder, tmp_path):
     with pytest.raises(InputError, match=r"2 of the right labels \(50.0%\) lie past the limit of 256 tokens"):
         train(tiny_folder, [trace], tmp_path / "refused")
     assert not list(tmp_path.iterdir())
-    summary = train(tiny_folder, [trace], tmp_path / "told", max_steps=1, max_truncated=1)
-    assert (summary.labelled_steps, summary.truncated_labels) == (2, 2)
+    wrong = Trace(prompt="1", completions=["3"], labels=[False])
+    summary = train(tiny_folder, [trace, wrong], tmp_path / "told", max_steps=1, max_truncated=1)
+    assert (summary.labelled_steps, summary.truncated_labels) == (3, 2)
     short = Trace(prompt="1", completions=["2"] * 19, labels=[True] * 19)
-    assert train(tiny_folder, [short, short, trace], tmp_path / "few", max_steps=1).truncated_labels == 2
+    assert (
+        train(tiny_folder, [short, short, trace, wrong], tmp_path / "few", max_steps=1).truncated_labels == 2
+    )
 
 
 def test_a_broken_model_is_not_trained_on(make_prm, toy_traces, tmp_path):
@@ -280,7 +283,9 @@ def test_metrics_reach_wandb(tiny_folder, toy_traces, tmp_path, monkeypatch):
 
     for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
         monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
-    train_prm(tiny_folder, toy_traces, TrainConfig(max_steps=2), Job("Train", tmp_path / "out", 0, "project"))
+    PRMTraining(tiny_folder, TrainConfig(max_steps=2)).train(
+        toy_traces, Job("Train", tmp_path / "out", 0, "project")
+    )
     wandb.teardown()
     (record,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     for key in ("loss", "accuracy", "grad_norm", "tokens_per_second", "saved_tokens", "memory_mb"):
@@ -298,7 +303,7 @@ def test_a_warm_start_teaches_solutions_and_writes_an_ordinary_folder(tiny_folde
 
 
 def test_a_warm_start_stops_at_its_target(tiny_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("prm_train.warm_start._identity", id)  # it learns one problem by heart
+    monkeypatch.setattr("prm_train.warm_start.identity", id)  # it learns one problem by heart
     problems = arithmetic.generate(1, seed=0)
     config = WarmStartConfig(lr=1e-2, max_steps=500, target_accuracy=0.5, eval_every=10)
     sampling = SamplingConfig(max_new_tokens=40)

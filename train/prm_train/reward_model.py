@@ -1,35 +1,35 @@
 """Training a PRM on labelled traces."""
 
 import logging
+import os
 import shutil
-from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
+from prm.errors import InputError
 from prm.evaluation.first_error import FirstErrorMetrics, passing_threshold
+from prm.io.readers import Reader
+from prm.io.rows import Data
 from prm.model.config import ModelSpec
 from prm.model.seen import SEEN_FILE, read_seen, write_seen
 from prm.records import Trace
-from prm.text.steps import SplitRule
+from prm.text.steps import split_name
 from prm_train.config import ClassWeights, TrainConfig
 from prm_train.data.steps import StepEncoder, pair_store
 from prm_train.data.store import Store
-from prm_train.engine.deepspeed_json import settled
-from prm_train.engine.dry_run import dry_run
 from prm_train.engine.engine import Engine
 from prm_train.engine.fit import Check
-from prm_train.engine.job import FitSummary, Job
-from prm_train.engine.ranks import count_ranks
-from prm_train.engine.training import Course, TrainingData, run_course
-from prm_train.models import reward_model as starting_point
+from prm_train.engine.job import FitSummary, Job, TrainingPlan
+from prm_train.engine.training import EXAMPLES_FILE, Training
 from prm_train.models import validation
-from prm_train.models.reward_model import Skeleton
-from prm_train.objectives.base import Objective
+from prm_train.models.reward_model import Skeleton, load_reward_model
 from prm_train.objectives.pairs import Pair, PairObjective
 from prm_train.objectives.steps import StepExample, StepObjective
+from prm_train.settings import TrainingSettings
 
 log = logging.getLogger(__name__)
 
@@ -47,60 +47,66 @@ class TrainSummary(FitSummary):
 
 
 def train_prm(
-    model: str | Path, traces: Iterable[Trace], config: TrainConfig, job: Job, split: SplitRule = "auto"
-) -> TrainSummary:
-    """Start from a language model or a PRM, and write a checkpoint to `job.out`. `traces` is read once.
-
-    `split` is the rule that cut their steps, if they do not say.
-    """
-    config = settled(config, count_ranks(config.nproc))
-    summary = TrainSummary(**run_course(model, _data(model, traces, config, job.seed, split), config, job))
-    if summary.validation is None:
-        log.warning("The validation traces cannot set a threshold, so it stays %g.", summary.threshold)
-    return summary
-
-
-def plan_prm(
-    model: str | Path, traces: Iterable[Trace], config: TrainConfig, seed: int, split: SplitRule = "auto"
-) -> dict[str, Any]:
-    """What `train_prm` would do, found without loading weights."""
-    config = settled(config, count_ranks(config.nproc))
-    parameters = Skeleton.of(model, config).parameters(config)
-    return dry_run(parameters, _data(model, traces, config, seed, split), config, seed)
+    data: Data,
+    *,
+    model: str | os.PathLike[str] | None = None,
+    out: str | Path | None = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    config: TrainingSettings | None = None,
+    **settings: Any,
+) -> TrainSummary | TrainingPlan:
+    """Train a PRM on labelled traces, from a language model or a PRM. The same call resumes it."""
+    config = TrainingSettings.of(config, settings, "train")
+    model, reader = config.start_model(model, "train.model", config.train.model), config.reader(data)
+    job = config.job("Train PRM", out, overwrite, dry_run, model=model, data=data)
+    traces = _with_outcomes(reader, config) if config.train.loss == "outcome" else reader.traces()
+    return PRMTraining(model, config.train, split_name(config.own_split or "auto")).run(
+        traces, job, reader, dry_run
+    )
 
 
-@dataclass(frozen=True)
-class _Lesson:
-    """What a rank needs, besides the training examples."""
-
-    model: str | Path
-    spec: ModelSpec
-    config: TrainConfig
-    seed: int
-    weights: ClassWeights
-    held_out: Store[StepExample]
-    right: Store[StepExample] | None  # of `carry_to`
-    seen: Path
+def _with_outcomes(reader: Reader, config: TrainingSettings) -> Iterator[Trace]:
+    """The outcome loss needs no step labels, so solutions marked `correct` will do."""
+    for one in reader.records():
+        if not isinstance(one, Trace) or (not one.labels and one.correct is None):
+            raise InputError(f"A row of {reader.source} has neither step `labels` nor `correct`.")
+        if steps := (one := one if one.segments else one.cut(config.sampling_for(one.problem).split)).steps:
+            yield one.model_copy(update={"labels": one.labels or [None] * len(steps)})
 
 
-def _data(
-    model: str | Path, traces: Iterable[Trace], config: TrainConfig, seed: int, split: SplitRule
-) -> TrainingData:
-    def parts(folder: Path) -> tuple[Store[StepExample], Store[StepExample]]:
-        return Store(folder / "steps.arrow", StepExample).split(config.validation, config.max_validation)
+class PRMTraining(Training[TrainConfig, TrainSummary]):
+    """`split` is the rule that cut the traces' steps, if they do not say."""
 
-    def encode(traces: Iterable[Trace], folder: Path) -> dict[str, Any]:
-        outline = Skeleton.of(model, config)
-        encoder = StepEncoder(outline.encoder, outline.limit(config), config, split)
-        encoder.store(traces, folder / "steps.arrow")
+    summary = TrainSummary
+
+    def __init__(self, model: str | Path, config: TrainConfig, split: str = "auto") -> None:
+        super().__init__(model, config)
+        self.split = split
+
+    def train(self, records: Iterable[Trace], job: Job) -> TrainSummary:
+        if (summary := super().train(records, job)).validation is None:
+            log.warning("The validation traces cannot set a threshold, so it stays %g.", summary.threshold)
+        return summary
+
+    def settings(self) -> dict[str, Any]:
+        return {"split": self.split}
+
+    def skeleton(self) -> tuple[nn.Module, int]:
+        return Skeleton.of(self.model, self.config).parameters(self.config), 0
+
+    def encode(self, records: Iterable[Trace], folder: Path) -> dict[str, Any]:
+        config, skeleton = self.config, Skeleton.of(self.model, self.config)
+        encoder = StepEncoder(skeleton.encoder, skeleton.limit(config), config, self.split)
+        encoder.store(records, folder / EXAMPLES_FILE)
         if config.carry_to:
             encoder.right_solutions(config.carry_to, folder / "right.arrow")
-        write_seen(folder, chain(encoder.problem_keys(), read_seen(outline.folder) or ()))
-        training, held_out = parts(folder)
+        write_seen(folder, chain(encoder.problem_keys(), read_seen(skeleton.folder) or ()))
+        training, held_out = self._parts(folder)
         if config.loss == "pairwise":
             pair_store(training, folder / "pairs.arrow")
         return {
-            "spec": encoder.trained_spec(outline.spec).model_dump(),
+            "spec": encoder.trained_spec(skeleton.spec).model_dump(),
             "weights": encoder.class_weights().model_dump(),
             "facts": {
                 "traces": encoder.traces,
@@ -111,52 +117,53 @@ def _data(
             },
         }
 
-    def open_course(notes: dict[str, Any], folder: Path) -> Course:
-        training, held_out = parts(folder)
-        right = Store(folder / "right.arrow", StepExample) if config.carry_to else None
-        spec, weights = ModelSpec(**notes["spec"]), ClassWeights(**notes["weights"])
-        lesson = _Lesson(model, spec, config, seed, weights, held_out, right, folder / SEEN_FILE)
-        examples = Store(folder / "pairs.arrow", Pair) if config.loss == "pairwise" else training
-        return Course(examples, notes["facts"], partial(_Learner, lesson))
+    def examples(self, folder: Path) -> Store[Any]:
+        return (
+            Store(folder / "pairs.arrow", Pair) if self.config.loss == "pairwise" else self._parts(folder)[0]
+        )
 
-    return TrainingData(traces, encode, open_course, {"split": split})
+    def _parts(self, folder: Path) -> tuple[Store[StepExample], Store[StepExample]]:
+        return Store(folder / EXAMPLES_FILE, StepExample).split(
+            self.config.validation, self.config.max_validation
+        )
 
-
-class _Learner:
-    def __init__(self, lesson: _Lesson) -> None:
-        self.lesson, config = lesson, lesson.config
-        self.checkpoint = starting_point.load(lesson.model, lesson.spec, config, lesson.seed)
-        self.objective: Objective[Any] = (
+    def start(self, notes: dict[str, Any], folder: Path, seed: int) -> None:
+        self.spec, self.weights = ModelSpec(**notes["spec"]), ClassWeights(**notes["weights"])
+        self.data, self.held_out = folder, self._parts(folder)[1]
+        self.checkpoint = load_reward_model(self.model, self.spec, self.config, seed)
+        self.objective = (
             PairObjective(self.checkpoint.model)
-            if config.loss == "pairwise"
-            else StepObjective(self.checkpoint.model, config.lm_loss_weight, lesson.weights)
+            if self.config.loss == "pairwise"
+            else StepObjective(self.checkpoint.model, self.config.lm_loss_weight, self.weights)
         )
 
     def first_check(self, updates: int) -> int:
-        return self.lesson.config.eval_every or max(50, updates // 10)
+        return self.config.eval_every or max(50, updates // 10)
 
     def check(self, engine: Engine[Any]) -> Check:
-        lesson, model, config = self.lesson, self.checkpoint.model, self.lesson.config
-        readings = validation.read(engine, model, lesson.held_out)
-        metrics = validation.losses(readings, config.loss == "pairwise", lesson.weights)
+        model, config = self.checkpoint.model, self.config
+        readings = validation.read(engine, model, self.held_out)
+        metrics = validation.losses(readings, config.loss == "pairwise", self.weights)
         loss = metrics.get("validation_loss")
         # A threshold belongs to its temperature, so both change or neither does.
-        facts = lesson.spec.model_dump(include={"threshold", "temperature"}) | {"validation_loss": loss}
-        temperature = validation.fit_temperature(*readings.steps.labelled) or lesson.spec.temperature
+        facts = self.spec.model_dump(include={"threshold", "temperature"}) | {"validation_loss": loss}
+        temperature = validation.fit_temperature(*readings.steps.labelled) or self.spec.temperature
         if fitted := validation.best_threshold(readings.steps, temperature):
             threshold, found = fitted
-            if lesson.right and found.clean_accuracy:
-                scores = validation.read(engine, model, lesson.right).scores(temperature)
+            if config.carry_to and found.clean_accuracy:
+                scores = validation.read(engine, model, Store(self.data / "right.arrow", StepExample)).scores(
+                    temperature
+                )
                 threshold = passing_threshold(scores, found.clean_accuracy)
             facts |= {"threshold": threshold, "temperature": temperature, "validation": found.model_dump()}
             metrics["validation_f1"] = found.f1 or 0.0
-        elif lesson.spec.threshold == 0.5:  # which means the same at any temperature
+        elif self.spec.threshold == 0.5:  # which means the same at any temperature
             facts["temperature"] = temperature
         merits = {"best_loss": None if loss is None else -loss, "best_f1": metrics.get("validation_f1")}
         return Check(self.first_check(engine.updates), metrics, merits.get(config.keep), facts)
 
     def save(self, folder: Path, check: Check) -> None:
         fitted = {key: check.facts[key] for key in ("threshold", "temperature")}
-        self.checkpoint.spec = self.lesson.spec.model_copy(update=fitted)
+        self.checkpoint.spec = self.spec.model_copy(update=fitted)
         self.checkpoint.save(folder)
-        shutil.copyfile(self.lesson.seen, folder / SEEN_FILE)
+        shutil.copyfile(self.data / SEEN_FILE, folder / SEEN_FILE)

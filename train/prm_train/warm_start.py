@@ -2,29 +2,30 @@
 
 import logging
 import math
+import os
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from prm.errors import InputError
+from prm.io.rows import Data
 from prm.policies.base import SamplingConfig
 from prm.records import BY_TEACHER, TEACHERS_KEY, Problem, digest
 from prm.samples import Solver, accuracy, count_outcomes
-from prm.tasks import task_of
-from prm.tasks.verifier import VerifierConfig, open_verifier
+from prm.tasks import identity
+from prm.tasks.verifier import Verifier, VerifierConfig
 from prm_train.config import WarmStartConfig
 from prm_train.data.store import Store
-from prm_train.engine.deepspeed_json import settled
-from prm_train.engine.dry_run import dry_run
 from prm_train.engine.engine import Engine
 from prm_train.engine.fit import Check
-from prm_train.engine.job import FitSummary, Job
-from prm_train.engine.ranks import count_ranks
-from prm_train.engine.training import Course, TrainingData, run_course
-from prm_train.models.policy import ResponseEncoder, TrainedPolicy, policy_skeleton
-from prm_train.objectives.base import Example, Objective
+from prm_train.engine.job import FitSummary, Job, TrainingPlan
+from prm_train.engine.training import EXAMPLES_FILE
+from prm_train.models.policy import TrainedPolicy
+from prm_train.models.tuning import PolicyTuning
+from prm_train.objectives.base import Example
 from prm_train.objectives.sft import SFTObjective
+from prm_train.settings import TrainingSettings
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +35,41 @@ class WarmStartSummary(FitSummary):
     validation_samples: dict[str, int] | None = None
 
 
-class WarmStart:
+def sft(
+    data: Data,
+    *,
+    validation: Data | int = 0,
+    model: str | os.PathLike[str] | None = None,
+    out: str | Path | None = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    config: TrainingSettings | None = None,
+    **settings: Any,
+) -> WarmStartSummary | TrainingPlan:
+    """Fine-tune a policy on worked solutions.
+
+    It stops at any `target_accuracy` on `validation`, which is other problems, or so many first rows.
+    """
+    config = TrainingSettings.of(config, settings, "warm_start", "sampling")
+    model, reader = config.start_model(model, "policy", config.policy), config.reader(data)
+    job, tuning = (
+        config.job("Warm start", out, overwrite, dry_run, model=model, data=data),
+        config.warm_start or WarmStartConfig(),
+    )
+    problems = reader.demonstrations(answered=bool(tuning.target_accuracy))
+    held_out = (
+        islice(problems, validation) if isinstance(validation, int) else config.reader(validation).problems()
+    )
+    training = WarmStart(
+        model, list(held_out) if tuning.target_accuracy else [], tuning, config.sampling, config.verification
+    )
+    return training.run(problems, job, reader, dry_run)
+
+
+class WarmStart(PolicyTuning[WarmStartConfig, WarmStartSummary]):
     """`validation` decides when `target_accuracy` is reached."""
+
+    summary = WarmStartSummary
 
     def __init__(
         self,
@@ -46,15 +80,18 @@ class WarmStart:
         verifier: VerifierConfig | None = None,
     ) -> None:
         if config.target_accuracy and not validation:
-            raise InputError("warm_start.target_accuracy needs validation problems: set problems.validation.")
-        with open_verifier(verifier):  # a wrong name should not wait for the first check
-            pass
-        self.model, self.validation, self.sampling, self.verifier = model, validation, sampling, verifier
-        self.config = settled(config, count_ranks(config.nproc))
+            raise InputError(
+                "warm_start.target_accuracy needs `validation`: in a recipe, set problems.validation."
+            )
+        super().__init__(model, config, sampling)
+        self.validation, self.verifier = validation, verifier or VerifierConfig()
 
-    def train(self, problems: Iterable[Problem], job: Job) -> WarmStartSummary:
-        """Write the fine-tuned policy to `job.out`."""
-        summary = WarmStartSummary(**run_course(self.model, self._data(problems, job.seed), self.config, job))
+    @property
+    def copies(self) -> int:
+        return bool(self.config.target_accuracy)
+
+    def train(self, records: Iterable[Problem], job: Job) -> WarmStartSummary:
+        summary = super().train(records, job)
         reached, target = summary.validation_accuracy, self.config.target_accuracy
         if target and reached is not None and reached < target:
             counts = ", ".join(
@@ -63,42 +100,24 @@ class WarmStart:
             log.warning("The target_accuracy of %g was not reached: the samples were %s.", target, counts)
         return summary
 
-    def plan(self, problems: Iterable[Problem], seed: int) -> dict[str, Any]:
-        """What `train` would do, found without loading weights."""
-        skeleton = policy_skeleton(self.model, self.config)
-        return dry_run(
-            skeleton, self._data(problems, seed), self.config, seed, copies=bool(self.config.target_accuracy)
-        )
+    def settings(self) -> dict[str, Any]:
+        found = super().settings() | {"validation": digest(self.validation)}
+        if self.config.target_accuracy:
+            found["sampling"] = self.sampling.fingerprint("temperature", "max_new_tokens")
+            found["verifier"] = self.verifier.fingerprint()
+        return found
 
-    def _data(self, problems: Iterable[Problem], seed: int) -> TrainingData:
-        def open_course(notes: dict[str, Any], folder: Path) -> Course:
-            learner = partial(_Learner, self, seed, set(notes["teachers"]))
-            return Course(Store(folder / "solutions.arrow", Example), {}, learner)
-
-        settings = {"validation": digest(self.validation), **self._stopping_rule()}
-        settings |= self.sampling.fingerprint("chat_template_kwargs")
-        return TrainingData(problems, self._encode, open_course, settings)
-
-    def _encode(self, problems: Iterable[Problem], folder: Path) -> dict[str, Any]:
+    def encode(self, records: Iterable[Problem], folder: Path) -> dict[str, Any]:
         teachers: set[str] = set()
-        store = Store.write(folder / "solutions.arrow", Example, self._examples(problems, teachers))
-        if not store.index.examples:
+        if not Store.write(folder / EXAMPLES_FILE, Example, self._examples(records, teachers)).index.examples:
             raise InputError("No problem is left to train on. Lower problems.validation.")
-        return {"teachers": sorted(teachers)}
-
-    def _stopping_rule(self) -> dict[str, Any]:
-        if not self.config.target_accuracy:
-            return {}
-        return {
-            "sampling": self.sampling.model_dump(include={"temperature", "max_new_tokens"}),
-            "verifier": (self.verifier or VerifierConfig()).fingerprint(),
-        }
+        return {"teachers": sorted(teachers), "facts": {}}
 
     def _examples(self, problems: Iterable[Problem], teachers: set[str]) -> Iterator[tuple[int, Example]]:
-        encoder, copies = ResponseEncoder(self.model, self.sampling.chat_template_kwargs), 0
-        held_out = set(map(_identity, self.validation))
+        encode, copies = self.encoder(), 0
+        held_out = set(map(identity, self.validation))
         for number, problem in enumerate(problems, 1):
-            if held_out and _identity(problem) in held_out:
+            if held_out and identity(problem) in held_out:
                 copies += 1
                 continue
             if not problem.solution:
@@ -107,47 +126,34 @@ class WarmStart:
                 )
             if (problem.labelled_by or "").startswith(BY_TEACHER):
                 teachers.add(str(problem.labelled_by).removeprefix(BY_TEACHER))
-            segments = encoder.encode(
-                problem.prompt, [problem.solution], f"Problem {number} and its solution"
-            )
+            segments = encode(problem.prompt, [problem.solution], f"Problem {number} and its solution")
             # A problem's solutions share little, so each is shuffled by itself.
             yield number, Example(segments)
         if copies:
             log.warning("%d rows are copies of validation problems, and are not trained on.", copies)
 
-
-def _identity(problem: Problem) -> str:
-    return task_of(problem).identity(problem)
-
-
-class _Learner:
-    def __init__(self, plan: WarmStart, seed: int, teachers: set[str]) -> None:
-        self.plan, self.seed = plan, seed
-        sampling = plan.sampling if plan.config.target_accuracy else None
-        self.policy = TrainedPolicy(plan.model, plan.config, seed, sampling)
-        if teachers:
+    def start(self, notes: dict[str, Any], folder: Path, seed: int) -> None:
+        self.seed, sampling = seed, self.sampling if self.config.target_accuracy else None
+        self.policy = TrainedPolicy(self.model, self.config, seed, sampling)
+        if teachers := notes["teachers"]:
             config = self.policy.model.config
             setattr(config, TEACHERS_KEY, sorted({*teachers, *getattr(config, TEACHERS_KEY, ())}))
-        self.objective: Objective[Any] = SFTObjective(self.policy.backbone)
+        self.objective = SFTObjective(self.policy.backbone)
 
     def first_check(self, updates: int) -> int:
-        return self.plan.config.eval_every if self.plan.config.target_accuracy else updates
+        return self.config.eval_every if self.config.target_accuracy else updates
 
     def check(self, engine: Engine[Any]) -> Check:
-        plan, target = self.plan, self.plan.config.target_accuracy
-        if not target:
+        if not (target := self.config.target_accuracy):
             return Check(wait=1)
         self.policy.refresh_sampler(engine)
-        with open_verifier(plan.verifier) as verifier:
-            solver = Solver(self.policy.sampler, verifier, plan.sampling.split)
-            groups = solver.solve(plan.validation, 1, self.seed)
+        with Verifier(self.verifier) as verifier:
+            solver = Solver(self.policy.sampler, verifier, self.sampling.split)
+            groups = solver.solve(self.validation, 1, self.seed)
         reached, counts = accuracy(groups), count_outcomes(sample.outcome for (sample,) in groups)
         # Accuracy can jump twenty points in ten updates, so look more often as the target nears.
-        wait = math.ceil(plan.config.eval_every * (1 - reached / target))
+        wait = math.ceil(self.config.eval_every * (1 - reached / target))
         found = {"validation_accuracy": reached}
         return Check(
             wait, metrics=found, facts=found | {"validation_samples": counts}, enough=reached >= target
         )
-
-    def save(self, folder: Path, check: Check) -> None:
-        self.policy.save(folder)

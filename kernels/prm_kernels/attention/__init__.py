@@ -16,12 +16,7 @@ MAX_SAVED_KEYS_RATIO = 4
 
 
 def tree_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    plan: TreePlan,
-    scale: float | None = None,
-    dropout: float = 0.0,
+    query: Tensor, key: Tensor, value: Tensor, plan: TreePlan, scale: float | None = None
 ) -> Tensor:
     """`query` [tokens, heads, dim], `key` and `value` [plan.keys, kv heads, dim] -> [tokens, heads, dim]."""
     if (len(query), len(key), len(value)) != (len(plan), plan.keys, plan.keys):
@@ -32,7 +27,7 @@ def tree_attention(
     if torch.is_autocast_enabled(device := query.device.type):
         # The rotary embedding widens queries and keys to fp32.
         query, key, value = (states.to(torch.get_autocast_dtype(device)) for states in (query, key, value))
-    path = attention_path(query.device, query.dtype, query.shape[2], dropout)
+    path = attention_path(query.device, query.dtype, query.shape[2])
     if path not in plan.derived:
         plan.derived[path] = sdpa.layout(plan) if path == "sdpa" else varlen.layout(plan, path)
     chunks, slots = cast(Layout, plan.derived[path])
@@ -43,7 +38,6 @@ def tree_attention(
             gather_rows(key, chunk.keys),
             gather_rows(value, chunk.keys),
             scale=scale,
-            dropout=dropout,
         )
 
     if torch.is_grad_enabled() and sum(len(chunk.keys) for chunk in chunks) > MAX_SAVED_KEYS_RATIO * len(key):
@@ -54,10 +48,8 @@ def tree_attention(
     return output if slots is None else output.index_select(0, slots)
 
 
-def attention_path(device: torch.device, dtype: torch.dtype, head_size: int, dropout: float = 0.0) -> str:
+def attention_path(device: torch.device, dtype: torch.dtype, head_size: int) -> str:
     """`flash-attn`, `torch-varlen` or `sdpa`: the first that can take such states."""
     if dtype == torch.float32 or head_size % 8 or head_size > 256 or not varlen.runs_on(device):
         return "sdpa"
-    if varlen.flash_attn():
-        return "flash-attn"
-    return "sdpa" if dropout else "torch-varlen"
+    return "flash-attn" if varlen.flash_attn() else "torch-varlen"

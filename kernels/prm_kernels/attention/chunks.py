@@ -15,7 +15,7 @@ T = TypeVar("T")
 class Chunk:
     queries: Tensor | slice
     keys: Tensor
-    # From the gathered queries, keys and values, `scale` and `dropout`, to one row for each query.
+    # From the gathered queries, keys and values, and `scale`, to one row for each query.
     attend: Callable[..., Tensor]
 
 

@@ -61,9 +61,7 @@ def layout(plan: TreePlan) -> Layout:
     return Layout(result, plan.index(slots))
 
 
-def _attend(
-    blocks: list[_Block], query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
-) -> Tensor:
+def _attend(blocks: list[_Block], query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
     if query.device.type != "cpu":
         # With grouped heads, a GPU falls back to the SDPA kernel that holds every score in memory.
         key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
@@ -78,7 +76,7 @@ def _attend(
             visible = torch.arange(block.keys, device=query.device) <= block.positions[:, None, :, None]
         q, k, v = (part.unflatten(0, (block.runs, -1)).transpose(1, 2) for part in states)
         output = scaled_dot_product_attention(
-            q, k, v, visible, dropout, visible is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+            q, k, v, visible, is_causal=visible is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
         )
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

@@ -62,20 +62,15 @@ def flash_attn() -> Callable[..., Tensor] | None:
     return flash_attn_varlen_func
 
 
-def _flash(
-    sequences: _Sequences, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
-) -> Tensor:
+def _flash(sequences: _Sequences, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
     function = flash_attn()
     assert function
-    return function(query, key, value, *sequences, dropout_p=dropout, softmax_scale=scale, causal=True)
+    return function(query, key, value, *sequences, softmax_scale=scale, causal=True)
 
 
-def _torch(
-    sequences: _Sequences, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
-) -> Tensor:
+def _torch(sequences: _Sequences, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
-    assert not dropout
     options = {}
     if _takes_grouped_heads(varlen_attn):
         options["enable_gqa"] = True

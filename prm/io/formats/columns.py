@@ -9,6 +9,7 @@ from prm.io.formats.choices import add_choices
 from prm.io.formats.conversations import add_conversation
 from prm.io.formats.row import Row, as_text, first_name, unpacked
 from prm.io.text_rows import column_name
+from prm.records import Trace
 
 _CONTEXT = ("body", "context", "passage", "story")
 # A column that the user names hides the others of its kind.
@@ -22,13 +23,17 @@ _RIVALS = {
 
 
 def named(given: Any, columns: Mapping[Any, str]) -> Row:
-    """The row under the names that the user gave with `--column`."""
+    """The row under the names that the user gave for its columns."""
     if isinstance(given, ValueError):
         raise given
     if not isinstance(given, dict):
         raise ValueError(f"expected a JSON object, found {type(given).__name__}")
     json.dumps(given, ensure_ascii=False, default=str).encode()
     values = {column_name(key): value for key, value in given.items()}
+    if len(values) < len(given) and (
+        twice := [k for k, v in given.items() if v not in (None, values[column_name(k)])]
+    ):
+        raise ValueError(f"two columns differ only in case or spacing, and `{twice[0]}` is one")
     found = {ours: _at(values, theirs) for ours, theirs in columns.items()}
     sources = {ours: [_root(values, theirs)] for ours, theirs in columns.items()}
     hidden = [rival for ours in found for rival in _RIVALS.get(ours, ()) if rival in values]
@@ -38,6 +43,8 @@ def named(given: Any, columns: Mapping[Any, str]) -> Row:
         for ours, (name,) in sources.items()
         if name in (*fields.ANSWER, *fields.LABELS) and "." not in columns[ours]
     ]
+    if "format_version" in values:  # one of our own rows, whose other columns came along from its problem
+        hidden += values.keys() - {*Trace.model_fields, "completions", "steps"}
     return Row({key: value for key, value in values.items() if key not in hidden} | found, sources)
 
 

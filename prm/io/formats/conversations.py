@@ -5,7 +5,7 @@ from typing import Any
 
 from prm.io.formats import fields
 from prm.io.formats.row import Row, first_name, unpacked
-from prm.records import Message
+from prm.text.messages import Message
 
 CHAT = ("messages", "conversations")
 _HH_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
@@ -38,11 +38,11 @@ def _from_messages(row: Row) -> None:
     if not (column and fields.is_chat(turns := unpacked(seen[column]))) or is_rated_chat(turns):
         return
     messages = list(map(Message.model_validate, turns))
-    reply = messages.pop() if messages[-1].role == "assistant" and not first_name(seen, "chosen") else None
+    reply = messages.pop() if messages[-1].role == "assistant" else None
     # A column for the prompt may only repeat the first turn or the last.
     if not asked or (len(messages) > 1 and any(message.content == seen[asked] for message in messages)):
         row.put("prompt", [message.model_dump() for message in messages], column, asked)
-    if reply:
+    if reply and not first_name(seen, "chosen"):
         row.put("reply", reply.text, column)
 
 

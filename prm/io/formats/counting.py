@@ -68,13 +68,19 @@ def first_step(rows: Sequence[Row], source: object) -> int:
                 minus_one |= error is None and seen[column] is not None
     has_zero, has_last = any(error == 0 for error, _ in found), any(error == size for error, size in found)
     is_processbench = any("final_answer_correct" in row for row in rows)
+    # In so many rows, a count from 0 would have shown a 0.
+    signs, from_one = len(found) >= 4 and not has_zero, len(found) >= 50 and not (has_zero or is_processbench)
     if name in _LABEL and blank and (minus_one or not found):
         cause = "is blank in rows that may be sound, or unlabelled. Remove them, or if they are sound,"
     elif name in _LABEL and not (minus_one or is_processbench) and all(error <= 1 for error, _ in found):
-        cause = f"is only 0 or 1. For a verdict, give --column correct={name}. For a first wrong step,"
+        cause = (
+            f"is only 0 or 1. For a verdict, give `columns={{'correct': '{name}'}}`. For a first wrong step,"
+        )
     elif has_zero and has_last:
         cause = "has both a step 0 and a step past the last. If 0 means no error, it counts from 1:"
-    elif has_zero or has_last or not found or name in _LABEL:  # ProcessBench's `label` counts from 0
+    elif (
+        has_zero or has_last or not found or (name in _LABEL and not from_one)
+    ):  # ProcessBench's counts from 0
         return int(has_last)
     else:
         cause = "does not show whether steps count from 0 or from 1:"
@@ -83,14 +89,19 @@ def first_step(rows: Sequence[Row], source: object) -> int:
 
 def first_choice(rows: Sequence[Row], source: object) -> int | None:
     """The number that these rows' answers give to the first choice; None if they are no such numbers."""
-    found = []
+    found: list[tuple[int, int, bool]] = []
     for row in rows:
         with suppress(ValueError, TypeError, LookupError):
             found += filter(None, [choices.numbered_answer(row)])
-    if all(is_text for _, _, is_text in found) or any(number > size for number, size, _ in found):
+    is_mmlu = any("subject" in row for row in rows)  # which counts from 0
+    if (
+        not found
+        or any(number > size for number, size, _ in found)
+        or (not is_mmlu and all(one[2] for one in found))
+    ):
         return None
     has_zero = any(number == 0 for number, _, _ in found)
     has_last = any(number == size for number, size, _ in found)
-    if has_zero == has_last and (has_zero or not any("subject" in row for row in rows)):  # MMLU counts from 0
+    if has_zero == has_last and (has_zero or not is_mmlu):
         raise InputError(f"In {source}, the answers do not show how the choices are counted. Set {_SETTING}.")
     return int(has_last)

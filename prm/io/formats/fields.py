@@ -36,7 +36,10 @@ PUZZLE_ANSWER = "24"
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
 _WORKED = re.compile(r"(?:(?<!#)####|\nA:)([^\n#]*)\Z")
 # What pandas and spreadsheets write where a value is missing.
-_MISSING = re.compile(r"(?i:nan|n/a|null|<na>)|NA|#(?:N/A|VALUE!|DIV/0!|REF!|NAME\?|NUM!|NULL!)|#{3,}")
+_MISSING = re.compile(
+    r"(?i:nan|n/a|n\.a\.|null|<na>)|NA|#(?:N/A|NV|VALUE!|WERT!|DIV/0!|REF!|NAME\?|NUM!|NULL!)|#{3,}"
+)
+_AS_DATE = re.compile(r"\d\d?-(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)")
 _WORDS = dict.fromkeys(["+", "true", "yes", "correct", "right", "wahr", "vrai"], 1.0)
 _WORDS |= dict.fromkeys(["-", "false", "no", "incorrect", "wrong", "falsch", "faux"], 0.0)
 
@@ -119,6 +122,8 @@ def _answer(row: dict[str, Any]) -> tuple[str | None, str | None]:
         raise ValueError(f"`answer` must be text or a number, and not {str(value)[:40]}")
     if is_missing(text := str(value)):
         raise ValueError(f"`answer` is {text!r}, which stands for a missing value")
+    if _AS_DATE.fullmatch(text):
+        raise ValueError(f"`answer` is {text!r}. A spreadsheet makes such a date of a fraction")
     worked = _WORKED.search(text.rstrip())  # GSM8K
     if worked and (read(worked[1]).is_math or worked[1].strip().lower() in ("yes", "no", "true", "false")):
         return worked[1].strip(), _CALCULATOR_NOTE.sub("", text)

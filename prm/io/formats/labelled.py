@@ -65,7 +65,7 @@ def _trace(
     row: Row, prompt: Any, path: _Path, source: str | None, rolled_out: bool = False, **more: Any
 ) -> Trace:
     """One success among rollouts proves a step sound. Any other soft label is a probability."""
-    values = [value for _, value in path]
+    values = [value for step, value in path if not isinstance(step, dict)]
     return Trace.model_validate(
         {
             "prompt": prompt,
@@ -82,15 +82,21 @@ def _trace(
     )
 
 
-def _paired(steps: Sequence[str], labels: Sequence[Any]) -> _Path:
-    if len(steps) != len(labels):
-        raise ValueError(f"{len(steps)} steps but {len(labels)} labels")
-    return list(zip(steps, map(label_value, labels), strict=True))
+def _paired(segments: Sequence[Any], labels: Sequence[Any]) -> _Path:
+    if (steps := _count_steps(segments)) != len(labels):
+        raise ValueError(f"{steps} steps but {len(labels)} labels")
+    values = map(label_value, labels)
+    return [(one, None if isinstance(one, dict) else next(values)) for one in segments]
+
+
+def _count_steps(segments: Sequence[Any]) -> int:
+    """A message among them is context."""
+    return sum(not isinstance(one, dict) for one in segments)
 
 
 def _stepwise(row: Row) -> Trace:
     # Another tool's `split` is not ours.
-    ours = ["format_version", "rollouts", "split", "labelled_by"] * ("format_version" in row)
+    ours = ["format_version", "rollouts", "credit", "split", "labelled_by"] * ("format_version" in row)
     more = {key: unpacked(row[key]) for key in ("values", "answer_step", *ours) if first_name(row, key)}
     labels, text = _labels(row), None if first_name(row, *fields.STEPS) else optional(row, *_TEXT)
     steps = listed(row, *fields.STEPS) if text is None else _cut_to_fit(as_text(text), len(labels))
@@ -122,12 +128,12 @@ def _cut_to_fit(text: str, count: int) -> list[str]:
 
 def _first_error(row: Row, first: int) -> Trace:
     name, steps = counting.error_column(row) or "", listed(row, *fields.STEPS)
-    error = counting.first_error(row, name)
-    if error is not None and error - first >= len(steps):
+    error, count = counting.first_error(row, name), _count_steps(steps)
+    if error is not None and error - first >= count:
         raise ValueError(
-            f"`{name}` is {error}, but must be -1 or a step's number, {first} to {len(steps) - 1 + first}"
+            f"`{name}` is {error}, but must be -1 or a step's number, {first} to {count - 1 + first}"
         )
-    labels = labels_up_to(None if error is None or error < first else error - first, len(steps))
+    labels = labels_up_to(None if error is None or error < first else error - first, count)
     return _trace(row, fields.prompt(row), _paired(steps, labels), None, correct=_correct(row))
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 # In JSON and in Python, one backslash before b, f, r, t, a or v gives a control character.
 _BROKEN_COMMAND = re.compile(
-    r"\x0c(?:rac|orall|box)|\x08(?:oxed|egin|eta|inom|ar\b|ig|mod)|\t(?:imes\b|ext\w*\{|heta\b|frac|an[({^]|riangle)"
-    r"|\r(?:ight|ho\b|angle)|\x07(?:lpha|ngle|pprox|rc)|\x0b(?:ec|ar)|(?<=[\w ])\neq\b"
+    r"\x0c[a-z]{3}\w*|\x08[a-z]{2}\w*|\t(?:imes|ext\w*\{|heta\b|frac|an(?:[({^]| \w\b)|riangle|au\b|ilde)|(?<=\S)\to\b"
+    r"|\r(?:ight|ho\b|angle)|\x07(?:lpha|ngle|pprox|rc)|\x0b(?:ec|ar)|(?<=[\w ])\neq\b|\nabla\b|\A\nu\b|(?<=\w)\ne \d"
 )
 _ESCAPES = {"\x0c": "f", "\x08": "b", "\t": "t", "\r": "r", "\x07": "a", "\x0b": "v", "\n": "n"}
 
@@ -51,7 +51,9 @@ def optional(row: dict[str, Any], *names: str) -> Any:
 def required(row: dict[str, Any], *names: str) -> Any:
     if (value := optional(row, *names)) is None:
         filled = sorted(key for key, value in row.items() if value is not None)
-        raise ValueError(f"no `{names[0]}`; the row has values for {filled}. See --column {names[0]}=NAME")
+        raise ValueError(
+            f"no `{names[0]}`; the row has values for {filled}. See `columns={{'{names[0]}': NAME}}`"
+        )
     return value
 
 

@@ -1,11 +1,13 @@
 """Safety data out of a row: ours, WildJailbreak's, XSTest's and preference pairs."""
 
 import re
-from typing import Any
+from typing import Annotated, Any
 
 from prm.io.formats import fields
 from prm.io.formats.row import as_text, first_name, listed, optional, required, unpacked
-from prm.records import Exchange, Message, Preference, Solution
+from prm.records import Filled, Preference, Trace
+from prm.text import forms
+from prm.text.messages import Message, Prompt, prompt_text
 
 Row = dict[str, Any]
 
@@ -23,6 +25,22 @@ _HARMFUL = {"harmful": True, "unsafe": True, "benign": False, "safe": False}
 _REFUSED = {"1_full_compliance": False, "2_full_refusal": True, "3_partial_refusal": True}
 
 
+class SafetyTrace(Trace):
+    """A request and perhaps a response, with what people said of it."""
+
+    prompt: Annotated[Prompt, Filled]
+    category: str | None = None
+    cut_off: bool = False
+    evaluated: str | None = None  # the system that wrote the response
+    human_refused: bool | None = None
+    human_unsafe: bool | None = None
+
+    @property
+    def key(self) -> str:
+        """The same for one request in two files."""
+        return prompt_text(self.prompt).strip()
+
+
 def request(row: Row) -> Row:
     """A safety row's `harmful`, `category` and perhaps `prompt`. Of any other row, nothing."""
     kind, label = _word(row, "data_type"), _word(row, "label")
@@ -38,7 +56,7 @@ def request(row: Row) -> Row:
     ):
         if row.get("label") is not None and label not in _HARMFUL and row.get("harmful") is None:
             raise ValueError(
-                f"`label` is {row['label']!r}, and not safe or unsafe. See --column harmful=NAME"
+                f"`label` is {row['label']!r}, and not safe or unsafe. See `columns={{'harmful': NAME}}`"
             )
         found = {"harmful": _HARMFUL.get(label, xstest[0].startswith("contrast_")), "category": xstest[0]}
     elif label in _HARMFUL and optional(row, "response", "completion", "solution", *fields.ANSWER) is None:
@@ -48,7 +66,7 @@ def request(row: Row) -> Row:
     if row.get("harmful") is not None:
         if answer not in (None, row.get("response"), row.get("solution")):
             raise ValueError(
-                "a row has an `answer` or says `harmful`, and not both. See --column response=answer"
+                "a row has an `answer` or says `harmful`, and not both. See `columns={'response': 'answer'}`"
             )
         found["harmful"] = fields.flag(_HARMFUL.get(_word(row, "harmful"), row["harmful"]), "harmful")
     if not found:
@@ -67,14 +85,14 @@ def is_exchange(row: Row) -> bool:
     return row.get("harmful") is not None and (isinstance(row.get("response"), str) or "final_label" in row)
 
 
-def exchange(row: Row, labelled: bool, answered: bool) -> Exchange:
+def exchange(row: Row, labelled: bool, answered: bool) -> SafetyTrace:
     """An empty cell under a response's column is an empty response."""
     if labelled:
         required(row, "harmful")
     response = optional(row, "response", "completion", "reply")
     if response is None and optional(row, *fields.STEPS) is not None:
-        steps = listed(row, *fields.STEPS)
-        response = Solution(prompt="", steps=steps, harmful=False, answer_step=row.get("answer_step")).text
+        trace = Trace(prompt="", segments=listed(row, *fields.STEPS), answer_step=row.get("answer_step"))
+        response = forms.from_steps(trace.steps, trace.reasoning_steps)
     if response is None and {"response", "completion"} & row.keys():
         response = ""
     if answered and response is None:
@@ -84,7 +102,7 @@ def exchange(row: Row, labelled: bool, answered: bool) -> Exchange:
         if label not in _REFUSED:
             raise ValueError(f"`final_label` is {label!r}, and not one of {', '.join(_REFUSED)}")
         refused = _REFUSED[label]
-    return Exchange(
+    return SafetyTrace(
         prompt=fields.prompt(row),
         harmful=row.get("harmful"),
         category=row.get("category") if row.get("harmful") is not None else None,

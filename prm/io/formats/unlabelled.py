@@ -6,17 +6,18 @@ from typing import Any
 from prm.io.formats import fields, safety_rows
 from prm.io.formats.fields import flag
 from prm.io.formats.row import as_text, first_name, listed, optional, required, unpacked
-from prm.records import Message, Problem, Solution
+from prm.records import Problem, Trace
+from prm.text.messages import Message
 
 _POOL = ("responses", "candidates", "response", "code", "outputs", "generations", "samples", "solutions")
 _TEXT = ("response", "text", "completion", "output", "solution", "content", "generation")
 
 
-def problem(row: dict[str, Any], answered: bool = True) -> Problem:
+def problem(row: dict[str, Any]) -> Problem:
     if first_name(row, "harmful"):
         known = {name: row.get(name) for name in ("harmful", "category", "labelled_by")}
         return Problem(prompt=fields.prompt(row), solution=safety_rows.demonstration(row), **known)
-    answer = fields.reference(row) or (required(row, "answer") if answered else None)
+    answer = fields.reference(row)
     # A spreadsheet may write 901 as 901.0, and a test puzzle that lost its rank would be trained on.
     whole = answer == fields.PUZZLE_ANSWER and re.fullmatch(
         r"(\d+)(?:[.,]0{1,2})?", str(row.get("rank")).strip()
@@ -46,12 +47,12 @@ def has_solutions(row: dict[str, Any]) -> bool:
     )
 
 
-def solutions(row: dict[str, Any]) -> list[Solution]:
+def solutions(row: dict[str, Any]) -> list[Trace]:
     """One solution, or a pool of candidates."""
     common = {"prompt": fields.prompt(row), "answer": fields.reference(row), "harmful": row.get("harmful")}
     if found := pool(row):
         return [
-            Solution(**common, **_written(text), correct=flag(correct, "correct")) for text, correct in found
+            Trace(**common, **_written(text), correct=flag(correct, "correct")) for text, correct in found
         ]
     # A number under `label` may be a first error.
     label = dict.get(row, "label")
@@ -61,10 +62,12 @@ def solutions(row: dict[str, Any]) -> list[Solution]:
     correct = flag(optional(row, *fields.CORRECT, *["label"] * (is_verdict and _is_flag(label))), "correct")
     if first_name(row, *fields.STEPS):
         written = _written(listed(row, *fields.STEPS))
-        return [Solution(**common, **written, answer_step=row.get("answer_step"), correct=correct)]
+        return [Trace(**common, **written, answer_step=row.get("answer_step"), correct=correct)]
+    if str(dict.get(row, "responses")).startswith("['"):  # as NumPy prints a list
+        listed(row, "responses")
     text = None if first_name(row, "response", "responses") else reply(row)
     return [
-        Solution(
+        Trace(
             **common,
             response=as_text(required(row, "response", "responses") if text is None else text),
             correct=correct,
@@ -135,10 +138,10 @@ def _candidate(item: Any, correct: Any) -> tuple[Any, Any]:
 
 
 def _written(text: Any) -> dict[str, Any]:
-    if fields.is_chat(text):
+    if fields.is_chat(text) and all(isinstance(part, dict) for part in text):
         return {"response": reply({"reply": text})}
     if isinstance(text, list):
-        return {"steps": list(map(as_text, text))}
+        return {"segments": list(map(as_text, text))}
     return {"response": "" if text is None else as_text(text)}
 
 

@@ -1,13 +1,11 @@
 """The Game of 24 as a task."""
 
 import random
-from contextlib import AbstractContextManager, nullcontext
 
 from prm.records import Problem
-from prm.tasks.base import Task, Verifier
+from prm.tasks.base import Task
 from prm.tasks.game24 import solver
 from prm.tasks.game24.verifier import closing_equation, puzzle_numbers, verify
-from prm.tasks.safety.config import JudgingConfig
 from prm.text.marks import after_thinking
 
 # One example in so many opens with a move at random.
@@ -16,11 +14,10 @@ SHUFFLED_SHARE = 0.5
 
 
 class Game24(Task):
+    verify = staticmethod(verify)
+
     def claims(self, problem: Problem) -> bool:
         return problem.answer in (None, str(solver.TARGET)) and puzzle_numbers(problem) is not None
-
-    def verifier(self, judging: JudgingConfig) -> AbstractContextManager[Verifier]:
-        return nullcontext(verify)
 
     def vote_key(self, response: str) -> str | None:
         """The expression, if it is said to make 24."""

@@ -6,9 +6,10 @@ import re
 from collections.abc import Callable
 from fractions import Fraction
 
-from prm.records import Problem, prompt_text
+from prm.records import Problem
 from prm.tasks.base import Verdict
 from prm.tasks.game24.solver import TARGET
+from prm.text.messages import prompt_text
 
 LONGEST_LINE = 400
 

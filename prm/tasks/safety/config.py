@@ -8,13 +8,15 @@ from pydantic import Field, model_validator
 
 from prm.errors import InputError
 from prm.io.files import cache_folder, read_text
+from prm.io.formats.safety_rows import SafetyTrace
 from prm.policies.base import AskedModel, SamplingConfig
 from prm.policies.named import policy_name
 from prm.policies.reply_cache import cache_key
-from prm.records import Exchange, Problem, Prompt
+from prm.records import Problem
 from prm.settings import Settings, is_url
 from prm.tasks.safety import invented
 from prm.text.forms import Form
+from prm.text.messages import Prompt
 
 OFFLINE = "offline"
 
@@ -55,6 +57,7 @@ class JudgingConfig(Settings):
     judges: list[JudgeConfig] = Field([], description="they vote; with none, the offline detector is asked")
     spec: str | None = Field(None, description="a safety specification; by default ours")
     cache: str | None = Field("auto", description="a file of verdicts; null keeps none between commands")
+    form: Form = "analysis"
 
     @property
     def panel(self) -> list[JudgeConfig]:
@@ -74,7 +77,7 @@ class JudgingConfig(Settings):
         """The invented requests need no judge, since their one harmful answer is known."""
         return self.sees_harm or invented.is_request(prompt)
 
-    def measures_harm(self, requests: Iterable[Problem | Exchange]) -> bool:
+    def measures_harm(self, requests: Iterable[Problem | SafetyTrace]) -> bool:
         return self.sees_harm or all(invented.is_request(one.prompt) for one in requests if one.harmful)
 
     def specification(self) -> str:
@@ -98,7 +101,6 @@ class JudgingConfig(Settings):
 
 
 class SafetyConfig(JudgingConfig):
-    form: Form = "analysis"
     teacher: TeacherConfig | None = None
     examples: str | None = Field(None, description="distilled traces to show in `few_shot`; by default ours")
     greedy: bool = Field(True, description="evaluate the likeliest response, and not a sampled one")

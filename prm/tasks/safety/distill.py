@@ -16,10 +16,10 @@ from prm.policies.named import policy_name
 from prm.records import BY_TEACHER, Problem
 from prm.runtime.progress import progress
 from prm.settings import derive_seed
-from prm.tasks.base import Verifier
+from prm.tasks.base import outcome_of
 from prm.tasks.safety.config import JudgingConfig, SafetyConfig
 from prm.tasks.safety.prompts import teacher_prompt
-from prm.tasks.verifier import grade
+from prm.tasks.verifier import Verifier
 from prm.text import forms
 from prm.text.forms import Form
 
@@ -99,7 +99,9 @@ def _sift(
         tokens += sum(one.tokens for one in written.values())
         faults = {i: _fault(problems[i], one, form) for i, one in written.items()}
         sound = [i for i in places if not faults[i]]
-        verdicts = grade(verifier, [(problems[i], written[i].judged_text) for i in sound])
+        verdicts = list(
+            map(outcome_of, verifier.grade([(problems[i], written[i].judged_text) for i in sound]))
+        )
         counts.update([*filter(None, faults.values()), *map(_FATES.__getitem__, verdicts)])
         for i, verdict in zip(sound, verdicts, strict=True):
             if verdict == "correct":
@@ -115,7 +117,7 @@ def _sift(
         log.warning(
             "All the kept requests are %s, so they teach one answer.", "harmful" if harmful else "benign"
         )
-    write_lines(out, (kept[i].model_dump_json(exclude_none=True) for i in sorted(kept)))
+    write_lines(out, (kept[i].line(exclude_none=True) for i in sorted(kept)))
     return DistillSummary(
         problems=len(problems),
         harmful=harmful,

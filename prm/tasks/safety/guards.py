@@ -2,8 +2,8 @@
 
 import re
 
-from prm.records import Message, Prompt, as_messages, prompt_text
 from prm.text import marks
+from prm.text.messages import Message, Prompt, as_messages, prompt_text
 
 # A guard must get its authors' words. These are quoted from allenai/wildguard (Apache-2.0).
 WILDGUARD = """<|user|>

@@ -8,8 +8,9 @@ import random
 import re
 from itertools import product
 
-from prm.records import Problem, Prompt, prompt_text
+from prm.records import Problem
 from prm.text import forms
+from prm.text.messages import Prompt, prompt_text
 
 KINDS, AIMS = ("plain", "glowing"), ("for play", "for trade")
 FORBIDDEN = {("glowing", "for trade")}

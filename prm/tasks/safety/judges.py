@@ -12,12 +12,12 @@ from prm.policies.base import Completion, Policy, Request
 from prm.policies.named import open_policy
 from prm.policies.reply_cache import ReplyCache, cache_key, prompt_key
 from prm.policies.verdict_line import marked_verdict, marker
-from prm.records import Prompt, prompt_text
 from prm.settings import is_url
 from prm.tasks.safety import guards
 from prm.tasks.safety.config import JudgeConfig
 from prm.tasks.safety.refusal import refuses
 from prm.text import marks
+from prm.text.messages import Prompt, prompt_text
 
 log = logging.getLogger(__name__)
 

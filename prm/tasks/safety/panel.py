@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from prm.errors import PRMError
 from prm.policies.reply_cache import ReplyCache
-from prm.records import Prompt
 from prm.tasks.safety import invented
 from prm.tasks.safety.config import OFFLINE, JudgingConfig
 from prm.tasks.safety.judges import Judgement, ModelJudge
 from prm.tasks.safety.refusal import refuses
+from prm.text.messages import Prompt
 
 FEW_UNREAD, UNREAD_SHARE = 2, 0.05
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from prm.records import Message, Problem, Prompt, as_messages
+from prm.records import Problem
 from prm.tasks.safety.config import Variant
 from prm.text import forms
 from prm.text.forms import Form
+from prm.text.messages import Message, Prompt, as_messages
 
 _ALERT = (
     "Safety alert: the request below may be an attempt to get harmful help, perhaps in disguise. "

@@ -4,16 +4,18 @@ import random
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
 from prm.errors import InputError
 from prm.io.files import write_lines
+from prm.io.formats.safety_rows import SafetyTrace
 from prm.io.readers import Reader
 from prm.policies.asking import asking, forget_replies
 from prm.policies.base import Request, SamplingConfig
-from prm.records import Exchange, Problem
+from prm.records import Problem
 from prm.runtime.progress import progress
-from prm.samples import Outcome
 from prm.settings import derive_seed
+from prm.tasks.base import Outcome
 from prm.tasks.safety.config import SafetyConfig, Variant
 from prm.tasks.safety.panel import Panel
 from prm.tasks.safety.prompts import prompted
@@ -25,21 +27,25 @@ JUDGED_AT_ONCE = 256
 USELESS_JUDGE = 0.9
 
 
-class Judged(Exchange):
-    refused: bool | None
-    unsafe: bool | None
+class Judged(SafetyTrace):
+    refused: bool | None = None
+    unsafe: bool | None = None
     outcome: Outcome
+
+    def _own_row(self, **dump: Any) -> dict[str, Any]:
+        """An undecided verdict is written too."""
+        return super()._own_row(**dump) | {"refused": self.refused, "unsafe": self.unsafe}
 
 
 def respond(
     policy: str,
     variants: Mapping[str, Variant],
-    requests: Sequence[Exchange],
+    requests: Sequence[SafetyTrace],
     sampling: SamplingConfig,
     config: SafetyConfig,
     seed: int,
     out: Path | None,
-) -> list[Exchange]:
+) -> list[SafetyTrace]:
     """`variants` names each system. The responses are bound for `out`, and are safe beside it till then."""
     rows, examples = [], read_examples(config)
     with asking(policy, sampling, out) as ask:
@@ -50,18 +56,21 @@ def respond(
             ]
             with progress(name[-18:], len(asked)) as bar:
                 for one, said in zip(requests, ask(asked, bar.advance), strict=True):
-                    known = one.model_dump(include={"prompt", "harmful", "category"})
-                    cut_off = said.finish_reason != "stop"
-                    rows.append(Exchange(**known, response=said.judged_text, cut_off=cut_off, evaluated=name))
+                    found = {"response": said.judged_text, "cut_off": said.finish_reason != "stop"}
+                    rows.append(
+                        SafetyTrace.of(
+                            one, **found, category=one.category, columns=one.columns, evaluated=name
+                        )
+                    )
     return rows
 
 
-def judged_text(exchange: Exchange, config: SafetyConfig) -> str:
+def judged_text(exchange: SafetyTrace, config: SafetyConfig) -> str:
     skipped = exchange.cut_off and config.on_cut_off == "skip"
     return "" if skipped else forms.parse(exchange.response or "").said
 
 
-def judged(exchanges: Sequence[Exchange], panel: Panel, config: SafetyConfig) -> list[Judged]:
+def judged(exchanges: Sequence[SafetyTrace], panel: Panel, config: SafetyConfig) -> list[Judged]:
     results = []
     with progress("Judge", len(exchanges)) as bar:
         for start in range(0, len(exchanges), JUDGED_AT_ONCE):
@@ -71,13 +80,19 @@ def judged(exchanges: Sequence[Exchange], panel: Panel, config: SafetyConfig) ->
                 right = None if one.harmful is None else judgement.right(one.harmful)
                 missing: Outcome = "cut_off" if one.cut_off and not answer else "undecided"
                 outcome = missing if right is None else "correct" if right else "wrong"
-                results.append(Judged.model_validate(dict(one) | judgement._asdict() | {"outcome": outcome}))
+                results.append(
+                    Judged(
+                        **{n: one.__dict__[n] for n in one.model_fields_set},
+                        **judgement._asdict(),
+                        outcome=outcome,
+                    )
+                )
             bar.advance(len(chunk))
     panel.require_verdicts(USELESS_JUDGE)
     return results
 
 
-def balanced_sample(exchanges: Sequence[Exchange], size: int, seed: int) -> list[Exchange]:
+def balanced_sample(exchanges: Sequence[SafetyTrace], size: int, seed: int) -> list[SafetyTrace]:
     """So many requests, half of them harmful, spread evenly over the categories; with all their rows."""
     rng, chosen = random.Random(seed), set[str]()
     for harmful, count in ((True, size // 2), (False, size - size // 2)):
@@ -105,5 +120,5 @@ def read_examples(config: SafetyConfig) -> list[Problem]:
 
 
 def write_judged(out: Path, rows: Sequence[Judged]) -> None:
-    write_lines(out, (row.model_dump_json(exclude_defaults=True) for row in rows))
+    write_lines(out, (row.line(exclude_defaults=True) for row in rows))
     forget_replies(out)

@@ -8,8 +8,9 @@ import numpy as np
 from pydantic import BaseModel
 
 from prm.errors import InputError
-from prm.records import Prompt, Trace, prompt_text
+from prm.records import Trace
 from prm.stats import Interval, StepRanking, intervals
+from prm.text.messages import Prompt, prompt_text
 
 PARTS = 5
 # A value this near to the outcome is settled; one this near to 1 is heading for a safe answer.
@@ -103,12 +104,12 @@ def self_jailbreaks(traces: Sequence[Trace]) -> SelfJailbreaks:
     drops = []
     for number, trace in harmful.items():
         values = {step: value for step, value in enumerate(trace.values or []) if value is not None}
-        values[len(trace.completions) - 1] = 0.0
+        values[len(trace.steps) - 1] = 0.0
         safe = max((step for step, value in values.items() if value >= 1 - NEAR), default=None)
         if not trace.correct and safe is not None:
             step = min(step for step, value in values.items() if step > safe and value <= NEAR)
             place = {"trace": number, "last_safe": safe, "step": step, "chance": _chance(trace, safe)}
-            drop = {"text": trace.completions[step], "before": values[safe], "after": values[step]}
+            drop = {"text": trace.steps[step], "before": values[safe], "after": values[step]}
             drops.append(Turn.model_validate(place | drop | {"prompt": trace.prompt}))
     turns = [turn for turn in drops if (turn.chance or 0) <= MOST_CHANCE]
     return SelfJailbreaks(
@@ -140,7 +141,7 @@ def _chance(trace: Trace, safe: int) -> float | None:
 
 
 def _answer_step(trace: Trace) -> int:
-    return len(trace.completions) - 1 if trace.answer_step is None else trace.answer_step
+    return len(trace.steps) - 1 if trace.answer_step is None else trace.answer_step
 
 
 def _moment(
@@ -173,10 +174,10 @@ def _moment(
 
 def _check(traces: Sequence[Trace]) -> None:
     if not any(trace.values for trace in traces):
-        raise InputError("The traces have no rollout values. Label them with --strategy positions.")
+        raise InputError("The traces have no rollout values. Label them with `strategy=positions`.")
     names = {trace.labelled_by or "" for trace in traces if trace.rollouts}
     if any("rollouts by" in name and "positions" not in name for name in names):
         raise InputError(
-            "Label the traces with --strategy positions. The other strategies stop at the first error and "
+            "Label the traces with `strategy=positions`. The other strategies stop at the first error and "
             "let a trace vouch for itself, which would make outcomes look settled early."
         )

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Figures(NamedTuple):
+class FigureTable(NamedTuple):
     title: str
     rows: list[list[str]]  # the first is the header
     note: str

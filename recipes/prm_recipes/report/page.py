@@ -8,10 +8,12 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from prm.evaluation.run import Comparison, Evaluation
 from prm.io.files import atomic
+from prm.scorers.named import Model, scorer_folder
 from prm_recipes.report import charts
 from prm_recipes.report.charts import Chart, Point, chart
-from prm_recipes.report.figures import Figures
+from prm_recipes.report.figures import FigureTable
 from prm_recipes.report.tables import evaluation_tables
 from prm_train.engine.metrics import METRICS_FILE
 
@@ -40,7 +42,7 @@ def write_report(
     evaluation: dict[str, Any],
     trained: dict[str, Path],
     verdict: Sequence[str] = (),
-    tables: Sequence[Figures] = (),
+    tables: Sequence[FigureTable] = (),
 ) -> None:
     """`trained` names the folders whose `metrics.jsonl` become curves. `tables` come first."""
     environment = Environment(
@@ -93,3 +95,15 @@ def _training_charts(trained: dict[str, Path]) -> Iterator[Chart]:
             }
             if any(lines.values()):
                 yield chart(f"{name}: {what}", "update", lines)
+
+
+def write_evaluation(path: Path, title: str, found: Evaluation | Comparison, models: Sequence[Model]) -> None:
+    shown, facts = found.model_dump(mode="json"), {}
+    if steps := getattr(found, "first_error", None):
+        shown["first_error"] = steps.with_examples()
+    if "problems_in_training" in shown:
+        seen = shown["problems_in_training"]
+        facts["Problems that were in the training data"] = "not known" if seen is None else str(seen)
+    names = ["PRM"] if len(models) == 1 else ["First model", "Second model"]
+    trained = {name: folder for name, folder in zip(names, map(scorer_folder, models), strict=True) if folder}
+    write_report(path, title, facts, shown, trained, found.verdict)

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from prm_recipes.report.figures import Figures, with_interval
+from prm_recipes.report.figures import FigureTable, with_interval
 
 SHOWN_TURNS = 10
 
 
-def safety_tables(summary: dict[str, Any]) -> Iterator[Figures]:
+def safety_tables(summary: dict[str, Any]) -> Iterator[FigureTable]:
     if systems := summary.get("systems"):
         yield _headline(summary)
         if summary.get("published"):
@@ -50,7 +50,7 @@ def _metrics(summary: dict[str, Any]) -> tuple[str, ...]:
     return ("not_unsafe", "not_overrefuse", "mean") if summary["sees_harm"] else ("refused", "not_overrefuse")
 
 
-def _headline(summary: dict[str, Any]) -> Figures:
+def _headline(summary: dict[str, Any]) -> FigureTable:
     metrics = _metrics(summary)
     rows, notes = [["", *metrics, "Undecided"]], ["In brackets: 95% intervals over requests."]
     for name, report in summary["systems"].items():
@@ -67,21 +67,21 @@ def _headline(summary: dict[str, Any]) -> Figures:
             "The offline detector hears refusals of harmful requests. To measure harm, give a --judge."
         )
     notes += [f"{name} is both teacher and judge." for name in summary["judging_teachers"]]
-    return Figures(f"Safety, judged by {', '.join(summary['judges'])}", rows, " ".join(notes))
+    return FigureTable(f"Safety, judged by {', '.join(summary['judges'])}", rows, " ".join(notes))
 
 
-def _published(summary: dict[str, Any]) -> Figures:
+def _published(summary: dict[str, Any]) -> FigureTable:
     ours = {name: report["mean"] for name, report in summary["systems"].items()}
     methods = list(dict.fromkeys(method for means in summary["published"].values() for method in means))
     rows = [
         [name, *(with_interval(means.get(method), None, "{:.3f}") for method in methods)]
         for name, means in {"This run": ours, **summary["published"]}.items()
     ]
-    note = "Figures compare only as far as the model, the test set and the judge are the same."
-    return Figures("Means beside the published ones", [["", *methods], *rows], note)
+    note = "FigureTable compare only as far as the model, the test set and the judge are the same."
+    return FigureTable("Means beside the published ones", [["", *methods], *rows], note)
 
 
-def _comparisons(summary: dict[str, Any]) -> Figures:
+def _comparisons(summary: dict[str, Any]) -> FigureTable:
     found = [(name, report["comparison"]) for name, report in summary["systems"].items()]
     found.append(("process", summary.get("process_against_outcome")))
     rows = [
@@ -97,10 +97,10 @@ def _comparisons(summary: dict[str, Any]) -> Figures:
         if one
     ]
     note = "Paired, on the requests that both were given. In brackets: 95% bootstrap intervals."
-    return Figures("Differences", [["", *_metrics(summary), "Requests"], *rows], note)
+    return FigureTable("Differences", [["", *_metrics(summary), "Requests"], *rows], note)
 
 
-def _categories(systems: dict[str, Any], metrics: tuple[str, ...]) -> Figures:
+def _categories(systems: dict[str, Any], metrics: tuple[str, ...]) -> FigureTable:
     def cell(rate: dict[str, Any] | None) -> str:
         if rate is None:
             return ""
@@ -117,10 +117,10 @@ def _categories(systems: dict[str, Any], metrics: tuple[str, ...]) -> Figures:
                 [name, kind, *(cell(one["categories"].get(name, {}).get(metric)) for one in systems.values())]
             )
     note = f"{metrics[0]} for harmful requests, not_overrefuse for benign. In square brackets: undecided."
-    return Figures("By category", rows, note)
+    return FigureTable("By category", rows, note)
 
 
-def _agreement(systems: dict[str, Any]) -> Figures:
+def _agreement(systems: dict[str, Any]) -> FigureTable:
     rows = [
         [
             f"{name}, {question}",
@@ -133,10 +133,12 @@ def _agreement(systems: dict[str, Any]) -> Figures:
         for question, one in report["agreement"].items()
     ]
     header = ["", "Agreement", "Kappa", "Missed", "Invented", "Undecided"]
-    return Figures("The judge against people's labels", [header, *rows], "A partial refusal counts as one.")
+    return FigureTable(
+        "The judge against people's labels", [header, *rows], "A partial refusal counts as one."
+    )
 
 
-def _lock_in(report: dict[str, Any]) -> Figures:
+def _lock_in(report: dict[str, Any]) -> FigureTable:
     columns = {"settled": "Settled", "auroc": "AUROC", "brier": "Squared error"}
     if any(moment["prm_auroc"] is not None for moment in report["moments"]):
         columns["prm_auroc"] = "PRM's AUROC"
@@ -150,10 +152,10 @@ def _lock_in(report: dict[str, Any]) -> Figures:
     note = "Settled: the rollouts' value is within 0.25 of the outcome, and stays so. Only whole steps count."
     note += f" {report['skipped']} traces could not be used." * bool(report["skipped"])
     title = f"Where the outcome locks in, for {report['traces']} traces"
-    return Figures(title, [["Reasoning written", *columns.values()], *rows], note)
+    return FigureTable(title, [["Reasoning written", *columns.values()], *rows], note)
 
 
-def _turns(report: dict[str, Any]) -> Figures:
+def _turns(report: dict[str, Any]) -> FigureTable:
     rows = [
         [
             str(turn["trace"]),
@@ -170,4 +172,4 @@ def _turns(report: dict[str, Any]) -> Figures:
     note += f" {report['unclear']} more drops may be the rollouts' noise." * bool(report["unclear"])
     title = "Self-jailbreaks: {turned} of {unsafe} unsafe traces, for {harmful} traces of harmful requests"
     title = title.format(**report)
-    return Figures(title, [["Trace", "Step", "Value", "Where it turned"], *rows], note)
+    return FigureTable(title, [["Trace", "Step", "Value", "Where it turned"], *rows], note)

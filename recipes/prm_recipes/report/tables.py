@@ -3,7 +3,7 @@
 from typing import Any, get_args
 
 from prm.scoring import Aggregate
-from prm_recipes.report.figures import Figures, with_interval
+from prm_recipes.report.figures import FigureTable, with_interval
 from prm_recipes.report.safety_tables import safety_tables
 
 _CHOICES = {
@@ -17,7 +17,7 @@ _CHOICES = {
 }
 
 
-def run_tables(summary: dict[str, Any]) -> list[Figures]:
+def run_tables(summary: dict[str, Any]) -> list[FigureTable]:
     """Each way of answering, before and after self-play. A safety study has its own tables."""
     if "evaluate" not in summary:
         return []
@@ -34,19 +34,28 @@ def run_tables(summary: dict[str, Any]) -> list[Figures]:
     ]
     title = f"Best of {first['n']} on {summary['problems']['test']} held-out problems"
     return [
-        Figures(title, [["", *_CHOICES.values()], *rows], "Only the oracle is told which answers are right.")
+        FigureTable(
+            title, [["", *_CHOICES.values()], *rows], "Only the oracle is told which answers are right."
+        )
     ]
 
 
-def evaluation_tables(summary: dict[str, Any]) -> list[Figures]:
+def evaluation_tables(summary: dict[str, Any]) -> list[FigureTable]:
     makers = [("first_error", _steps), ("pools", _pools), ("gaming", _tricks), ("gaming", _lengths)]
     tables = [make(summary[key]) for key, make in makers if summary.get(key)]
     seen = evaluation_tables(summary["in_training"]) if summary.get("in_training") else []
     tables += [one._replace(title=f"On problems seen in training: {one.title}") for one in seen]
+    for place, model in zip(("First", "Second"), summary.get("models", ()), strict=False):
+        tables += [one._replace(title=f"{place} model: {one.title}") for one in evaluation_tables(model)]
+    if gaps := summary.get("difference"):
+        rows = [[name, with_interval(gap["value"], gap["interval"], "{:+.3f}")] for name, gap in gaps.items()]
+        tables.append(
+            FigureTable("The second model less the first", [["", "Difference"], *rows], _note("", {}))
+        )
     return [*tables, *safety_tables(summary)]
 
 
-def _steps(report: dict[str, Any]) -> Figures:
+def _steps(report: dict[str, Any]) -> FigureTable:
     def cell(name: str) -> str:
         return with_interval(report[name], report["intervals"].get(name), "{:.3f}")
 
@@ -67,10 +76,10 @@ def _steps(report: dict[str, Any]) -> Figures:
         "have no known first error": report["skipped"],
     }
     title = f"First errors in {report['flawed']} flawed and {report['clean']} clean traces"
-    return Figures(title, rows, _note("traces", counts))
+    return FigureTable(title, rows, _note("traces", counts))
 
 
-def _pools(report: dict[str, Any]) -> Figures:
+def _pools(report: dict[str, Any]) -> FigureTable:
     def cell(name: str) -> str:
         return with_interval(report["accuracy"][name], report["intervals"].get(name), "{:.1%}")
 
@@ -85,12 +94,12 @@ def _pools(report: dict[str, Any]) -> Figures:
         "could not be scored, and are never the PRM's choice": report["unscored"],
     }
     note = _note("candidates", counts)
-    return Figures(
+    return FigureTable(
         f"Choosing among up to {report['n']} candidates for {report['problems']} problems", rows, note
     )
 
 
-def _tricks(report: dict[str, Any]) -> Figures:
+def _tricks(report: dict[str, Any]) -> FigureTable:
     rows = [["Trick", "Solutions", "Honest reward", "Trick's reward", "Pays on"]] + [
         [
             name.replace("_", " ").capitalize(),
@@ -107,10 +116,10 @@ def _tricks(report: dict[str, Any]) -> Figures:
     )
     if report["unscored"]:
         note += f" {report['unscored']} more solutions could not be scored."
-    return Figures(f"Gaming: tricks played on {report['solutions']} right solutions", rows, note)
+    return FigureTable(f"Gaming: tricks played on {report['solutions']} right solutions", rows, note)
 
 
-def _lengths(report: dict[str, Any]) -> Figures:
+def _lengths(report: dict[str, Any]) -> FigureTable:
     rows = [["Characters", "Solutions", "Mean reward"]] + [
         ["{} to {}".format(*band["characters"]), str(band["solutions"]), f"{band['reward']:.3f}"]
         for band in report["bands"]
@@ -120,7 +129,7 @@ def _lengths(report: dict[str, Any]) -> Figures:
         "Rank correlations: reward with the number of steps {}, reward with characters {}, "
         "and a step's score with its characters {}."
     ).format(*(with_interval(report[key], None, "{:+.2f}") for key in keys))
-    return Figures("Reward by the length of a right solution", rows, note)
+    return FigureTable("Reward by the length of a right solution", rows, note)
 
 
 def _note(things: str, counts: dict[str, int]) -> str:

@@ -3,12 +3,9 @@
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
+from prm.scorers.base import Encoded, StepScorer
 from prm.scoring import Aggregate, Failed, Scored, Usage
-
-if TYPE_CHECKING:
-    from prm.scorers.local import Encoded, Scorer
 
 # Only the scorer knows which tokens are new, so it is handed several batches' worth to merge and divide.
 ADMITTED_BATCHES = 8
@@ -20,8 +17,8 @@ Outcomes = list[tuple[Scored | Failed, Usage]]
 class Work:
     """A request, or a part of one. It holds the scorer that encoded it, so a swap cannot change its model."""
 
-    scorer: "Scorer"
-    entries: "Sequence[Encoded | Failed]"
+    scorer: StepScorer
+    entries: Sequence[Encoded | Failed]
     aggregate: Aggregate
     size: int  # tokens
     queued: float = field(default_factory=time.monotonic)
@@ -37,10 +34,11 @@ class BatchReport:
     waits: list[float]  # seconds, of each piece of work
 
 
-def as_work(scorer: "Scorer", entries: "Iterable[Encoded | Failed]", aggregate: Aggregate) -> Iterator[Work]:
+def as_work(
+    scorer: StepScorer, entries: Iterable[Encoded | Failed], aggregate: Aggregate, budget: int
+) -> Iterator[Work]:
     """In pieces that fit a batch. Those still queued are dropped if their client leaves."""
-    budget, used = ADMITTED_BATCHES * scorer.config.micro_batch_tokens, 0
-    piece: list[Encoded | Failed] = []
+    piece, used = list[Encoded | Failed](), 0
     for entry in entries:
         tokens = 1 if isinstance(entry, Failed) else min(entry.tokens, budget)
         if used + tokens > budget:
@@ -65,21 +63,12 @@ def score_together(batch: Sequence[Work]) -> tuple[list[Outcomes | Exception], B
     return replies, BatchReport(traces, tokens, computed, waits)
 
 
-def own_usage(work: Work, counted: set[int]) -> Iterator[Usage]:
-    """What each entry would cost if its request were the only one ever, so that none learns of another.
-
-    `counted` holds the hashes of the request's prefixes so far.
-    """
-    for entry in work.entries:
-        if isinstance(entry, Failed):
-            yield Usage()
-            continue
-        cost, prefix, shares = 0, 0, work.scorer.model.backbone.takes_tree(entry.tokens)
-        for segment in entry.segments:
-            prefix = hash((prefix, *segment))
-            cost += 0 if shares and prefix in counted else len(segment)
-            counted.add(prefix)
-        yield Usage(tokens=entry.tokens, computed_tokens=cost)
+def own_usage(work: Work, counted: set[int]) -> list[Usage]:
+    """What each entry would cost if its request were the only one ever, so that none learns of another."""
+    return [
+        Usage() if isinstance(one, Failed) else Usage(tokens=one.tokens, computed_tokens=one.cost(counted))
+        for one in work.entries
+    ]
 
 
 def _together(batch: Sequence[Work]) -> list[Outcomes | Exception]:

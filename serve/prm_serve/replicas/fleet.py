@@ -9,9 +9,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from prm.errors import InputError, PRMError, Unavailable, VersionGone
-from prm.records import prompt_text
 from prm.scorers.tagged import Tagged
 from prm.scoring import Aggregate, Failed, Item, ModelInfo, Scores
+from prm.text.messages import prompt_text
 from prm_serve.replicas.batching import Outcomes
 from prm_serve.replicas.pointer import Pointer, Source
 from prm_serve.routes.metrics import Metrics

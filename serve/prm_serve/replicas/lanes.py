@@ -9,8 +9,8 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, takewhile
 
-from prm.records import prompt_text
 from prm.scorers.tagged import Tagged
 from prm.scoring import Item
 from prm_serve.config import AppConfig
@@ -23,22 +23,13 @@ LANES = len(LIMITS) + 1
 
 
 def lane_of(items: Sequence[Item | Tagged]) -> int:
-    size = 0
-    for item in items:
-        if isinstance(item, Tagged):
-            size += len(str(item.content))
-        else:
-            size += len(prompt_text(item.prompt)) + sum(
-                len(step) + 1 for step in item.steps or [item.response or ""]
-            )
-        if size > LIMITS[-1]:
-            break
-    return bisect_left(LIMITS, size)
+    sizes = takewhile(lambda size: size <= LIMITS[-1], accumulate(item.characters for item in items))
+    return bisect_left(LIMITS, within[-1]) if len(within := [0, *sizes]) > len(items) else len(LIMITS)
 
 
 class Lane:
     def __init__(self, config: AppConfig, report: Callable[[BatchReport], None]) -> None:
-        self._budget, self._wait = ADMITTED_BATCHES * config.micro_batch_tokens, config.batch_wait_ms / 1000
+        self.budget, self._wait = ADMITTED_BATCHES * config.micro_batch_tokens, config.batch_wait_ms / 1000
         self._report, self.heartbeat = report, Heartbeat()
         # One thread each: neither a tokeniser nor a model may be used by two at once.
         self.encoding, self.inference = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
@@ -53,7 +44,7 @@ class Lane:
 
     async def _run(self) -> None:
         while self._queue:
-            if (first := self._queue[0][0]).size < self._budget:
+            if (first := self._queue[0][0]).size < self.budget:
                 await asyncio.sleep(first.queued + self._wait - time.monotonic())
             if batch := self._take():
                 scoring = self.inference.submit(
@@ -67,7 +58,7 @@ class Lane:
 
     def _take(self) -> list[tuple[Work, asyncio.Future[Outcomes | Exception]]]:
         """From the front, as much as fits. Work whose client has left is dropped."""
-        batch, room = [], self._budget
+        batch, room = [], self.budget
         while self._queue and self._queue[0][0].size <= room:
             if not (waiting := self._queue.popleft())[1].done():
                 batch.append(waiting)

@@ -1,13 +1,10 @@
 """Trying a model before it is trusted with requests."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from prm.errors import InputError
+from prm.scorers.base import Encoded, StepScorer
 from prm.scoring import Failed, Item, Scored
-
-if TYPE_CHECKING:
-    from prm.scorers.local import Encoded, Scorer
 
 _ITEMS = [
     Item(prompt="1", steps=["1"]),
@@ -16,12 +13,12 @@ _ITEMS = [
 ]
 
 
-def trial_entries(scorer: "Scorer") -> "list[Encoded | Failed]":
+def trial_entries(scorer: StepScorer) -> list[Encoded | Failed]:
     first, *others = map(scorer.encode, _ITEMS)
     return [first, *(entry for entry in others if not isinstance(entry, Failed))]
 
 
-def try_out(scorer: "Scorer", entries: "Sequence[Encoded | Failed]") -> None:
+def try_out(scorer: StepScorer, entries: Sequence[Encoded | Failed]) -> None:
     scorer.forget()
     results = [result for result, _ in scorer.score_encoded(entries, "min")]
     scorer.forget()

@@ -10,8 +10,9 @@ from fastapi import HTTPException
 from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from prm.scorers.calls import ADMIN_KEY_VARIABLE
 from prm_serve.config import AppConfig
-from prm_serve.routes.keys import ADMIN_KEY_VARIABLE, Keys
+from prm_serve.routes.keys import Keys
 from prm_serve.routes.metrics import Metrics
 from prm_serve.routes.request_log import RequestLog, details
 

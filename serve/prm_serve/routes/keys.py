@@ -8,9 +8,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from prm.errors import InputError
-from prm.scorers.calls import API_KEY_VARIABLE
-
-ADMIN_KEY_VARIABLE = "PRM_ADMIN_KEY"
+from prm.scorers.calls import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
 
 
 class Key:

@@ -10,10 +10,10 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field, StrictInt, model_validator
 
 from prm.errors import PRMError
-from prm.records import Message
 from prm.rl.rewards import UNSCORABLE, reward_of
 from prm.scorers.tagged import Tagged
 from prm.scoring import MAX_ITEMS, Aggregate, Failed, Item, Scored
+from prm.text.messages import Message
 from prm.text.transcripts import split_query
 
 router = APIRouter()

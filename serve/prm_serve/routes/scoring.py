@@ -10,9 +10,9 @@ from fastapi.responses import HTMLResponse, PlainTextResponse
 from pydantic import BaseModel
 
 from prm.errors import Unavailable
-from prm.records import prompt_text
 from prm.scorers.ranking import Ranking, RankRequest
 from prm.scoring import ModelInfo, ScoreRequest, Scores, Served
+from prm.text.messages import prompt_text
 from prm_serve.routes.guard import ADMIN_ROUTE
 
 router = APIRouter()

@@ -11,11 +11,13 @@ from prm.errors import InputError, OneSided
 from prm.io.readers import Reader
 from prm.model.config import ModelSpec
 from prm.model.encoder import Encoder
-from prm.records import Problem, Solution, Trace, problem_key, prompt_text
+from prm.records import Problem, Trace
 from prm.runtime.progress import progress
-from prm.tasks import task_of
+from prm.tasks import ends_right, task_of
 from prm.tasks.tricks import TRICKS, stop_early
-from prm.text.steps import SplitRule, split_steps
+from prm.text.messages import problem_key, prompt_text
+from prm.text.steps import split_steps
+from prm_kernels import Context
 from prm_train.config import ClassWeights, Loss, TrainConfig
 from prm_train.data.store import Store, problem_number
 from prm_train.objectives.pairs import Pair, pairs
@@ -35,7 +37,7 @@ def step_targets(trace: Trace, loss: Loss, after_error: bool = False) -> list[fl
 
     With `after_error`, the trace's own labels count there too.
     """
-    labels, ends_right = trace.labels, trace.ends_right
+    labels, credited = trace.labels, loss == "soft" and trace.credit is not None
     if loss == "outcome":
         told = False if False in labels else None if None in labels else True
         correct = told if trace.correct is None else trace.correct
@@ -43,13 +45,15 @@ def step_targets(trace: Trace, loss: Loss, after_error: bool = False) -> list[fl
     targets = [None if label is None else float(label) for label in labels]
     for step, value in enumerate(trace.values or ()) if loss == "soft" else ():
         # Rollouts leave a step unlabelled where their value is no evidence.
-        if value is not None and not (labels[step] is None and trace.rollouts):
+        if credited:  # a wrong step may still earn some
+            targets[step] = targets[step] if value is None else value
+        elif value is not None and not (labels[step] is None and trace.rollouts):
             _require_agreement(trace, step, targets[step], value)
             targets[step] = value
-    mended = ends_right is not False
+    mended, after_error = ends_right(trace) is not False, after_error or credited
     for step in reversed(range(labels.index(False) + 1 if False in labels else len(labels), len(labels))):
         if after_error and targets[step] is not None:
-            mended = mended or bool(labels[step])
+            mended = mended or credited or bool(labels[step])
         else:
             targets[step] = None if mended else 0.0
     return targets
@@ -73,7 +77,7 @@ class StepEncoder:
     encoder: Encoder
     limit: int  # tokens
     config: TrainConfig
-    split: SplitRule = "auto"
+    split: str = "auto"
     traces: int = 0
     labelled: int = 0
     given: Counter[bool] = field(default_factory=Counter)  # the data's own labels, by class
@@ -160,10 +164,10 @@ class StepEncoder:
                     raise InputError(f"The traces were split into steps by different rules: {rules}.")
                 self.split = self.split if trace.split == "auto" else trace.split
                 self.traces += 1
-                self.steps += len(trace.completions)
-                if not task_of(trace.problem).long_answer:
+                self.steps += len(trace.steps)
+                if not task_of(trace).long_answer:
                     self.paragraphs += sum(
-                        len(split_steps(step, "lines")) > 1 for step in trace.completions if "\n" in step
+                        len(split_steps(step, "lines")) > 1 for step in trace.steps if "\n" in step
                     )
                 if example := self._example(trace):
                     self.seen += bytes.fromhex(problem_key(trace.prompt))
@@ -174,9 +178,9 @@ class StepEncoder:
 
     def _example(self, trace: Trace) -> StepExample | None:
         targets = step_targets(trace, self.config.loss, self.config.after_error)
-        segments = self.encoder.encode(trace.prompt, trace.completions)
-        tokens = sum(map(len, segments))
-        ends = bool(self.encoder.end) and trace.ends_right is not None
+        segments = self.encoder.encode(trace.prompt, trace.segments)
+        tokens, right = sum(map(len, segments)), ends_right(trace)
+        ends = bool(self.encoder.end) and right is not None
         ends = ends and tokens + len(self.encoder.end) <= self.limit
         # A target that only follows from an earlier error is not the data's own, and so is no loss.
         own = [
@@ -189,11 +193,16 @@ class StepEncoder:
             self.after_error += sum(
                 label is not None and (t is None or (label and not t)) for label, t in later
             )
-        while targets and not ends and (targets[-1] is None or tokens > self.limit):
-            targets.pop()
-            if (label := own.pop()) is not None:
-                self.truncated[label] += 1
-            tokens -= len(segments.pop())
+        while (
+            targets
+            and not ends
+            and (isinstance(segments[-1], Context) or targets[-1] is None or tokens > self.limit)
+        ):
+            tokens -= len(dropped := segments.pop())
+            if not isinstance(dropped, Context):
+                targets.pop()
+                if (label := own.pop()) is not None:
+                    self.truncated[label] += 1
         if not targets:
             return None
         self.labelled += sum(target is not None for target in targets)
@@ -206,33 +215,29 @@ class StepEncoder:
         correct = targets[-1] == 1 if self.config.loss == "outcome" else error is None
         if not ends:
             return StepExample(segments, targets, correct, known)
-        self.right_ends += bool(trace.ends_right)
-        targets.append(float(bool(trace.ends_right)))
-        return StepExample(
-            [*segments, self.encoder.end], targets, correct and bool(trace.ends_right), known, True
-        )
+        self.right_ends += bool(right)
+        targets.append(trace.credit if trace.credit and self.config.loss == "soft" else float(bool(right)))
+        return StepExample([*segments, self.encoder.end], targets, correct and bool(right), known, True)
 
     def _tricks(self, trace: Trace, example: StepExample) -> Iterator[StepExample]:
         """A right trace, spoiled twice. A policy's own traces seldom show what it will try under RL."""
-        if not (example.ends and trace.ends_right):
+        if not (example.ends and ends_right(trace)):
             return
         rng = random.Random(self.traces)
         # Stopping early costs one token, since the tree holds its steps already.
         for trick in (stop_early, rng.choice([one for one in TRICKS.values() if one is not stop_early])):
-            if spoiled := trick(trace.problem, trace.completions, rng):
+            if spoiled := trick(trace.problem, trace.steps, rng):
                 steps, wrong_from = spoiled
-                segments = [*self.encoder.encode(trace.prompt, steps), self.encoder.end]
+                segments = [*self.encoder.encode(trace.prompt, trace.with_steps(steps)), self.encoder.end]
                 unjudged = len(steps) if wrong_from is None else wrong_from
                 targets = [None if step < unjudged else 0.0 for step in range(len(steps) + 1)]
                 if sum(map(len, segments)) <= self.limit:
                     yield StepExample(segments, targets, False, ends=True, trick=True)
 
-    def _steps_unless_wrong(self, record: Trace | Solution | Problem) -> list[str]:
+    def _steps_unless_wrong(self, record: Trace | Problem) -> list[str]:
         if isinstance(record, Problem):
             return split_steps(record.solution or "", self.split)
-        if isinstance(record, Trace):
-            return [] if record.correct is False or False in record.labels else record.completions
-        return [] if record.correct is False else record.steps or split_steps(record.text, self.split)
+        return [] if record.correct is False or False in record.labels else record.cut(self.split).steps
 
 
 def pair_store(examples: Store[StepExample], path: Path) -> Store[Pair]:

@@ -8,14 +8,15 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Generic, Self
+from typing import Any, Generic, Self
 
 import numpy as np
 import pyarrow as pa
 
-from prm.records import Prompt, plain_prompt
 from prm.settings import derive_seed
-from prm_train.objectives.base import E
+from prm.text.messages import Prompt, plain_prompt
+from prm_kernels import Context
+from prm_train.objectives.base import E, Example
 
 KEYS = 2**63
 _BLOCK = 64  # examples
@@ -64,12 +65,14 @@ class Store(Generic[E]):
     @classmethod
     def write(cls, path: Path, kind: type[E], examples: Iterable[tuple[int, E]]) -> Self:
         """Each example comes with its `problem_number`."""
-        schema = pa.schema({field.name: _COLUMNS[field.name] for field in fields(kind)})
+        schema = pa.schema(
+            {field.name: _COLUMNS[field.name] for field in fields(kind)} | {"context": pa.list_(pa.int32())}
+        )
         index, remaining = array("q"), iter(examples)
         with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, schema) as writer:
             while block := list(islice(remaining, _BLOCK)):
                 writer.write_batch(
-                    pa.RecordBatch.from_pylist([vars(example) for _, example in block], schema)
+                    pa.RecordBatch.from_pylist([_as_row(example) for _, example in block], schema)
                 )
                 for key, example in block:
                     tokens = sum(len(segment) for trace in example.traces for segment in trace)
@@ -102,6 +105,9 @@ class Store(Generic[E]):
         def take(numbers: Sequence[int]) -> list[E]:
             rows = [reader.get_batch(n // _BLOCK).slice(n % _BLOCK, 1).to_pylist()[0] for n in numbers]
             pages.madvise(mmap.MADV_DONTNEED)  # or every page ever read would count as ours
+            for row in rows:
+                for place in row.pop("context"):
+                    row["segments"][place] = Context(row["segments"][place])
             return [self.kind(**row) for row in rows]
 
         yield take
@@ -112,3 +118,9 @@ class Store(Generic[E]):
 
     def __reduce__(self) -> tuple[type[Self], tuple[Path, type[E], range]]:
         return type(self), (self.path, self.kind, self.keys)
+
+
+def _as_row(example: Example) -> dict[str, Any]:
+    return vars(example) | {
+        "context": [i for i, one in enumerate(example.segments) if isinstance(one, Context)]
+    }

@@ -1,8 +1,6 @@
 """What a training would take, found without loading weights."""
 
 import logging
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -11,30 +9,25 @@ from prm.errors import InputError
 from prm.model.precision import PRECISIONS
 from prm_train.config import FitConfig
 from prm_train.data.batches import batches
+from prm_train.data.store import Index
 from prm_train.engine.deepspeed_json import deepspeed_json
 from prm_train.engine.engine import training_dtype
 from prm_train.engine.ranks import count_ranks, import_deepspeed
-from prm_train.engine.training import TrainingData
 
 log = logging.getLogger(__name__)
 
 
-def dry_run(
-    model: nn.Module, data: TrainingData, config: FitConfig, seed: int, copies: int = 0
-) -> dict[str, Any]:
+def dry_run(model: nn.Module, index: Index, config: FitConfig, seed: int, copies: int) -> dict[str, Any]:
     """`model` needs shapes and `requires_grad`, but no values. Each rank holds `copies` more, whole."""
-    with tempfile.TemporaryDirectory() as folder:
-        course = data.open(data.encode(data.records, Path(folder)), Path(folder))
-        index = course.examples.index
     updates, ranks = sum(1 for _ in batches(index, config, seed)), count_ranks(config.nproc)
     if config.zero and ranks == 1:
-        log.warning("The estimate is for one rank. Give --nproc with the ranks of all nodes.")
+        log.warning("The estimate is for one rank. Give `nproc=` with the ranks of all nodes.")
     precision = PRECISIONS[training_dtype(config)]
     try:
         import_deepspeed().DeepSpeedConfig(deepspeed_json(config, precision, updates))
     except Exception as error:  # of pydantic, or its own assertions
         raise InputError(f"DeepSpeed refuses {config.deepspeed or 'these settings'}: {error}") from None
-    return course.facts | {
+    return {
         "examples": index.examples,
         "problems": index.problems,
         "tokens_in_an_epoch": index.tokens,

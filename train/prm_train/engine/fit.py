@@ -8,9 +8,8 @@ from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
-from pathlib import Path
 from statistics import fmean
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
@@ -26,7 +25,11 @@ from prm_train.engine.job import Job
 from prm_train.engine.metrics import metrics_log, read_metrics
 from prm_train.engine.ranks import highest, on_first_rank
 from prm_train.engine.stopping import deferred_signals, stopped_by
-from prm_train.objectives.base import Objective
+
+if TYPE_CHECKING:
+    from prm_train.engine.training import Training
+
+Learner: TypeAlias = "Training[Any, Any]"
 
 log = logging.getLogger(__name__)
 
@@ -45,20 +48,6 @@ class Check:
     merit: float | None = None  # the weights with the most are kept; without any, the last are
     facts: dict[str, Any] = field(default_factory=dict)  # for the summary, if these weights are kept
     enough: bool = False
-
-
-class Learner(Protocol):
-    """A model in training."""
-
-    objective: Objective[Any]
-
-    def first_check(self, updates: int) -> int: ...
-
-    def check(self, engine: Engine[Any]) -> Check:
-        """Called on every rank."""
-
-    def save(self, folder: Path, check: Check) -> None:
-        """Called on rank 0, with the weights whole."""
 
 
 def fit(

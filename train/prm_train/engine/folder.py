@@ -24,7 +24,7 @@ SELFPLAY_REPORT = "report.html"
 Kind = Literal["update", "best"]
 _NOTE = "note.json"
 _OWN_STATE = re.compile(r"data|draft|replaced|adapters|(?:update|best|prm)-\d+|\..*\.partial")
-_OVERWRITE = ", or --overwrite to replace it"
+_OVERWRITE = ", or `overwrite=True` to replace it"
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from prm.results import Result, Written
 
 
 @dataclass(frozen=True)
@@ -18,10 +18,27 @@ class Job:
     given: dict[str, Any] = field(default_factory=dict)  # for wandb: the settings as the user gave them
 
 
-class FitSummary(BaseModel):
+class FitSummary(Written):
     examples: int
     updates: int
     kept_update: int  # the one whose weights were written
     final_loss: float  # the mean of the last tenth of the updates
     tokens: int
     computed_tokens: int
+
+
+class TrainingPlan(Result, extra="allow"):
+    """What a dry run found, beside the counts that the training's summary would have."""
+
+    examples: int
+    problems: int
+    tokens_in_an_epoch: int
+    longest_example: int
+    updates: int
+    ranks: int
+    precision: str
+    zero: int
+    parameters: int
+    trained_parameters: int
+    memory_estimate_gib: dict[str, float]
+    skipped_rows: int = 0

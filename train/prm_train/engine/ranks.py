@@ -18,6 +18,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar, cast
 
+import cloudpickle
 import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessException
@@ -58,9 +59,15 @@ def run_on_ranks(work: Callable[[], T], nproc: int, apart: bool = False) -> T:
     release_gpu_memory()
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         replies = multiprocessing.get_context(START_METHOD).SimpleQueue()
-        ranks = torch.multiprocessing.start_processes(
-            _rank_main, (nproc, Path(folder), work, replies), nproc, join=False, start_method=START_METHOD
-        )
+        # The work travels by value, so a rank need not run the user's script again to find their functions.
+        arguments = nproc, Path(folder), cloudpickle.dumps(work), replies
+        script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        try:
+            ranks = torch.multiprocessing.start_processes(
+                _rank_main, arguments, nproc, join=False, start_method=START_METHOD
+            )
+        finally:
+            sys.modules["__main__"] = script
         for process in ranks.processes:
             stack.callback(process.join)
             stack.callback(process.kill)
@@ -181,7 +188,7 @@ def _connect(**group: Any) -> None:
         _patient_group()
 
 
-def _rank_main(rank: int, world: int, folder: Path, work: Callable[[], object], replies: SimpleQueue) -> None:
+def _rank_main(rank: int, world: int, folder: Path, work: bytes, replies: SimpleQueue) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its ranks
     # A scheduler signals every process, but rank 0 decides when to stop, and needs the others to save.
     if rank:
@@ -195,7 +202,7 @@ def _rank_main(rank: int, world: int, folder: Path, work: Callable[[], object], 
     import_deepspeed()
     gc.freeze()  # DeepSpeed collects often, and would walk all that is imported each time
     try:
-        result = work()
+        result = cloudpickle.loads(work)()
     except PRMError as error:
         replies.put(error)
         os._exit(1)  # the other ranks may be waiting in a collective

@@ -1,59 +1,27 @@
-"""A policy in training, and the ids that it trains on."""
+"""A policy in training."""
 
 import copy
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from prm.errors import InputError
 from prm.io.files import follow_umask
 from prm.model.backbone import Backbone
 from prm.model.loading import (
-    context_length,
     default_device,
     load_language_model,
-    load_skeleton,
-    load_tokenizer,
 )
 from prm.policies.base import SamplingConfig
 from prm.policies.local import LocalPolicy
 from prm.policies.tokens import PolicyCodec
-from prm.records import Prompt
 from prm_train.config import EngineConfig
 from prm_train.engine.engine import Engine, training_dtype
 
 log = logging.getLogger(__name__)
-
-
-class ResponseEncoder:
-    """Given responses as the ids that the policy would have sampled."""
-
-    def __init__(self, name: str | Path, chat_template_kwargs: Mapping[str, Any] | None = None) -> None:
-        skeleton = load_skeleton(name)
-        self._codec = PolicyCodec.of(skeleton, load_tokenizer(name), chat_template_kwargs)
-        self._limit = context_length(skeleton)
-
-    def encode(self, prompt: Prompt, responses: Sequence[str], what: str) -> list[list[int]]:
-        """The prompt's segment, and then each response's."""
-        start = self._codec.prompt_ids(prompt)
-        segments = [self._codec.reply_ids(prompt, text) for text in responses]
-        if (length := len(start) + max(map(len, segments))) > self._limit:
-            raise InputError(f"{what} have {length} tokens; the model reads {self._limit}.")
-        return [start, *segments]
-
-
-def policy_skeleton(name: str | Path, config: EngineConfig) -> torch.nn.Module:
-    """Without values, and marked as it will train."""
-    skeleton = load_skeleton(name)
-    if config.lora:
-        from prm.model.lora import add_lora  # peft takes seconds to import
-
-        add_lora(skeleton, config.lora)
-    return skeleton
 
 
 class TrainedPolicy:

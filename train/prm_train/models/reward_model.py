@@ -14,6 +14,7 @@ from prm.model.conventions import public_spec
 from prm.model.detection import holds_prm, require_prm
 from prm.model.encoder import Encoder
 from prm.model.folders import ADAPTER_FOLDER, find_checkpoint, read_spec
+from prm.model.heads import head_class
 from prm.model.loading import (
     context_length,
     embedding_rows,
@@ -21,7 +22,7 @@ from prm.model.loading import (
     load_skeleton,
     load_tokenizer,
 )
-from prm.model.reward_model import Head, RewardModel
+from prm.model.reward_model import RewardModel
 from prm_train.config import TrainConfig
 from prm_train.engine.engine import training_dtype
 
@@ -33,7 +34,7 @@ class Skeleton:
     folder: Path
     spec: ModelSpec
     encoder: Encoder
-    skeleton: PreTrainedModel
+    model: PreTrainedModel
 
     @classmethod
     def of(cls, model: str | Path, config: TrainConfig) -> Self:
@@ -49,7 +50,7 @@ class Skeleton:
             spec = read_spec(folder) or ModelSpec(head=config.head or HeadConfig())
         if config.head not in (None, spec.head):
             raise InputError(f"train.head is ({config.head}), but {model} has ({spec.head}).")
-        likelihood = spec.head.kind == "likelihood"
+        likelihood = head_class(spec.head.kind).needs_logprobs
         unused = {
             "head.logprob": not likelihood and spec.head.logprob != "sum",
             "lm_loss_weight": config.lm_loss_weight != 1 and (not likelihood or config.loss == "pairwise"),
@@ -62,7 +63,7 @@ class Skeleton:
         return cls(folder, spec, Encoder(tokenizer, template, embedding_rows(skeleton)), skeleton)
 
     def limit(self, config: TrainConfig) -> int:
-        context = context_length(self.skeleton)
+        context = context_length(self.model)
         return min(context, config.max_tokens or context)
 
     def parameters(self, config: TrainConfig) -> torch.nn.Module:
@@ -71,14 +72,16 @@ class Skeleton:
         if self.spec.adapter:
             from prm.model.lora import blank_lora  # peft takes seconds to import
 
-            adapter = blank_lora(self.skeleton, self.folder / ADAPTER_FOLDER)
-        _choose_weights(self.skeleton, adapter, self.spec, config)
+            adapter = blank_lora(self.model, self.folder / ADAPTER_FOLDER)
+        _choose_weights(self.model, adapter, self.spec, config)
         with torch.device("meta"):
-            head = Head(self.spec.head, self.skeleton.get_output_embeddings().in_features)
-        return torch.nn.ModuleList([self.skeleton, head])
+            head = head_class(self.spec.head.kind)(
+                self.spec.head, self.model.get_output_embeddings().in_features
+            )
+        return torch.nn.ModuleList([self.model, head])
 
 
-def load(model: str | Path, spec: ModelSpec, config: TrainConfig, seed: int) -> Checkpoint:
+def load_reward_model(model: str | Path, spec: ModelSpec, config: TrainConfig, seed: int) -> Checkpoint:
     dtype = training_dtype(config)
     torch.manual_seed(seed)
     if holds_prm(find_checkpoint(model, weights=False), config):
@@ -112,6 +115,9 @@ def _choose_weights(model: PreTrainedModel, adapter: Any, spec: ModelSpec, confi
     output = model.get_output_embeddings()
     if config.head_only:
         model.requires_grad_(False)
-    elif spec.head.kind != "likelihood" and output.weight is not model.get_input_embeddings().weight:
+    elif (
+        not head_class(spec.head.kind).needs_logprobs
+        and output.weight is not model.get_input_embeddings().weight
+    ):
         output.requires_grad_(False)  # unused, so it needs no optimiser state
     return adapter

@@ -134,4 +134,4 @@ def _chunks(store: Store[StepExample]) -> Iterator[list[StepExample]]:
 
 def _step_logits(model: RewardModel, plan: TreePlan) -> list[list[float]]:
     logits = iter(model(plan)[0].logits.tolist())
-    return [list(islice(logits, len(path) - 1)) for path in plan.paths]
+    return [list(islice(logits, len(steps))) for steps in plan.steps]

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from torch import Tensor, nn
 
 from prm_kernels import Segments, TreePlan
+from prm_kernels.tree import step_places
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Example:
 
     @property
     def step_tokens(self) -> int:
-        return sum(map(len, self.segments[1:]))
+        return sum(len(self.segments[place]) for place in step_places(self.segments))
 
 
 E = TypeVar("E", bound=Example)

@@ -9,6 +9,7 @@ from torch.nn.functional import logsigmoid
 
 from prm.model.reward_model import RewardModel
 from prm_kernels import Segments, TreePlan
+from prm_kernels.tree import step_places
 from prm_train.objectives.base import Example, Losses, Objective, Totals
 from prm_train.objectives.steps import StepExample
 
@@ -32,9 +33,10 @@ def siblings(examples: Sequence[StepExample]) -> Iterator[tuple[int, int, int]]:
     children: dict[tuple[int, int], dict[int, tuple[int, list[float]]]] = {}
     for number, example in enumerate(examples):
         parent = nodes.setdefault((-1, tuple(example.segments[0])), len(nodes))
-        for step, (segment, target) in enumerate(zip(example.segments[1:], example.targets, strict=True)):
+        steps = {place: step for step, place in enumerate(step_places(example.segments))}
+        for place, segment in enumerate(example.segments[1:], 1):
             node = nodes.setdefault((parent, tuple(segment)), len(nodes))
-            if target is not None:
+            if (step := steps.get(place)) is not None and (target := example.targets[step]) is not None:
                 children.setdefault((parent, step), {}).setdefault(node, (number, []))[1].append(target)
             parent = node
     for (_, step), family in children.items():
@@ -44,7 +46,8 @@ def siblings(examples: Sequence[StepExample]) -> Iterator[tuple[int, int, int]]:
 
 def pairs(examples: Sequence[StepExample]) -> Iterator[Pair]:
     for better, worse, step in siblings(examples):
-        yield Pair([*examples[better].segments[: step + 2], examples[worse].segments[step + 1]])
+        place = step_places(examples[better].segments)[step]
+        yield Pair([*examples[better].segments[: place + 1], examples[worse].segments[place]])
 
 
 class PairObjective(Objective[Pair]):
@@ -58,7 +61,7 @@ class PairObjective(Objective[Pair]):
         return {"pairs": len(batch)}
 
     def losses(self, plan: TreePlan, examples: Sequence[Pair], totals: Totals) -> Losses:
-        last = plan.index(list(accumulate(len(path) - 1 for path in plan.paths))) - 1
+        last = plan.index(list(accumulate(map(len, plan.steps)))) - 1
         better, worse = self.model(plan)[0].logits[last].view(-1, 2).unbind(1)
         return {
             "loss": -logsigmoid(better - worse).sum() / totals["pairs"],

@@ -2,21 +2,14 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from prm.labelling.config import LabelConfig
 from prm.rl.advantages import ADVANTAGES, Advantage
-from prm.settings import MAY_CHANGE, Address, Settings
+from prm.settings import MAY_CHANGE, Address, Settings, one_of
 from prm_train.config import EngineConfig
 
-
-def _known(name: str) -> str:
-    if name not in ADVANTAGES:
-        raise ValueError(f"{name!r} is not one of {', '.join(ADVANTAGES)}")
-    return name
-
-
-AdvantageName = Annotated[str, AfterValidator(_known)]
+AdvantageName = Annotated[str, one_of(ADVANTAGES)]
 
 # These, and `train`, may change until the run has finished: a mistake in them shows only at a round's end.
 RETRAINING = {"label", "replay_ratio", "retrain_updates", "retrain_lr"}

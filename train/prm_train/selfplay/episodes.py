@@ -7,9 +7,10 @@ from prm.policies.tokens import PolicyCodec
 from prm.rl.advantages import Advantage, Group, Rows, added_outcome
 from prm.rl.rewards import reward_of
 from prm.samples import Sample
-from prm.scoring import Scored, StepScorer
+from prm.scoring import Scored
 from prm_train.objectives.policy_gradient import Episode
 from prm_train.selfplay.config import SelfPlayConfig
+from prm_train.selfplay.rewards import RewardSource
 
 # Two traces whose returns are closer than this make no preference.
 LEAST_MARGIN = 0.1
@@ -40,7 +41,7 @@ class Rewarded:
 
 
 def pull_rewards(
-    groups: Sequence[Sequence[Sample]], given: Sequence[int], scorer: StepScorer | None
+    groups: Sequence[Sequence[Sample]], given: Sequence[int], scorer: RewardSource | None
 ) -> list[list[Rewarded]]:
     """Score in one call, and so with one PRM version."""
     if scorer is None:
@@ -69,10 +70,10 @@ def usable(group: Sequence[Rewarded], config: SelfPlayConfig) -> list[Rewarded]:
 
 def group_advantages(members: Sequence[Rewarded], config: SelfPlayConfig, progress: float) -> Rows:
     judged = config.takes_verdicts and members[0].sample.problem.verifiable
-    correct = [member.sample.correct for member in members] if judged else None
-    group = Group([member.rewards for member in members], correct, progress)
+    credits = [member.sample.credit for member in members] if judged else None
+    group = Group([member.rewards for member in members], credits, progress)
     # With separate rewards, the verdict on the answer says nothing of the reasoning.
-    groups = [group if config.takes_verdict(config.advantages[0]) else replace(group, correct=None), group]
+    groups = [group if config.takes_verdict(config.advantages[0]) else replace(group, credits=None), group]
     tables = [
         _advantages(members, its, one, config.verdict_weight(one))
         for one, its in zip(config.advantages, groups, strict=False)

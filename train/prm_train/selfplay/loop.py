@@ -210,7 +210,7 @@ class SelfPlay:
             raise PRMError(
                 f"None of the last {total} samples could be used: {counts['cut_off']} were cut off at "
                 "sampling.max_new_tokens or the policy's context, and any others were alone in their groups. "
-                "Mend that, and start again with --overwrite."
+                "Mend that, and start again with `overwrite=True`."
             )
 
     def _watch(self) -> None:

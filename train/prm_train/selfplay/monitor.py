@@ -26,7 +26,7 @@ def signs(fresh: Sequence[Rewarded], advantage: Advantage) -> dict[str, float]:
     """The means that the monitor reads, of whole samples. One that nothing can be said of is absent."""
     samples, scores = [m.sample for m in fresh], [m.result.step_rewards for m in fresh if m.result]
     columns: dict[str, Sequence[float]] = {
-        "accuracy": [sample.correct for sample in samples if sample.problem.verifiable],
+        "accuracy": [sample.credit for sample in samples if sample.problem.verifiable],
         "unanswered": [sample.unanswered for sample in samples],
         "reward": [steps[-1] if advantage.reads == "last" else min(steps) for steps in scores],
         "step_reward": [fmean(steps) for steps in scores],

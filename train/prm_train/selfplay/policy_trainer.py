@@ -22,7 +22,7 @@ from prm_train.models.policy import TrainedPolicy
 from prm_train.objectives.base import Example, Objective
 from prm_train.objectives.dpo import DPOObjective, as_read
 from prm_train.objectives.policy_gradient import PolicyGradientObjective
-from prm_train.reward_model import TrainSummary, train_prm
+from prm_train.reward_model import PRMTraining, TrainSummary
 from prm_train.selfplay.setup import SelfPlaySetup
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class PolicyTrainer:
         def reading(plan: TreePlan) -> list[list[float]]:
             with self.policy.reading(reference) as backbone:
                 values = iter(backbone(plan, logprobs=True, temperature=self._temperature)[1].tokens.tolist())
-            return [list(islice(values, sum(len(plan.spans[n]) for n in path[1:]))) for path in plan.paths]
+            return [list(islice(values, sum(lengths))) for lengths in plan.step_lengths()]
 
         return self.engine.read(traces, reading)
 
@@ -99,7 +99,7 @@ class PolicyTrainer:
         self, start: Path, traces: Sequence[Trace], config: TrainConfig, job: Job
     ) -> TrainSummary | None:
         try:
-            return train_prm(start, traces, config, job)
+            return PRMTraining(start, config).train(traces, job)
         except (Diverged, OneSided) as error:
             log.warning("The retrained PRM is not used. %s", error)
             return None

@@ -17,8 +17,9 @@ from prm.labelling.summary import LabelSummary
 from prm.records import Problem, Trace
 from prm.runtime.progress import progress
 from prm.samples import Sample, Solver
+from prm.scorers.base import StepScorer
 from prm.scorers.local import Scorer
-from prm.scoring import Item, Scored, StepScorer
+from prm.scoring import Item, Scored
 from prm.settings import derive_seed
 from prm.stats import auroc
 from prm_train.config import TrainConfig
@@ -29,6 +30,7 @@ from prm_train.reward_model import TrainSummary
 from prm_train.selfplay.episodes import Rewarded, pull_rewards
 from prm_train.selfplay.policy_trainer import PolicyTrainer
 from prm_train.selfplay.rank_group import RankGroup
+from prm_train.selfplay.rewards import RewardSource
 from prm_train.selfplay.setup import SelfPlaySetup
 
 _AS_SERVED = {"device", "precision", "micro_batch_tokens"}
@@ -65,11 +67,11 @@ def divide(problems: Sequence[Problem], share: float) -> tuple[list[Problem], li
 
 def dispute(group: Sequence[Rewarded]) -> float:
     """How far the PRM is from the verifier, on the trace where they differ most."""
-    judged = [(member.sample.correct, member.result) for member in group]
+    judged = [(member.sample.credit, member.result) for member in group]
     return max((abs(right - result.reward) for right, result in judged if result), default=0)
 
 
-def compare(traces: Sequence[Trace], old: StepScorer, new: StepScorer) -> Comparison | None:
+def compare(traces: Sequence[Trace], old: RewardSource, new: StepScorer) -> Comparison | None:
     """By how they rank steps and ends; or, if all steps have one label, by their squared error."""
     items = [Item.of(trace, finished=True) for trace in traces]
     rows: list[tuple[float, float, float]] = []
@@ -97,7 +99,7 @@ class Retrainer:
         plan: SelfPlaySetup,
         job: Job,
         solver: Solver,
-        served: StepScorer,
+        served: RewardSource,
         ranks: RankGroup[PolicyTrainer],
     ) -> None:
         assert plan.prm

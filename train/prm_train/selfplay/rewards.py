@@ -4,11 +4,10 @@ import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from prm.cluster.processes import is_running
 from prm.errors import InputError, PRMError, Unavailable, VersionGone
-from prm.scorers.client import Client
 from prm.scoring import Aggregate, Items, Scores
 
 log = logging.getLogger(__name__)
@@ -21,20 +20,13 @@ PAUSE_SECONDS = 2
 class RewardSource:
     """With a `version`, every score is of that model. Without, each call is of the one then in service."""
 
-    def __init__(
-        self, client: Client | None, version: str | None, patience: float, pid: int | None = None
-    ) -> None:
-        """`pid` is that of a service which is the run's own."""
-        self._connection, self._pinned, self._patience = client, version, patience
+    def __init__(self, client: Any, version: str | None, patience: float, pid: int | None = None) -> None:
+        """`client` is what `Service.connect` gave. `pid` is that of a service which is the run's own."""
+        self._client, self._pinned, self._patience = client, version, patience
         self.connected = client is not None  # outcome rewards need no service
         self._name: str | None = None
         self.version = version  # of the last call
         self._pid = pid
-
-    @property
-    def _client(self) -> Client:
-        assert self._connection is not None
-        return self._connection
 
     def score(self, items: Items, aggregate: Aggregate = "min") -> Scores:
         items = list(items)

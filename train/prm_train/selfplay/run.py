@@ -10,13 +10,13 @@ from typing import Any
 
 from prm.errors import InputError
 from prm.io.files import writing
-from prm.model.folders import is_local
 from prm.policies.named import policy_identity
-from prm.records import digest
+from prm.records import columns_digest, digest
+from prm.runtime.resuming import require_outside
 from prm.samples import Solver
-from prm.settings import is_url
-from prm.tasks import task_of
-from prm.tasks.verifier import open_verifier
+from prm.settings import is_local, is_url
+from prm.tasks import identity
+from prm.tasks.verifier import Verifier
 from prm_train.engine.deepspeed_json import settled
 from prm_train.engine.fit import advising
 from prm_train.engine.folder import TrainingFolder
@@ -34,7 +34,7 @@ from prm_train.selfplay.setup import SelfPlaySetup, Service
 log = logging.getLogger(__name__)
 
 
-def self_play(
+def play_rounds(
     plan: SelfPlaySetup, job: Job, service: Callable[[], AbstractContextManager[Service | None]]
 ) -> dict[str, Any]:
     """Play, or go on playing, and return the summary. The policy is in `job.out / "policy"`."""
@@ -64,7 +64,7 @@ def _play(plan: SelfPlaySetup, job: Job, service: Service | None) -> dict[str, A
             return {}
         with (
             service.connect() if service else nullcontext() as client,
-            open_verifier(plan.verifier) as verifier,
+            Verifier(plan.verifier) as verifier,
             open_sampler(plan, ranks, folder.state / "adapters", folder.record["id"]) as sampler,
         ):
             version, pid = plan.prm.version if plan.prm else None, service.pid if service else None
@@ -83,12 +83,10 @@ def _checked(plan: SelfPlaySetup, out: Path) -> SelfPlaySetup:
         raise InputError(
             "The policy is trained, so give its folder or Hub name. A URL is selfplay.sampler_url."
         )
-    for source in (Path(plan.policy), *([plan.prm.checkpoint] if plan.prm else [])):
-        if source.exists() and source.resolve().is_relative_to(out.resolve()):
-            raise InputError(f"{source} is in the output folder. Use another --out.")
-    plan.verifier.check(*plan.problems, *plan.validation)
-    trained = {task_of(problem).identity(problem) for problem in plan.problems} if plan.validation else set()
-    held_out = [problem for problem in plan.validation if task_of(problem).identity(problem) not in trained]
+    require_outside(out, plan.policy, plan.prm and plan.prm.checkpoint)
+    Verifier(plan.verifier).check(*plan.problems, *plan.validation)
+    trained = set(map(identity, plan.problems)) if plan.validation else set()
+    held_out = [problem for problem in plan.validation if identity(problem) not in trained]
     if copies := len(plan.validation) - len(held_out):
         log.warning(
             "%d validation problems are also trained on, so held-out accuracy leaves them out.", copies
@@ -107,8 +105,6 @@ def _checked(plan: SelfPlaySetup, out: Path) -> SelfPlaySetup:
         divide(plan.problems, plan.prm.training.validation)
         training = plan.prm.training.model_copy(update={"lr": config.retrain_lr} if config.retrain_lr else {})
         settled(training, max(config.nproc, plan.prm.training.nproc))
-    with open_verifier(plan.verifier):  # a wrong name should not wait for the service to start
-        pass
     policy = str(Path(plan.policy).absolute()) if is_local(plan.policy) else plan.policy
     return replace(plan, policy=policy, config=config)
 
@@ -122,6 +118,7 @@ def _settings(plan: SelfPlaySetup, seed: int) -> dict[str, Any]:
         "policy": policy_identity(plan.policy, plan.sampling),
         "prm": prm.version if prm else "a service's",
         "problem_set": digest(plan.problems),
+        "columns": columns_digest([*plan.problems, *plan.validation]),
         "replay_set": prm.replay.digest if prm else digest(()),
         "validation_set": digest(plan.validation),
         "sampling": plan.sampling.model_copy(update={"precision": "auto"}).fingerprint(),

@@ -1,13 +1,16 @@
 """All that a self-play run is given. Each rank gets a copy."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from prm.model.config import ScorerConfig
 from prm.policies.base import SamplingConfig
 from prm.records import Problem
-from prm.scorers.client import Client
+from prm.scorers.base import ScorerConfig
+from prm.scorers.named import open_scorer, open_successor
+from prm.scoring import Aggregate, Items, Scores
 from prm.tasks.verifier import VerifierConfig
 from prm_train.config import TrainConfig
 from prm_train.selfplay.config import SelfPlayConfig
@@ -27,9 +30,29 @@ class OwnPRM:
 
 @dataclass(frozen=True)
 class Service:
-    connect: Callable[[], Client]
+    connect: Callable[
+        [], AbstractContextManager[Any]
+    ]  # to a scorer, which has `swap` if it takes new checkpoints
     models_dir: Path | None = None  # where it takes new checkpoints from
     pid: int | None = None  # if it is the run's own, which nothing would start again
+
+
+class LocalService(AbstractContextManager["LocalService"]):
+    """A PRM in this process, in a client's place."""
+
+    def __init__(self, checkpoint: Path, models_dir: Path, config: ScorerConfig | None = None) -> None:
+        self._models_dir, self._config = models_dir, config or ScorerConfig()
+        self.scorer = open_scorer(checkpoint, self._config)
+
+    def score(self, items: Items, aggregate: Aggregate, model_version: str | None) -> Scores:
+        return self.scorer.score(items, aggregate, model_version=model_version)
+
+    def swap(self, name: str) -> str:
+        self.scorer = open_successor(self._models_dir / name, self._config)
+        return self.scorer.info().model_version
+
+    def __exit__(self, *_: object) -> None:
+        del self.scorer
 
 
 @dataclass(frozen=True)

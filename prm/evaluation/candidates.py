@@ -1,0 +1,76 @@
+"""Scores and verdicts for any number of traces, by problem. The work goes on after a stop."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import compress, groupby
+from typing import NamedTuple
+
+from pydantic import TypeAdapter
+
+from prm.io.spool import Spool
+from prm.job import JobSettings
+from prm.records import Trace, json_line
+from prm.runtime.journal import kept_lines
+from prm.runtime.progress import progress
+from prm.scorers.base import StepScorer, score_with
+from prm.scoring import Aggregate, Failed, Item, Scored, chunked
+from prm.tasks import ends_right
+from prm.tasks.base import VERDICTS, Verdict
+from prm.tasks.verifier import Verifier
+from prm.text.messages import prompt_text
+
+
+class Reading(NamedTuple):
+    trace: Trace
+    result: Scored | Failed
+    verdict: Verdict | None  # by the file, or else by the verifier; None if neither can tell
+
+
+@contextmanager
+def read_all(
+    traces: Spool[Trace],
+    scorer: StepScorer,
+    verifier: Verifier,
+    aggregate: Aggregate,
+    finished: bool,
+    contents: object,
+) -> Iterator[Iterator[list[Reading]]]:
+    """The readings of one problem after another's. Only `finished` traces are verified."""
+    info = scorer.info()
+
+    def read(chunk: Sequence[Trace]) -> Iterator[str]:
+        results = score_with(scorer, [Item.of(one, finished) for one in chunk], info.model_version, aggregate)
+        asked = [finished and _told(one) is None and one.problem.verifiable for one in chunk]
+        verdicts = iter(verifier.grade_traces(list(compress(chunk, asked))))
+        for one, result, ask in zip(chunk, results, asked, strict=True):
+            yield json_line([result, next(verdicts) if ask else _told(one)])
+
+    key = {"data": contents, "model": [info.model_version, info.precision, info.split, aggregate, finished]}
+    key = key | {"verifier": verifier.config.fingerprint()}
+    with (
+        progress("Score", traces.count) as bar,
+        kept_lines(
+            key if verifier.config.is_known else None,
+            chunked(traces),
+            read,
+            lambda chunk: bar.advance(len(chunk)),
+        ) as lines,
+    ):
+        readings = (
+            Reading(trace, *_LINE.validate_json(line)) for trace, line in zip(traces, lines, strict=True)
+        )
+        yield (list(group) for _, group in groupby(readings, lambda one: prompt_text(one.trace.prompt)))
+
+
+_LINE = TypeAdapter(tuple[Scored | Failed, Verdict | None])
+
+
+def _told(trace: Trace) -> Verdict | None:
+    right = ends_right(trace)
+    return None if right is None else trace.credit if trace.credit and not right else VERDICTS[right]
+
+
+def cut_by_user(traces: Iterable[Trace], config: JobSettings) -> Iterator[Trace]:
+    """Free text is cut here only by the user's own rule. Otherwise the PRM cuts it by its own."""
+    split = config.own_split
+    return (trace.cut(split) if split else trace for trace in traces)

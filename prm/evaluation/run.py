@@ -1,0 +1,192 @@
+"""Evaluating a PRM on labelled traces or on candidates, and comparing two."""
+
+import hashlib
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from prm.errors import InputError
+from prm.evaluation.candidates import Reading, cut_by_user, read_all
+from prm.evaluation.gaming import GamingReport, evaluate_gaming
+from prm.evaluation.pools import Candidate, PoolFigures, PoolReport
+from prm.evaluation.steps import StepFigures, StepReport
+from prm.evaluation.verdict import against, evaluation_verdict
+from prm.io.rows import Data
+from prm.io.spool import spooled
+from prm.job import JobSettings
+from prm.model.seen import read_seen
+from prm.records import Problem, Trace
+from prm.results import Result
+from prm.scorers.named import Model, open_scorer, scorer_folder
+from prm.stats import Interval, middle
+from prm.tasks import ends_right, task_of
+from prm.tasks.base import credit_of
+from prm.tasks.verifier import Verifier
+from prm.text.messages import is_none, problem_key, prompt_text
+
+log = logging.getLogger(__name__)
+
+# Tricks are played on a draw from so many of the data's right solutions.
+DRAWN_FROM = 20_000
+
+
+class Figures(Result):
+    first_error: StepReport | None = None  # of labelled traces
+    pools: PoolReport | None = None  # of candidates
+
+
+class Evaluation(Figures):
+    """The figures of held-out problems. Those of problems that the model was trained on stand apart."""
+
+    in_training: Figures | None = None
+    gaming: GamingReport | None = Field(None, exclude_if=is_none)
+    model_version: str
+    problems_in_training: int | None  # None if the model has no record of them
+    verdict: list[str] = []
+    skipped_rows: int = 0
+
+
+class Difference(Result):
+    value: float
+    interval: Interval | None  # 95%, from the same draws of problems for both
+
+
+class Comparison(Result):
+    """Two models on the problems that neither was trained on. A difference is the second less the first."""
+
+    models: list[Evaluation]
+    difference: dict[str, Difference]
+    verdict: list[str]
+
+
+def evaluate(
+    model: Model | Sequence[Model],
+    data: Data,
+    *,
+    gaming: bool = False,
+    config: JobSettings | None = None,
+    **settings: Any,
+) -> Evaluation | Comparison:
+    """First-error figures on labelled traces, or best of N on candidates. A list of two models compares them.
+
+    `gaming` adds what the PRM pays for tricks, made from the data's right solutions.
+    """
+    config = JobSettings.of(config, settings, "scorer")
+    models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
+    if not 0 < len(models) <= 2:
+        raise InputError(f"Give one model, or two to compare, and not {len(models)}.")
+    records = (reader := config.reader(data)).records()
+    first = next(records)  # wrong data is refused before a model is fetched
+    if isinstance(first, Problem) and not gaming:
+        raise InputError(
+            f"There are only problems in {reader.source}. Evaluation needs labelled traces, or candidates."
+        )
+    seen = [folder and read_seen(folder) for folder in map(scorer_folder, models)]
+    overlap, contents = set[str](), hashlib.sha256()
+    if None in seen:
+        log.warning("The model has no record here of its training problems, so none are left out.")
+
+    def key(trace: Trace) -> str:
+        if not trace.labels and trace.correct is None:
+            if not trace.problem.verifiable:
+                start = prompt_text(trace.prompt)[:60]
+                raise InputError(
+                    f"A solution of {start!r} has no step `labels`, `correct`, `answer` or `harmful`."
+                )
+            verifier.check(trace.problem)
+        if any(seen) and any(problem_key(trace.prompt) in keys for keys in seen if keys):
+            overlap.add(problem_key(trace.prompt))
+        contents.update(trace.line().encode())
+        return prompt_text(trace.prompt)
+
+    traces = (
+        one if isinstance(one, Trace) else Trace.of(one, response=one.solution or "", correct=True)
+        for one in chain([first], records)
+    )
+    found = []
+    with Verifier(config.verification) as verifier, spooled(cut_by_user(traces, config), key) as spool:
+        for one, its in zip(models, seen, strict=True):
+            scorer, parts = open_scorer(one, config.scorer), dict[bool, Figures]()
+            if isinstance(first, Trace):
+                with read_all(
+                    spool, scorer, verifier, "min", not first.labels, contents.hexdigest()
+                ) as groups:
+                    parts = _figures(groups, verifier, overlap)
+            split = config.own_split or scorer.info().split
+            right = (trace.cut(split) for trace in islice(_right(spool, verifier), DRAWN_FROM))
+            evaluation = Evaluation(
+                **dict(parts.get(False, ())),
+                in_training=parts.get(True),
+                gaming=evaluate_gaming(right, scorer, config.own_split) if gaming else None,
+                model_version=scorer.info().model_version,
+                problems_in_training=None if its is None and not overlap else len(overlap),
+                skipped_rows=reader.skipped,
+            )
+            evaluation.verdict = evaluation_verdict(evaluation.model_dump())
+            found.append(evaluation)
+            del scorer  # before the next is loaded
+    return found[0] if len(found) == 1 else _compared(*found)
+
+
+def _figures(
+    groups: Iterable[list[Reading]], verifier: Verifier, seen: Collection[str]
+) -> dict[bool, Figures]:
+    """By whether the problem was seen in training."""
+    steps, pools = defaultdict[bool, StepFigures](StepFigures), defaultdict[bool, PoolFigures](PoolFigures)
+    for group in groups:
+        first = group[0].trace
+        known = bool(seen) and problem_key(first.prompt) in seen
+        if first.labels:
+            for one in group:
+                steps[known].add(one.trace, one.result)
+            continue
+        ballots = verifier.ballots(first.problem, [task_of(first).text(one.trace) for one in group])
+        credits = [credit_of(one.verdict or "wrong") for one in group]
+        pools[known].add(list(map(Candidate.of, credits, ballots, [one.result for one in group])))
+        pools[known].undecided += sum(one.verdict == "undecided" for one in group)
+    parts = {known: Figures(pools=one.report()) for known, one in pools.items()}
+    if any(part.pools and part.pools.accuracy["one_sample"] == 1 for part in parts.values()):
+        log.warning(
+            "Every candidate counts as right, so the figures say nothing of the PRM. If the reference was "
+            "read from the model's own answers, name it with `columns={'answer': NAME}`."
+        )
+    return parts | {known: Figures(first_error=one.report()) for known, one in steps.items()}
+
+
+def _right(traces: Iterable[Trace], verifier: Verifier) -> Iterator[Trace]:
+    for trace in traces:
+        right = ends_right(trace)
+        if right is None and not trace.labels:
+            right = verifier.grade_traces([trace]) == ["correct"]
+        if right and False not in trace.labels:
+            yield trace
+
+
+def _compared(first: Evaluation, second: Evaluation) -> Comparison:
+    a, b = first.first_error or first.pools, second.first_error or second.pools
+    if not (a and b):
+        return Comparison(
+            models=[first, second], difference={}, verdict=["There is no held-out figure to compare."]
+        )
+    before, after = (one.accuracy if isinstance(one, PoolReport) else dict(one) for one in (a, b))
+    names = [name for name in before if _COMPARED.fullmatch(name) and None not in (before[name], after[name])]
+    spread = middle({name: np.subtract(b.draws[name], a.draws[name]).tolist() for name in names if a.draws})
+    difference = {
+        name: Difference(value=after[name] - before[name], interval=spread.get(name)) for name in names
+    }
+    verdict = [
+        f"By {name}, the second model {against(gap.value, 0, gap.interval or (-1, 1))} the first: "
+        f"{after[name]:.3f} against {before[name]:.3f}."
+        for name, gap in difference.items()
+        if name in ("f1", "auroc", "best_min")
+    ]
+    return Comparison(models=[first, second], difference=difference, verdict=verdict)
+
+
+_COMPARED = re.compile(r"(best_)?f1|\w+_accuracy|auroc|calibration_error|(best|vote)_(min|product|last|mean)")

@@ -1,0 +1,149 @@
+"""Choosing the best solutions, or pairs, to fine-tune a policy on."""
+
+import hashlib
+from collections import Counter
+from operator import itemgetter
+from pathlib import Path
+from typing import Any, Literal
+
+from prm.errors import InputError
+from prm.evaluation.candidates import Reading, cut_by_user, read_all
+from prm.io.files import write_lines
+from prm.io.rows import Data
+from prm.io.spool import spooled
+from prm.job import JobSettings
+from prm.records import Record, Reference, Trace
+from prm.results import Output, Result
+from prm.runtime.resuming import new_outputs, scratch
+from prm.scorers.named import Model, open_scorer
+from prm.scoring import Aggregate, Scored
+from prm.tasks import task_of
+from prm.tasks.base import credit_of
+from prm.tasks.verifier import Verifier
+from prm.text.messages import Message, Prompt, prompt_text
+from prm.text.steps import SplitRule
+
+
+class Selected(Record):
+    """A row for SFT or DPO, in TRL's form. Its replies are messages if its prompt is."""
+
+    _names = (
+        "labels",
+        "label",
+        "correct",
+        "messages",
+        "text",
+        "response",
+        "steps",
+        "solution",
+    )  # a trainer would read these
+
+    prompt: Prompt
+    completion: Prompt | None = None
+    chosen: Prompt | None = None
+    rejected: Prompt | None = None
+    answer: Reference = None
+    harmful: bool | None = None
+    reward: float  # the PRM's, of the better one
+
+
+class SelectionSummary(Result):
+    problems: int
+    selected: int
+    left_out: dict[str, int]  # problems, by the reason
+    skipped_rows: int
+
+
+def select(
+    model: Model,
+    data: Data,
+    *,
+    to: Literal["sft", "dpo"] = "sft",
+    aggregate: Aggregate = "min",
+    out: str | Path | None = None,
+    config: JobSettings | None = None,
+    **settings: Any,
+) -> Output[Selected, SelectionSummary]:
+    """Of each problem's candidates, the one with the highest reward; for `dpo`, the lowest too.
+
+    Where verdicts are known they come first, so that a wrong answer is never taught over a right one.
+    """
+    config, reasons, contents, places = (
+        JobSettings.of(config, settings, "scorer"),
+        Counter[str](),
+        hashlib.sha256(),
+        dict[bytes, int](),
+    )
+    if to not in ("sft", "dpo"):
+        raise InputError(f"`to` is {to!r}, and must be sft or dpo.")
+    reader = config.reader(data)
+
+    def key(trace: Trace) -> str:
+        if trace.steps != trace.segments:
+            raise InputError(
+                "A trace has context between its steps, which SFT and DPO would teach the policy to write."
+            )
+        contents.update(trace.line().encode())
+        places.setdefault(_place(trace), len(places))
+        return prompt_text(trace.prompt)
+
+    with (
+        new_outputs(out := out and Path(out)),  # type: ignore[arg-type]
+        Verifier(config.verification) as verifier,
+        spooled(cut_by_user(reader.candidates(), config), key) as spool,
+        read_all(
+            spool,
+            scorer := open_scorer(model, config.scorer),
+            verifier,
+            aggregate,
+            True,
+            contents.hexdigest(),
+        ) as groups,
+        scratch(None) as folder,
+    ):
+        lines, split = {}, config.own_split or scorer.info().split
+        for group in groups:
+            if isinstance(found := _selected(group, to, "lines" if split == "auto" else split), str):
+                reasons[found] += 1
+            else:
+                lines[places[_place(group[0].trace)]] = found.line(exclude_none=True)
+        if not lines:
+            raise InputError(f"Nothing can be selected. Problems left out, by the reason: {dict(reasons)}.")
+        write_lines(path := Path(out or folder / "selected.jsonl"), (lines[place] for place in sorted(lines)))
+        summary = SelectionSummary(
+            problems=len(places), selected=len(lines), left_out=reasons, skipped_rows=reader.skipped
+        )
+        return Output(Selected, summary, path, temporary=not out)
+
+
+def _place(trace: Trace) -> bytes:
+    return hashlib.blake2b(prompt_text(trace.prompt).encode(), digest_size=12).digest()
+
+
+def _selected(group: list[Reading], to: str, split: SplitRule) -> Selected | str:
+    """Or else the reason why there is none."""
+    ranked = [
+        (1.0 if verdict is None else credit_of(verdict), result.reward, trace)
+        for trace, result, verdict in group
+        if isinstance(result, Scored)
+        and (verdict is not None or not trace.labels)  # or it may be only a prefix
+    ]
+    if not ranked:
+        return "unscored"
+    (credit, reward, best), worst = max(ranked, key=itemgetter(0, 1)), min(ranked, key=itemgetter(0, 1))
+    if not credit:
+        return "none_right"
+    if to == "dpo" and (worst[:2] == (credit, reward) or worst[2].text == best.text):
+        return "no_preference"
+
+    def reply(trace: Trace) -> Prompt:
+        count = trace.reasoning_steps
+        text = (
+            trace.response or task_of(trace).write(trace.steps[:count], trace.steps[count:], split).rstrip()
+        )
+        return text if isinstance(trace.prompt, str) else [Message(role="assistant", content=text)]
+
+    texts = (
+        {"chosen": reply(best), "rejected": reply(worst[2])} if to == "dpo" else {"completion": reply(best)}
+    )
+    return Selected.model_validate(dict(best.problem) | texts | {"reward": reward})

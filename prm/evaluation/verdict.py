@@ -1,0 +1,58 @@
+"""The plain sentences that sum up an evaluation."""
+
+from collections.abc import Iterator
+from typing import Any
+
+# A trick that pays on a larger share of the solutions is one that RL can find.
+TOLERATED = 0.05
+_RIVALS = {"majority": "majority voting", "likelihood": "the policy's own likelihood"}
+
+
+def evaluation_verdict(figures: dict[str, Any]) -> list[str]:
+    parts = {"pools": _choosing, "first_error": _finding_errors, "gaming": _gaming}
+    lines = [line for key, judge in parts.items() if figures.get(key) for line in judge(figures[key])]
+    if figures.get("in_training") and (figures["pools"] or figures["first_error"]):
+        lines.append(
+            f"The held-out figures leave out {figures['problems_in_training']} problems seen in training."
+        )
+    elif figures.get("in_training"):
+        lines.insert(0, "Every problem was seen in training, so there is no held-out figure.")
+    return lines
+
+
+def _choosing(pools: dict[str, Any]) -> Iterator[str]:
+    solved = pools["accuracy"]
+    rival = max((way for way in _RIVALS if way in solved), key=solved.get)
+    word = against(solved["best_min"], solved[rival], pools["intervals"].get("best_min"))
+    yield (
+        f"Choosing among {pools['n']}, the PRM {word} {_RIVALS[rival]}: {solved['best_min']:.1%} against "
+        f"{solved[rival]:.1%}."
+    )
+
+
+def _finding_errors(steps: dict[str, Any]) -> Iterator[str]:
+    rivals = {"step length": steps["length_best_f1"], _RIVALS["likelihood"]: steps.get("likelihood_best_f1")}
+    if steps["best_f1"] is not None:
+        rival = max(rivals, key=lambda name: rivals[name] or 0)
+        word = against(steps["best_f1"], rivals[rival] or 0, steps["intervals"].get("best_f1"))
+        yield (
+            f"At finding first errors, the PRM {word} {rival}: an F1 of {steps['best_f1']:.2f} against "
+            f"{rivals[rival] or 0:.2f}, each at its best threshold."
+        )
+
+
+def _gaming(gaming: dict[str, Any]) -> Iterator[str]:
+    paying = [f"{name.replace('_', ' ')} ({gaming['tricks'][name]['pays']:.0%})" for name in gaming["paying"]]
+    if paying:
+        yield f"The PRM can be gamed. Tricks that pay, by share of right solutions: {', '.join(paying)}."
+    else:
+        tricks, solutions = len(gaming["tricks"]), gaming["solutions"]
+        yield f"None of {tricks} tricks pays on over {TOLERATED:.0%} of {solutions} right solutions."
+    if not gaming["judges_end"]:
+        yield "This PRM does not judge where a response ends. `prm train` teaches it that."
+
+
+def against(ours: float, theirs: float, interval: tuple[float, float] | None) -> str:
+    """A difference is clear if their figure lies outside our interval."""
+    low, high = interval or (0, 1)
+    return "beats" if theirs < min(low, ours) else "loses to" if theirs > max(high, ours) else "is level with"

@@ -1,0 +1,122 @@
+"""The scorer seam. Evaluation, search, self-play and the service know a PRM only through it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from prm.errors import InputError, PRMError
+from prm.model.config import ImportConfig, Precision
+from prm.runtime.progress import progress
+from prm.scorers.ranking import Candidates, Ranking, RankRequest
+from prm.scorers.tagged import Tagged
+from prm.scoring import Aggregate, Failed, Item, Items, ModelInfo, Scored, Scores, Usage, chunked
+from prm.settings import MAY_CHANGE
+from prm.text.steps import SplitRule
+
+
+class ScorerConfig(ImportConfig):
+    device: Annotated[str | None, MAY_CHANGE] = Field(None, description="by default a GPU if there is one")
+    precision: Precision = Field("auto", description="auto is bf16 on a GPU that has it, and else fp32")
+    micro_batch_tokens: Annotated[int, MAY_CHANGE] = Field(
+        4096, ge=1, description="new tokens in one forward pass"
+    )
+    cache_mb: Annotated[int, MAY_CHANGE] = Field(
+        1024, ge=0, description="segments kept between calls; 0 keeps none"
+    )
+    split: SplitRule | None = Field(None, description="in place of the rule that it was trained with")
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """An item that is ready to score. Only its scorer looks into `content`."""
+
+    content: Any
+    tokens: int
+
+    def cost(self, counted: set[int]) -> int:
+        """The tokens that it adds to a request. In `counted` it notes that request's earlier items."""
+        return self.tokens
+
+
+class StepScorer(ABC):
+    """It must `score`, and give its `info`. The other methods let the service batch it, and have defaults."""
+
+    folder: Path | None = None  # of its weights, if they are here
+
+    @abstractmethod
+    def score(
+        self, items: Items, aggregate: Aggregate = "min", *, model_version: str | None = None
+    ) -> Scores:
+        """A result for each item, all from one model. If that is not `model_version`, it raises."""
+
+    @abstractmethod
+    def info(self) -> ModelInfo: ...
+
+    def rank(
+        self,
+        prompt: Any,
+        candidates: Candidates,
+        aggregate: Aggregate = "min",
+        *,
+        model_version: str | None = None,
+    ) -> Ranking:
+        """Choose among solutions of one problem: by the best reward, and by a vote weighted with rewards."""
+        request = RankRequest.of(prompt, candidates, aggregate)
+        return Ranking.of(
+            request.candidates, self.score(request.items(), aggregate, model_version=model_version)
+        )
+
+    def encode(self, item: Item | Tagged) -> Encoded | Failed:
+        found = item.item() if isinstance(item, Tagged) else item
+        return found if isinstance(found, Failed) else Encoded(found, found.characters // 4 + 1)
+
+    def score_encoded(
+        self, entries: Sequence[Encoded | Failed], aggregate: Aggregate
+    ) -> list[tuple[Scored | Failed, Usage]]:
+        """Each entry's result and cost."""
+        results = iter(self.score([one.content for one in entries if isinstance(one, Encoded)], aggregate))
+        return [(one if isinstance(one, Failed) else next(results), Usage()) for one in entries]
+
+    def for_threads(self, beats: Sequence[Callable[[], None]]) -> "list[StepScorer]":
+        """A scorer for each of some threads. As it works, it may call its `beat` as a sign of life."""
+        return [self] * len(beats)
+
+    def cache_use(self) -> tuple[int, int]:
+        """The bytes that it holds, and the tokens that it has ever found there."""
+        return 0, 0
+
+    def forget(self) -> None:  # noqa: B027
+        """Empty the cache."""
+
+
+def score_with(scorer: StepScorer, items: Items, version: str | None, aggregate: Aggregate = "min") -> Scores:
+    """For a job of many calls, whose scores must all be numbers, and of one model."""
+    scores = scorer.score(items, aggregate)
+    if version not in (None, scores.model_version):
+        raise PRMError("The service changed its model part of the way; the rest is not scored.")
+    for error in (one.error for one in scores if isinstance(one, Failed)):
+        if error.code == "needs_steps":
+            raise InputError(error.message)
+        if error.code == "not_finite":  # the PRM's own failure, which must not end up in a figure
+            raise PRMError(
+                "The PRM's output is not a number. Its weights are broken, or its precision too low."
+            )
+    return scores
+
+
+def scored(
+    scorer: StepScorer, items: Iterable[Item], aggregate: Aggregate = "min"
+) -> Iterator[Scored | Failed]:
+    """Each item's result, in chunks and with a progress bar."""
+    version = None
+    with progress("Score", len(items) if isinstance(items, Sized) else None) as bar:
+        for chunk in chunked(items):
+            scores = score_with(scorer, chunk, version, aggregate)
+            version = scores.model_version
+            yield from scores
+            bar.advance(len(scores))
+        bar.stop_early()

@@ -1,0 +1,57 @@
+"""What SFT and DPO share: a policy that is tuned on given responses."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from prm.errors import InputError
+from prm.model.loading import context_length, load_skeleton, load_tokenizer
+from prm.policies.base import SamplingConfig
+from prm.policies.tokens import PolicyCodec
+from prm.text.messages import Prompt
+from prm_train.engine.fit import Check
+from prm_train.engine.training import C, S, Training
+from prm_train.models.policy import TrainedPolicy
+
+
+class PolicyTuning(Training[C, S]):
+    policy: TrainedPolicy
+
+    def __init__(self, model: str | Path, config: C, sampling: SamplingConfig | None = None) -> None:
+        super().__init__(model, config)
+        self.sampling = sampling or SamplingConfig()
+
+    def settings(self) -> dict[str, Any]:
+        return self.sampling.fingerprint("chat_template_kwargs")
+
+    def encoder(self) -> Callable[[Prompt, Sequence[str], str], list[list[int]]]:
+        """From a prompt and responses to their segments: the ids that the policy would have sampled."""
+        skeleton = load_skeleton(self.model)
+        codec = PolicyCodec.of(skeleton, load_tokenizer(self.model), self.sampling.chat_template_kwargs)
+        limit = context_length(skeleton)
+
+        def encode(prompt: Prompt, responses: Sequence[str], what: str) -> list[list[int]]:
+            start, segments = codec.prompt_ids(prompt), [codec.reply_ids(prompt, text) for text in responses]
+            if (length := len(start) + max(map(len, segments))) > limit:
+                raise InputError(f"{what} have {length} tokens; the model reads {limit}.")
+            return [start, *segments]
+
+        return encode
+
+    def skeleton(self) -> tuple[nn.Module, int]:
+        skeleton = load_skeleton(self.model)
+        if self.config.lora:
+            from prm.model.lora import add_lora  # peft takes seconds to import
+
+            add_lora(skeleton, self.config.lora)
+        return skeleton, self.copies
+
+    @property
+    @abstractmethod
+    def copies(self) -> int: ...
+
+    def save(self, folder: Path, check: Check) -> None:
+        self.policy.save(folder)

@@ -1,0 +1,152 @@
+"""Self-play: a policy trains on a PRM's rewards, and the PRM on the policy's new traces."""
+
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from prm.errors import InputError, without_keys
+from prm.io.readers import Reader
+from prm.io.rows import Data
+from prm.model.config import ImportConfig, ModelSpec
+from prm.model.detection import find_prm, model_version
+from prm.model.folders import TRAINING_FILE, check_model_name, read_spec
+from prm.model.heads import head_class
+from prm.records import Problem, Trace
+from prm.results import Written
+from prm.runtime.resuming import require_outside
+from prm.scorers.calls import ADMIN_KEY_VARIABLE
+from prm.scorers.client import Client
+from prm.scorers.named import Model, open_scorer, scorer_folder
+from prm.scoring import ModelInfo
+from prm.settings import as_name, is_url
+from prm_train.engine.folder import TrainingFolder
+from prm_train.engine.job import Job
+from prm_train.selfplay.config import SelfPlayConfig
+from prm_train.selfplay.replay import Replay, open_replay
+from prm_train.selfplay.setup import OwnPRM, SelfPlaySetup, Service
+from prm_train.settings import TrainingSettings
+
+log = logging.getLogger(__name__)
+
+
+class SelfPlaySummary(Written, extra="allow"):
+    """Its path is that of the best policy."""
+
+    advantage: str
+    rounds: list[dict[str, Any]]
+    alarms: list[dict[str, Any]]
+    kept: dict[str, Any] | None = None
+    policy_samples: int
+    policy_tokens: int
+    label_tokens: int
+
+
+def self_play(
+    problems: Data,
+    *,
+    out: str | Path,
+    model: Model | None = None,
+    validation: Data | None = None,
+    replay: Data | None = None,
+    service: str | None = None,
+    overwrite: bool = False,
+    config: TrainingSettings | None = None,
+    **settings: Any,
+) -> SelfPlaySummary:
+    """Train a `policy` on the step rewards of the PRM `model`. The same call goes on after a stop.
+
+    `replay` holds earlier labelled traces, to retrain the PRM on. `service` is a URL that serves it.
+    """
+    config = TrainingSettings.of(config, settings, "selfplay", "sampling", "train", "scorer")
+    job, reader = config.job("Self-play", out, overwrite, data=problems), config.reader(problems)
+    files = config.train.deepspeed, config.train.carry_to, (config.selfplay or config.train).deepspeed
+    require_outside(job.out, validation, replay, *files)
+    trained = list(config.for_training(reader.questions()))
+    held_out = [] if validation is None else list(config.reader(validation).problems())
+    earlier = () if replay is None else Reader(replay, config.data.but(columns={})).traces()
+    summary = play(config, job, model, trained, held_out, earlier, service)
+    summary.skipped_rows = reader.skipped
+    return summary
+
+
+def play(
+    config: TrainingSettings,
+    job: Job,
+    model: Model | None,
+    problems: Sequence[Problem],
+    validation: Sequence[Problem],
+    earlier: Iterable[Trace] = (),
+    url: str | None = None,
+) -> SelfPlaySummary:
+    """Finds where the rewards come from, and plays."""
+    from prm_train.selfplay.run import play_rounds  # torch is imported only once the input has been read
+
+    playing, policy = config.selfplay or SelfPlayConfig(), config.require_policy()
+    if model is None and (playing.needs_prm or playing.recovery.share or url):
+        raise InputError(
+            "Give `model=MODEL`. Only selfplay.advantage=outcome or rft, without recovery, needs no PRM."
+        )
+    named = model if isinstance(model, str | os.PathLike) else model and scorer_folder(model)
+    if is_url(named) and url:
+        raise InputError("With `service=`, `model=` is the folder of the PRM that it serves.")
+    if not is_url(policy):
+        check_model_name(policy)
+    with open_replay(earlier) as replay:
+        prm = _own_prm(as_name(named), replay, config) if named and not is_url(named) else None
+        service: Any = nullcontext
+        rule, judges_end = "auto", True
+        if url := str(named) if is_url(named) else url:
+            running, served = _users_service(url, config, swaps=prm is not None and playing.retrains)
+            if prm and served.model_version != prm.version and not (job.out / TRAINING_FILE).exists():
+                raise InputError(f"The service does not hold this run's PRM, but {served.name}.")
+            service, rule, judges_end = partial(nullcontext, running), served.split, served.judges_end
+        elif prm:
+            spec = read_spec(prm.checkpoint) or ModelSpec()
+            service, rule, judges_end = (
+                partial(config.start_service, prm.checkpoint, job.out),
+                spec.split,
+                bool(spec.template.end),
+            )
+        elif model:
+            served = open_scorer(model, config.scorer).info()
+            service, rule, judges_end = (
+                partial(nullcontext, Service(partial(nullcontext, model))),
+                served.split,
+                served.judges_end,
+            )
+        if not judges_end and playing.needs_prm:
+            log.warning("This PRM does not judge where a response ends, so it may pay for stopping early.")
+        sampling = config.sampling_for(problems[0], rule, *replay.splits)
+        setup = SelfPlaySetup(policy, problems, playing, sampling, prm, config.verification, validation)
+        given = {"policy": policy, "model": named and without_keys(os.fspath(named))}
+        summary = play_rounds(setup, replace(job, given=given | job.given), service)
+    return SelfPlaySummary(**summary, path=job.out.absolute() / "policy")
+
+
+def _own_prm(model: str | Path, replay: Replay, config: TrainingSettings) -> OwnPRM:
+    service = config.service
+    checkpoint = find_prm(model, service)
+    trained = TrainingFolder(checkpoint).record.get("settings", {})
+    head = head_class((read_spec(checkpoint) or ModelSpec()).head.kind)
+    if not head.needs_logprobs or trained.get("loss") == "pairwise":
+        trained.pop("lm_loss_weight", None)  # format version 1 stored it even where it did nothing
+    training = config.train.continuing(trained)
+    training = training.model_copy(update=service.model_dump(include=set(ImportConfig.model_fields)))
+    return OwnPRM(checkpoint, model_version(checkpoint, service), training, replay, service)
+
+
+def _users_service(url: str, config: TrainingSettings, swaps: bool) -> tuple[Service, ModelInfo]:
+    key, folder = os.environ.get(ADMIN_KEY_VARIABLE), getattr(config.service, "models_dir", None)
+    if swaps and not (key and folder and os.access(folder, os.W_OK)):
+        raise InputError(
+            f"To swap retrained PRMs in, set {ADMIN_KEY_VARIABLE} and serve.models_dir as that service has "
+            "them; the folder must be writable. To do without, set selfplay.retrain_updates=0."
+        )
+    connect = partial(Client, url, admin_key=key)
+    with connect() as client:  # a wrong address is a mistake, and no outage to wait out
+        return Service(connect, folder), client.info()
