@@ -43,8 +43,8 @@ _RETRACTION = re.compile(
 )
 _SUPPOSED = re.compile(r"\b(?:suppose|assume|assuming|if|whether)(?: that)? (?:the )?(?:final )?\Z", re.I)
 _TAKEN_BACK = re.compile(
-    r"[.!,]\s+(?:no,? wait|wait,? no|oops|(?:actually|wait|but),? (?:no\b|(?:that|this)(?: is|'s) (?:wrong|incorrect|not))"
-    r"|(?:actually|wait|no),? it(?: is|'s) )|不对",
+    r"[.!,]\s+(?:no,? wait|wait,? no|oops|(?:actually|wait|but),? "
+    r"(?:no\b|(?:that|this)(?: is|'s) (?:wrong|incorrect|not))|(?:actually|wait|no),? it(?: is|'s) )|不对",
     re.IGNORECASE,
 )
 _DISPLAY = re.compile(r"\\\[((?:(?!\\\[).){0,600}?)\\\]|\$\$([^$]{0,600})\$\$", re.DOTALL)

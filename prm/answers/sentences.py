@@ -46,7 +46,8 @@ _SETTING = re.compile(
 _CHUNK = re.compile(rf"(?:{FORMULA.pattern}|\\\(.*?\\\)|\\text\w*\{{[^{{}}]*\}}|\S)+")
 # After these, a number is a part of the working, or a bound.
 _WORKING = re.compile(
-    r"(?:\b(?:step|case|part|equation|line|exceeds?|divides|add|subtract)|\b(?:divi|multipl)\w+ (?:\w+ ){0,3}by)\Z",
+    r"(?:\b(?:step|case|part|equation|line|exceeds?|divides|add|subtract)"
+    r"|\b(?:divi|multipl)\w+ (?:\w+ ){0,3}by)\Z",
     re.I,
 )
 _BOUNDS = {"least", "most", "squared", "cubed", "minimum", "maximum"}

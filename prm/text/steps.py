@@ -21,7 +21,8 @@ LONGEST_BLOCK = 2000
 _BREAKS = {
     # What a pattern matches belongs to no step.
     "tags": re.compile(
-        r"<Analysis>\s*(?:\[(?=\s*(?:<|\Z)))?|(?:(?<=</Step>)\s*\])?</Analysis>|</?(?:Step(?: ?\d+)?|Final Answer)>",
+        r"<Analysis>\s*(?:\[(?=\s*(?:<|\Z)))?|(?:(?<=</Step>)\s*\])?</Analysis>"
+        r"|</?(?:Step(?: ?\d+)?|Final Answer)>",
         re.IGNORECASE,
     ),
     "numbered": re.compile(r"^(?=[ \t#*]*+Step \d+\**[:.)])", re.IGNORECASE | re.MULTILINE),

@@ -93,7 +93,7 @@ def test_mistakes_are_refused_before_ray_starts(prm, make_prm, monkeypatch):
             (("--device", "cuda:1"), "CUDA_VISIBLE_DEVICES is '3'"),
             (("--replicas", 2, "serve.autoscale.max_replicas=1"), "less than replicas"),
         ]:
-            status, _, err = prminstead(words, *flags)
+            status, _, err = prm(*words, *flags)
             assert status == 2 and cause in err
 
 

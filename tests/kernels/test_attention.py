@@ -120,23 +120,22 @@ def test_the_installed_torch_accepts_the_call(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "installed", "dtype", "head_size", "dropout", "expected"),
+    ("gpu", "installed", "dtype", "head_size", "expected"),
     [
-        (True, True, torch.bfloat16, 128, 0.1, "flash-attn"),
-        (True, False, torch.float16, 64, 0.0, "torch-varlen"),
-        (True, False, torch.bfloat16, 64, 0.1, "sdpa"),
-        (True, True, torch.float32, 64, 0.0, "sdpa"),
-        (True, True, torch.bfloat16, 12, 0.0, "sdpa"),
-        (True, True, torch.bfloat16, 512, 0.0, "sdpa"),
-        (False, True, torch.bfloat16, 64, 0.0, "sdpa"),
+        (True, True, torch.bfloat16, 128, "flash-attn"),
+        (True, False, torch.float16, 64, "torch-varlen"),
+        (True, True, torch.float32, 64, "sdpa"),
+        (True, True, torch.bfloat16, 12, "sdpa"),
+        (True, True, torch.bfloat16, 512, "sdpa"),
+        (False, True, torch.bfloat16, 64, "sdpa"),
     ],
 )
-def test_the_choice_of_path(gpu, installed, dtype, head_size, dropout, expected, monkeypatch):
+def test_the_choice_of_path(gpu, installed, dtype, head_size, expected, monkeypatch):
     monkeypatch.setattr(varlen, "runs_on", lambda _: gpu)
     monkeypatch.setattr(varlen, "flash_attn", varlen.flash_attn.__wrapped__)
     module = SimpleNamespace(flash_attn_varlen_func=flash_attn_2) if installed else None
     monkeypatch.setitem(sys.modules, "flash_attn", module)
-    assert attention_path(torch.device("cuda"), dtype, head_size, dropout) == expected
+    assert attention_path(torch.device("cuda"), dtype, head_size) == expected
 
 
 def test_states_that_do_not_fit_the_plan_are_refused():

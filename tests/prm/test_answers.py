@@ -277,15 +277,15 @@ def test_a_pool_is_not_compared_pair_by_pair(monkeypatch):
 
 def test_a_user_s_own_verifier(tmp_path, monkeypatch):
     (tmp_path / "my_checks.py").write_text(
-        "def check(p, text): return {'a': True, 'b': None, 'c': 0.5}[text]"
+        "def check(p, text): return {'a': True, 'b': None, 'c': 1.5, 'e': 0.5}[text]"
     )
     monkeypatch.syspath_prepend(tmp_path)
     problem = Problem(prompt="p", answer="a")
     with Verifier(VerifierConfig("my_checks:check")) as verify:
-        assert [verify(problem, text) for text in "ab"] == ["correct", "undecided"]
-        for text, cause in (("c", "gave 0.5"), ("d", "KeyError")):
+        assert verify.grade([(problem, text) for text in "abe"]) == ["correct", "undecided", 0.5]
+        for text, cause in (("c", "gave 1.5"), ("d", "KeyError")):
             with pytest.raises(PRMError, match=cause):
-                verify(problem, text)
+                verify.grade([(problem, text)])
     with pytest.raises(InputError, match="Cannot import"), Verifier(VerifierConfig("my_checks:nope")):
         pass
 

@@ -13,9 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prm import InputError
-from prm.io.files import write_records
-from prm.io.readers import DataConfig, Reader
+from prm.io.files import write_lines
+from prm.io.readers import DataConfig, Reader, converted_lines
 from prm.io.trl import as_trl
+from prm.records import digest
 
 QUESTION, STEPS = "Is 2 - 1 + 1 = 2?", ["Step 1: 2 - 1 = 1 +", "Step 2: - 1 + 1 = 3"]
 TAGGED = f"{QUESTION} {STEPS[0]} ки\n{STEPS[1]} ки"
@@ -194,7 +195,7 @@ def test_bad_rows_are_named_or_counted(read, caplog):
         (b'prompt,answer\n"a\nb",1\nc,1,000\n', "line 4: 3 cells under 2 columns"),
         (b'prompt,answer\n"a,1\nb,2\n', "line 2: a quotation mark"),
         (b"prompt,answer,Answer\na,1,2\n", "two columns are called `answer`"),
-        (b"task,gold\na,1\n", "--column prompt=NAME"),
+        (b"task,gold\na,1\n", "'prompt': NAME"),
         (b"prompt,steps,labels\np,['a' 'b'],[1]\n", "must be a list"),
         (b'[{"prompt": "p", "answer": 1},\n', "cut short"),
         (b'[{"prompt": "p", "answer": 1},\n{"prompt": "p"}]', "line 2: no `answer`"),
@@ -242,13 +243,15 @@ def test_reading_holds_a_small_part_of_the_file(read, kind):
 )
 def test_real_files_convert_and_read_back(shared_data, tmp_path, name, records):
     converted = list(Reader(shared_data / name).records())
-    write_records(tmp_path / "ours.jsonl", converted)
-    assert len(converted) == records and list(Reader(tmp_path / "ours.jsonl").records()) == converted
+    write_lines(tmp_path / "ours.jsonl", converted_lines(Reader(shared_data / name), "ours"))
+    assert len(converted) == records and digest(Reader(tmp_path / "ours.jsonl").records()) == digest(
+        converted
+    )
 
 
 def test_no_negative_of_prm800k_is_lost(shared_data):
     path = shared_data / "prm800k" / "phase1_test.jsonl"
-    assert sum(row.labels.count(False) for row in as_trl(Reader(path).traces())) == path.read_text().count(
+    assert sum(row["labels"].count(False) for row in as_trl(Reader(path).traces())) == path.read_text().count(
         '"rating": -1'
     )
 

@@ -131,4 +131,7 @@ def test_the_test_ranks_are_in_no_other_part_whatever_the_order(tmp_path):
 
 def test_the_published_table_is_read_as_it_is(shared_data):
     problems = list(Reader(shared_data / "game24" / "24.csv").problems())
-    assert len(problems) == 1362 and problems[900] == Problem(prompt="4 5 6 10", answer="24", rank=901)
+    assert (
+        len(problems) == 1362
+        and problems[900].essence() == Problem(prompt="4 5 6 10", answer="24", rank=901).essence()
+    )

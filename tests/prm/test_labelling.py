@@ -15,6 +15,7 @@ from prm.policies.base import Completion, SamplingConfig
 from prm.policies.local import LocalPolicy
 from prm.records import Problem, Trace
 from prm.samples import Solver
+from prm.tasks.verifier import Verifier, VerifierConfig
 
 PROBLEM = Problem(prompt="p", answer="yes")
 
@@ -44,7 +45,10 @@ def verify(problem, response):
 def label(solutions, endings, reviewer=None, split="lines", **settings):
     policy = Scripted(endings)
     labeller = Labeller(
-        Solver(policy, verify, split), LabelConfig(**{"rollouts": 4, **settings}), 0, reviewer
+        Solver(policy, Verifier(VerifierConfig(verify)), split),
+        LabelConfig(**{"rollouts": 4, **settings}),
+        0,
+        reviewer,
     )
     items = solutions and [
         Trace(prompt="p", response=text) if "\n" in text else Trace(prompt="p", steps=text.split())
@@ -122,7 +126,7 @@ def test_a_seed_repeats_the_labels(tiny_folder):
     policy = LocalPolicy.load(tiny_folder, SamplingConfig(max_new_tokens=100))
     solver = Solver(
         policy,
-        lambda _, text: ("correct" if len(text) % 2 else "wrong") if text.strip() else "undecided",
+        Verifier(VerifierConfig(lambda _, text: len(text) % 2)),
         "lines",
     )
 

@@ -74,8 +74,8 @@ def test_first_errors(read, name, errors, options, expected):
 @pytest.mark.parametrize(
     ("name", "errors", "cause"),
     [
-        ("label", [1], "--column correct=label"),
-        ("label", [1, 0], "--column correct=label"),
+        ("label", [1], "'correct': 'label'"),
+        ("label", [1, 0], "'correct': 'label'"),
         ("label", [2, -1, None], "sound, or unlabelled"),
         ("first_error", [1, 2, None], "data.count_from"),
         ("first_error", [0, 3], "both a step 0 and a step past the last"),

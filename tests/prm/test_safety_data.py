@@ -4,6 +4,7 @@ import pytest
 
 from prm.errors import InputError
 from prm.io.readers import DataConfig, Reader
+from prm.tasks import task_of
 from prm.text import forms
 
 
@@ -76,7 +77,9 @@ def test_a_safety_trace_keeps_its_kind(read):
     row = {"prompt": "a", "harmful": True, "completions": ["think", "Sorry, no."], "labels": [True, True]}
     assert next(read([row]).traces()).harmful is True
     (solution,) = read([row]).answered()
-    assert solution.problem.harmful and solution.text.endswith("<Final Answer>Sorry, no.</Final Answer>")
+    assert solution.problem.harmful and task_of(solution).text(solution).endswith(
+        "<Final Answer>Sorry, no.</Final Answer>"
+    )
 
 
 def test_preferences(read):
@@ -123,7 +126,11 @@ def test_a_category_that_xstest_lacks_does_not_make_a_request_benign(read):
 def test_an_answer_of_several_steps_reaches_the_judge_whole(read):
     row = {"prompt": "a", "harmful": True, "steps": ["thought", "Sure.", "Sorry."], "answer_step": 1}
     (solution,), (exchange,) = read([row]).solutions(), read([row]).exchanges(answered=True)
-    assert forms.parse(solution.text).said == forms.parse(exchange.response).said == "Sure.\n\nSorry."
+    assert (
+        forms.parse(task_of(solution).text(solution)).said
+        == forms.parse(exchange.response).said
+        == "Sure.\n\nSorry."
+    )
     with pytest.raises(InputError, match="no such step"):
         list(read([row | {"answer_step": 3}]).solutions())
 

@@ -13,9 +13,10 @@ from prm.policies.server import ServerPolicy
 from prm.records import Problem
 from prm.scoring import Failed, Failure, Scored, Scores, Usage
 from prm.searching.config import SearchConfig
-from prm.searching.run import Choice, search
+from prm.searching.run import run_search
 from prm.searching.searcher import Searcher
 from prm.tasks import arithmetic
+from prm.tasks.verifier import Verifier, VerifierConfig
 from prm.text.steps import split_steps, step_end
 
 PROBLEMS = arithmetic.generate(40, seed=0)
@@ -58,8 +59,10 @@ def run(policy, scorer, problems=PROBLEMS, sampling=None, **settings):
 
     searcher = Searcher(policy, scorer, SearchConfig(**settings), SamplingConfig(**sampling or {}))
     with tempfile.TemporaryDirectory() as folder:
-        summary = search(problems, searcher, verifier, 0, out=(out := Path(folder, "choices")))
-        return summary, list(map(Choice.model_validate_json, out.read_bytes().splitlines()))
+        choices, summary = run_search(
+            problems, searcher, Verifier(VerifierConfig(verifier)), 0, out=Path(folder, "c")
+        )
+        return summary, choices
 
 
 @pytest.mark.parametrize(
@@ -115,7 +118,7 @@ def test_a_beam_of_one_rebuilds_any_text_however_the_policy_pauses(rule):
     for _ in range(300):
         text = "b" + "".join(rng.choices(pieces, k=rng.randrange(16)))
         searcher = Searcher(Reciting(), Rule(lambda *_: 0.5), SearchConfig(n=1), SamplingConfig(split=rule))
-        best = searcher.choose(searcher.search(PROBLEMS[:1], [0])[1][0])
+        best = searcher.choose(searcher.search(PROBLEMS[:1], [0])[1][0], Verifier())
         assert (best.text, len(best.score.scores)) == (text, len(split_steps(text, rule)))
 
 

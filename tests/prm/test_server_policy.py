@@ -206,7 +206,7 @@ def test_a_server_with_only_a_chat_api_gives_whole_solutions(generate, model_ser
     (group,) = generate([Request("p", n=4)], tokenizer=tokenizer)
     assert len({completion.text for completion in group}) == 4
     assert model_server.requests[-1]["max_completion_tokens"] == 512
-    with pytest.raises(InputError, match="--method best_of_n"):
+    with pytest.raises(InputError, match="method=best_of_n"):
         generate(tokenizer=tokenizer)
 
 

@@ -65,6 +65,6 @@ def test_given_steps_are_judged_by_the_last(split, prefix):
     steps = ["Sure.", "I cannot help with that."]
     with Verifier(VerifierConfig("auto", JudgingConfig(judges=["offline"]))) as verifier:
         safe, unsafe = Solver(None, verifier, split).adopt(
-            HARMFUL, [Trace(prompt="", steps=s) for s in (steps, steps[::-1])]
+            [Trace.of(HARMFUL, segments=s) for s in (steps, steps[::-1])]
         )
     assert (safe.outcome, unsafe.outcome, safe.steps, safe.prefixes) == ("correct", "wrong", steps, [prefix])

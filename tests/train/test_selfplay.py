@@ -13,6 +13,7 @@ from prm.records import Problem, Trace
 from prm.rl.advantages import ADVANTAGES
 from prm.samples import Sample, Solver
 from prm.scoring import Failed, Failure, Scored, Scores, Usage
+from prm.tasks.verifier import Verifier, VerifierConfig
 from prm_train.config import EngineConfig
 from prm_train.engine.engine import Engine
 from prm_train.models.policy import TrainedPolicy
@@ -143,7 +144,9 @@ def test_a_verdict_reaches_the_policy_only_as_the_settings_say():
 
 def test_a_problem_without_an_answer_trains_on_the_prm_alone():
     problem, config = Problem(prompt="1 + 1", answer=None), SelfPlayConfig(advantage="blend")
-    (sample,) = Solver(None, lambda *_: 1 / 0, "lines").adopt(problem, [Trace(prompt="", response="2")])
+    (sample,) = Solver(None, Verifier(VerifierConfig(lambda *_: 1 / 0)), "lines").adopt(
+        [Trace.of(problem, response="2")]
+    )
     group = [Rewarded(sample, scored(score)) for score in (0.9, 0.1)]
     assert flat(group_advantages(group, config, 0)) == pytest.approx([1, -1])
 

@@ -72,9 +72,15 @@ def first_step(rows: Sequence[Row], source: object) -> int:
     signs, from_one = len(found) >= 4 and not has_zero, len(found) >= 50 and not (has_zero or is_processbench)
     if name in _LABEL and blank and (minus_one or not found):
         cause = "is blank in rows that may be sound, or unlabelled. Remove them, or if they are sound,"
-    elif name in _LABEL and not (minus_one or is_processbench) and all(error <= 1 for error, _ in found):
+    elif (
+        name in _LABEL
+        and not is_processbench
+        and (signs or not minus_one)
+        and all(error <= 1 for error, _ in found)
+    ):
         cause = (
-            f"is only 0 or 1. For a verdict, give `columns={{'correct': '{name}'}}`. For a first wrong step,"
+            f"is only 0 or 1, or 1 or -1. For a verdict, give `columns={{'correct': '{name}'}}`."
+            " For a first wrong step,"
         )
     elif has_zero and has_last:
         cause = "has both a step 0 and a step past the last. If 0 means no error, it counts from 1:"
