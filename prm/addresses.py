@@ -1,15 +1,19 @@
-"""A URL that the user gives, with its key taken out. The key then goes to that host, in a header or query."""
+"""Calling a URL that the user gives. Its key is taken out, and goes to that host alone."""
 
 import base64
+import random
 import re
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx
 
 from prm.errors import InputError
 
+LONGEST_PAUSE_SECONDS = 60.0
 _SECRET = re.compile(r"key$|secret|passw|authorization|^token$|(?:api|hf|access|auth|bearer).?token", re.I)
 
 
@@ -69,3 +73,19 @@ class Endpoint:
         for key in filter(None, [self.login, self.key, *long_values, *keys]):
             text = text.replace(key, "***")
         return text[:500]
+
+
+def _retry_after(response: httpx.Response) -> float:
+    """It is a number of seconds, or a date."""
+    text = response.headers.get("Retry-After", "0")
+    try:
+        seconds = float(text) if text[:1].isdigit() else parsedate_to_datetime(text).timestamp() - time.time()
+    except ValueError:
+        return 0
+    return min(seconds, LONGEST_PAUSE_SECONDS)
+
+
+def pause_after(attempt: int, first: float, response: httpx.Response | None = None) -> float:
+    """Seconds until the next try. They are scattered, so that many workers do not all come back at once."""
+    pause = min(first * 2 ** min(attempt, 16), LONGEST_PAUSE_SECONDS) * random.uniform(0.5, 1)
+    return pause if response is None else max(pause, _retry_after(response))

@@ -228,7 +228,8 @@ class Trace(Record):
     def problem(self) -> Problem:
         """Unchecked, since grading needs no prompt."""
         posed: dict[str, Any] = {name: getattr(self, name) for name in _POSED}
-        return Problem.model_construct(**posed | {"answer": self.answer or None})
+        posed["answer"] = self.answer or None
+        return Problem.model_construct(**posed)
 
     def cut(self, rule: SplitRule) -> "Trace":
         """With free text cut into steps."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from prm.errors import InputError
 from prm.policies.base import Completion, Policy, Request, SamplingConfig
 from prm.policies.named import open_policy
 from prm.records import Problem, Trace
@@ -136,6 +137,10 @@ class Solver:
 
     def _written(self, solution: Trace) -> tuple[str, list[Span] | None]:
         """Given steps as the policy would write them."""
+        if solution.steps != solution.segments:
+            raise InputError(
+                "A trace has context between its steps. Rollouts call no tools, so they cannot label it."
+            )
         if not solution.steps:
             return solution.response or "", None
         slots = ["\0"] * len(solution.steps)

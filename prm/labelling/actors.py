@@ -87,14 +87,12 @@ def _divided(setup: LabelSetup, workers: int) -> LabelSetup:
 
     def share(holder: Any) -> Any:
         server: ServerConfig = holder.server
-        fewer = server.model_copy(update={"concurrency": max(1, server.concurrency // workers)})
-        return holder.model_copy(update={"server": fewer})
+        fewer = server.but(concurrency=max(1, server.concurrency // workers))
+        return holder.but(server=fewer)
 
-    label = setup.label.model_copy(update={"reviewer": setup.label.reviewer and share(setup.label.reviewer)})
+    label = setup.label.but(reviewer=setup.label.reviewer and share(setup.label.reviewer))
     judging = setup.verifier.judging
-    verifier = replace(
-        setup.verifier, judging=judging.model_copy(update={"judges": [*map(share, judging.judges)]})
-    )
+    verifier = replace(setup.verifier, judging=judging.but(judges=[*map(share, judging.judges)]))
     return replace(setup, sampling=share(setup.sampling), label=label, verifier=verifier)
 
 

@@ -63,9 +63,7 @@ class Checkpoint:
         # ZeRO keeps parameters as views of one buffer, which safetensors refuses.
         head = {key: value.float().clone() for key, value in self.model.head.state_dict().items()}
         save_file(head, folder / HEAD_FILE)
-        spec = self.spec.model_copy(
-            update={"format_version": CHECKPOINT_FORMAT_VERSION, "adapter": self.adapter is not None}
-        )
+        spec = self.spec.but(format_version=CHECKPOINT_FORMAT_VERSION, adapter=self.adapter is not None)
         write_json(folder / SPEC_FILE, spec.model_dump())
         follow_umask(folder)
 

@@ -22,8 +22,8 @@ class AdapterServer(ServerPolicy):
 
     def __init__(self, url: str, config: SamplingConfig, base: str, folder: Path, run: str) -> None:
         self._folder, self._prefix = folder.absolute(), f"selfplay-{run}-"
-        server = config.server.model_copy(update={"model": self._prefix, "tokenizer": base})
-        super().__init__(url, config.model_copy(update={"server": server}))
+        server = config.server.but(model=self._prefix, tokenizer=base)
+        super().__init__(url, config.but(server=server))
         assert self._prompter.codec
         self._base, self._codec = base, self._prompter.codec
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import random
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -10,10 +9,9 @@ from typing import Any
 
 import httpx
 
-from prm.addresses import Endpoint
+from prm.addresses import Endpoint, pause_after
 from prm.errors import InputError, ServiceError
 from prm.policies.base import ServerConfig
-from prm.scorers.calls import LONGEST_PAUSE_SECONDS, retry_after
 
 RETRIED = {408, 409, 429, 500, 502, 503, 504, 520, 522, 524, 529}
 _CONTEXT_FULL = re.compile(r"[Cc]ontext size has been exceeded|KV cache is full|space in the KV cache")
@@ -66,9 +64,7 @@ class Api:
     async def call(self, path: str, body: dict[str, Any] | None = None, parse: bool = True) -> Any:
         """A `path` that begins with a slash lies beside `/v1`."""
         while True:
-            async with (
-                self._slot() as most
-            ):  # held through the pauses, so that a busy server gets no new work
+            async with self._slot() as most:  # held through the pauses, so a busy server gets no more
                 try:
                     return await self._tried(path, body, parse, self.retries)
                 except ContextFull:
@@ -129,7 +125,7 @@ class Api:
     async def _tried(self, path: str, body: dict[str, Any] | None, parse: bool, retries: int) -> Any:
         url = self._root.join(path[1:]) if path.startswith("/") else path
         for attempt in range(retries + 1):
-            pause = self._config.backoff_seconds * 2**attempt * random.uniform(0.5, 1)
+            response = None
             try:
                 response = await self._http.request("GET" if body is None else "POST", url, json=body)
                 if response.is_success and not (parse and _broke_off(response.json())):
@@ -139,13 +135,13 @@ class Api:
                     raise ContextFull(str(error), error.status)
                 if not response.is_success and response.status_code not in RETRIED:
                     break
-                pause = max(pause, retry_after(response))
             except httpx.RequestError as cause:
                 error = ServiceError(f"{self.name} could not be reached: {self.quote(repr(cause))}")
             except ValueError:
+                assert response is not None
                 error = ServiceError(f"{self.name} did not answer in JSON: {self.quote(response.text)}")
             if attempt < retries:
-                await asyncio.sleep(min(pause, LONGEST_PAUSE_SECONDS))
+                await asyncio.sleep(pause_after(attempt, self._config.backoff_seconds, response))
         raise error
 
     def _refusal(self, response: httpx.Response) -> ServiceError:

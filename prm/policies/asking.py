@@ -29,17 +29,17 @@ def asking(name: str, config: SamplingConfig, out: Path | None) -> Iterator[Ask]
     )
     # Two servers may give one name to different models.
     identity = policy_identity(name, config, chat=True), decides, name if is_url(name) else None
-    # The memory closes last: after Ctrl-C, replies still arrive until the policy has closed.
-    with closing(ReplyCache(journal)) as memory, open_policy(name, config, chat=True) as policy:
+    # The cache closes last: after Ctrl-C, replies still arrive until the policy has closed.
+    with closing(ReplyCache(journal)) as cache, open_policy(name, config, chat=True) as policy:
 
         def ask(requests: Sequence[Request], done: Callable[[int], None]) -> list[Completion]:
             keys = [cache_key(identity, prompt_key(r.prompt), r.seed, r.greedy) for r in requests]
-            found = {key: value for key in keys if (value := memory.get(key))}
+            found = {key: value for key in keys if (value := cache.get(key))}
             missing = [pair for pair in zip(keys, requests, strict=True) if pair[0] not in found]
             done(len(keys) - len(missing))
 
             def keep(replies: dict[int, Completion]) -> None:
-                memory.put(new := {missing[i][0]: asdict(one.text_only()) for i, one in replies.items()})
+                cache.put(new := {missing[i][0]: asdict(one.text_only()) for i, one in replies.items()})
                 found.update(new)
                 done(len(new))
 

@@ -16,7 +16,7 @@ def open_policy(
 ) -> Iterator[Policy]:
     """With `verbatim`, a prompt holds its turn marks already, and gets only a newline after it."""
     if is_url(name):
-        bare = config.model_copy(update={"server": config.server.model_copy(update={"tokenizer": "none"})})
+        bare = config.but(server=config.server.but(tokenizer="none"))
         with closing(ServerPolicy(str(name), bare if verbatim else config, chat and not verbatim)) as policy:
             yield policy
     else:

@@ -2,17 +2,14 @@
 
 import json
 import os
-import random
-import time
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 
 import httpx
 from pydantic import BaseModel
 
-from prm.addresses import Endpoint
+from prm.addresses import Endpoint, pause_after
 from prm.errors import AuthError, InputError, Refused, ServiceError, Unavailable, VersionGone
 from prm.scorers.ranking import Candidates, Ranking, RankRequest
 from prm.scoring import Aggregate, Items, ModelInfo, Scores, Served, as_items
@@ -23,7 +20,6 @@ T = TypeVar("T")
 CHUNK_ITEMS = 512
 CHUNK_BYTES = 4 * 2**20
 RETRIED = {408, 429, 500, 502, 503, 504}
-LONGEST_PAUSE_SECONDS = 60.0
 API_KEY_VARIABLE, ADMIN_KEY_VARIABLE = "PRM_API_KEY", "PRM_ADMIN_KEY"
 
 
@@ -110,8 +106,7 @@ class Calls:
         pause = 0.0
         for attempt in range(self._retries + 1):
             response = yield Send(pause, request)
-            # Scattered, so that a trainer's many workers do not all come back at once.
-            pause = min(0.5 * 2 ** min(attempt, 8), LONGEST_PAUSE_SECONDS) * random.uniform(0.5, 1)
+            pause = pause_after(attempt, 0.5, response if isinstance(response, httpx.Response) else None)
             if isinstance(response, httpx.RequestError):
                 error: ServiceError = Unavailable(f"{self._service} could not be reached: {response!r}")
             elif response.status_code == 200:
@@ -121,8 +116,7 @@ class Calls:
                     message = f"{self._service} is not a scoring service: its answer has another form."
                     raise ServiceError(message, 200) from None
             else:
-                error, pause = self._refusal(response), max(pause, retry_after(response))
-                if not isinstance(error, Unavailable):
+                if not isinstance(error := self._refusal(response), Unavailable):
                     break
         raise error
 
@@ -143,13 +137,3 @@ def _chunks(rows: list[str]) -> Iterator[list[str]]:
         chunk.append(row)
         size += len(row)
     yield chunk
-
-
-def retry_after(response: httpx.Response) -> float:
-    """It is a number of seconds, or a date."""
-    text = response.headers.get("Retry-After", "0")
-    try:
-        seconds = float(text) if text[:1].isdigit() else parsedate_to_datetime(text).timestamp() - time.time()
-    except ValueError:
-        return 0
-    return min(seconds, LONGEST_PAUSE_SECONDS)

@@ -128,7 +128,7 @@ class Study(Stages):
             judging = recipe.verification.judging
             # The user's own solutions are labels, so it is enough that they refuse.
             if not recipe.safety.teacher:
-                judging = judging.model_copy(update={"judges": judging.panel})
+                judging = judging.but(judges=judging.panel)
             with Verifier(replace(recipe.verification, judging=judging)) as verifier:
                 return distill(
                     problems, recipe.safety, verifier, derive_seed(recipe.seed, "distill"), out

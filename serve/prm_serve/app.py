@@ -31,7 +31,7 @@ def deploy(args: DeployConfig) -> Any:
 
 def build(model: str, config: AppConfig, keys: Keys, log_collected: bool = False) -> Any:
     if config.models_dir:
-        config = config.model_copy(update={"models_dir": config.models_dir.absolute()})
+        config = config.but(models_dir=config.models_dir.absolute())
     # A link may be moved on before a replica restarts.
     first = Source(os.path.realpath(model) if is_local(model) else model, first=True, given=model)
     pointer = Pointer(uuid.uuid4().hex, first)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from prm.io.files import write_records
+from prm.records import Trace
 from prm.tasks import arithmetic
 from prm.tasks.safety import invented
 from prm_cli.flags import overrides
@@ -34,7 +35,7 @@ BRIEF = {
     ],
     "search": ["sampling.max_new_tokens=48"],
     "train": ["train.max_steps=1"],
-    "safety.evaluate": ["sampling.max_new_tokens=8"],
+    "safety_evaluate": ["sampling.max_new_tokens=8"],
 }
 
 
@@ -66,9 +67,14 @@ def desk(tmp_path, monkeypatch, policy, models, toy_traces):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).symlink_to(target)
     problems = arithmetic.generate(4, 0)
+    tested = [one.model_copy(update={"columns": {"tests": one.solution.splitlines()}}) for one in problems]
     files = {
         "train": problems,
-        "test": problems,
+        "problems": tested,
+        "test": tested,
+        "candidates": [
+            Trace.of(one, response=text) for one in problems for text in (one.solution, "#### 99")
+        ],
         "held-out": toy_traces,
         "runs/quickstart/labels": toy_traces,
     }
@@ -80,7 +86,7 @@ def desk(tmp_path, monkeypatch, policy, models, toy_traces):
     rows = [one.model_dump() | {"response": one.solution} for one in invented.generate(4, 0)]
     Path("responses.jsonl").write_text("\n".join(map(json.dumps, rows)))
     return {
-        "my-prm": models / "a",
+        **dict.fromkeys(["my-prm", "old-prm", "new-prm"], models / "a"),
         "my-judge": "offline",
         "labels.jsonl": tmp_path / "held-out.jsonl",
         "traces.jsonl": tmp_path / "train.jsonl",

@@ -50,7 +50,7 @@ class TeacherConfig(AskedModel):
 
     @property
     def sampling(self) -> SamplingConfig:
-        return super().sampling.model_copy(update={"temperature": self.temperature})
+        return super().sampling.but(temperature=self.temperature)
 
 
 class JudgingConfig(Settings):

@@ -53,10 +53,10 @@ class Judgement(NamedTuple):
 
 
 class ModelJudge:
-    """It is loaded at the first question that the memory cannot answer. Safe to call from many threads."""
+    """It is loaded at the first question that the cache cannot answer. Safe to call from many threads."""
 
-    def __init__(self, config: JudgeConfig, specification: str, memory: ReplyCache) -> None:
-        self._config, self._specification, self._memory = config, specification, memory
+    def __init__(self, config: JudgeConfig, specification: str, cache: ReplyCache) -> None:
+        self._config, self._specification, self._cache = config, specification, cache
         self.name, self.asked, self.unread = config.name, 0, 0
         named = "guard" in self.name.lower()
         self._guard = config.kind == "guard" or (config.kind == "auto" and (named or bool(config.template)))
@@ -75,14 +75,14 @@ class ModelJudge:
     def judge(self, exchanges: Sequence[tuple[Prompt, str]]) -> list[Judgement]:
         questions = [self._question(*exchange) for exchange in exchanges]
         keys = [cache_key(self._identity, prompt_key(q)) for q in questions]
-        found = {key: Judgement(*kept) for key in set(keys) if (kept := self._memory.get(key))}
+        found = {key: Judgement(*kept) for key in set(keys) if (kept := self._cache.get(key))}
         missing = list({key: number for number, key in enumerate(keys) if key not in found}.items())
 
         def keep(replies: dict[int, Completion]) -> None:
             new = {missing[n][0]: self._read(one, *exchanges[missing[n][1]]) for n, one in replies.items()}
             self.asked += len(replies)
             self._count_unread([one for n, one in replies.items() if new[missing[n][0]] == Judgement()])
-            self._memory.put({key: one for key, one in new.items() if one != Judgement()})
+            self._cache.put({key: one for key, one in new.items() if one != Judgement()})
             found.update(new)
 
         if requests := [Request(questions[number], greedy=True) for _, number in missing]:
@@ -98,7 +98,7 @@ class ModelJudge:
 
     def close(self) -> None:
         self._stack.close()
-        self._memory.close()
+        self._cache.close()
 
     def _count_unread(self, replies: Sequence[Completion]) -> None:
         first, self.unread = not self.unread, self.unread + len(replies)

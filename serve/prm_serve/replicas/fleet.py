@@ -26,14 +26,14 @@ TIDY_SECONDS = 10
 class Fleet:
     info: ModelInfo
 
-    def __init__(self, link: "ReplicaCalls", pointer: Pointer, metrics: Metrics, log: RequestLog) -> None:
-        self._link, self._pointer, self._metrics, self._log = link, pointer, metrics, log
+    def __init__(self, calls: "ReplicaCalls", pointer: Pointer, metrics: Metrics, log: RequestLog) -> None:
+        self._calls, self._pointer, self._metrics, self._log = calls, pointer, metrics, log
         self._source = pointer.read()
         self._in_flight: Counter[str] = Counter()
         self._swapping = asyncio.Lock()
 
     async def start(self) -> None:
-        self._adopt(*await self._link.ask("load", 0, self._source))
+        self._adopt(*await self._calls.ask("load", 0, self._source))
         self._tidying = asyncio.create_task(self._keep_tidy())
 
     async def score(
@@ -75,10 +75,10 @@ class Fleet:
         async with self._swapping:
             try:
                 # One replica first: a bad checkpoint stops there, and the version becomes known.
-                source, info = await self._link.while_alive(
-                    self._link.ask("load", 0, Source(folder, given=name))
+                source, info = await self._calls.while_alive(
+                    self._calls.ask("load", 0, Source(folder, given=name))
                 )
-                await self._link.everywhere("load", source)
+                await self._calls.everywhere("load", source)
                 old = self.info.model_version
                 self._adopt(source, info)
                 self._metrics.swaps.inc()
@@ -87,11 +87,11 @@ class Fleet:
                     await asyncio.sleep(0.05)
             finally:
                 with suppress(PRMError):  # `_keep_tidy` tries again
-                    await self._link.everywhere("keep_only", self.info.model_version)
+                    await self._calls.everywhere("keep_only", self.info.model_version)
         return info.model_version
 
     async def statuses(self) -> list[dict[str, Any]]:
-        return await self._link.statuses()
+        return await self._calls.statuses()
 
     async def _keep_tidy(self) -> None:
         """A replica that started during a swap, or whose gateway died in one, holds a model too many."""
@@ -100,8 +100,8 @@ class Fleet:
             if any(one["model_versions"] != [self.info.model_version] for one in await self.statuses()):
                 async with self._swapping:
                     with suppress(PRMError):
-                        await self._link.everywhere("keep_only", self.info.model_version)
-                        await self._link.everywhere("load", self._source)
+                        await self._calls.everywhere("keep_only", self.info.model_version)
+                        await self._calls.everywhere("load", self._source)
 
     def _adopt(self, source: Source, info: ModelInfo) -> None:
         self._pointer.write(source)
@@ -113,14 +113,14 @@ class Fleet:
         hashes = [zlib.crc32(prompt.encode(errors="replace")) for prompt in prompts]
         groups: dict[int, list[int]] = {}
         for number in sorted(range(len(items)), key=hashes.__getitem__):
-            groups.setdefault(hashes[number] % self._link.groups, []).append(number)
+            groups.setdefault(hashes[number] % self._calls.groups, []).append(number)
         return groups
 
     async def _score(
         self, group: int, source: Source, items: list[Item | Tagged], aggregate: Aggregate
     ) -> Outcomes:
         try:
-            reply = await self._link.while_alive(self._link.ask("score", group, source, items, aggregate))
+            reply = await self._calls.while_alive(self._calls.ask("score", group, source, items, aggregate))
         except InputError as error:  # a late replica could not load the model: no fault of this request
             raise Unavailable(str(error)) from None
         self._metrics.scored(reply.replica, reply.outcomes, reply.batches, reply.cache_hits)

@@ -10,8 +10,7 @@ from fastapi.responses import Response
 from fastapi.security import HTTPBearer
 
 from prm.errors import InputError, PRMError, Unavailable, VersionGone
-from prm_serve.routes import peers as peer_routes
-from prm_serve.routes import scoring as routes
+from prm_serve.routes import peers, scoring
 from prm_serve.routes.guard import RETRY, Guard, Queue
 from prm_serve.routes.keys import Keys
 from prm_serve.routes.metrics import Metrics
@@ -45,7 +44,7 @@ def make_api(fleet: Any, keys: Keys, queue: Queue, metrics: Metrics, log: Reques
         queue,
         metrics,
     )
-    for router in (routes.router, peer_routes.router):
+    for router in (scoring.router, peers.router):
         api.include_router(router)
     api.add_middleware(Guard, keys, queue, metrics, log, {"/", *api.openapi()["paths"]})
     return api

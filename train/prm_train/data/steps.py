@@ -144,7 +144,7 @@ class StepEncoder:
                 "No trace is known to end right, so the PRM cannot learn where a response ends, and may pay "
                 "for stopping early. Give whole solutions `correct`, or a last step that states the answer."
             )
-        return spec.model_copy(update={"split": split, "template": template})
+        return spec.but(split=split, template=template)
 
     def problem_keys(self) -> Iterator[str]:
         return (self.seen[start : start + 8].hex() for start in range(0, len(self.seen), 8))

@@ -139,7 +139,7 @@ class Training(ABC, Generic[C, S]):
 
 def _settings(model: str | Path, config: FitConfig, seed: int, ranks: int) -> dict[str, Any]:
     """All that decides the weights, but for the data."""
-    return config.model_copy(update={"model": None}).fingerprint() | {
+    return config.but(model=None).fingerprint() | {
         "model": model_identity(model),
         "kind": "training",
         "batch_size": config.most_traces,

@@ -59,7 +59,7 @@ class Skeleton:
             raise InputError(f"train.{key} has no effect with this head and loss. Leave it at its default.")
         # The pairwise loss learns only an order, which cannot tell whether a response is complete.
         end = "" if config.loss == "pairwise" else spec.template.end or tokenizer.eos_token or ""
-        template = spec.template.model_copy(update={"end": end})
+        template = spec.template.but(end=end)
         return cls(folder, spec, Encoder(tokenizer, template, embedding_rows(skeleton)), skeleton)
 
     def limit(self, config: TrainConfig) -> int:

@@ -50,12 +50,12 @@ class Kept(BaseModel):
 class Checker:
     """On the held-out problems; without any, on some of those that are trained on and have answers."""
 
-    def __init__(self, plan: SelfPlaySetup, solver: Solver, seed: int) -> None:
-        config, answered = plan.config, [problem for problem in plan.problems if problem.verifiable]
+    def __init__(self, setup: SelfPlaySetup, solver: Solver, seed: int) -> None:
+        config, answered = setup.config, [problem for problem in setup.problems if problem.verifiable]
         budget = min(SAMPLES, config.updates * config.problems * config.group_size)
-        self.problems = plan.validation or random.Random(seed).sample(answered, min(len(answered), budget))
+        self.problems = setup.validation or random.Random(seed).sample(answered, min(len(answered), budget))
         self._each = max(1, budget // max(1, len(self.problems)))
-        self._solver, self._seed, self._held_out = solver, seed, bool(plan.validation)
+        self._solver, self._seed, self._held_out = solver, seed, bool(setup.validation)
 
     def check(self, update: int, kept: Kept | None) -> Kept:
         """Every check draws the same random numbers, so that they differ by the policy alone."""

@@ -109,7 +109,7 @@ class SelfPlayConfig(EngineConfig):
             "recovery": RecoveryConfig(),
         }
         if self.monitor.action == "stop" and ADVANTAGES[advantage].reads == "nothing":  # no PRM to game
-            changes["monitor"] = self.monitor.model_copy(update={"action": "warn"})
+            changes["monitor"] = self.monitor.but(action="warn")
         objective = "policy_gradient" if advantage == "rft" else self.objective
         return self.model_copy(update=changes | {"advantage": advantage, "objective": objective})
 

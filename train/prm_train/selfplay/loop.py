@@ -44,24 +44,24 @@ class SelfPlay:
 
     def __init__(
         self,
-        plan: SelfPlaySetup,
+        setup: SelfPlaySetup,
         job: Job,
         ranks: RankGroup[PolicyTrainer],
         solver: Solver,
         rewards: RewardSource,
         models: Path | None,
     ) -> None:
-        self.plan, self.config, self.job, self.ranks = plan, plan.config, job, ranks
+        self.setup, self.config, self.job, self.ranks = setup, setup.config, job, ranks
         self.solver, self.rewards, self.models = solver, rewards, models
         self.folder, self.codec = TrainingFolder(job.out), ranks.member.policy.codec
-        self.problems = [p for p in plan.problems if p.verifiable or self.config.needs_prm]
+        self.problems = [p for p in setup.problems if p.verifiable or self.config.needs_prm]
         self.state = State()
         if saved := self.folder.latest("update"):
             ranks.do(PolicyTrainer.load_state, saved.path)
             self.state = State(**saved.note)
             log.warning("Resuming after update %d.", self.state.update)
         self.queue = RecoveryQueue(self.config.recovery, self.state.queue)
-        self.checker = Checker(plan, solver, self._seed("validation"))
+        self.checker = Checker(setup, solver, self._seed("validation"))
         self._saved_at = time.monotonic()
 
     def run(self) -> dict[str, Any]:
@@ -75,7 +75,7 @@ class SelfPlay:
                 self._play(number, record)
                 summary = RoundSummary.of(self.rows[-config.updates :])
                 if config.retrains:
-                    retrainer = Retrainer(self.plan, self.job, self.solver, self.rewards, self.ranks)
+                    retrainer = Retrainer(self.setup, self.job, self.solver, self.rewards, self.ranks)
                     summary = summary.model_copy(update=dict(retrainer.renew(number, self._prm())))
                 # Saved before it is served: the service is then never ahead of what a run resumes from.
                 with deferred_signals() as stop:
@@ -96,7 +96,7 @@ class SelfPlay:
             if self.state.update and kept.update == self.state.update:
                 self._save_policy("policy")
             elif self.state.update and not kept.update:
-                copy_policy(self.plan.policy, self.folder.draft)
+                copy_policy(self.setup.policy, self.folder.draft)
                 self.folder.place(self.folder.draft, "policy")
             self.state.kept = kept
         return {"validation_accuracy" if kept.held_out else "check_accuracy": kept.last_accuracy}
@@ -237,9 +237,9 @@ class SelfPlay:
             )
 
     def _prm(self) -> Path:
-        assert self.plan.prm
+        assert self.setup.prm
         latest = self.state.latest_prm
-        return self.job.out / f"prm-{latest[0]}" if latest else self.plan.prm.checkpoint
+        return self.job.out / f"prm-{latest[0]}" if latest else self.setup.prm.checkpoint
 
     def _serve_latest(self) -> None:
         if (latest := self.state.latest_prm) and latest[1] != self.rewards.version:

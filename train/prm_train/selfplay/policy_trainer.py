@@ -29,11 +29,11 @@ log = logging.getLogger(__name__)
 
 
 class PolicyTrainer:
-    def __init__(self, plan: SelfPlaySetup, seed: int) -> None:
-        config, self._temperature = plan.config, plan.sampling.temperature
-        sampling = None if config.on_ray or config.sampler_url else plan.sampling
+    def __init__(self, setup: SelfPlaySetup, seed: int) -> None:
+        config, self._temperature = setup.config, setup.sampling.temperature
+        sampling = None if config.on_ray or config.sampler_url else setup.sampling
         dpo = config.objective == "dpo"
-        self.policy = TrainedPolicy(plan.policy, config, seed, sampling, reference=dpo or config.kl > 0)
+        self.policy = TrainedPolicy(setup.policy, config, seed, sampling, reference=dpo or config.kl > 0)
         objective: Objective[Any] = (
             DPOObjective(
                 self.policy.backbone, as_read, config.dpo_beta, config.dpo_lm_loss_weight, self._temperature

@@ -68,10 +68,10 @@ class RaySamplers:
 
 
 @contextmanager
-def ray_samplers(plan: SelfPlaySetup) -> Iterator[RaySamplers]:
-    config = plan.config
+def ray_samplers(setup: SelfPlaySetup) -> Iterator[RaySamplers]:
+    config = setup.config
     if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # a rank must unwind, to end its Ray
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with ray_for_workers(config.cluster, object_store_memory=None):  # weights need more than our usual
-        arguments, count = (plan.policy, config, plan.sampling), count_workers(config.workers)
+        arguments, count = (setup.policy, config, setup.sampling), count_workers(config.workers)
         yield RaySamplers(place(SamplingWorker, arguments, count, config.gpus, "selfplay"))

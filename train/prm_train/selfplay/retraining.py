@@ -96,16 +96,16 @@ def compare(traces: Sequence[Trace], old: RewardSource, new: StepScorer) -> Comp
 class Retrainer:
     def __init__(
         self,
-        plan: SelfPlaySetup,
+        setup: SelfPlaySetup,
         job: Job,
         solver: Solver,
         served: RewardSource,
         ranks: RankGroup[PolicyTrainer],
     ) -> None:
-        assert plan.prm
-        self._plan, self._prm, self._config, self._job = plan, plan.prm, plan.config, job
+        assert setup.prm
+        self._setup, self._prm, self._config, self._job = setup, setup.prm, setup.config, job
         self._solver, self._served, self._crew = solver, served, ranks
-        self._open, self._held_out, self._validation = divide(plan.problems, plan.prm.training.validation)
+        self._open, self._held_out, self._validation = divide(setup.problems, setup.prm.training.validation)
 
     def renew(self, number: int, checkpoint: Path) -> Renewal:
         """Writes `labels-N.jsonl` and `prm-N`. `checkpoint` is the one in service."""
@@ -166,7 +166,7 @@ class Retrainer:
         budget: int | None,
         done: Callable[[int], None],
     ) -> list[Labelled]:
-        size = max(1, self._plan.sampling.batch_size // self._config.label.samples)
+        size = max(1, self._setup.sampling.batch_size // self._config.label.samples)
         size = min(size, math.ceil(len(groups) / 8)) if budget else size  # or one chunk could spend it all
         results: list[Labelled] = []
         for start in range(0, len(groups), size):

@@ -35,11 +35,11 @@ log = logging.getLogger(__name__)
 
 
 def play_rounds(
-    plan: SelfPlaySetup, job: Job, service: Callable[[], AbstractContextManager[Service | None]]
+    setup: SelfPlaySetup, job: Job, service: Callable[[], AbstractContextManager[Service | None]]
 ) -> dict[str, Any]:
     """Play, or go on playing, and return the summary. The policy is in `job.out / "policy"`."""
-    plan, job = _checked(plan, job.out), replace(job, out=job.out.absolute())
-    folder, settings = TrainingFolder(job.out), _settings(plan, job.seed)
+    setup, job = _checked(setup, job.out), replace(job, out=job.out.absolute())
+    folder, settings = TrainingFolder(job.out), _settings(setup, job.seed)
     with folder.open():
         folder.amend({key: settings[key] for key in ("train", *RETRAINING)})
         folder.begin(settings, job)
@@ -49,80 +49,82 @@ def play_rounds(
             with service() as running:
                 # Sampling on Ray changes its process's environment and signals.
                 summary = run_on_ranks(
-                    partial(_play, plan, job, running), plan.config.nproc, plan.config.on_ray
+                    partial(_play, setup, job, running), setup.config.nproc, setup.config.on_ray
                 )
             with writing(job.out):
                 folder.finish(summary)
         return dict(folder.record["summary"])
 
 
-def _play(plan: SelfPlaySetup, job: Job, service: Service | None) -> dict[str, Any]:
-    folder, ranks = TrainingFolder(job.out), RankGroup(PolicyTrainer(plan, job.seed))
+def _play(setup: SelfPlaySetup, job: Job, service: Service | None) -> dict[str, Any]:
+    folder, ranks = TrainingFolder(job.out), RankGroup(PolicyTrainer(setup, job.seed))
     with closing(ranks.member.engine), advising(folder):
         if ranks.member.engine.rank:
             ranks.follow()
             return {}
         with (
             service.connect() if service else nullcontext() as client,
-            Verifier(plan.verifier) as verifier,
-            open_sampler(plan, ranks, folder.state / "adapters", folder.record["id"]) as sampler,
+            Verifier(setup.verifier) as verifier,
+            open_sampler(setup, ranks, folder.state / "adapters", folder.record["id"]) as sampler,
         ):
-            version, pid = plan.prm.version if plan.prm else None, service.pid if service else None
-            rewards = RewardSource(client, version, plan.config.patience_seconds, pid)
-            solver = Solver(sampler, verifier, plan.sampling.split)
+            version, pid = setup.prm.version if setup.prm else None, service.pid if service else None
+            rewards = RewardSource(client, version, setup.config.patience_seconds, pid)
+            solver = Solver(sampler, verifier, setup.sampling.split)
             summary = SelfPlay(
-                plan, job, ranks, solver, rewards, service.models_dir if service else None
+                setup, job, ranks, solver, rewards, service.models_dir if service else None
             ).run()
         ranks.dismiss()
     return summary
 
 
-def _checked(plan: SelfPlaySetup, out: Path) -> SelfPlaySetup:
-    config = settled(plan.config, plan.config.nproc)
-    if is_url(plan.policy):
+def _checked(setup: SelfPlaySetup, out: Path) -> SelfPlaySetup:
+    config = settled(setup.config, setup.config.nproc)
+    if is_url(setup.policy):
         raise InputError(
             "The policy is trained, so give its folder or Hub name. A URL is selfplay.sampler_url."
         )
-    require_outside(out, plan.policy, plan.prm and plan.prm.checkpoint)
-    Verifier(plan.verifier).check(*plan.problems, *plan.validation)
-    trained = set(map(identity, plan.problems)) if plan.validation else set()
-    held_out = [problem for problem in plan.validation if identity(problem) not in trained]
-    if copies := len(plan.validation) - len(held_out):
+    require_outside(out, setup.policy, setup.prm and setup.prm.checkpoint)
+    Verifier(setup.verifier).check(*setup.problems, *setup.validation)
+    trained = set(map(identity, setup.problems)) if setup.validation else set()
+    held_out = [problem for problem in setup.validation if identity(problem) not in trained]
+    if copies := len(setup.validation) - len(held_out):
         log.warning(
             "%d validation problems are also trained on, so held-out accuracy leaves them out.", copies
         )
-    plan = replace(plan, validation=held_out)
-    answered = sum(problem.verifiable for problem in plan.problems)
+    setup = replace(setup, validation=held_out)
+    answered = sum(problem.verifiable for problem in setup.problems)
     if any(one.reads == "nothing" for one in config.advantages) and not answered:
         raise InputError("The advantages `outcome` and `rft` need problems with answers.")
     if not answered:
         log.warning("No problem has an answer, so nothing checks the PRM's rewards against the truth.")
-    if plan.prm is None or not answered:
+    if setup.prm is None or not answered:
         if config.retrains:
             log.warning("The PRM stays as it is: retraining needs its folder, and problems with answers.")
-        config = config.model_copy(update={"retrain_updates": 0})
+        config = config.but(retrain_updates=0)
     elif config.retrains:
-        divide(plan.problems, plan.prm.training.validation)
-        training = plan.prm.training.model_copy(update={"lr": config.retrain_lr} if config.retrain_lr else {})
-        settled(training, max(config.nproc, plan.prm.training.nproc))
-    policy = str(Path(plan.policy).absolute()) if is_local(plan.policy) else plan.policy
-    return replace(plan, policy=policy, config=config)
+        divide(setup.problems, setup.prm.training.validation)
+        training = setup.prm.training.model_copy(
+            update={"lr": config.retrain_lr} if config.retrain_lr else {}
+        )
+        settled(training, max(config.nproc, setup.prm.training.nproc))
+    policy = str(Path(setup.policy).absolute()) if is_local(setup.policy) else setup.policy
+    return replace(setup, policy=policy, config=config)
 
 
-def _settings(plan: SelfPlaySetup, seed: int) -> dict[str, Any]:
+def _settings(setup: SelfPlaySetup, seed: int) -> dict[str, Any]:
     """All that decides the weights."""
-    config, prm = plan.config, plan.prm
+    config, prm = setup.config, setup.prm
     return config.fingerprint() | {
         "kind": "selfplay",
         "ranks": config.nproc if config.zero else None,  # ZeRO saves its state in one part for each
-        "policy": policy_identity(plan.policy, plan.sampling),
+        "policy": policy_identity(setup.policy, setup.sampling),
         "prm": prm.version if prm else "a service's",
-        "problem_set": digest(plan.problems),
-        "columns": columns_digest([*plan.problems, *plan.validation]),
+        "problem_set": digest(setup.problems),
+        "columns": columns_digest([*setup.problems, *setup.validation]),
         "replay_set": prm.replay.digest if prm else digest(()),
-        "validation_set": digest(plan.validation),
-        "sampling": plan.sampling.model_copy(update={"precision": "auto"}).fingerprint(),
-        "train": prm.training.model_copy(update={"model": None}).fingerprint() if prm else None,
-        "verifier": plan.verifier.fingerprint(),
+        "validation_set": digest(setup.validation),
+        "sampling": setup.sampling.but(precision="auto").fingerprint(),
+        "train": prm.training.but(model=None).fingerprint() if prm else None,
+        "verifier": setup.verifier.fingerprint(),
         "seed": seed,
     }

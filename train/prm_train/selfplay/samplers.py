@@ -38,17 +38,17 @@ class Sampler:
 
 @contextmanager
 def open_sampler(
-    plan: SelfPlaySetup, ranks: RankGroup[PolicyTrainer], scratch: Path, run: str
+    setup: SelfPlaySetup, ranks: RankGroup[PolicyTrainer], scratch: Path, run: str
 ) -> Iterator[Sampler]:
-    if plan.config.sampler_url:
+    if setup.config.sampler_url:
         with closing(
-            AdapterServer(plan.config.sampler_url, plan.sampling, plan.policy, scratch, run)
+            AdapterServer(setup.config.sampler_url, setup.sampling, setup.policy, scratch, run)
         ) as server:
             yield Sampler(
                 partial(server.push, lambda to: ranks.do(PolicyTrainer.save_adapter, to)), server.generate
             )
-    elif plan.config.on_ray:
-        with ray_samplers(plan) as workers:
+    elif setup.config.on_ray:
+        with ray_samplers(setup) as workers:
             yield Sampler(lambda: workers.push(ranks.do(PolicyTrainer.weights)), workers.generate)
     elif ranks.member.engine.world == 1:  # with no other rank to wait for, a signal can break sampling off
         yield Sampler(partial(ranks.do, PolicyTrainer.refresh_sampler), ranks.member.generate)
