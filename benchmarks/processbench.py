@@ -40,7 +40,7 @@ MARKUP = re.compile(r"^Step \d+: *|<<[^<>]*>>")
 def training_traces(data: Path, test: list[Trace]) -> list[Trace]:
     held_out = {problem_key(trace.prompt) for trace in test}
     return [
-        trace.model_copy(update={"completions": [MARKUP.sub("", step) for step in trace.steps]})
+        trace.model_copy(update={"segments": [MARKUP.sub("", step) for step in trace.steps]})
         for trace in Reader(data / "mr_gsm8k" / "processed_test.json").traces()
         if problem_key(trace.prompt) not in held_out
     ]

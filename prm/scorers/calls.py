@@ -123,6 +123,8 @@ class Calls:
     def _refusal(self, response: httpx.Response) -> ServiceError:
         status = response.status_code
         kinds = {401: AuthError, 403: AuthError, 409: VersionGone} | dict.fromkeys(RETRIED, Unavailable)
+        if status == 404 and "/-/routes" in response.text:  # Ray Serve listens before its application is up
+            kinds[404] = Unavailable
         said = self._at.quote(response.text, self._api_key, self._admin_key)
         return kinds.get(status, Refused)(f"{self._service} answered {status}: {said}", status)
 

@@ -221,7 +221,7 @@ def test_an_override_leaves_a_yaml_alias_of_its_section_alone(tmp_path):
 @pytest.mark.parametrize("flag", ["--data", "--model"])
 def test_a_flag_that_is_given_twice_is_refused(prm, capsys, flag):
     with pytest.raises(SystemExit, match="2"):
-        prm("eval", "--data", "a", "--model", "a", flag, "b")
+        prm("score", "--data", "a", "--model", "a", flag, "b")
     assert f"{flag} is given twice" in capsys.readouterr().err
 
 

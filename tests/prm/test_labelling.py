@@ -51,7 +51,7 @@ def label(solutions, endings, reviewer=None, split="lines", **settings):
         reviewer,
     )
     items = solutions and [
-        Trace(prompt="p", response=text) if "\n" in text else Trace(prompt="p", steps=text.split())
+        Trace.of(PROBLEM, response=text) if "\n" in text else Trace.of(PROBLEM, segments=text.split())
         for text in solutions
     ]
     (result,) = labeller.label([NumberedProblem(number=0, problem=PROBLEM, solutions=items)])

@@ -14,7 +14,8 @@ from prm import Item, Refused, Scorer, VersionGone
 from prm.model.checkpoint import Checkpoint
 from prm.model.config import ModelSpec
 from prm.model.reward_model import RewardModel
-from prm.scorers.base import Encoded, ScorerConfig
+from prm.scorers.base import ScorerConfig
+from prm.scorers.local import Tokenised
 from prm_serve.config import AppConfig
 from prm_serve.replicas.batching import Work
 from prm_serve.replicas.lanes import Lane, lane_of
@@ -47,7 +48,10 @@ def test_a_small_request_is_scored_while_a_long_trace_is_under_way(small_model, 
     torch.nn.init.normal_(model.head.weight, std=0.3)
     scorer = Scorer(Checkpoint(model, byte_tokenizer, spec), "v", ScorerConfig())
     twin, begun, answered = scorer.twin(), threading.Event(), threading.Event()
-    small, long = ([Encoded([(1, 2), (3,) * size, (4,)], None)] for size in (1, 40))
+    small, long = (
+        [Tokenised([(1, 2), (3,) * size, (4,)], size + 3, model.backbone.takes_tree(size + 3))]
+        for size in (1, 40)
+    )
     expected = [scorer.score_encoded(entries, "min")[0][0].scores for entries in (small, long)]
     scorer.forget()
 

@@ -120,7 +120,7 @@ def test_which_answers_vote_together(answers, votes):
     assert [vote.candidates for vote in ranking.votes] == votes
 
 
-def test_the_pulse_is_silent_only_while_a_layer_is_stuck(models, monkeypatch):
+def test_the_heartbeat_is_silent_only_while_a_layer_is_stuck(models, monkeypatch):
     scorer, heartbeat, clock, silences = Scorer.load(models / "a"), Heartbeat(), [0], []
     monkeypatch.setattr("prm_serve.replicas.heartbeat.time", SimpleNamespace(monotonic=lambda: clock[0]))
 
@@ -128,7 +128,7 @@ def test_the_pulse_is_silent_only_while_a_layer_is_stuck(models, monkeypatch):
         clock[0] += 100
         silences.append(heartbeat.silent_seconds)
 
-    heartbeat.watch(scorer.model)
+    scorer.for_threads([heartbeat.beat])
     for name, module in scorer.model.named_modules():
         if name.endswith(".mlp"):
             module.register_forward_hook(slow)
@@ -181,7 +181,7 @@ def test_a_request_that_breaks_the_model_fails_alone(local, monkeypatch):
     expected = scorer.score(items)
     monkeypatch.setattr(scorer, "score_encoded", exhausted)
     (first, bad, last), _ = score_together(
-        [next(as_work(scorer, [scorer.encode(item)], "min")) for item in items]
+        [next(as_work(scorer, [scorer.encode(item)], "min", 100)) for item in items]
     )
     assert (first[0][0], last[0][0]) == (expected[0], expected[2]) and "no memory" in str(bad)
 

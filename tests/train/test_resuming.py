@@ -130,14 +130,14 @@ def test_a_full_disk_while_the_state_is_saved(run, tmp_path, monkeypatch):
 @pytest.mark.parametrize("zero", [0, 2, 3])
 @pytest.mark.parametrize("what", ["loss", "gradient's norm"])
 def test_a_number_that_is_not_finite_leaves_the_last_checkpoint(run, tmp_path, monkeypatch, what, zero):
-    shares = StepObjective.shares
+    shares = StepObjective.losses
 
     def spoiled(*arguments):
         loss = shares(*arguments)["loss"]
         return {"loss": loss * torch.nan if what == "loss" else (loss * 0).sqrt()}
 
     spoil = before_update(
-        monkeypatch, 4, lambda engine: setattr(engine.objective, "shares", partial(spoiled, engine.objective))
+        monkeypatch, 4, lambda engine: setattr(engine.objective, "losses", partial(spoiled, engine.objective))
     )
     with spoil, pytest.raises(PRMError, match=f"The {what} is .* at update 4.*after update 2.*best-2"):
         run(tmp_path, zero=zero)

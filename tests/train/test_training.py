@@ -29,7 +29,7 @@ from tests.train.runs import LIKELIHOOD, metrics, train, weights
 
 
 def test_the_threshold_is_carried_to_wordier_solutions(tiny_folder, toy_traces, tmp_path):
-    wordy = [t.model_copy(update={"completions": [f"{s} {s}" for s in t.steps]}) for t in toy_traces]
+    wordy = [t.model_copy(update={"segments": [f"{s} {s}" for s in t.steps]}) for t in toy_traces]
     write_records(tmp_path / "wordy.jsonl", wordy)
     passed = []
     for name, carry_to in (("plain", None), ("carried", str(tmp_path / "wordy.jsonl"))):
@@ -161,8 +161,7 @@ def test_the_schedules():
 
 def test_the_best_checkpoint_is_kept(tiny_folder, toy_traces, tmp_path):
     noisy = [
-        t.model_copy(update={"completions": ["1"], "labels": [i % 3 > 0]})
-        for i, t in enumerate(toy_traces[::2])
+        t.model_copy(update={"segments": ["1"], "labels": [i % 3 > 0]}) for i, t in enumerate(toy_traces[::2])
     ]
     settings = {"lr": 1e-2, "schedule": "constant", "warmup": 0, "validation": 0.3, "eval_every": 10}
     summary = train(tiny_folder, noisy, tmp_path / "best", max_steps=100, **settings)
