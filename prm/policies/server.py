@@ -192,8 +192,8 @@ class ServerPolicy:
             total = int(
                 (reply.get("usage") or {}).get("completion_tokens") or sum(sizes) // CHARACTERS_A_TOKEN
             )
-            shares = [total * size // sum(sizes) for size in sizes]
-            shares[0] += total - sum(shares)
+            shares = [total * size // sum(sizes) or int(total >= len(sizes)) for size in sizes]
+            shares[sizes.index(max(sizes))] += total - sum(shares)
         except (LookupError, TypeError, ValueError, AttributeError):
             raise ServiceError(
                 f"{self._api.name} gave no completion: {self._api.quote(str(reply))}"

@@ -37,6 +37,8 @@ def faulty(request, monkeypatch):
                 len(body["items"]) - (status == "short")
             )
             reply = {"model_version": f"v{len(server.bodies)}", "results": results, "usage": {}}
+            if status == "404":
+                reply = "Ping http://.../-/routes for available routes."  # as Ray Serve says while it starts
             self.wfile.write(json.dumps({} if status == "foreign" else reply).encode())
 
         def log_message(self, *_):
@@ -71,6 +73,7 @@ def faulty(request, monkeypatch):
     ("fault", "least", "most"),
     [
         ("hang-up", 0.25, 0.5),
+        ("404", 0.25, 0.5),
         ("503 7", 7, 7),
         ("429 9999", 60, 60),
         ("503 soon", 0.25, 0.5),
