@@ -110,7 +110,9 @@ class Record(BaseModel):
         for key in (name, f"input_{name}"):
             if key in self.columns:
                 return self.columns[key]
-        return self.__dict__[name]
+        return (
+            getattr(self, name) if name in ("steps", "text") and hasattr(self, name) else self.__dict__[name]
+        )
 
     def get(self, name: str, default: Any = None) -> Any:
         with suppress(KeyError):
@@ -228,7 +230,10 @@ class Trace(Record):
     def problem(self) -> Problem:
         """Unchecked, since grading needs no prompt."""
         posed: dict[str, Any] = {name: getattr(self, name) for name in _POSED}
-        posed["answer"] = self.answer or None
+        posed |= {
+            "answer": None if self.answer == "" else self.answer,
+            "solution": self.get("solution") if self.own_task else None,
+        }
         return Problem.model_construct(**posed)
 
     def cut(self, rule: SplitRule) -> "Trace":
@@ -287,9 +292,6 @@ def digest(records: Iterable[Record]) -> str:
     return str(found)
 
 
-def columns_digest(records: Iterable[Record]) -> str | None:
-    """A hash of the columns that the user's own task sees; None if it judges none of these."""
-    found = hashlib.sha256()
-    for record in records:
-        found.update(json_line(record.columns).encode() * record.own_task)
-    return found.hexdigest()[:16] if found.digest() != hashlib.sha256().digest() else None
+def columns_digest(records: Iterable[Record]) -> str:
+    """A hash of their other columns, which `digest` leaves out."""
+    return hashlib.sha256(json_line([record.columns for record in records]).encode()).hexdigest()[:16]

@@ -7,10 +7,11 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, Field
 
+from prm.errors import PRMError
 from prm.records import Record
 
 R = TypeVar("R", bound=Record)
-S = TypeVar("S")
+S = TypeVar("S", bound="Result")
 
 
 class Result(BaseModel):
@@ -35,13 +36,22 @@ class Output(Generic[R, S]):
 
     def __init__(self, kind: type[R], summary: S, path: Path, temporary: bool) -> None:
         self.summary, self._kind, self._path = summary, kind, path.absolute()
+        self._written = self._stamp()
         if temporary:
             self.traces  # noqa: B018
 
     @cached_property
     def traces(self) -> list[R]:
+        if self._stamp() != self._written:
+            raise PRMError(f"{self._path} has changed since this call wrote it.")
         with self._path.open(encoding="utf-8", newline="\n") as lines:
             return list(map(self._kind.from_line, lines))
+
+    def _stamp(self) -> object:
+        return self._path.exists() and ((found := self._path.stat()).st_size, found.st_mtime_ns)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.summary[name]
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.traces, self.summary))

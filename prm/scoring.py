@@ -169,7 +169,7 @@ class ModelInfo(Served):
     judges_end: bool = Field(default=False, description="whether it gives a finished item an `end` score")
 
 
-Items = Iterable[Item | Mapping[str, Any]]
+Items = Iterable[Item | Trace | Mapping[str, Any]]
 
 
 def as_items(items: Items, aggregate: Aggregate) -> list[Item]:
@@ -181,7 +181,7 @@ def as_items(items: Items, aggregate: Aggregate) -> list[Item]:
     checked = []
     for number, item in enumerate(items):
         try:
-            checked.append(Item.model_validate(item))
+            checked.append(Item.of(item) if isinstance(item, Trace) else Item.model_validate(item))
         except ValidationError as error:
             raise InputError(f"Item {number}: {describe(error)}") from None
     return checked

@@ -20,6 +20,9 @@ from typing import Any
 
 from prm.errors import InputError
 
+# Where a method, a property or a decorator keeps its function.
+_WRAPPED = "__self__", "__func__", "__wrapped__", "fget"
+
 
 def load_code(given: Any) -> Any:
     """What `module:name` stands for. Anything else is returned as it is."""
@@ -57,27 +60,31 @@ def _parts(value: Any, modules: Collection[str | None], seen: list[Any]) -> Iter
         inner = value.co_code, value.co_names, value.co_consts
     elif isinstance(value, partial):
         inner = value.func, value.args, *value.keywords.items()
-    elif inspect.ismethod(value):
-        inner = value.__self__, value.__func__
-    elif getattr(value, "__module__", "") in modules and not any(value is one for one in seen):
+    elif not any(value is one for one in seen):
         seen.append(value)
-        if inspect.isfunction(value):
-            near = inspect.getclosurevars(value)
-            inner = (
-                value.__code__,
-                value.__defaults__,
-                *near.nonlocals.values(),
-                *sorted(near.globals.items()),
-            )
-        else:
-            own = [part for name, part in getattr(value, "__dict__", {}).items() if name[:2] != "__"]
-            inner = (
-                *own,
-                *getattr(value, "__bases__", [type(value)]),
-                inspect.getattr_static(value, "__call__", None),
-            )
+        inner = _reached(value) if getattr(value, "__module__", "") in modules else []
+        if not (inspect.isclass(value) or inspect.ismodule(value) or inspect.isbuiltin(value)):
+            inner = [*inner, *(getattr(value, name) for name in _WRAPPED if hasattr(value, name))]
     for one in inner:
         yield from _parts(one, modules, seen)
+
+
+def _reached(value: Any) -> list[Any]:
+    """A function's code and all that it names; or an object's attributes and class."""
+    if not inspect.isfunction(value):
+        slots = [getattr(value, name, None) for name in getattr(type(value), "__slots__", ())]
+        own = [
+            part
+            for name, part in getattr(value, "__dict__", {}).items()
+            if callable(part) or name[:2] != "__"
+        ]
+        return [*own, *slots, *getattr(value, "__bases__", [type(value)])]
+    codes, names = [value.__code__], set[str]()
+    for code in codes:  # with those of its comprehensions and inner functions
+        codes += [one for one in code.co_consts if isinstance(one, CodeType)]
+        names.update(code.co_names)
+    near = [*inspect.getclosurevars(value).nonlocals.values(), *map(value.__globals__.get, sorted(names))]
+    return [value.__code__, value.__defaults__, *(value.__kwdefaults__ or {}).items(), *near]
 
 
 def _source_digest(module: str) -> str:

@@ -1,14 +1,18 @@
 """The library as a researcher uses it: data in memory, a task of their own, and many calls in one process."""
 
 import json
+import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import datasets
 import nbclient
 import nbformat
 import pandas
 import pytest
+import torch
 
 import prm
 import prm_train
@@ -16,6 +20,7 @@ from prm import InputError, PRMError
 from prm.io.files import write_records
 from prm.io.readers import Reader
 from prm.tasks import arithmetic
+from prm.user_code import code_digest
 from prm_cli.main import main
 from tests.scorers import Checker
 from tests.train.runs import metrics, weights
@@ -328,3 +333,85 @@ print(played.policy_samples)
     assert [line for line in done.stdout.split("\n") if line in ("began", "64")] == ["began", "64"], (
         done.stderr
     )
+
+
+HELPERS = {
+    "a comprehension": "def check(p, r): return all(N > 0 for _ in r)",
+    "a keyword default": "def check(p, r, *, n=N): return n",
+    "a cached helper": "@functools.cache\ndef helper(): return N\ndef check(p, r): return helper()",
+    "a property": "class A:\n  @property\n  def n(self): return N\n"
+    "  def verify(s, p, r): return s.n\ncheck = A()",
+    "slots": "@dataclasses.dataclass(slots=True)\nclass A:\n  n: int\n"
+    "  def verify(s, p, r): return s.n\ncheck = A(N)",
+    "a class": "class check:\n  def __init__(s): s.n = N\n  def verify(s, p, r): return s.n",
+    "a partial": "def inner(n, p, r): return n\ncheck = functools.partial(inner, N)",
+}
+
+
+@pytest.mark.parametrize("kind", HELPERS)
+def test_an_edit_in_a_notebook_changes_a_task_s_digest(kind):
+    def digest(number):
+        exec(
+            f"import functools, dataclasses\n{HELPERS[kind]}", names := {"__name__": "__main__", "N": number}
+        )
+        return code_digest(names["check"])
+
+    assert digest(1) == digest(1) != digest(2)
+
+
+def test_traces_with_one_prompt_keep_their_own_tests(policy):
+    rows = [
+        {"prompt": PROBLEMS[0].prompt, "response": PROBLEMS[0].solution, "tests": [t]}
+        for t in ("no", "never")
+    ]
+    traces, _ = prm.label(traces=rows, policy=policy, verifier=lambda p, r: p.tests[0] in r, **QUICK)
+    assert not any(label for trace in traces for label in trace.labels)
+
+
+def test_a_task_gets_the_answer_as_read_and_as_written():
+    def read(*answers):
+        rows = [{"prompt": "p", "answer": answer, "solution": "s"} for answer in answers]
+        return [
+            (one.answer, one["answer"], one["solution"]) for one in Reader(rows, own_task=True).problems()
+        ]
+
+    assert read(["16"], "a #### 2") == [("16", ["16"], "s"), ("2", "a #### 2", "s")]
+    assert read(["a"], ["a", "b"]) == [(["a"], ["a"], "s"), (["a", "b"], ["a", "b"], "s")]
+
+
+def test_one_prompt_with_two_answers_is_two_problems():
+    rows = [
+        {"prompt": "1 + 1", "answer": a, "response": f"#### {said}"}
+        for a, said in (("1", 1), ("2", 1), ("2.0", 2))
+    ]
+    assert prm.evaluate(Checker(), rows).pools.problems == 2
+    (pair,), _ = prm.select(Checker(), rows, to="dpo", chat=True)
+    assert (pair.prompt[0].content, pair.chosen[0].content, pair.answer) == ("1 + 1", "#### 2", "2.0")
+
+
+def test_a_result_is_never_another_call_s(policy, tmp_path):
+    first = prm.label(ROWS[:1], policy=policy, out=tmp_path / "out", **QUICK)
+    renamed = prm.label(
+        [ROWS[0] | {"id": "new"}], policy=policy, out=tmp_path / "out", overwrite=True, **QUICK
+    )
+    assert renamed.traces[0].id == "new"
+    with pytest.raises(PRMError, match="has changed"):
+        _ = first.traces
+
+
+def test_a_search_that_found_nothing_counts_as_a_miss(policy):
+    found = prm.search(ROWS, policy=policy, model=Checker(), method="best_of_n", n=2, max_new_tokens=28)
+    assert 0 < found["outcomes"]["cut_off"] < 8
+    assert prm.evaluate(Checker(), found).pools.accuracy["best_min"] == found.summary.accuracy
+
+
+def test_training_leaves_the_process_as_it_was(tiny_folder, toy_traces, tmp_path, monkeypatch):
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    train, state = (
+        partial(prm_train.train_prm, toy_traces, model=tiny_folder, max_steps=1),
+        torch.get_rng_state(),
+    )
+    train(out=tmp_path / "first")
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(train, out=tmp_path / "second").result().updates == 1
+    assert "LOCAL_RANK" not in os.environ and torch.get_rng_state().equal(state)

@@ -95,7 +95,13 @@ def evaluate(args: Namespace, recipe: Recipe) -> Summary:
 
 def select(args: Namespace, recipe: Recipe) -> Summary:
     return prm.select(
-        args.model, args.data, to=args.to, aggregate=args.aggregate, out=args.out, config=recipe
+        args.model,
+        args.data,
+        to=args.to,
+        aggregate=args.aggregate,
+        chat=args.chat,
+        out=args.out,
+        config=recipe,
     ).summary
 
 

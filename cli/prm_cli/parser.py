@@ -121,6 +121,7 @@ def _using_commands(command: Command) -> None:
     sub.add_argument("--model", required=True, help=_PRM)
     sub.add_argument("--data", required=True, metavar="FILE")
     sub.add_argument("--to", choices=("sft", "dpo"), default="sft")
+    sub.add_argument("--chat", action="store_true", help="as messages, for TRL to apply a chat template")
     sub.add_argument("--aggregate", choices=get_args(Aggregate), default="min")
     sub.add_argument("--out", type=Path, required=True, metavar="FILE")
     model_flags(sub, "scorer")

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from prm.errors import InputError
 from prm.labelling.config import LabelConfig
+from prm.searching.methods import METHODS
 from prm.settings import is_url
 from prm_recipes.recipe import Recipe
 
@@ -29,7 +30,7 @@ def _unused(args: Namespace, recipe: Recipe) -> _Unused:
         yield ["search.method", "search.n", "search.curve"], "in a run, whose beam has the size evaluate.n"
         if recipe.policy != "tiny":
             yield ["tiny"], "unless the policy is `tiny`"
-    elif recipe.search.method != "beam":
+    elif not METHODS[recipe.search.method].stepwise:
         yield ["search.width"], f"with the method {recipe.search.method}"
     if args.handler in ("label", "search") and recipe.policy and not is_url(recipe.policy):
         yield ["sampling.server"], "unless the policy is a URL"

@@ -17,6 +17,7 @@ import psutil
 
 from prm.cluster.processes import descendants, is_running, kill
 from prm.errors import InputError, PRMError
+from prm.runtime.process_state import restoring
 
 # The processes on this machine without which the Ray in use cannot work.
 _vital: list[psutil.Process] = []
@@ -171,12 +172,10 @@ def _knock(address: str) -> None:
 
 @contextmanager
 def _own_environment() -> Iterator[None]:
-    before = dict(os.environ)
     try:
-        yield
+        with restoring():
+            yield
     finally:
-        os.environ.clear()
-        os.environ.update(before)
         if "ray" in sys.modules:
             _reread_environment()
 

@@ -1,12 +1,15 @@
 """Scores and verdicts for any number of traces, by problem. The work goes on after a stop."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import compress, groupby
+from functools import cache
+from itertools import chain, compress, groupby
 from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
+from prm.answers.equivalence import spelled_alike
 from prm.io.spool import Spool
 from prm.job import JobSettings
 from prm.records import Trace, json_line
@@ -35,12 +38,18 @@ def read_all(
     finished: bool,
     contents: object,
 ) -> Iterator[Iterator[list[Reading]]]:
-    """The readings of one problem after another's. Only `finished` traces are verified."""
+    """The readings of one problem after another's. Only `finished` traces are verified.
+
+    `contents` tells the traces from others. Without it, nothing is kept for a rerun.
+    """
     info = scorer.info()
+    _warn.cache_clear()
 
     def read(chunk: Sequence[Trace]) -> Iterator[str]:
         results = score_with(scorer, [Item.of(one, finished) for one in chunk], info.model_version, aggregate)
         asked = [finished and _told(one) is None and one.problem.verifiable for one in chunk]
+        if finished and verifier.own and any(_told(one) is not None for one in chunk):
+            _warn("Rows that have `correct` or labels keep that verdict, and your verifier is not asked.")
         verdicts = iter(verifier.grade_traces(list(compress(chunk, asked))))
         for one, result, ask in zip(chunk, results, asked, strict=True):
             yield json_line([result, next(verdicts) if ask else _told(one)])
@@ -50,7 +59,7 @@ def read_all(
     with (
         progress("Score", traces.count) as bar,
         kept_lines(
-            key if verifier.config.is_known else None,
+            key if contents and verifier.config.is_known else None,
             chunked(traces),
             read,
             lambda chunk: bar.advance(len(chunk)),
@@ -59,9 +68,26 @@ def read_all(
         readings = (
             Reading(trace, *_LINE.validate_json(line)) for trace, line in zip(traces, lines, strict=True)
         )
-        yield (list(group) for _, group in groupby(readings, lambda one: prompt_text(one.trace.prompt)))
+        groups = (list(group) for _, group in groupby(readings, lambda one: prompt_text(one.trace.prompt)))
+        yield chain.from_iterable(map(_by_reference, groups))
 
 
+def _by_reference(group: list[Reading]) -> list[list[Reading]]:
+    """One prompt with two different answers is two problems."""
+    if not all(one.trace.answer for one in group):
+        return [group]
+    pools: dict[str | None, list[Reading]] = {}
+    for one, answer in zip(group, spelled_alike([str(one.trace.answer) for one in group]), strict=True):
+        pools.setdefault(answer, []).append(one)
+    if len(pools) > 1:
+        _warn(
+            "Some rows have one prompt but different answers, and count as different problems. If those are "
+            "the model's own answers, name the reference with `columns={'answer': NAME}`."
+        )
+    return list(pools.values())
+
+
+_warn = cache(logging.getLogger(__name__).warning)  # once in each call
 _LINE = TypeAdapter(tuple[Scored | Failed, Verdict | None])
 
 

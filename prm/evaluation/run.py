@@ -23,7 +23,7 @@ from prm.job import JobSettings
 from prm.model.seen import read_seen
 from prm.records import Problem, Trace
 from prm.results import Result
-from prm.scorers.named import Model, open_scorer, scorer_folder
+from prm.scorers.named import Model, is_name, open_scorer, scorer_folder
 from prm.stats import Interval, middle
 from prm.tasks import ends_right, task_of
 from prm.tasks.base import credit_of
@@ -115,7 +115,7 @@ def evaluate(
             scorer, parts = open_scorer(one, config.scorer), dict[bool, Figures]()
             if isinstance(first, Trace):
                 with read_all(
-                    spool, scorer, verifier, "min", not first.labels, contents.hexdigest()
+                    spool, scorer, verifier, "min", not first.labels, is_name(one) and contents.hexdigest()
                 ) as groups:
                     parts = _figures(groups, verifier, overlap)
             split = config.own_split or scorer.info().split
@@ -176,7 +176,9 @@ def _compared(first: Evaluation, second: Evaluation) -> Comparison:
         )
     before, after = (one.accuracy if isinstance(one, PoolReport) else dict(one) for one in (a, b))
     names = [name for name in before if _COMPARED.fullmatch(name) and None not in (before[name], after[name])]
-    spread = middle({name: np.subtract(b.draws[name], a.draws[name]).tolist() for name in names if a.draws})
+    # In fewer, even a clean sweep comes by chance more than once in twenty times.
+    enough = a.draws and (a.problems if isinstance(a, PoolReport) else a.flawed + a.clean) >= 6
+    spread = middle({name: np.subtract(b.draws[name], a.draws[name]).tolist() for name in names if enough})
     difference = {
         name: Difference(value=after[name] - before[name], interval=spread.get(name)) for name in names
     }

@@ -1,6 +1,7 @@
 """Choosing the best solutions, or pairs, to fine-tune a policy on."""
 
 import hashlib
+import os
 from collections import Counter
 from operator import itemgetter
 from pathlib import Path
@@ -14,13 +15,13 @@ from prm.io.spool import spooled
 from prm.job import JobSettings
 from prm.records import Record, Reference, Trace
 from prm.results import Output, Result
-from prm.runtime.resuming import new_outputs, scratch
-from prm.scorers.named import Model, open_scorer
+from prm.runtime.resuming import held, new_outputs, scratch
+from prm.scorers.named import Model, is_name, open_scorer
 from prm.scoring import Aggregate, Scored
 from prm.tasks import task_of
 from prm.tasks.base import credit_of
 from prm.tasks.verifier import Verifier
-from prm.text.messages import Message, Prompt, prompt_text
+from prm.text.messages import Message, Prompt, as_messages, prompt_text
 from prm.text.steps import SplitRule
 
 
@@ -60,13 +61,16 @@ def select(
     *,
     to: Literal["sft", "dpo"] = "sft",
     aggregate: Aggregate = "min",
+    chat: bool = False,
     out: str | Path | None = None,
+    overwrite: bool = False,
     config: JobSettings | None = None,
     **settings: Any,
 ) -> Output[Selected, SelectionSummary]:
     """Of each problem's candidates, the one with the highest reward; for `dpo`, the lowest too.
 
     Where verdicts are known they come first, so that a wrong answer is never taught over a right one.
+    With `chat`, text prompts become messages too, so that TRL applies the policy's chat template.
     """
     config, reasons, contents, places = (
         JobSettings.of(config, settings, "scorer"),
@@ -77,6 +81,8 @@ def select(
     if to not in ("sft", "dpo"):
         raise InputError(f"`to` is {to!r}, and must be sft or dpo.")
     reader = config.reader(data)
+    if out and isinstance(data, str | os.PathLike) and Path(out).resolve() == Path(data).resolve():
+        raise InputError(f"{out} is the data itself. Use another `out=`.")
 
     def key(trace: Trace) -> str:
         if trace.steps != trace.segments:
@@ -88,7 +94,7 @@ def select(
         return prompt_text(trace.prompt)
 
     with (
-        new_outputs(out := out and Path(out)),  # type: ignore[arg-type]
+        held(Path(out)) if out and overwrite else new_outputs(Path(out) if out else None),
         Verifier(config.verification) as verifier,
         spooled(cut_by_user(reader.candidates(), config), key) as spool,
         read_all(
@@ -97,21 +103,24 @@ def select(
             verifier,
             aggregate,
             True,
-            contents.hexdigest(),
+            is_name(model) and contents.hexdigest(),
         ) as groups,
         scratch(None) as folder,
     ):
-        lines, split = {}, config.own_split or scorer.info().split
+        lines, split = dict[tuple[int, int], str](), config.own_split or scorer.info().split
         for group in groups:
-            if isinstance(found := _selected(group, to, "lines" if split == "auto" else split), str):
+            if isinstance(found := _selected(group, to, "lines" if split == "auto" else split, chat), str):
                 reasons[found] += 1
             else:
-                lines[places[_place(group[0].trace)]] = found.line(exclude_none=True)
+                lines[places[_place(group[0].trace)], len(lines)] = found.line(exclude_none=True)
         if not lines:
             raise InputError(f"Nothing can be selected. Problems left out, by the reason: {dict(reasons)}.")
         write_lines(path := Path(out or folder / "selected.jsonl"), (lines[place] for place in sorted(lines)))
         summary = SelectionSummary(
-            problems=len(places), selected=len(lines), left_out=reasons, skipped_rows=reader.skipped
+            problems=len(lines) + reasons.total(),
+            selected=len(lines),
+            left_out=reasons,
+            skipped_rows=reader.skipped,
         )
         return Output(Selected, summary, path, temporary=not out)
 
@@ -120,7 +129,7 @@ def _place(trace: Trace) -> bytes:
     return hashlib.blake2b(prompt_text(trace.prompt).encode(), digest_size=12).digest()
 
 
-def _selected(group: list[Reading], to: str, split: SplitRule) -> Selected | str:
+def _selected(group: list[Reading], to: str, split: SplitRule, chat: bool) -> Selected | str:
     """Or else the reason why there is none."""
     ranked = [
         (1.0 if verdict is None else credit_of(verdict), result.reward, trace)
@@ -141,9 +150,15 @@ def _selected(group: list[Reading], to: str, split: SplitRule) -> Selected | str
         text = (
             trace.response or task_of(trace).write(trace.steps[:count], trace.steps[count:], split).rstrip()
         )
-        return text if isinstance(trace.prompt, str) else [Message(role="assistant", content=text)]
+        return (
+            text if isinstance(trace.prompt, str) and not chat else [Message(role="assistant", content=text)]
+        )
 
     texts = (
         {"chosen": reply(best), "rejected": reply(worst[2])} if to == "dpo" else {"completion": reply(best)}
     )
-    return Selected.model_validate(dict(best.problem) | texts | {"reward": reward})
+    return Selected.model_validate(
+        dict(best.problem)
+        | texts
+        | {"prompt": as_messages(best.prompt) if chat else best.prompt, "reward": reward}
+    )

@@ -56,6 +56,7 @@ _HEADERS = {
 _OWN_NAMES = {*Problem.model_fields, *Trace.model_fields, *fields.RESPONSES, *fields.CORRECT} - {
     "category",
     "rank",
+    "solution",
 }
 
 
@@ -209,6 +210,10 @@ class Reader:
     ) -> Iterator[T]:
         """`converter` looks at the first rows, and gives the function from a row to its records."""
         (first, rows), stated = self._look_ahead(), self.config.count_from
+        # Some files wrap each plain answer in a list.
+        self._wrapped = all(
+            len(one) == 1 for row in first if isinstance(one := dict.get(row, "answer"), list)
+        )
         self._first_step = cache(
             lambda: counting.first_step(first, self.source) if stated is None else stated
         )
@@ -242,6 +247,13 @@ class Reader:
                 for record in records:
                     record.columns = dict(others)
                     record.own_task = self._own_task and (unanswered or bool(others.keys() - {name}))
+                    if (
+                        self._own_task
+                        and isinstance(raw := given.get("answer"), str | list)
+                        and raw != record.get("answer")
+                        and answer is None
+                    ):
+                        record.columns["answer"] = raw  # as it was written
                     if answer is not None:
                         cast(Problem, record).answer = answer
                     if needs_answer(record) and not cast(Trace, record).problem.verifiable:
@@ -271,8 +283,14 @@ class Reader:
 
     def _structured(self, row: Row) -> Any:
         """An answer that is a list or an object, where a task of the user's may have use for one."""
-        allowed = self._own_task or "format_version" in row
-        return row["answer"] if allowed and isinstance(dict.get(row, "answer"), list | dict) else None
+        answer = dict.get(row, "answer")
+        if self._wrapped and "format_version" not in row and isinstance(answer, list) and len(answer) == 1:
+            return None
+        return (
+            row["answer"]
+            if isinstance(answer, list | dict) and (self._own_task or "format_version" in row)
+            else None
+        )
 
     def _other_columns(self, given: dict[str, Any], used: set[str], records: int) -> dict[str, Any]:
         ours = _OWN_NAMES if "format_version" in given else used & _OWN_NAMES if self._own_task else used

@@ -15,6 +15,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from prm.errors import InputError, PRMError
+from prm.io.formats import fields
 from prm.io.rows import Data
 from prm.io.spool import Spool, spooled
 from prm.labelling.config import LabelSettings
@@ -24,7 +25,7 @@ from prm.labelling.summary import LabelSummary
 from prm.labelling.workers import open_workers
 from prm.records import Problem, Trace, json_line
 from prm.results import Output, Result
-from prm.runtime.journal import check_output, discard, open_journal
+from prm.runtime.journal import Overwrite, check_output, discard, open_journal
 from prm.runtime.progress import progress
 from prm.runtime.resuming import scratch
 from prm.settings import derive_seed, is_url
@@ -93,7 +94,9 @@ def label(
         contents |= setup.fingerprint()
         resumes = setup.verifier.is_known and not is_url(setup.policy)
         path = Path(out or stack.enter_context(scratch(contents if resumes else None)) / "labels.jsonl")
-        summary = _label(groups, setup, path, contents, overwrite)
+        # An object may have changed in ways that its fingerprint does not show.
+        anew: Overwrite = "always" if overwrite and not isinstance(config.verifier, str) else overwrite
+        summary = _label(groups, setup, path, contents, anew)
         return Output(
             Trace, summary.model_copy(update={"skipped_rows": reader.skipped}), path, temporary=not out
         )
@@ -111,8 +114,12 @@ def _checked(records: Iterable[Any], config: VerifierConfig) -> Iterator[tuple[S
         if isinstance(record, Trace):
             given = record.model_copy(update=dict.fromkeys(["answer", "harmful", "correct"])).essence()
         essence.update(f"{posed}{given}".encode())
-        columns.update(json_line(record.columns).encode() * config.is_own)
-        return posed if given else str(next(numbers))
+        columns.update(json_line(record.columns).encode())
+        # The user's task may judge by any column, so rollouts are shared only where all but the id agree.
+        seen = {
+            name: value for name, value in record.columns.items() if config.is_own and name not in fields.ID
+        }
+        return posed + json_line(seen) if given else str(next(numbers))
 
     with spooled(records, key) as groups:
         yield groups, {"input": essence.hexdigest()[:16], "columns": columns.hexdigest()[:16]}
@@ -129,7 +136,7 @@ def _numbered(groups: Spool[Any], number: int) -> NumberedProblem:
 
 
 def _label(
-    groups: Spool[Any], setup: LabelSetup, out: Path, contents: dict[str, Any], overwrite: bool
+    groups: Spool[Any], setup: LabelSetup, out: Path, contents: dict[str, Any], overwrite: Overwrite
 ) -> RunSummary:
     with open_journal(out, contents, overwrite=overwrite) as journal:
         total, budget = min(len(groups), setup.label.problems or len(groups)), setup.label.budget or math.inf

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel
 
@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 JOURNAL_FORMAT_VERSION = 1
 
 T = TypeVar("T")
+# True replaces only work that had other settings.
+Overwrite = bool | Literal["always"]
 
 
 class _State(BaseModel):
@@ -36,7 +38,9 @@ class _State(BaseModel):
 
 
 class Journal:
-    def __init__(self, db: sqlite3.Connection, out: Path, settings: dict[str, Any], overwrite: bool) -> None:
+    def __init__(
+        self, db: sqlite3.Connection, out: Path, settings: dict[str, Any], overwrite: Overwrite
+    ) -> None:
         self._db, self._out = db, out
         self._state = _State(settings=settings)
         self._changed = InputError(
@@ -44,7 +48,7 @@ class Journal:
         )
         row = db.execute("SELECT state FROM run").fetchone()
         stored = row and _State(**parse_record(row[0], journal_path(out), JOURNAL_FORMAT_VERSION))
-        if stored and overwrite and differences(stored.settings, settings):
+        if stored and overwrite and (overwrite == "always" or differences(stored.settings, settings)):
             out.unlink(missing_ok=True)
         if stored and out.exists():
             self._resume(stored)
@@ -143,7 +147,7 @@ def check_output(out: Path) -> None:
 
 @contextmanager
 def open_journal(
-    out: Path, settings: dict[str, Any], keep: bool = True, overwrite: bool = False
+    out: Path, settings: dict[str, Any], keep: bool = True, overwrite: Overwrite = False
 ) -> Iterator[Journal]:
     """A job that finishes no piece leaves nothing. Without `keep`, the journal goes when the job succeeds."""
     check_output(out)

@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 from pathlib import Path
+from typing import TypeGuard
 
 from prm.errors import InputError
 from prm.model.detection import find_prm
@@ -14,6 +15,10 @@ from prm.settings import as_name, is_url
 
 # A name, or a scorer that is loaded already.
 Model = str | os.PathLike[str] | StepScorer
+
+
+def is_name(model: object) -> TypeGuard[str | os.PathLike[str]]:
+    return isinstance(model, str | os.PathLike)
 
 
 def open_scorer(model: Model, config: ScorerConfig) -> StepScorer:

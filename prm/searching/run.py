@@ -18,7 +18,7 @@ from prm.runtime.journal import Journal, check_output, open_journal
 from prm.runtime.progress import progress
 from prm.runtime.resuming import scratch
 from prm.samples import judge
-from prm.scorers.named import Model, open_scorer
+from prm.scorers.named import Model, is_name, open_scorer
 from prm.searching.config import SearchSettings
 from prm.searching.searcher import Found, Searcher
 from prm.settings import derive_seed, is_url
@@ -38,6 +38,10 @@ class Choice(Trace):
     generated_tokens: int
     scores: list[float] | None = None
     reward: float | None = None
+
+    def _own_row(self, **dump: Any) -> dict[str, Any]:
+        row = {"response": None, "steps": None} | super()._own_row(**dump)
+        return {name: row[name] for name in ("prompt", *row) if name != "correct"}
 
 
 class Point(Result):
@@ -79,8 +83,8 @@ def search(
         verifier.check(*(asked := config.for_testing(list(reader.questions()))))
         info = (scorer := open_scorer(model, config.scorer)).info()
         sampling, contents = config.sampling_for(None, info.split), None
-        # A server can get other weights under the same name, so its work is kept only in a named output.
-        if out or (verifier.config.is_known and not is_url(name)):
+        # A server or an object can change unseen, so its work is kept only in a named output.
+        if out or (verifier.config.is_known and is_name(model) and not is_url(name)):
             contents = {"policy": policy_identity(name, sampling), "verifier": verifier.config.fingerprint()}
             contents |= {"model": info.model_version, "precision": info.precision}
         with open_policy(name, sampling) as policy:
@@ -156,7 +160,7 @@ def _search(
                     if n == config.n:
                         lost = {"cut off traces": found.cut_off, "unscored traces": found.unscored}
                         counts.update({choice.outcome: 1, **lost})
-                        lines[number] = [choice.line(exclude_unset=True)]
+                        lines[number] = [choice.line()]
             counts["computed tokens"] = computed + searcher.computed_tokens
             journal.add(lines, dict(counts))
             bar.advance(len(chunk))

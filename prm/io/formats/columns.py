@@ -61,6 +61,8 @@ def completed(row: Row, columns: Mapping[Any, str], first_choice: int | None) ->
         row.put("answer", None)
     for name, value in safety_rows.request(dict(row)).items():
         row.put(name, value, name, *safety_rows.TELLING)
+    if "outcome" in seen and seen.get("response", "") is None:  # our search found none, which is a miss
+        row["response"] = ""
     if "prompt" not in columns:
         _join_question(row)
     add_choices(row, first_choice)

@@ -62,6 +62,8 @@ def solutions(row: dict[str, Any]) -> list[Trace]:
     correct = flag(optional(row, *fields.CORRECT, *["label"] * (is_verdict and _is_flag(label))), "correct")
     if first_name(row, *fields.STEPS):
         written = _written(listed(row, *fields.STEPS))
+        if "outcome" in row:  # our search writes the whole text too
+            written["response"] = row.get("response")
         return [Trace(**common, **written, answer_step=row.get("answer_step"), correct=correct)]
     if str(dict.get(row, "responses")).startswith("['"):  # as NumPy prints a list
         listed(row, "responses")

@@ -25,6 +25,7 @@ from torch.multiprocessing.spawn import ProcessException
 
 from prm.errors import InputError, PRMError
 from prm.model.loading import default_device, release_gpu_memory
+from prm.runtime.process_state import restoring
 from prm.runtime.progress import show_logs
 from prm_train.engine.launch import launched_ranks
 from prm_train.engine.stopping import deferred_signals, stopped_by
@@ -52,7 +53,9 @@ def run_on_ranks(work: Callable[[], T], nproc: int, apart: bool = False) -> T:
     A launcher's rank is this process, and so is a single one unless it is to run `apart`.
     """
     if (nproc == 1 and not apart) or _connected() > 1:
-        result = work()
+        # A LOCAL_RANK that stayed would make the user's next trainer think that a launcher started it.
+        with restoring(), torch.random.fork_rng(devices=[]):
+            result = work()
         gc.collect()  # an engine is full of cycles, and the next stage needs its memory
         return result
     _require_devices(nproc)
@@ -126,6 +129,7 @@ def join_ranks() -> ModuleType:
     """DeepSpeed, imported and connected. A process that belongs to no group gets one of its own."""
     if not dist.is_initialized():
         _connect_here(0, 1, dist.HashStore())
+    os.environ.setdefault("LOCAL_RANK", "0")
     deepspeed = import_deepspeed()
     deepspeed.init_distributed(dist.get_backend(), verbose=False)
     return deepspeed
