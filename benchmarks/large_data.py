@@ -19,7 +19,7 @@ import pathlib, sys, torch
 from prm.model.checkpoint import Checkpoint
 from prm.model.config import ModelSpec
 from prm.model.reward_model import RewardModel
-from prm.model.tiny import tiny_policy
+from prm_recipes.tiny import tiny_policy
 model, tokenizer = tiny_policy(0, layers=1, width=16)
 for part in (model, tokenizer):
     part.save_pretrained(f"{sys.argv[1]}/policy")
@@ -30,7 +30,7 @@ Checkpoint(prm, tokenizer, ModelSpec()).save(pathlib.Path(sys.argv[1], "prm"))
 # What self-play does with --replay. Its ranks get only the path.
 REPLAY = """
 import random, sys
-from prm.data.readers import Reader
+from prm.io.readers import Reader
 from prm_train.selfplay.replay import open_replay
 with open_replay(Reader(sys.argv[1]).traces()) as replay:
     assert len(replay.draw(1000, random.Random(0), [])) == 1000
