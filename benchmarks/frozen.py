@@ -16,6 +16,7 @@ from prm.model.backbone import Backbone
 from prm.model.cache import SegmentCache
 from prm.model.config import HeadConfig, Template
 from prm.model.encoder import Encoder
+from prm.model.heads import head_class
 from prm.model.heads.linear import Head
 from prm.model.states import States
 from prm.runtime.progress import progress
@@ -80,8 +81,11 @@ def fit(config: HeadConfig, examples: Sequence[Example], wordy: Sequence[Steps])
             for i in range(len(steps[0]))
         ]
     )
-    head, mean, spread = Head(config, hidden.shape[1]), hidden.mean(0), hidden.std(0)
-    standard, pooled = (hidden - mean) / spread, head.pooled(logprobs, [lengths.tolist()])
+    head, mean, spread = head_class(config.kind)(config, hidden.shape[1]), hidden.mean(0), hidden.std(0)
+    standard, pooled = (
+        (hidden - mean) / spread,
+        head.pooled(logprobs, [lengths.tolist()]) if head.needs_logprobs else 0,
+    )
     styled = (torch.cat([steps.hidden for steps in wordy]) - mean) / spread
     optimiser = torch.optim.LBFGS(head.parameters(), max_iter=200, line_search_fn="strong_wolfe")
 
@@ -102,6 +106,4 @@ def fit(config: HeadConfig, examples: Sequence[Example], wordy: Sequence[Steps])
 
 def scores(head: Head, steps: Steps) -> list[float]:
     states = States(steps.hidden, torch.arange(len(steps.hidden)), [steps.lengths.tolist()])
-    return head(
-        states, steps.logprobs if head.config.kind == "likelihood" else None, "min", 1.0
-    ).scores.tolist()
+    return head(states, steps.logprobs if head.needs_logprobs else None, "min", 1.0).scores.tolist()

@@ -42,7 +42,10 @@ class Row(dict[str, Any]):
 
 def first_name(row: dict[str, Any], *names: str) -> str | None:
     """The first of these that has a value. Asking does not use it."""
-    return next((name for name in names if dict.get(row, name) is not None), None)
+    for name in names:  # a plain loop, since this runs dozens of times for each row
+        if name in row and dict.get(row, name) is not None:
+            return name
+    return None
 
 
 def optional(row: dict[str, Any], *names: str) -> Any:
