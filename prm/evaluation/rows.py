@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import chain, islice, tee
 from typing import Any
 
-from prm.io.readers import output_row
+from prm.io.other_columns import output_row
 from prm.io.rows import Data
 from prm.job import JobSettings
 from prm.scorers.base import scored

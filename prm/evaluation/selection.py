@@ -28,16 +28,8 @@ from prm.text.steps import SplitRule
 class Selected(Record):
     """A row for SFT or DPO, in TRL's form. Its replies are messages if its prompt is."""
 
-    _names = (
-        "labels",
-        "label",
-        "correct",
-        "messages",
-        "text",
-        "response",
-        "steps",
-        "solution",
-    )  # a trainer would read these
+    # A trainer would read these too.
+    _names = "labels", "label", "correct", "messages", "text", "response", "steps", "solution"
 
     prompt: Prompt
     completion: Prompt | None = None
@@ -72,12 +64,8 @@ def select(
     Where verdicts are known they come first, so that a wrong answer is never taught over a right one.
     With `chat`, text prompts become messages too, so that TRL applies the policy's chat template.
     """
-    config, reasons, contents, places = (
-        JobSettings.of(config, settings, "scorer"),
-        Counter[str](),
-        hashlib.sha256(),
-        dict[bytes, int](),
-    )
+    config = JobSettings.of(config, settings, "scorer")
+    reasons, contents, places = Counter[str](), hashlib.sha256(), dict[bytes, int]()
     if to not in ("sft", "dpo"):
         raise InputError(f"`to` is {to!r}, and must be sft or dpo.")
     reader = config.reader(data)
@@ -145,20 +133,13 @@ def _selected(group: list[Reading], to: str, split: SplitRule, chat: bool) -> Se
     if to == "dpo" and (worst[:2] == (credit, reward) or worst[2].text == best.text):
         return "no_preference"
 
-    def reply(trace: Trace) -> Prompt:
-        count = trace.reasoning_steps
-        text = (
-            trace.response or task_of(trace).write(trace.steps[:count], trace.steps[count:], split).rstrip()
-        )
-        return (
-            text if isinstance(trace.prompt, str) and not chat else [Message(role="assistant", content=text)]
-        )
+    prompt = as_messages(best.prompt) if chat else best.prompt
 
-    texts = (
-        {"chosen": reply(best), "rejected": reply(worst[2])} if to == "dpo" else {"completion": reply(best)}
-    )
-    return Selected.model_validate(
-        dict(best.problem)
-        | texts
-        | {"prompt": as_messages(best.prompt) if chat else best.prompt, "reward": reward}
-    )
+    def reply(trace: Trace) -> Prompt:
+        steps, count = trace.steps, trace.reasoning_steps
+        text = trace.response or task_of(trace).write(steps[:count], steps[count:], split).rstrip()
+        return text if isinstance(prompt, str) else [Message(role="assistant", content=text)]
+
+    sides = {"chosen": best, "rejected": worst[2]} if to == "dpo" else {"completion": best}
+    replies = {name: reply(trace) for name, trace in sides.items()}
+    return Selected.model_validate(dict(best.problem) | replies | {"prompt": prompt, "reward": reward})

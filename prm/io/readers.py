@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import chain
@@ -22,12 +22,13 @@ from prm.io.formats import (
     safety_rows,
     unlabelled,
 )
-from prm.io.formats.row import Row, first_name, require_whole_commands, required
+from prm.io.formats.row import Row, first_name, required
 from prm.io.formats.safety_rows import SafetyTrace
+from prm.io.other_columns import OtherColumns
 from prm.io.rows import Data, read_rows
 from prm.io.text_rows import Rows, column_name
 from prm.io.trl import as_trl
-from prm.records import Preference, Problem, Record, Trace, json_line, with_columns
+from prm.records import Preference, Problem, Record, Trace, json_line
 from prm.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -50,13 +51,6 @@ _HEADERS = {
     "input",
     "response",
     "chosen",
-}
-
-
-_OWN_NAMES = {*Problem.model_fields, *Trace.model_fields, *fields.RESPONSES, *fields.CORRECT} - {
-    "category",
-    "rank",
-    "solution",
 }
 
 
@@ -210,10 +204,7 @@ class Reader:
     ) -> Iterator[T]:
         """`converter` looks at the first rows, and gives the function from a row to its records."""
         (first, rows), stated = self._look_ahead(), self.config.count_from
-        # Some files wrap each plain answer in a list.
-        self._wrapped = all(
-            len(one) == 1 for row in first if isinstance(one := dict.get(row, "answer"), list)
-        )
+        others = OtherColumns(self.source, first, self._own_task)
         self._first_step = cache(
             lambda: counting.first_step(first, self.source) if stated is None else stated
         )
@@ -224,7 +215,7 @@ class Reader:
                 if not blank_answers:  # or a solution's box would stand in for it
                     raise ValueError(f"`{self.config.columns['answer']}` is blank")
                 row = row.but(**dict.fromkeys((*fields.ANSWER, "solution")))
-            if self._structured(row) is not None:
+            if others.structured_answer(row) is not None:
                 row = row.but(answer=None)
             return columns.completed(row, self.config.columns, first_choice)
 
@@ -233,47 +224,27 @@ class Reader:
             with suppress(*_BAD_ROW):
                 _kind(row := complete(row))  # raises on a bad pool
                 telling.append(row)
-        convert, usage = converter(telling), _Usage(self.source)
-        unanswered = not any(first_name(row, *fields.ANSWER) for row in first)
+        convert = converter(telling)
         self.skipped = good = empty = 0
         for number, (place, given) in enumerate(rows, 1):
             try:
                 row = complete(named := columns.named(given, self.config.columns))
-                records, answer = list(convert(row)), self._structured(named)
-                name = next(
-                    (key for key in given if column_name(key) in fields.ID and given[key] is not None), None
+                origin = {"row": number} | others.attach(
+                    records := list(convert(row)), given, named, row.used
                 )
-                others = self._other_columns(given, row.used, len(records))
-                for record in records:
-                    record.columns = dict(others)
-                    record.own_task = self._own_task and (unanswered or bool(others.keys() - {name}))
-                    if (
-                        self._own_task
-                        and isinstance(raw := given.get("answer"), str | list)
-                        and raw != record.get("answer")
-                        and answer is None
-                    ):
-                        record.columns["answer"] = raw  # as it was written
-                    if answer is not None:
-                        cast(Problem, record).answer = answer
-                    if needs_answer(record) and not cast(Trace, record).problem.verifiable:
-                        required(row, "answer")
-                        raise ValueError("`answer` is blank")
-                if not self._own_task:
-                    usage.add(given, row.used | {column_name(name or "")})
+                if any(needs_answer(one) and not cast(Trace, one).problem.verifiable for one in records):
+                    required(row, "answer")
+                    raise ValueError("`answer` is blank")
             except _BAD_ROW as error:
                 self._refuse(f"{self.source}, {place}: {_cause(error)}")
                 continue
             good, empty = good + bool(records), empty + (not records)
-            origin: dict[str, Any] = {"row": number}
-            if name:
-                origin["id"] = given[name] if type(given[name]) is int else str(given[name])
             if records and good == 1:
-                usage.report()
+                others.report()
             for part, record in enumerate(records):
                 self.origin = origin | ({"candidate": part} if len(records) > 1 else {})
                 yield record
-        usage.report()
+        others.report()
         if self.skipped:
             log.warning("Skipped %d bad rows of %s.", self.skipped, self.source)
         if empty:
@@ -281,59 +252,12 @@ class Reader:
         if not good:
             raise InputError(f"{self.source} holds no {'usable ' if self.skipped + empty else ''}rows.")
 
-    def _structured(self, row: Row) -> Any:
-        """An answer that is a list or an object, where a task of the user's may have use for one."""
-        answer = dict.get(row, "answer")
-        if self._wrapped and "format_version" not in row and isinstance(answer, list) and len(answer) == 1:
-            return None
-        return (
-            row["answer"]
-            if isinstance(answer, list | dict) and (self._own_task or "format_version" in row)
-            else None
-        )
-
-    def _other_columns(self, given: dict[str, Any], used: set[str], records: int) -> dict[str, Any]:
-        ours = _OWN_NAMES if "format_version" in given else used & _OWN_NAMES if self._own_task else used
-        return {
-            name: value
-            for name, value in given.items()
-            if column_name(name) not in ours
-            and (value is not None or (self._own_task and name not in _OWN_NAMES))
-            # A list with an entry for each candidate would be repeated in the output of them all.
-            and (self._own_task or not (isinstance(value, list) and len(value) == records > 1))
-        }
-
     def _refuse(self, message: str) -> None:
         if not self.config.skip_bad_rows:
             raise InputError(message) from None
         self.skipped += 1
         if self.skipped <= SHOWN_BAD_ROWS:
             log.warning("Skipping %s", message)
-
-
-class _Usage:
-    """The columns of a file that were read, and those that had values and were not."""
-
-    def __init__(self, source: str | Path) -> None:
-        self._source = source
-        self._used, self._filled, self._reported = dict[str, None](), dict[str, None](), set[str]()
-
-    def add(self, given: dict[str, Any], read: set[str]) -> None:
-        filled = {name: value for name, value in given.items() if value not in (None, "", [])}
-        used = [name for name in filled if column_name(name) in read]
-        if "format_version" in given:  # our own files hold a policy's text, and their problems' columns
-            return
-        for name in used:
-            require_whole_commands(name, filled[name])
-        self._used |= dict.fromkeys(used)
-        self._filled |= dict.fromkeys(filled)
-
-    def report(self) -> None:
-        unused = [name for name in self._filled if name not in self._used]
-        if not self._reported.issuperset(unused):
-            self._reported.update(unused)
-            used, left = (", ".join(f"`{name}`" for name in names) for names in (self._used, unused))
-            log.warning("In %s, the columns used are %s. Not used: %s.", self._source, used, left)
 
 
 def _kind(row: Row) -> int:
@@ -398,11 +322,3 @@ def converted_lines(reader: Reader, to: Literal["ours", "trl"]) -> Iterator[str]
         one.line(exclude_none=True) if one.__dict__.get("labels") else one.essence()
         for one in reader.converted()
     )
-
-
-def output_row(
-    origin: dict[str, Any], found: dict[str, Any], record: Record, taken: Collection[str] = ()
-) -> dict[str, Any]:
-    """Where a record came from, what was found of it, and its other columns."""
-    columns = {name: value for name, value in record.columns.items() if name != "id" or "id" not in origin}
-    return with_columns(origin | found, columns, taken)

@@ -8,7 +8,8 @@ from typing import Any
 
 from prm.errors import InputError, keeping, without_keys
 from prm.io.formats.safety_rows import SafetyTrace
-from prm.io.readers import Reader, output_row
+from prm.io.other_columns import output_row
+from prm.io.readers import Reader
 from prm.io.rows import Data
 from prm.policies.named import policy_name
 from prm.records import TEACHERS_KEY
