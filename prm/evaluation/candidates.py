@@ -16,6 +16,7 @@ from prm.records import Trace, json_line
 from prm.runtime.journal import kept_lines
 from prm.runtime.progress import progress
 from prm.scorers.base import StepScorer, score_with
+from prm.scorers.named import Model, is_name
 from prm.scoring import Aggregate, Failed, Item, Scored, chunked
 from prm.tasks import ends_right
 from prm.tasks.base import VERDICTS, Verdict
@@ -31,17 +32,13 @@ class Reading(NamedTuple):
 
 @contextmanager
 def read_all(
-    traces: Spool[Trace],
-    scorer: StepScorer,
-    verifier: Verifier,
-    aggregate: Aggregate,
-    finished: bool,
-    contents: object,
+    traces: Spool[Trace], model: Model, scorer: StepScorer, verifier: Verifier, aggregate: Aggregate | None
 ) -> Iterator[Iterator[list[Reading]]]:
-    """The readings of one problem after another's. Only `finished` traces are verified.
+    """The readings of one problem after another's. With an `aggregate`, traces count as finished.
 
-    `contents` tells the traces from others. Without it, nothing is kept for a rerun.
+    `scorer` is the opened `model`. Work is kept for a rerun only if that is a name, as objects change.
     """
+    finished, aggregate = aggregate is not None, aggregate or "min"
     info = scorer.info()
     _warn.cache_clear()
 
@@ -54,16 +51,18 @@ def read_all(
         for one, result, ask in zip(chunk, results, asked, strict=True):
             yield json_line([result, next(verdicts) if ask else _told(one)])
 
-    key = {"data": contents, "model": [info.model_version, info.precision, info.split, aggregate, finished]}
-    key = key | {"verifier": verifier.config.fingerprint()}
+    key = {
+        "data": traces.digest,
+        "model": [info.model_version, info.precision, info.split, aggregate, finished],
+    }
+    kept = (
+        key | {"verifier": verifier.config.fingerprint()}
+        if is_name(model) and verifier.config.is_known
+        else None
+    )
     with (
         progress("Score", traces.count) as bar,
-        kept_lines(
-            key if contents and verifier.config.is_known else None,
-            chunked(traces),
-            read,
-            lambda chunk: bar.advance(len(chunk)),
-        ) as lines,
+        kept_lines(kept, chunked(traces), read, lambda chunk: bar.advance(len(chunk))) as lines,
     ):
         readings = (
             Reading(trace, *_LINE.validate_json(line)) for trace, line in zip(traces, lines, strict=True)

@@ -1,6 +1,5 @@
 """Evaluating a PRM on labelled traces or on candidates, and comparing two."""
 
-import hashlib
 import logging
 import re
 from collections import defaultdict
@@ -23,7 +22,7 @@ from prm.job import JobSettings
 from prm.model.seen import read_seen
 from prm.records import Problem, Trace
 from prm.results import Result
-from prm.scorers.named import Model, is_name, open_scorer, scorer_folder
+from prm.scorers.named import Model, open_scorer, scorer_folder
 from prm.stats import Interval, middle
 from prm.tasks import ends_right, task_of
 from prm.tasks.base import credit_of
@@ -88,7 +87,7 @@ def evaluate(
             f"There are only problems in {reader.source}. Evaluation needs labelled traces, or candidates."
         )
     seen = [folder and read_seen(folder) for folder in map(scorer_folder, models)]
-    overlap, contents = set[str](), hashlib.sha256()
+    overlap = set[str]()
     if None in seen:
         log.warning("The model has no record here of its training problems, so none are left out.")
 
@@ -102,7 +101,6 @@ def evaluate(
             verifier.check(trace.problem)
         if any(seen) and any(problem_key(trace.prompt) in keys for keys in seen if keys):
             overlap.add(problem_key(trace.prompt))
-        contents.update(trace.line().encode())
         return prompt_text(trace.prompt)
 
     traces = (
@@ -114,9 +112,7 @@ def evaluate(
         for one, its in zip(models, seen, strict=True):
             scorer, parts = open_scorer(one, config.scorer), dict[bool, Figures]()
             if isinstance(first, Trace):
-                with read_all(
-                    spool, scorer, verifier, "min", not first.labels, is_name(one) and contents.hexdigest()
-                ) as groups:
+                with read_all(spool, one, scorer, verifier, None if first.labels else "min") as groups:
                     parts = _figures(groups, verifier, overlap)
             split = config.own_split or scorer.info().split
             right = (trace.cut(split) for trace in islice(_right(spool, verifier), DRAWN_FROM))

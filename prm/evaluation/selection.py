@@ -16,7 +16,7 @@ from prm.job import JobSettings
 from prm.records import Record, Reference, Trace
 from prm.results import Output, Result
 from prm.runtime.resuming import held, new_outputs, scratch
-from prm.scorers.named import Model, is_name, open_scorer
+from prm.scorers.named import Model, open_scorer
 from prm.scoring import Aggregate, Scored
 from prm.tasks import task_of
 from prm.tasks.base import credit_of
@@ -65,7 +65,7 @@ def select(
     With `chat`, text prompts become messages too, so that TRL applies the policy's chat template.
     """
     config = JobSettings.of(config, settings, "scorer")
-    reasons, contents, places = Counter[str](), hashlib.sha256(), dict[bytes, int]()
+    reasons, places = Counter[str](), dict[bytes, int]()
     if to not in ("sft", "dpo"):
         raise InputError(f"`to` is {to!r}, and must be sft or dpo.")
     reader = config.reader(data)
@@ -77,7 +77,6 @@ def select(
             raise InputError(
                 "A trace has context between its steps, which SFT and DPO would teach the policy to write."
             )
-        contents.update(trace.line().encode())
         places.setdefault(_place(trace), len(places))
         return prompt_text(trace.prompt)
 
@@ -85,14 +84,7 @@ def select(
         held(Path(out)) if out and overwrite else new_outputs(Path(out) if out else None),
         Verifier(config.verification) as verifier,
         spooled(cut_by_user(reader.candidates(), config), key) as spool,
-        read_all(
-            spool,
-            scorer := open_scorer(model, config.scorer),
-            verifier,
-            aggregate,
-            True,
-            is_name(model) and contents.hexdigest(),
-        ) as groups,
+        read_all(spool, model, scorer := open_scorer(model, config.scorer), verifier, aggregate) as groups,
         scratch(None) as folder,
     ):
         lines, split = dict[tuple[int, int], str](), config.own_split or scorer.info().split

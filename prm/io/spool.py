@@ -17,15 +17,17 @@ class Spool(Generic[R]):
     """Groups of records with the same `key`. They are numbered as they first appear."""
 
     def __init__(self, db: sqlite3.Connection, records: Iterable[R], key: Callable[[R], str]) -> None:
-        rows = (
-            (hashlib.blake2b(key(one).encode(), digest_size=12).digest(), pickle.dumps(one))
-            for one in records
-        )
+        digest = hashlib.sha256()
+
+        def row(record: R) -> tuple[bytes, bytes]:
+            digest.update(record.line().encode())
+            return hashlib.blake2b(key(record).encode(), digest_size=12).digest(), pickle.dumps(record)
+
         db.execute("CREATE TABLE records (key BLOB, record BLOB)")
-        self.count = db.executemany("INSERT INTO records VALUES (?, ?)", rows).rowcount
+        self.count = db.executemany("INSERT INTO records VALUES (?, ?)", map(row, records)).rowcount
         db.execute("CREATE INDEX by_key ON records (key)")
         db.execute("CREATE TABLE groups AS SELECT key FROM records GROUP BY key ORDER BY min(rowid)")
-        self._db = db
+        self._db, self.digest = db, digest.hexdigest()[:16]
 
     def __len__(self) -> int:
         return int(self._db.execute("SELECT count(*) FROM groups").fetchone()[0])

@@ -104,8 +104,11 @@ def label(
 
 @contextmanager
 def _checked(records: Iterable[Any], config: VerifierConfig) -> Iterator[tuple[Spool[Any], dict[str, Any]]]:
-    """The input on disk, with given traces gathered by their problem; and its digests."""
-    verifier, essence, columns, numbers = Verifier(config), hashlib.sha256(), hashlib.sha256(), count()
+    """The input on disk, with given traces gathered by their problem; and its digests.
+
+    A journal of the first release has only the first of them.
+    """
+    verifier, essence, numbers = Verifier(config), hashlib.sha256(), count()
 
     def key(record: Problem | Trace) -> str:
         verifier.check(problem := record.problem)
@@ -114,7 +117,6 @@ def _checked(records: Iterable[Any], config: VerifierConfig) -> Iterator[tuple[S
         if isinstance(record, Trace):
             given = record.model_copy(update=dict.fromkeys(["answer", "harmful", "correct"])).essence()
         essence.update(f"{posed}{given}".encode())
-        columns.update(json_line(record.columns).encode())
         # The user's task may judge by any column, so rollouts are shared only where all but the id agree.
         seen = {
             name: value for name, value in record.columns.items() if config.is_own and name not in fields.ID
@@ -122,7 +124,7 @@ def _checked(records: Iterable[Any], config: VerifierConfig) -> Iterator[tuple[S
         return posed + json_line(seen) if given else str(next(numbers))
 
     with spooled(records, key) as groups:
-        yield groups, {"input": essence.hexdigest()[:16], "columns": columns.hexdigest()[:16]}
+        yield groups, {"input": essence.hexdigest()[:16], "columns": groups.digest}
 
 
 def _numbered(groups: Spool[Any], number: int) -> NumberedProblem:

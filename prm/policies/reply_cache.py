@@ -19,7 +19,7 @@ def cache_key(*parts: object) -> str:
 
 
 def prompt_key(prompt: Prompt) -> list[tuple[str, str]]:
-    return [(message.role, message.content) for message in as_messages(prompt)]
+    return [(message.role, message.text) for message in as_messages(prompt)]
 
 
 class ReplyCache:

@@ -187,15 +187,10 @@ def _choice(problem: Problem, found: Found, searcher: Searcher, verifier: Verifi
 
 def _point(n: int, counts: Counter[str], answered: int) -> Point:
     prefix = f"credit {n} "
-    earned = sorted(
-        (
-            float(key.removeprefix(prefix))
-            for key in counts
-            for _ in range(counts[key] * key.startswith(prefix))
-        ),
-        reverse=True,
+    earned = Counter(
+        {float(key.removeprefix(prefix)): counts[key] for key in counts if key.startswith(prefix)}
     )
-    hits = np.array(earned[:answered])  # the problems that cannot be verified have earned 0
+    hits = np.array(sorted(earned.elements(), reverse=True)[:answered])  # the others have earned 0
     spread = intervals(lambda drawn: {"accuracy": drawn @ hits / len(hits)}, len(hits))
     accuracy = float(hits.mean()) if answered else None
     return Point(

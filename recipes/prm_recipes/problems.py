@@ -26,12 +26,13 @@ class Splits:
 
 
 def load_splits(recipe: Recipe) -> Splits:
-    config, seed, test = recipe.problems, recipe.seed, _own_test(recipe)
-    taken = set(map(identity, test))
+    config, seed = recipe.problems, recipe.seed
+    puzzles = _problems(recipe, 0) if config.test_ranks else []
+    test = _own_test(recipe, ranked := list(filter(config.in_test, puzzles)))
     drawn = 0 if test else config.test
     held_out = drawn + config.validation
-    taken |= set(map(identity, _ranked(recipe)))  # even those that `test` leaves out
-    distinct = {prompt_text(problem.prompt): problem for problem in _problems(recipe, held_out)}
+    taken = set(map(identity, test + ranked))  # even the ranked ones that `test` leaves out
+    distinct = {prompt_text(problem.prompt): problem for problem in puzzles or _problems(recipe, held_out)}
     problems = [
         problem
         for text, problem in distinct.items()
@@ -81,13 +82,13 @@ def _problems(recipe: Recipe, held_out: int) -> list[Problem]:
     )
 
 
-def _own_test(recipe: Recipe) -> list[Problem]:
+def _own_test(recipe: Recipe, ranked: list[Problem]) -> list[Problem]:
     """Empty if the test problems are to be drawn from the others."""
     config, seed = recipe.problems, recipe.seed
     if config.test_file and config.source:
         return _limited(list(recipe.reader(_located(config, config.test_file)).problems()), config, seed)
     if config.test_ranks:
-        if not (ranked := _ranked(recipe)):
+        if not ranked:
             first, last = config.test_ranks
             raise InputError(
                 f"No puzzle in {config.source} has a `rank` from {first} to {last}. "
@@ -99,10 +100,6 @@ def _own_test(recipe: Recipe) -> list[Problem]:
             raise InputError(f"At most {invented.MAX_PROBLEMS} problems are generated. Lower problems.test.")
         return invented.generate(config.test, seed, held_out=True)
     return []
-
-
-def _ranked(recipe: Recipe) -> list[Problem]:
-    return list(filter(recipe.problems.in_test, _problems(recipe, 0))) if recipe.problems.test_ranks else []
 
 
 def _limited(test: list[Problem], config: ProblemsConfig, seed: int) -> list[Problem]:

@@ -19,6 +19,7 @@ from prm.model.heads import head_class
 from prm.records import Problem, Trace
 from prm.results import Written
 from prm.runtime.resuming import require_outside
+from prm.scorers.base import ScorerConfig
 from prm.scorers.calls import ADMIN_KEY_VARIABLE
 from prm.scorers.client import Client
 from prm.scorers.named import Model, open_scorer, scorer_folder
@@ -92,33 +93,26 @@ def play(
             "Give `model=MODEL`. Only selfplay.advantage=outcome or rft, without recovery, needs no PRM."
         )
     named = model if isinstance(model, str | os.PathLike) else model and scorer_folder(model)
+    if isinstance(loaded := getattr(model, "config", None), ScorerConfig):
+        config = config.but(scorer=loaded)  # its weights are loaded again, as it has them
     if is_url(named) and url:
         raise InputError("With `service=`, `model=` is the folder of the PRM that it serves.")
     if not is_url(policy):
         check_model_name(policy)
     with open_replay(earlier) as replay:
         prm = _own_prm(as_name(named), replay, config) if named and not is_url(named) else None
-        service: Any = nullcontext
-        rule, judges_end = "auto", True
+        served: ModelInfo | None = None
+        service: Any = partial(config.start_service, prm.checkpoint, job.out) if prm else nullcontext
         if url := str(named) if is_url(named) else url:
             running, served = _users_service(url, config, swaps=prm is not None and playing.retrains)
             if prm and served.model_version != prm.version and not (job.out / TRAINING_FILE).exists():
                 raise InputError(f"The service does not hold this run's PRM, but {served.name}.")
-            service, rule, judges_end = partial(nullcontext, running), served.split, served.judges_end
-        elif prm:
-            spec = read_spec(prm.checkpoint) or ModelSpec()
-            service, rule, judges_end = (
-                partial(config.start_service, prm.checkpoint, job.out),
-                spec.split,
-                bool(spec.template.end),
-            )
-        elif model:
+            service = partial(nullcontext, running)
+        elif model and not prm:
+            service = partial(nullcontext, Service(partial(nullcontext, model)))
             served = open_scorer(model, config.scorer).info()
-            service, rule, judges_end = (
-                partial(nullcontext, Service(partial(nullcontext, model))),
-                served.split,
-                served.judges_end,
-            )
+        spec = (prm and read_spec(prm.checkpoint)) or ModelSpec()
+        rule, judges_end = (served.split, served.judges_end) if served else (spec.split, spec.template.end)
         if not judges_end and playing.needs_prm:
             log.warning("This PRM does not judge where a response ends, so it may pay for stopping early.")
         sampling = config.sampling_for(problems[0], rule, *replay.splits)
