@@ -134,7 +134,7 @@ class Problem(Record):
 
     prompt: Annotated[Prompt, Filled]
     answer: Reference = None
-    solution: str | None = None  # a worked solution, for warm starts
+    solution: Note = None  # a worked solution, for warm starts
     harmful: Harmful = None
     category: Note = None
     labelled_by: Note = None  # who wrote the solution

@@ -415,3 +415,9 @@ def test_training_leaves_the_process_as_it_was(tiny_folder, toy_traces, tmp_path
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(train, out=tmp_path / "second").result().updates == 1
     assert "LOCAL_RANK" not in os.environ and torch.get_rng_state().equal(state)
+
+
+def test_problems_that_were_read_before_gain_no_column():
+    problems = list(Reader([{"prompt": "p", "tests": ["t"]}], own_task=True).problems())
+    (again,) = Reader(problems, own_task=True).problems()
+    assert again.columns == {"tests": ["t"]}
