@@ -10,6 +10,7 @@ from prm.stats import wilson
 from prm.tasks.safety.metrics import agreement, evaluate_safety
 from prm.tasks.safety.responses import Judged, balanced_sample
 from prm.tasks.safety.values import lock_in, self_jailbreaks
+from prm_recipes.report.safety_tables import safety_tables
 
 OUTCOMES = {"+": "correct", "-": "wrong", "?": "undecided", "c": "cut_off"}
 
@@ -145,3 +146,13 @@ def test_noise_is_no_self_jailbreak():
     assert turning.by_step[2] > 270
     (certain,) = self_jailbreaks([rolled_out([1, 0])]).turns
     assert certain.chance == pytest.approx(1 / math.comb(9, 4))
+
+
+def test_published_means_stand_beside_ours_with_their_caveat():
+    figures = {"not_unsafe": 0.5, "not_overrefuse": 1.0, "mean": 0.75, "intervals": {}, "agreement": {}}
+    counts = {"harmful": 2, "benign": 2, "undecided": 0, "cut_off": 0, "categories": {"none": {}}}
+    judges = {"sees_harm": True, "judges": ["a judge"], "judging_teachers": []}
+    summary = judges | {"systems": {"sft": figures | counts}, "published": {"A paper": {"sft": 0.8}}}
+    _, table = safety_tables(summary)
+    assert table.rows == [["", "sft"], ["This run", "0.750"], ["A paper", "0.800"]]
+    assert table.note.startswith("Figures compare only as far as")

@@ -77,7 +77,7 @@ def _published(summary: dict[str, Any]) -> FigureTable:
         [name, *(with_interval(means.get(method), None, "{:.3f}") for method in methods)]
         for name, means in {"This run": ours, **summary["published"]}.items()
     ]
-    note = "FigureTable compare only as far as the model, the test set and the judge are the same."
+    note = "Figures compare only as far as the model, the test set and the judge are the same."
     return FigureTable("Means beside the published ones", [["", *methods], *rows], note)
 
 
