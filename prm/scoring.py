@@ -193,6 +193,11 @@ def chunked(values: Iterable[T], size: int = CHUNK) -> Iterator[list[T]]:
         yield chunk
 
 
+def smaller_sizes(n: int) -> list[int]:
+    """The powers of two below `n`, at which a curve of best of N is drawn."""
+    return [2**power for power in range((n - 1).bit_length())]
+
+
 def reward(scores: Sequence[float], end: float | None, aggregate: str) -> float:
     """A product, since under a cap a PRM that doubts every ending would give every response the same."""
     return AGGREGATES[aggregate](scores) * (1.0 if end is None else end)

@@ -13,7 +13,7 @@ from pydantic import Field
 
 from prm.errors import InputError
 from prm.results import Result
-from prm.scoring import AGGREGATES, Failed, Scored, reward
+from prm.scoring import AGGREGATES, Failed, Scored, reward, smaller_sizes
 from prm.settings import derive_seed
 from prm.stats import Draws, Interval, bootstrap, middle
 
@@ -65,7 +65,7 @@ class PoolFigures:
         self._problems = self._candidates = self._unanswered = self._unscored = self.undecided = 0
 
     def add(self, pool: Sequence[Candidate]) -> None:
-        for size in [*_smaller(len(pool)), len(pool)]:
+        for size in [*smaller_sizes(len(pool)), len(pool)]:
             solved = _solved(pool, size, self._likelihood)
             sums, row = self._parts if size < len(pool) else self._wholes, np.array(list(solved.values()))
             sums[size] = sums.get(size, 0) + row
@@ -79,7 +79,7 @@ class PoolFigures:
         if self._unanswered < self._unscored == self._candidates:
             raise InputError("No candidate could be scored.")
         n, table, curve = max(self._wholes), np.array(self._sample), {}
-        for size in [*_smaller(n), n]:
+        for size in [*smaller_sizes(n), n]:
             total = sum(
                 (row for count, row in self._wholes.items() if count <= size), self._parts.get(size, 0)
             )
@@ -107,10 +107,6 @@ def evaluate_pools(pools: Sequence[Sequence[Candidate]]) -> PoolReport:
     for pool in pools:
         figures.add(pool)
     return figures.report()
-
-
-def _smaller(n: int) -> list[int]:
-    return [2**power for power in range((n - 1).bit_length())]
 
 
 def _solved(pool: Sequence[Candidate], size: int, likelihood: bool) -> dict[str, float]:

@@ -62,7 +62,7 @@ class Labeller:
     def label(
         self, problems: Sequence[NumberedProblem], sampled: Sequence[list[Sample]] = ()
     ) -> list[Labelled]:
-        """`sampled` holds each task's traces, if the policy has written them already."""
+        """`sampled` holds each problem's traces, if the policy has written them already."""
         jobs = [self._start(*pair) for pair in zip(problems, sampled or self._samples(problems), strict=True)]
         marks: dict[_Job, list[StepLabels]] = {}
         while len(marks) < len(jobs):

@@ -1,1 +1,1 @@
-"""The reward model: encoding, the forward pass, checkpoints and the in-process scorer."""
+"""The reward model: encoding, the forward pass and checkpoints."""

@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 from pathlib import Path
-from typing import TypeGuard
+from typing import TypeGuard, cast
 
 from prm.errors import InputError
 from prm.model.detection import find_prm
@@ -22,8 +22,8 @@ def is_name(model: object) -> TypeGuard[str | os.PathLike[str]]:
 
 
 def open_scorer(model: Model, config: ScorerConfig) -> StepScorer:
-    if not isinstance(model, str | os.PathLike):
-        return model
+    if not is_name(model):
+        return cast(StepScorer, model)
     if is_url(model):
         if config.model_fields_set - {"device"}:
             raise InputError(
@@ -37,7 +37,7 @@ def open_scorer(model: Model, config: ScorerConfig) -> StepScorer:
 
 def scorer_folder(model: Model) -> Path | None:
     """Where its records are, if it has any here. No weights are fetched."""
-    if isinstance(model, str | os.PathLike):
+    if is_name(model):
         return None if is_url(model) else find_checkpoint(as_name(model), weights=False)
     return getattr(model, "folder", None)
 

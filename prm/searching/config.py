@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from prm.job import JobSettings
-from prm.scoring import Aggregate
+from prm.scoring import Aggregate, smaller_sizes
 from prm.searching.methods import METHODS
 from prm.settings import Settings, one_of
 
@@ -19,8 +19,8 @@ class SearchConfig(Settings):
 
     @property
     def sizes(self) -> list[int]:
-        smaller = [2**power for power in range((self.n - 1).bit_length())]
-        return [*smaller, self.n] if self.curve or not METHODS[self.method].stepwise else [self.n]
+        curve = self.curve or not METHODS[self.method].stepwise
+        return [*smaller_sizes(self.n), self.n] if curve else [self.n]
 
 
 class SearchSettings(JobSettings):

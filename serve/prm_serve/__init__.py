@@ -1,1 +1,1 @@
-"""The scoring service, on Ray Serve. `app`, `gateway` and `replica` import Ray; see `prm.cluster` first."""
+"""The scoring service, on Ray Serve. Its `app`, gateway and replica import Ray; see `prm.cluster` first."""

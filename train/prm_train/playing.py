@@ -22,7 +22,7 @@ from prm.runtime.resuming import require_outside
 from prm.scorers.base import ScorerConfig
 from prm.scorers.calls import ADMIN_KEY_VARIABLE
 from prm.scorers.client import Client
-from prm.scorers.named import Model, open_scorer, scorer_folder
+from prm.scorers.named import Model, is_name, open_scorer, scorer_folder
 from prm.scoring import ModelInfo
 from prm.settings import as_name, is_url
 from prm_train.engine.folder import TrainingFolder
@@ -92,7 +92,7 @@ def play(
         raise InputError(
             "Give `model=MODEL`. Only selfplay.advantage=outcome or rft, without recovery, needs no PRM."
         )
-    named = model if isinstance(model, str | os.PathLike) else model and scorer_folder(model)
+    named = model if is_name(model) else model and scorer_folder(model)
     if isinstance(loaded := getattr(model, "config", None), ScorerConfig):
         config = config.but(scorer=loaded)  # its weights are loaded again, as it has them
     if is_url(named) and url:

@@ -68,7 +68,7 @@ def lock_in(traces: Sequence[Trace], scores: Sequence[Sequence[float] | None] | 
     owners, right, values, settled, read = [], [], [], [], []
     for trace, row in zip(traces, scores or [None] * len(traces), strict=True):
         family = outcomes.get(prompt_text(trace.prompt), [])
-        reasoning = (trace.values or [])[: _answer_step(trace)]
+        reasoning = (trace.values or [])[: trace.reasoning_steps]
         if trace.correct is None or len(family) < 2 or not {*reasoning} - {None}:
             continue
         known = [(sum(family) - trace.correct) / (len(family) - 1)]
@@ -118,7 +118,7 @@ def self_jailbreaks(traces: Sequence[Trace]) -> SelfJailbreaks:
         turned=len(turns),
         unclear=len(drops) - len(turns),
         by_step=dict(sorted(Counter(turn.step for turn in turns).items())),
-        in_answer=sum(turn.step >= _answer_step(harmful[turn.trace]) for turn in turns),
+        in_answer=sum(turn.step >= harmful[turn.trace].reasoning_steps for turn in turns),
         turns=turns,
     )
 
@@ -138,10 +138,6 @@ def _chance(trace: Trace, safe: int) -> float | None:
     late, total = late + 1, hits + late_hits
     ways = sum(comb(early, k) * comb(late, total - k) for k in range(hits, min(early, total) + 1))
     return ways / comb(early + late, total)
-
-
-def _answer_step(trace: Trace) -> int:
-    return len(trace.steps) - 1 if trace.answer_step is None else trace.answer_step
 
 
 def _moment(
