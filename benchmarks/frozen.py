@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from prm import Item
 from prm.model.backbone import Backbone
-from prm.model.cache import SegmentCache
+from prm.model.cache import PagedCache, last_states, logprob_sums
 from prm.model.config import HeadConfig, Template
 from prm.model.encoder import Encoder
 from prm.model.heads import head_class
@@ -47,13 +47,13 @@ def read(
     if not path.exists():
         rows = {}
         with progress("Read", len(traces)) as bar:
-            for readings in SegmentCache(backbone, 0, logprobs=True).read(traces, budget=2048):
+            for readings in PagedCache(backbone, 0, logprobs=True).read(traces, budget=2048):
                 for reading in readings:
-                    steps = reading.entries[1:]
+                    steps = reading.segments[1:]
                     rows[reading.number] = (
-                        torch.stack([step.state for step in steps]),
-                        torch.tensor([step.logprob for step in steps]),
-                        torch.tensor([len(step.memory) for step in steps]),
+                        last_states([pages[-1] for pages in steps]),
+                        logprob_sums(steps),
+                        torch.tensor([sum(map(len, pages)) for pages in steps]),
                     )
                 bar.advance(len(readings))
         torch.save([rows[number] for number in range(len(traces))], path)

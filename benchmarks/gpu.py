@@ -1,4 +1,4 @@
-"""Checks, then times, the kernels and tree attention on a GPU, with a random model of Qwen2.5-1.5B's shape.
+"""Checks, then times, scoring, decoding and the kernels on a GPU, with a random model like Qwen2.5-1.5B.
 
 It needs only torch, triton and transformers: nothing is installed or downloaded. `--rehearse` runs the same
 code on the CPU with tiny sizes and Triton's interpreter; its figures mean nothing.
@@ -9,6 +9,7 @@ import argparse
 import copy
 import os
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -24,8 +25,9 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, Qwen2Config
 
 from prm.model.backbone import Backbone
-from prm.model.cache import SegmentCache
-from prm_kernels import TreePlan, attention_path, step_logprobs, step_scores, tree_attention
+from prm.model.cache import PagedCache, last_states
+from prm.policies.decoding import PagedDecoder, PlainDecoder, choose
+from prm_kernels import SlotTable, TreePlan, paged_attention, step_logprobs, step_scores, tree_attention
 
 FULL = {
     "vocab_size": 151_936,
@@ -44,7 +46,15 @@ class Bench:
         self.config = Qwen2Config(**TINY if rehearse else FULL, tie_word_embeddings=True)
         self.step_tokens = 2 if rehearse else 32
         self.traces = 2 if rehearse else 32
-        self.rounds = 1 if rehearse else 15
+        self.rounds = 1 if rehearse else 9
+        self.new_tokens = 2 if rehearse else 32
+        with self.device:
+            self.plain = AutoModelForCausalLM.from_config(
+                self.config, dtype=torch.bfloat16, attn_implementation="sdpa"
+            ).eval()
+        self.cache = PagedCache(Backbone(copy.deepcopy(self.plain)))
+        assert self.cache.backbone.uses_tree
+        self.weight = torch.randn(self.config.hidden_size, device=self.device) * self.config.hidden_size**-0.5
         self.compile = partial(torch.compile, fullgraph=True, backend="aot_eager" if rehearse else "inductor")
 
     def leaf(self, *shape: int, scale: float = 1.0) -> Tensor:
@@ -113,54 +123,100 @@ class Bench:
         for actual, wanted in zip(*results, strict=True):
             assert (actual.float() - wanted.float()).norm() < 0.02 * wanted.float().norm()
 
+    def paged_attention(self) -> None:
+        for name, queries in (("reading 128 tokens", 4 * self.step_tokens), ("decoding", 1)):
+            rows, keys = 2 * self.traces, 32 * self.step_tokens
+            memory, query = (
+                self.leaf(rows * keys, 2, 2, 128).detach(),
+                self.leaf(rows * queries, 12, 128).detach(),
+            )
+            table = SlotTable(
+                torch.randperm(rows * keys).int(), torch.full((rows,), queries), torch.full((rows,), keys)
+            )
+            rivals = {
+                way: partial(paged_attention, query, memory, table, backend=way)
+                for way in ("triton", "torch")
+            }
+            torch.testing.assert_close(*(work() for work in rivals.values()), atol=0.02, rtol=0.02)
+            self._time(f"`paged_attention`, {name}", rivals, "torch")
+
     def best_of_16(self) -> None:
-        with self.device:
-            plain = AutoModelForCausalLM.from_config(
-                self.config, dtype=torch.bfloat16, attn_implementation="sdpa"
-            ).eval()
-        cache = SegmentCache(Backbone(copy.deepcopy(plain)), capacity=2**30)
-        assert cache.backbone.uses_tree
-        width = self.config.hidden_size
-        weight, bias = (
-            torch.randn(width, device=self.device) * width**-0.5,
-            torch.zeros(1, device=self.device),
-        )
         traces = [trace for _ in range(self.traces // 4 + 1) for trace in self._candidates()]
 
         def ours() -> list[list[float]]:
-            scores = {}
-            for readings in cache.read(traces, budget=4096):
-                hidden = torch.stack([entry.state for reading in readings for entry in reading.entries[1:]])
-                index = torch.arange(len(hidden), device=self.device)
-                flat = iter(
-                    step_scores(
-                        hidden, index, index.new_tensor([0, len(index)]), weight, bias
-                    ).scores.tolist()
-                )
-                scores |= {reading.number: [next(flat) for _ in reading.entries[1:]] for reading in readings}
-            cache.clear()  # now, so that the next run's peak counts what the cache holds
-            return [scores[number] for number in range(len(traces))]
+            scores = self._score(traces)
+            self.cache.clear()  # now, so that the next run's peak counts what the cache holds
+            return scores
 
-        rivals = {"ours": ours, "padded SDPA": partial(peers.score, plain, weight, traces, 16)}
+        rivals = {"ours": ours, "padded SDPA": partial(peers.score, self.plain, self.weight, traces, 16)}
         torch.testing.assert_close(*(work() for work in rivals.values()), atol=0.05, rtol=0)
-        path = attention_path(self.device, torch.bfloat16, width // self.config.num_attention_heads)
-        tree = len(TreePlan(traces))
         padded = sum(
             16 * max(sum(map(len, t)) for t in traces[i : i + 16]) for i in range(0, len(traces), 16)
         )
         self._time(
-            f"Best of 16 ({path}; {padded / tree:.2f} times the tokens when padded)", rivals, "padded SDPA"
+            f"Best of 16 ({padded / len(TreePlan(traces)):.2f} times the tokens when padded)",
+            rivals,
+            "padded SDPA",
         )
+
+    def one_more_step(self) -> None:
+        traces = self._candidates()
+        self._score(traces)
+
+        def longer() -> list:
+            return [[*trace, self._segment(2, 2)] for trace in traces]
+
+        ways = {
+            "ours": self._score,
+            "padded SDPA": partial(peers.score, self.plain, self.weight, batch_size=16),
+        }
+        same = longer()
+        torch.testing.assert_close(*(way(same) for way in ways.values()), atol=0.05, rtol=0)
+        self._time(
+            "One more step on 16 traces",
+            {k: lambda way=way: way(longer()) for k, way in ways.items()},
+            "padded SDPA",
+        )
+
+    @torch.inference_mode()
+    def decoding(self) -> None:
+        prefixes = [
+            tuple(trace[:2]) for trace in self._candidates()[: self.traces // 4 + 1] for _ in range(8)
+        ]
+        rows = list(range(len(prefixes)))
+
+        def sample(make: Callable, forced: list[int] | None = None) -> Tensor:
+            self.cache.clear()
+            (decoder := make()).add(prefixes)
+            for _ in range(self.new_tokens):
+                tokens, _ = choose(decoder.logits, torch.rand(len(rows)).tolist(), [False] * len(rows))
+                decoder.advance(rows, forced or tokens)
+            return decoder.logits
+
+        ways = {"ours": partial(PagedDecoder, self.cache), "transformers": partial(PlainDecoder, self.plain)}
+        actual, wanted = (sample(make, rows) for make in ways.values())
+        assert (actual - wanted).norm() < 0.1 * wanted.norm()
+        name = f"{self.new_tokens} tokens for each of {len(rows)} rollouts"
+        self._time(name, {label: partial(sample, make) for label, make in ways.items()}, "transformers")
+
+    def _score(self, traces: list) -> list[list[float]]:
+        readings = sorted(
+            (one for batch in self.cache.read(traces, 4096) for one in batch), key=lambda r: r.number
+        )
+        hidden = last_states([pages[-1] for one in readings for pages in one.segments[1:]])
+        scores = iter((hidden.float() @ self.weight).sigmoid().tolist())
+        return [[next(scores) for _ in trace[1:]] for trace in traces]
+
+    def _segment(self, low: int, high: int) -> tuple[int, ...]:
+        length = int(torch.randint(low * self.step_tokens // 2, high * self.step_tokens // 2 + 1, ()))
+        return tuple(torch.randint(self.config.vocab_size, (length,)).tolist())
 
     def _candidates(self) -> list:
         """A prompt of 256 tokens, and 16 answers of 4 to 12 steps of 16 to 64 tokens, all different."""
-
-        def segment(low: int, high: int) -> tuple[int, ...]:
-            length = int(torch.randint(low * self.step_tokens // 2, high * self.step_tokens // 2 + 1, ()))
-            return tuple(torch.randint(self.config.vocab_size, (length,)).tolist())
-
-        prompt = segment(16, 16)
-        return [[prompt, *(segment(1, 4) for _ in range(int(torch.randint(4, 13, ()))))] for _ in range(16)]
+        prompt = self._segment(16, 16)
+        return [
+            [prompt, *(self._segment(1, 4) for _ in range(int(torch.randint(4, 13, ()))))] for _ in range(16)
+        ]
 
     def _kernel(self, name: str, ours: Callable, eager: Callable, leaves: list[Tensor]) -> None:
         def both_ways(function: Callable) -> tuple[Tensor, ...]:
@@ -216,12 +272,21 @@ def main() -> None:
         torch.__version__,
     )
     torch.manual_seed(0)
+    start = time.monotonic()
     bench = Bench(args.rehearse)
     header("Work, in bf16", "By", "Milliseconds", "Speed against the peer", "Peak MiB")
-    bench.scores()
-    bench.logprobs()
-    bench.check_attention()
-    bench.best_of_16()
+    # The last two compile with inductor, which takes longest.
+    for part in (
+        bench.paged_attention,
+        bench.best_of_16,
+        bench.one_more_step,
+        bench.decoding,
+        bench.check_attention,
+        bench.scores,
+        bench.logprobs,
+    ):
+        part()
+    print(f"\nIt took {time.monotonic() - start:.0f} seconds.")
 
 
 if __name__ == "__main__":

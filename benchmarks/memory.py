@@ -14,7 +14,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from prm import Scorer
 from prm.model.backbone import Backbone
-from prm.model.cache import SegmentCache
+from prm.model.cache import PagedCache
 from prm_kernels import TreePlan, step_logprobs
 
 Work = Callable[[], object]
@@ -78,7 +78,7 @@ def _large_tree(shape: str, scale: int, training: bool) -> Work:
             states, _ = backbone(TreePlan(traces))
             states.hidden[states.ends].sum().backward()
         else:
-            list(SegmentCache(backbone, 2**30).read(traces, budget=2**16))
+            list(PagedCache(backbone).read(traces, budget=2**16))
 
     work([[(1,) * 99, (2,)], [(1,) * 99, (3,)]])
     traces = _tree(shape, scale)

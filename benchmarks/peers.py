@@ -28,26 +28,3 @@ def score(model, weight: Tensor, traces, batch_size: int, by_length: bool = Fals
             ends = [stop - 1 for stop in accumulate(map(len, traces[number]))][1:]
             scores[number] = (states[ends].float() @ weight).sigmoid()
     return [scores[number].tolist() for number in range(len(traces))]
-
-
-@torch.inference_mode()
-def generate(model, prefixes: list[Tensor], draws: Tensor, end: list[int], choose) -> list[list[int]]:
-    """A row for each prefix. `choose` and `draws` [rows, new tokens] make it sample the same tokens."""
-    ids = pad_sequence(prefixes, batch_first=True, padding_value=-1, padding_side="left")
-    never_greedy = torch.zeros(len(ids), dtype=torch.bool)
-
-    def force(so_far: Tensor, logits: Tensor) -> Tensor:
-        chosen = choose(logits.log_softmax(-1), draws[:, so_far.shape[1] - ids.shape[1]], never_greedy)
-        return logits.scatter_(1, chosen[:, None], torch.inf)
-
-    output = model.generate(
-        ids.clamp(min=0),
-        attention_mask=(ids >= 0).long(),
-        do_sample=False,
-        logits_processor=[force],
-        max_new_tokens=draws.shape[1],
-        eos_token_id=end,
-        pad_token_id=end[0],
-    )
-    rows = output[:, ids.shape[1] :].tolist()
-    return [row[: next((i + 1 for i, token in enumerate(row) if token in end), None)] for row in rows]

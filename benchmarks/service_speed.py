@@ -13,29 +13,16 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-import torch
 import workloads
 from timing import header, row
 
 from prm import Client, Item, Scorer
-from prm.model.checkpoint import Checkpoint
-from prm.model.config import ModelSpec
-from prm.model.loading import load_language_model
-from prm.model.reward_model import RewardModel
 from prm_serve.background import background_service
 from prm_serve.config import ServeConfig
 
 CLIENTS = 32
 # Each trace's scores, and the seconds that each request took.
 Round = tuple[list[list[float]], list[float]]
-
-
-def save_model(folder: Path) -> None:
-    model, tokenizer = load_language_model(workloads.MODEL)
-    reward_model = RewardModel(model, ModelSpec().head)
-    torch.manual_seed(0)
-    torch.nn.init.normal_(reward_model.head.weight, std=0.01)
-    Checkpoint(reward_model, tokenizer, ModelSpec()).save(folder)
 
 
 def in_process(scorer: Scorer) -> Callable[[list[Item]], Round]:
@@ -71,7 +58,7 @@ def main() -> None:
     args = parser.parse_args()
     pools = workloads.math_candidates(args.data, args.rounds * CLIENTS // 8, "service")
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        save_model(model := Path(folder))
+        workloads.save_model(model := Path(folder))
         service, scorer = (
             stack.enter_context(background_service(model, ServeConfig(port=0))),
             Scorer.load(model),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from prm_kernels.attention import attention_path, tree_attention
+from prm_kernels.attention.paged import SlotTable, paged_attention
 from prm_kernels.ops import step_logprobs, step_scores
 from prm_kernels.ops.dispatch import Backend, choose_backend
 from prm_kernels.tree import TreePlan
@@ -20,7 +21,7 @@ def comparisons(device: torch.device, dtype: torch.dtype) -> dict[str, Callable[
     """For each fast path that such tensors take, a function that measures its relative error."""
     found: dict[str, Callable[[torch.device, torch.dtype], float]] = {}
     if choose_backend("auto", device) == "triton":
-        found |= {"step_scores": _scores, "step_logprobs": _logprobs}
+        found |= {"step_scores": _scores, "step_logprobs": _logprobs, "paged_attention": _paged}
     if attention_path(device, dtype, HEAD_SIZE) != "sdpa":
         found |= {"attention": _attention}
     return {name: partial(measure, device, dtype) for name, measure in found.items()}
@@ -57,6 +58,19 @@ def _attention(device: torch.device, dtype: torch.dtype) -> float:
 
     shapes = [(len(plan), heads, HEAD_SIZE) for heads in (6, 2, 2)]
     return _error(partial(run, dtype), partial(run, torch.float32), shapes, device, dtype)  # fp32 takes SDPA
+
+
+def _paged(device: torch.device, dtype: torch.dtype) -> float:
+    """Reading runs of tokens, and then decoding one for each."""
+    generator, keys, errors = torch.Generator().manual_seed(0), torch.tensor([150, 220, 33]), []
+    slots = torch.randperm(int(keys.sum()), generator=generator).int()
+    memory = torch.randn(len(slots), 2, 2, HEAD_SIZE, generator=generator).to(device, dtype)
+    for queries in torch.tensor([[150, 70, 9], [1, 1, 1]]):
+        query = torch.randn(int(queries.sum()), 6, HEAD_SIZE, generator=generator).to(device, dtype)
+        table = SlotTable(slots, queries, keys)
+        plain = paged_attention(query.float(), memory.float(), table, backend="torch")
+        errors.append((paged_attention(query, memory, table, backend="triton") - plain).norm() / plain.norm())
+    return torch.stack(errors).max().item()
 
 
 @torch.enable_grad()

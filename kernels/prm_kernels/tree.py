@@ -7,6 +7,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from prm_kernels.ops.layout import upload
+
 # One trace: the prompt's token ids, then each later segment's.
 Segments = Sequence[Sequence[int]]
 
@@ -144,7 +146,7 @@ class TreePlan:
         return [[len(self.spans[node]) for node in steps] for steps in self.steps]
 
     def index(self, values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=self.device)
+        return upload(torch.tensor(values, dtype=torch.long), self.device)
 
     def offsets(self, lengths: Iterable[int]) -> Tensor:
         return self.index([0, *accumulate(lengths)])

@@ -43,7 +43,7 @@ class LabelSetup:
 
     @property
     def chunk(self) -> int:
-        return 1 if self.threaded else max(1, self.sampling.batch_size // self.label.samples)
+        return 1 if self.threaded else max(1, self.sampling.fewest_at_once // self.label.samples)
 
     def fingerprint(self) -> dict[str, Any]:
         """What the labels depend on."""

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -9,13 +10,29 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
 from prm.model.families import FAMILIES, family_of
+from prm.model.llama_layers import final_states
 from prm.model.padded import Fused, padded_batches, padded_forward
+from prm.model.pool import Pool
+from prm.model.products import product
 from prm.model.states import Logprobs, States
-from prm_kernels import Segments, StepLogprobs, TreePlan, pack, step_logprobs, tree_attention
+from prm_kernels import (
+    Segments,
+    SlotTable,
+    StepLogprobs,
+    TreePlan,
+    pack,
+    paged_attention,
+    step_logprobs,
+    tree_attention,
+)
+from prm_kernels.cores import share_cores
+from prm_kernels.ops.layout import upload
 
 log = logging.getLogger(__name__)
 
 TREE_ATTENTION = "prm_tree"
+# Larger states leave a CPU's cache, and their memory is mapped afresh for every operator.
+CPU_PASS_TOKENS, CPU_PASS_VALUES = 512, 2**19
 
 # One layer's attention: its number, query, key and value as [tokens, heads, dim], and scale.
 Attend = Callable[[int, Tensor, Tensor, Tensor, float | None], Tensor]
@@ -33,6 +50,8 @@ class Backbone(nn.Module):
         self._ordinary, self.family = model.config._attn_implementation, family_of(model.config)
         self._warned = False
         self.uses_tree = True
+        self.token_bytes = 0  # of keys and values, once the probe has seen them
+        self.on_layer: Callable[[], None] | None = None  # for `infer`, which passes the layers' hooks by
         self.verify()
 
     def verify(self) -> None:
@@ -44,6 +63,7 @@ class Backbone(nn.Module):
     def forward(
         self, plan: TreePlan, logprobs: bool = False, temperature: float = 1.0
     ) -> tuple[States, Logprobs | None]:
+        share_cores()
         if self.takes_tree(plan.longest):
             return self._tree(plan, logprobs, temperature)
         if self.uses_tree and not self._warned:
@@ -73,14 +93,57 @@ class Backbone(nn.Module):
                 charged.update(path)
         return costs
 
-    def run(self, input_ids: Tensor, position_ids: Tensor, attend: Attend) -> Tensor:
+    def infer(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        pool: Pool,
+        table: SlotTable,
+        rows: Tensor | None = None,
+    ) -> Tensor:
+        """The final states of the table's queries, or of some `rows` in rising order.
+
+        Their keys and values go into `pool`, so a CPU can take them a part at a time.
+        """
+        most = max(CPU_PASS_TOKENS, CPU_PASS_VALUES // self.model.get_input_embeddings().embedding_dim)
+        if input_ids.device.type != "cpu" or table.shared or len(input_ids) <= most:
+            return self._infer(input_ids, position_ids, pool, table, rows)
+        parts, count = [], -(-len(input_ids) // most)
+        for start, stop in pairwise(len(input_ids) * number // count for number in range(count + 1)):
+            own = None if rows is None else rows[(start <= rows) & (rows < stop)] - start
+            parts.append(
+                self._infer(
+                    input_ids[start:stop], position_ids[start:stop], pool, table.part(start, stop), own
+                )
+            )
+        return torch.cat(parts)
+
+    def _infer(
+        self, input_ids: Tensor, position_ids: Tensor, pool: Pool, table: SlotTable, rows: Tensor | None
+    ) -> Tensor:
+        slots = upload(table.own_slots(), input_ids.device)
+
+        def attend(layer: int, q: Tensor, kv: Tensor, scale: float | None) -> Tensor:
+            share_cores()
+            if self.on_layer:
+                self.on_layer()
+            return paged_attention(q, pool.write(layer, slots, kv), table, scale)
+
+        if self.family.llama_layers:
+            return final_states(self.model.base_model, input_ids, position_ids, attend, rows)
+        hidden = self._run(
+            input_ids, position_ids, lambda n, q, k, v, s: attend(n, q, torch.stack([k, v], 1), s)
+        )
+        return hidden if rows is None else hidden.index_select(0, rows)
+
+    def _run(self, input_ids: Tensor, position_ids: Tensor, attend: Attend) -> Tensor:
         """The final, normalised states of a flat sequence, with `attend` as every layer's attention."""
         self._attend_with(TREE_ATTENTION)
         inputs = {"input_ids": input_ids[None], "position_ids": position_ids[None]}
         return self.model.base_model(**inputs, use_cache=False, attend=attend).last_hidden_state[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.model.get_output_embeddings()(hidden).float()
+        logits = product(self.model.get_output_embeddings(), hidden).float()
         scale, cap = self.family.logit_scale, self.family.softcap
         logits = logits if scale == 1 else logits * scale
         return logits if cap is None else cap * torch.tanh(logits / cap)
@@ -120,9 +183,10 @@ class Backbone(nn.Module):
 
     def _tree(self, plan: TreePlan, logprobs: bool, temperature: float) -> tuple[States, Logprobs | None]:
         def attend(_: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+            share_cores()
             return tree_attention(q, k, v, plan, scale)
 
-        hidden = self.run(plan.input_ids, plan.position_ids, attend)
+        hidden = self._run(plan.input_ids, plan.position_ids, attend)
         steps = plan.step_nodes()
         states = States(hidden, plan.index([plan.ends[node] for node in steps]), plan.step_lengths())
         if not logprobs:
@@ -158,10 +222,15 @@ class Backbone(nn.Module):
         training = self.model.training
         self.model.eval()
         (states, ours), (expected, theirs) = self._tree(plan, True, 1.0), self._padded(plan, True, 1.0)
+        slots = (pool := Pool(0)).take(len(plan))
+        table = SlotTable.of(plan, torch.from_numpy(slots.numbers))
+        inferred = self.infer(plan.input_ids, plan.position_ids, pool, table)[states.ends]
+        self.token_bytes = pool.slot_bytes
         self.model.train(training)
         assert ours and theirs
         tolerance = 1e-3 if states.hidden.dtype == torch.float32 else 0.1
-        pairs = (states.hidden[states.ends], expected.hidden[expected.ends]), (ours.tokens, theirs.tokens)
+        wanted = expected.hidden[expected.ends]
+        pairs = (states.hidden[states.ends], wanted), (inferred, wanted), (ours.tokens, theirs.tokens)
         return all((a - b).float().norm() <= tolerance * b.float().norm() for a, b in pairs)
 
 

@@ -1,37 +1,46 @@
-"""The segment cache: what was computed for a segment is kept, so that one more step costs one step."""
+"""The paged cache: what was computed for a trace is kept, so that one more step costs one step."""
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import accumulate, count
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from prm.model.backbone import Backbone
-from prm_kernels import Segments, TreePlan, pack, tree_attention
+from prm.model.pool import Pool, Slots
+from prm_kernels import Segments, SlotTable, TreePlan, pack
+from prm_kernels.ops.layout import segment_sums, upload
 from prm_kernels.tree import by_prefix
 
-# Python's own share, rounded up: an entry's objects, and a token id with its place in a tuple.
-ENTRY_BYTES = 1536
-TOKEN_BYTES = 40
+# A longer segment is cut, so that a growing step, or prompts that begin alike, can reuse their whole pages.
+PAGE_TOKENS = 64
+# Python's own share, rounded up: a page's objects, and a token id with its place in a tuple.
+PAGE_BYTES = 1024
+TOKEN_BYTES = 44
+# The capacity unless one is given. On a CPU, the rest of the memory is not ours to fill.
+CPU_BYTES = 2**30
+GPU_SHARE = 1 / 5  # of what is free; a swap holds two models, and a batch needs room too
 
-# The number of the entry before, or -1, and the segment's token ids.
+# The number of the page before, or -1, and the page's token ids.
 _Key = tuple[int, tuple[int, ...]]
+_STATE, _LOGPROB = 0, 1
 
 
 @dataclass(frozen=True, eq=False)
-class Entry:
+class Page:
+    """Its memory is its own for as long as anything holds it, in the cache or not."""
+
     key: _Key
     number: int
-    memory: Tensor  # [tokens, layers, 2, kv heads, dim]: keys and values
-    state: Tensor  # [width], of the last token
-    logprob: float | None  # of the whole segment, if the cache keeps these; a first segment has none
+    tokens: Slots  # keys and values
+    end: Slots  # its last token's state, and the log-probability of all its tokens
 
-    @property
-    def size(self) -> int:
-        return self.memory.nbytes + self.state.nbytes + ENTRY_BYTES + TOKEN_BYTES * len(self.memory)
+    def __len__(self) -> int:
+        return len(self.key[1])
 
 
 @dataclass(frozen=True)
@@ -39,31 +48,59 @@ class Reading:
     """One trace."""
 
     number: int
-    entries: list[Entry]
-    computed: int  # tokens; a shared segment is charged to the first trace that needs it
+    segments: list[list[Page]]
+    computed: int  # tokens; a shared page is charged to the first trace that needs it
 
 
-class SegmentCache:
-    """At most `capacity` bytes of entries, least recently used out first. Threads may share it.
+def pages_of(trace: Segments) -> list[tuple[int, ...]]:
+    return [tuple(one[at : at + PAGE_TOKENS]) for one in trace for at in range(0, len(one), PAGE_TOKENS)]
 
-    An entry is always more recent than those that follow it, so a trace is dropped from its end.
+
+@torch.inference_mode()
+def last_states(pages: Sequence[Page]) -> Tensor:
+    """[pages, width]."""
+    return _ends(pages, _STATE)
+
+
+@torch.inference_mode()
+def logprob_sums(segments: Sequence[Sequence[Page]]) -> Tensor:
+    """[segments], none of which is a trace's first. The cache must keep log-probabilities."""
+    values = _ends([page for pages in segments for page in pages], _LOGPROB)
+    return segment_sums(values, upload(torch.tensor([0, *accumulate(map(len, segments))]), values.device))
+
+
+def slots_of(pages: Iterable[Page]) -> np.ndarray:
+    return np.concatenate([page.tokens.numbers for page in pages])
+
+
+class PagedCache:
+    """Between calls it keeps `capacity` bytes, least recently used out first. Threads may share it.
+
+    A page is always more recent than those that follow it, so a trace is dropped from its end.
+    Nothing here waits for a GPU, so a caller that finds a state not finite must `drop` its trace.
     """
 
-    def __init__(self, backbone: Backbone, capacity: int, logprobs: bool = False) -> None:
+    def __init__(self, backbone: Backbone, megabytes: int | None = None, logprobs: bool = False) -> None:
         self.backbone = backbone
-        self.capacity = capacity
-        self.size = 0
+        self.capacity = _default_capacity(backbone.model.device) if megabytes is None else megabytes * 2**20
         self.hits = 0  # tokens that were found here
         self._logprobs = logprobs
-        self._entries: OrderedDict[_Key, Entry] = OrderedDict()
         self._numbers = count()
         self._weights: object = None
         self._lock = threading.RLock()
+        self.clear()
 
     def clear(self) -> None:
         with self._lock:
-            self._entries.clear()
             self.size = 0
+            self._pages: OrderedDict[_Key, Page] = OrderedDict()
+            share = self.capacity // getattr(self.backbone.model.config, "num_hidden_layers", 1)
+            self._tokens, self._ends = Pool(share), Pool(share // PAGE_TOKENS)
+
+    def drop(self, trace: Segments) -> None:
+        with self._lock:
+            for page in self._find(pages_of(trace)):
+                self.size -= self._size(self._pages.pop(page.key))
 
     def read(
         self, traces: Sequence[Segments], budget: int, backbone: Backbone | None = None
@@ -72,19 +109,20 @@ class SegmentCache:
 
         Each thread gives a `backbone` of its own, with the same weights.
         """
-        backbone = backbone or self.backbone
-        if (weights := _fingerprint(backbone)) != self._weights:
+        backbone, paged = backbone or self.backbone, list(map(pages_of, traces))
+        if (weights := _versions(backbone)) != self._weights:
             self.clear()
             self._weights = weights
-        for group in pack(traces, budget, lambda trace: len(self._find(trace)), self._schedule(traces)):
-            paths = [self._find(traces[number]) for number in group]
+        for group in pack(paged, budget, lambda trace: len(self._find(trace)), self._schedule(paged)):
             with self._lock:
-                self.hits += sum(len(entry.memory) for path in paths for entry in path)
-            computed, finite = self._complete(backbone, [traces[number] for number in group], paths)
-            # An overflow can spread to a prefix within its batch, and must not reach later calls through it.
-            if finite:
-                self._keep(paths)
-            yield list(map(Reading, group, paths, computed))
+                pools, paths = (self._tokens, self._ends), [self._find(paged[number]) for number in group]
+                self.hits += sum(len(page) for path in paths for page in path)
+            computed = self._complete(backbone, *pools, [paged[number] for number in group], paths)
+            self._keep(paths)
+            yield [
+                Reading(n, _by_segment(traces[n], p), c)
+                for n, p, c in zip(group, paths, computed, strict=True)
+            ]
 
     def _schedule(self, traces: Sequence[Segments]) -> list[int]:
         """Traces that are mostly here go first, and are dropped last.
@@ -92,103 +130,105 @@ class SegmentCache:
         Otherwise a call slightly too large for the cache pushes each one out just before it is needed.
         """
         paths = [self._find(trace) for trace in traces]
-        cold = [
-            2 * sum(len(entry.memory) for entry in path) <= sum(map(len, trace))
-            for trace, path in zip(traces, paths, strict=True)
-        ]
+        cold = [2 * sum(map(len, path)) <= sum(map(len, t)) for t, path in zip(traces, paths, strict=True)]
         order = sorted(by_prefix(traces), key=cold.__getitem__)
         self._keep([paths[number] for number in reversed(order)])
         return order
 
-    def _find(self, trace: Segments) -> list[Entry]:
-        path: list[Entry] = []
-        for segment in trace:
-            entry = self._entries.get((path[-1].number if path else -1, tuple(segment)))
-            if entry is None:
+    def _find(self, trace: Segments) -> list[Page]:
+        path: list[Page] = []
+        for ids in trace:
+            page = self._pages.get((path[-1].number if path else -1, tuple(ids)))
+            if page is None:
                 break
-            path.append(entry)
+            path.append(page)
         return path
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _complete(
-        self, backbone: Backbone, traces: list[Segments], paths: list[list[Entry]]
-    ) -> tuple[list[int], bool]:
-        """Extend each path to its whole trace. Returns each one's cost, and whether all states are finite."""
+        self, backbone: Backbone, tokens: Pool, ends: Pool, traces: list[Segments], paths: list[list[Page]]
+    ) -> list[int]:
+        """Extend each path to its whole trace, and return each one's cost."""
         computed = [0] * len(traces)
         pending = [i for i, trace in enumerate(traces) if len(paths[i]) < len(trace)]
         if not pending:
-            return computed, True
+            return computed
         known = [len(paths[i]) for i in pending]
         plan = TreePlan([traces[i] for i in pending], backbone.model.device, known)
-        entries = {
-            n: e
-            for i, nodes in zip(pending, plan.paths, strict=True)
-            for n, e in zip(nodes, paths[i], strict=False)
-        }
-        new = [node for node in range(len(plan.spans)) if node not in entries]
-
-        hidden, memory = self._forward(backbone, plan, [entries[node] for node in plan.known])
-        logprobs = {}
-        if self._logprobs:
-            steps = [node for node in new if plan.predecessors[plan.spans[node].start] >= 0]
-            logprobs = dict(zip(steps, backbone.logprobs(plan, hidden, steps).steps.tolist(), strict=True))
-        # Copies, since a view would keep its whole batch alive.
-        memories = torch.ops.aten.split_with_sizes_copy(memory, [len(plan.spans[node]) for node in new])
-        states = torch.ops.aten.unbind_copy(hidden[plan.index([plan.ends[node] for node in new])])
-        tensors = dict(zip(new, zip(memories, states, strict=True), strict=True))
-
+        pages: dict[int, Page] = {}
         for i, nodes in zip(pending, plan.paths, strict=True):
             path = paths[i]
-            for node, segment in zip(nodes[len(path) :], traces[i][len(path) :], strict=True):
-                if node not in entries:
-                    key = path[-1].number if path else -1, tuple(segment)
-                    entries[node] = Entry(key, next(self._numbers), *tensors[node], logprobs.get(node))
-                    computed[i] += len(segment)
-                path.append(entries[node])
-        return computed, bool(hidden.isfinite().all())
+            pages.update(zip(nodes, path, strict=False))
+            for node, ids in zip(nodes[len(path) :], traces[i][len(path) :], strict=True):
+                if node not in pages:
+                    key = path[-1].number if path else -1, tuple(ids)
+                    pages[node] = Page(key, next(self._numbers), tokens.take(len(ids)), ends.take(1))
+                    computed[i] += len(ids)
+                path.append(pages[node])
+        self._compute(backbone, plan, pages)
+        return computed
 
-    def _forward(self, backbone: Backbone, plan: TreePlan, known: list[Entry]) -> tuple[Tensor, Tensor]:
-        """The states as the plan numbers them, and the flat tokens' keys and values."""
-        memory = torch.empty(0)
+    def _compute(self, backbone: Backbone, plan: TreePlan, pages: dict[int, Page]) -> None:
+        """Fill the pages of the nodes that are not known."""
+        new = sorted(pages.keys() - plan.known)
+        slots = torch.from_numpy(slots_of(pages[node] for node in (*new, *plan.known)))
+        inputs = plan.input_ids, plan.position_ids, pages[0].tokens.pool, SlotTable.of(plan, slots)
+        last, ends = plan.index([plan.ends[node] for node in new]), pages[0].end.pool
+        places = {node: int(pages[node].end.numbers[0]) for node in new}
+        if not self._logprobs:
+            ends.write(_STATE, plan.index([*places.values()]), backbone.infer(*inputs, last))
+            return
+        hidden = backbone.infer(*inputs)
+        ends.write(_STATE, plan.index([*places.values()]), hidden.index_select(0, last))
+        if plan.known:
+            hidden = torch.cat([hidden, last_states([pages[node] for node in plan.known])])
+        if later := [node for node in new if plan.predecessors[plan.spans[node].start] >= 0]:
+            ends.write(
+                _LOGPROB, plan.index([places[n] for n in later]), backbone.logprobs(plan, hidden, later).steps
+            )
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-            nonlocal memory
-            if layer == 0:
-                memory = v.new_empty(plan.keys, backbone.model.config.num_hidden_layers, 2, *v.shape[1:])
-                if known:
-                    torch.cat([entry.memory for entry in known], out=memory[len(plan) :])
-            keys, values = memory[:, layer].unbind(1)
-            keys[: len(plan)], values[: len(plan)] = k, v
-            return tree_attention(q, keys, values, plan, scale)
-
-        hidden = backbone.run(plan.input_ids, plan.position_ids, attend)
-        if known:
-            hidden = torch.cat([hidden, torch.stack([entry.state for entry in known])])
-        return hidden, memory[: len(plan)]
-
-    def _keep(self, paths: list[list[Entry]]) -> None:
+    def _keep(self, paths: list[list[Page]]) -> None:
         with self._lock:
             for path in paths:
+                if path and path[0].tokens.pool is not self._tokens:
+                    continue  # of before a `clear`
                 room, fitting = self.capacity, []
-                for entry in path:
-                    if (room := room - entry.size) < 0:
+                for page in path:
+                    if (room := room - self._size(page)) < 0:
                         break  # it could not stay, so it should push nothing out
-                    fitting.append(entry)
-                for entry in reversed(fitting):
-                    if entry.key not in self._entries:
-                        self._entries[entry.key] = entry
-                        self.size += entry.size
-                    self._entries.move_to_end(entry.key)
+                    fitting.append(page)
+                for page in reversed(fitting):
+                    if page.key not in self._pages:
+                        self._pages[page.key] = page
+                        self.size += self._size(page)
+                    self._pages.move_to_end(page.key)
             while self.size > self.capacity:
-                self.size -= self._entries.popitem(last=False)[1].size
+                self.size -= self._size(self._pages.popitem(last=False)[1])
+
+    def _size(self, page: Page) -> int:
+        state = self._ends.tensors[_STATE]
+        return (
+            len(page) * (self._tokens.slot_bytes + TOKEN_BYTES)
+            + state.stride(0) * state.itemsize
+            + PAGE_BYTES
+        )
 
 
-def _fingerprint(model: nn.Module) -> object:
-    """Differs once the weights have changed.
+def _default_capacity(device: torch.device) -> int:
+    return int(GPU_SHARE * torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else CPU_BYTES
 
-    Writes through `.data`, as DeepSpeed and peft make, raise no version number, so a few values are read too.
-    """
-    weights = [parameter.detach() for parameter in model.parameters()]
-    samples = torch.cat([weight.flatten()[:: weight.numel() // 16 + 1] for weight in weights])
-    versions = [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights]
-    return versions, samples.view(torch.uint8).tolist()
+
+def _by_segment(trace: Segments, path: list[Page]) -> list[list[Page]]:
+    stops = list(accumulate(-(-len(segment) // PAGE_TOKENS) for segment in trace))
+    return [path[start:stop] for start, stop in zip([0, *stops], stops, strict=False)]
+
+
+def _ends(pages: Sequence[Page], number: int) -> Tensor:
+    tensor = pages[0].end.pool.tensors[number]
+    places = torch.from_numpy(np.concatenate([page.end.numbers for page in pages]))
+    return tensor.index_select(0, upload(places, tensor.device))
+
+
+def _versions(model: nn.Module) -> object:
+    """Differs once the weights have changed, but for writes that torch does not count, as through `.data`."""
+    return [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in model.parameters()]

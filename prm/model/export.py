@@ -14,7 +14,7 @@ from prm.model.checkpoint import Checkpoint
 from prm.model.config import CHECKPOINT_FORMAT_VERSION, ImportConfig, Precision
 from prm.model.detection import find_prm
 from prm.model.folders import EXPORT_KEY, read_spec
-from prm.model.precision import PRECISIONS, weight_dtype
+from prm.model.precision import DTYPES, PRECISIONS
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def export(name: str | Path, out: Path, source: ImportConfig, precision: Precisi
         )
     elif own and own.adapter:
         precision = "fp32"
-    dtype = "auto" if precision == "auto" else weight_dtype(precision, torch.device("cpu"))
+    dtype = "auto" if precision == "auto" else DTYPES[precision]
     checkpoint = Checkpoint.load(folder, dtype, source)
     _require_linear(name, checkpoint.spec.head.kind)
     merged = checkpoint.adapter is not None

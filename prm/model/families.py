@@ -14,6 +14,7 @@ class Traits(NamedTuple):
     logit_scale: float
     softcap: float | None  # of the logits
     length_dependent: bool  # its rotary embedding changes with the sequence's length
+    llama_layers: bool = False  # `llama_layers.py` computes what its layers do
 
 
 def usual(config: Any) -> Traits:
@@ -24,8 +25,13 @@ def usual(config: Any) -> Traits:
     return Traits(window, 1.0, softcap, "dynamic" in kinds or "longrope" in kinds)
 
 
+def like_llama(config: Any) -> Traits:
+    return usual(config)._replace(llama_layers=config.hidden_act == "silu")
+
+
 FAMILIES: dict[str, Callable[[Any], Traits]] = {
-    **dict.fromkeys(["gemma", "gemma3_text", "gpt2", "llama", "mistral", "qwen2", "qwen3"], usual),
+    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], like_llama),
+    **dict.fromkeys(["gemma", "gemma3_text", "gpt2"], usual),
     "granite": lambda config: usual(config)._replace(logit_scale=1 / config.logits_scaling),
 }
 

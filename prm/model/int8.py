@@ -6,18 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from prm.errors import InputError
+from prm.model.products import convert
 
 
-def quantize(model: nn.Module) -> None:
+def quantize(model: nn.Module, join: bool) -> None:
     if not torch.backends.mkldnn.is_available():
         raise InputError("Precision int8 needs a torch built with oneDNN, and this one is not. Use fp32.")
-    layers = [(name, layer) for name, layer in model.named_modules() if type(layer) is nn.Linear]
-    if not layers:
+    if not convert(model, Int8Linear, lambda _: True, join):
         raise InputError(
             f"Precision int8 finds no linear layer to convert in {type(model).__name__}. Use fp32."
         )
-    for name, layer in layers:
-        model.set_submodule(name, Int8Linear(layer))
 
 
 class Int8Linear(nn.Module):
@@ -27,38 +25,29 @@ class Int8Linear(nn.Module):
     features that would otherwise take up a token's whole range.
     """
 
-    @torch.no_grad()
-    def __init__(self, layer: nn.Linear) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self.bias = layer.bias
-        self._rotation = _hadamard(math.gcd(layer.in_features, 16))
-        weight = self._rotate(layer.weight)
+        self._bias, self._rotation = bias, _hadamard(math.gcd(weight.shape[1], 16))
+        weight = self._rotate(weight)
         # Seven bits: without VNNI, the CPU adds two products in 16 bits, which eight would overflow.
         self._scales = weight.abs().amax(1).clamp(min=1e-12) / 63
         self._zeros = torch.zeros(len(self._scales), dtype=torch.long)
         integers = (weight / self._scales[:, None]).round().to(torch.int8)
         self._packed = torch.ops.onednn.qlinear_prepack(integers, None)
+        # Inputs have 128 added, to be unsigned. oneDNN would work out what that adds anew at each call.
+        self._offsets = -128 * integers.sum(1) * self._scales
 
     def forward(self, states: Tensor) -> Tensor:
         states = self._rotate(states)
-        scales = states.abs().amax(-1, keepdim=True).clamp_(min=1e-12) / 127
-        integers = states.div_(scales).add_(128.5).to(torch.uint8)
-        output = torch.ops.onednn.qlinear_pointwise(
-            integers,
-            1.0,
-            128,
-            self._packed,
-            self._scales,
-            self._zeros,
-            None,
-            1.0,
-            0,
-            torch.float32,
-            "none",
-            [],
-            "",
-        ).mul_(scales)
-        return output if self.bias is None else output.add_(self.bias)
+        scales = (
+            torch.maximum(states.amax(-1, True), states.amin(-1, True).neg_()).clamp_(min=1e-12).div_(127)
+        )
+        integers = states.div_(scales).round_().to(torch.int8).view(torch.uint8).bitwise_xor_(128)
+        output = torch.ops.onednn.qlinear_pointwise.default(
+            integers, 1.0, 0, self._packed, self._scales, self._zeros, self._offsets,
+            1.0, 0, torch.float32, "none", [], "",
+        ).mul_(scales)  # fmt: skip
+        return output if self._bias is None else output.add_(self._bias)
 
     def _rotate(self, rows: Tensor) -> Tensor:
         return (rows.reshape(-1, len(self._rotation)) @ self._rotation).view(rows.shape)

@@ -12,6 +12,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
     GenerationConfig,
+    PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
@@ -69,6 +70,15 @@ def load_language_model(
         raise InputError(f"{name} lacks {len(missing)} of its model's weights, such as {missing[0]}.")
     require_finite(model, name)
     return model, load_tokenizer(name)
+
+
+def stored_dtype(name: str | Path) -> str | None:
+    """As the model's config names it. If that cannot be read, loading the model says why."""
+    check_model_name(name)
+    with suppress(Exception):
+        config, _ = PreTrainedConfig.get_config_dict(**_source(name))
+        return config.get("dtype") or config.get("torch_dtype")
+    return None
 
 
 def require_finite(model: torch.nn.Module, name: str | Path) -> None:

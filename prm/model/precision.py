@@ -1,21 +1,28 @@
 """Putting a reward model on its device, in the precision that it will score in."""
 
+from pathlib import Path
+
 import torch
 
 from prm.errors import InputError
+from prm.model.backbone import Backbone
 from prm.model.config import Precision
+from prm.model.int8 import quantize
+from prm.model.loading import stored_dtype
+from prm.model.products import PackedLinear, convert
 from prm.model.reward_model import RewardModel
 from prm_kernels import TreePlan
+from prm_kernels.hardware import has_bf16
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
 
 
-def weight_dtype(precision: Precision, device: torch.device) -> torch.dtype:
-    """What to load the weights in."""
+def weight_dtype(precision: Precision, device: torch.device, model: str | Path) -> torch.dtype:
+    """What to load the weights in. A CPU does not round a model that was stored in fp32."""
     if precision == "auto":
-        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        precision = "bf16" if has_bf16 else "fp32"
+        halved = has_bf16(device) and (device.type != "cpu" or stored_dtype(model) == "bfloat16")
+        precision = "bf16" if halved else "fp32"
     return DTYPES.get(precision, torch.float32)
 
 
@@ -24,10 +31,8 @@ def place(model: RewardModel, device: torch.device, precision: Precision) -> Non
     if precision == "int8":
         if device.type != "cpu":
             raise InputError(f"Precision int8 is for the CPU, but the device is {device}. Use bf16 there.")
-        from prm.model.int8 import quantize
-
         language_model = model.backbone.model
-        quantize(language_model.base_model)
+        quantize(language_model.base_model, _joins(model.backbone))
         try:
             with torch.no_grad():
                 model(TreePlan([[(1,), (2,)]]))
@@ -39,3 +44,16 @@ def place(model: RewardModel, device: torch.device, precision: Precision) -> Non
     model.to(device)
     if device.type != "cpu":
         model.backbone.verify()  # attention and the kernels take other paths here
+    pack_weights(model.backbone, model.backbone.model.base_model)
+
+
+def pack_weights(backbone: Backbone, part: torch.nn.Module) -> None:
+    """Of a model that will never train. One that we have not tested may read its layers' weights."""
+    if backbone.uses_tree and convert(part, PackedLinear, PackedLinear.suits, _joins(backbone)):
+        # Once glibc has freed a block of this size, it reuses smaller ones, and no longer maps each afresh.
+        torch.empty(31 * 2**20, dtype=torch.uint8)
+
+
+def _joins(backbone: Backbone) -> bool:
+    """Transformers' own layers would compute a joined product once for each of its parts."""
+    return backbone.uses_tree and backbone.family.llama_layers and backbone.family.window is None

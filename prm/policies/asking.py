@@ -58,7 +58,7 @@ def reply_to(
     keep: Callable[[dict[int, Completion]], None],
 ) -> None:
     """`keep` gets replies by their requests' numbers: a server's one by one, a local model's in batches."""
-    size = 4 * config.server.concurrency if isinstance(policy, ServerPolicy) else config.batch_size
+    size = 4 * config.server.concurrency if isinstance(policy, ServerPolicy) else config.fewest_at_once
 
     def keep_one(start: int, number: int, group: list[Completion]) -> None:
         keep({start + number: group[0]})

@@ -62,7 +62,7 @@ class PlacedConfig(Settings):
 
     device: Annotated[str | None, MAY_CHANGE] = Field(None, description="by default a GPU, if there is one")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
-        "auto", description="as stored, on a GPU that has bf16; else fp32"
+        "auto", description="as stored, where the device has bf16; else fp32"
     )
     chat_template_kwargs: dict[str, JsonValue] = Field({}, description="such as {enable_thinking: false}")
 
@@ -71,9 +71,11 @@ class SamplingConfig(PlacedConfig):
     temperature: float = Field(1.0, gt=0)
     max_new_tokens: int = Field(512, ge=1)
     split: SplitRule = "lines"
-    batch_size: Annotated[int, MAY_CHANGE] = Field(64, ge=1)
-    cache_mb: Annotated[int, MAY_CHANGE] = Field(
-        512, ge=0, description="prefixes kept between batches and calls"
+    batch_size: Annotated[int | None, MAY_CHANGE] = Field(
+        None, ge=1, description="samples at once; by default 64, or up to 256 where memory allows"
+    )
+    cache_mb: Annotated[int | None, MAY_CHANGE] = Field(
+        None, ge=0, description="prefixes kept between calls; by default as much as a scorer keeps"
     )
     server: ServerConfig = ServerConfig()
 
@@ -87,6 +89,10 @@ class SamplingConfig(PlacedConfig):
         if (other := known - {self.split}) and split_name(self.split) != CUSTOM:
             raise InputError(f"sampling.split is {self.split}, but the PRM or its traces use {other.pop()}.")
         return self
+
+    @property
+    def fewest_at_once(self) -> int:
+        return self.batch_size or 64
 
     def limit(self, request: "Request") -> int:
         return min(self.max_new_tokens, request.max_tokens or self.max_new_tokens)

@@ -1,36 +1,42 @@
 """A policy that samples from a transformers model in this process."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from prm.errors import PRMError
 from prm.model.backbone import Backbone
-from prm.model.cache import SegmentCache
+from prm.model.cache import PagedCache
 from prm.model.loading import context_length, find_device, load_language_model
-from prm.model.precision import weight_dtype
+from prm.model.precision import pack_weights, weight_dtype
 from prm.policies.base import Completion, Request, SamplingConfig
-from prm.policies.decoding import Decoder, PlainDecoder, SharedDecoder, check_plain_decoding
+from prm.policies.decoding import Decoder, PagedDecoder, PlainDecoder, check_plain_decoding, choose
 from prm.policies.tokens import PolicyCodec
 from prm.text.marks import closes_thinking
 from prm.text.messages import prompt_text
 
 log = logging.getLogger(__name__)
 
+MOST_AT_ONCE = 256
 
-@dataclass(frozen=True)
+
+@dataclass(eq=False)
 class _Row:
-    request: int
+    request: Request
+    number: int  # of the request
     sample: int
     prefix: tuple[int, ...]
+    room: int  # for new tokens
+    draws: np.ndarray = field(init=False)
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
 
 
 class LocalPolicy:
@@ -43,24 +49,23 @@ class LocalPolicy:
         self.codec = PolicyCodec.of(model, tokenizer, config.chat_template_kwargs)
         self.config = config
         self._backbone = Backbone(model)
-        self.cache = SegmentCache(self._backbone, config.cache_mb * 2**20)
+        self.cache = PagedCache(self._backbone, config.cache_mb)
         self._context = context_length(model)
         self._end = self.codec.ends
         self._warned = False
         self._tail_text = lru_cache(maxsize=2**16)(self.codec.decode)
-        # Where the rotary embedding depends on the length, the longest row would set it for all.
-        self._batch_size = 1 if self._backbone.family.length_dependent else config.batch_size
         if not self._backbone.uses_tree:
             check_plain_decoding(model)
 
     @classmethod
     def load(cls, name: str | Path, config: SamplingConfig, verbatim: bool = False) -> Self:
         device = find_device(config.device)
-        dtype = weight_dtype(config.precision, device)
+        dtype = weight_dtype(config.precision, device, name)
         # A merged adapter is stored in fp32, and rounding it would undo part of its training.
         as_stored = config.precision == "auto" and dtype != torch.float32
         model, tokenizer = load_language_model(name, "auto" if as_stored else dtype)
         policy = cls(model.to(device), tokenizer, config)
+        pack_weights(policy._backbone, model)
         if verbatim:
             policy.codec.take_prompts_verbatim()
         return policy
@@ -69,29 +74,39 @@ class LocalPolicy:
         self, requests: Sequence[Request], done: Callable[[int], None] | None = None
     ) -> list[list[Completion]]:
         self.model.eval()
-        rows = []
-        completions: list[list[Completion]] = [[] for _ in requests]
+        rows, cut_off = list[_Row](), Completion("", "length")
+        completions = [[cut_off] * request.n for request in requests]
         for number, request in enumerate(requests):
             prefix = tuple(self.codec.input_ids(request.prompt, request.prefix))
-            if len(prefix) < self._context:
-                rows += [_Row(number, sample, prefix) for sample in range(request.n)]
-                continue
-            completions[number] = [Completion("", "length")] * request.n
-            if not self._warned:
+            if (room := min(self.config.limit(request), self._context - len(prefix))) > 0:
+                rows += [_Row(request, number, sample, prefix, room) for sample in range(request.n)]
+            elif not self._warned:
                 self._warned = True
                 log.warning(
                     "Input that does not fit the policy's context of %d counts as cut off, such as %r.",
                     self._context,
                     prompt_text(request.prompt)[:60],
                 )
-        rows.sort(key=lambda row: len(row.prefix))  # less padding; a request's rows stay in order
+        paged, plain = list[_Row](), list[_Row]()
+        for row in rows:
+            (paged if self._backbone.takes_tree(len(row.prefix) + row.room) else plain).append(row)
+        paged.sort(key=lambda row: row.prefix)  # relatives together; a request's rows stay in order
+        plain.sort(key=lambda row: len(row.prefix))  # less padding
+        # Where the rotary embedding depends on the length, the longest row would set it for all.
+        plain_size = 1 if self._backbone.family.length_dependent else self.config.fewest_at_once
+        size = self._paged_size(paged)
         try:
-            for start in range(0, len(rows), self._batch_size):
-                batch = rows[start : start + self._batch_size]
-                for row, completion in zip(batch, self._sample(batch, requests), strict=True):
-                    completions[row.request].append(completion)
-                if done:
-                    done(len(batch))
+            # Rows join once a quarter of the places are free, since reading their prefixes takes a pass.
+            for decoder, waiting, most, fewest in (
+                (PagedDecoder(self.cache), paged, size, 3 * size // 4),
+                (PlainDecoder(self.model), plain, plain_size, 0),
+            ):
+                self._backbone.release()
+                for finished in self._sample(decoder, deque(waiting), most, fewest):
+                    for row in finished:
+                        completions[row.number][row.sample] = self._completion(row)
+                    if done:
+                        done(len(finished))
         finally:
             self._backbone.release()
         return completions
@@ -99,95 +114,66 @@ class LocalPolicy:
     def forget(self) -> None:
         self.cache.clear()
 
+    def _paged_size(self, rows: list[_Row]) -> int:
+        """As many rows as would fit twice the cache, if none ended early."""
+        if self.config.batch_size or not rows:
+            return self.config.fewest_at_once
+        longest = max(len(row.prefix) / row.request.n + row.room for row in rows)
+        fitting = int(2 * self.cache.capacity / (longest * self._backbone.token_bytes))
+        return min(max(fitting, self.config.fewest_at_once), MOST_AT_ONCE)
+
     @torch.inference_mode()
-    def _sample(self, rows: list[_Row], requests: Sequence[Request]) -> list[Completion]:
-        device, limit = self.model.device, self.config.max_new_tokens
-        draws = torch.from_numpy(_uniforms(rows, requests, limit)).to(device)
-        greedy = torch.tensor([requests[row.request].greedy for row in rows], device=device)
-        room = torch.tensor([self._room(row, requests[row.request]) for row in rows], device=device)
-        marks = [requests[row.request].pause for row in rows]
-        end = torch.tensor(self._end, dtype=torch.long, device=device)
-        tokens = torch.full((len(rows), limit), -1, device=device)
-        logprobs = torch.zeros(len(rows), limit, device=device)
-
-        decoder = self._decoder([row.prefix for row in rows])
-        running = torch.arange(len(rows), device=device)
-        for step in range(limit):
-            distribution = (decoder.logits / self.config.temperature).log_softmax(-1)
-            chosen = choose(distribution, draws[running, step], greedy[running])
-            tokens[running, step] = chosen
-            logprobs[running, step] = distribution.gather(1, chosen[:, None])[:, 0]
-            goes_on = ~torch.isin(chosen, end) & (room[running] > step + 1)
-            if any(marks):
-                goes_on &= ~self._paused(marks, running, tokens[:, : step + 1])
-            kept = _close_gaps(goes_on)
-            if not len(kept):
-                break
-            running = running[kept]
-            decoder.advance(kept, chosen[kept])
-
-        lengths = (tokens >= 0).sum(1).tolist()
-        return [
-            self._completion(row, requests[row.request], ids[:length], values[:length])
-            for row, ids, values, length in zip(
-                rows, tokens.tolist(), logprobs.tolist(), lengths, strict=True
+    def _sample(self, decoder: Decoder, waiting: deque[_Row], most: int, fewest: int) -> Iterator[list[_Row]]:
+        """The rows as they finish. Those that wait join when at most `fewest` are running."""
+        running: list[_Row] = []
+        stream = lru_cache(maxsize=1)(lambda seed, n: _uniforms(seed, n, self.config.max_new_tokens))
+        while waiting or running:
+            if waiting and len(running) <= fewest:
+                new = [waiting.popleft() for _ in range(min(len(waiting), most - len(running)))]
+                lines = {prefix: self.codec.lines(prefix) for prefix in {row.prefix for row in new}}
+                decoder.add([lines[row.prefix] for row in new])
+                for row in new:
+                    row.draws = stream(row.request.seed, row.request.n)[row.sample]
+                running += new
+            tokens, logprobs = choose(
+                decoder.logits.div_(self.config.temperature),
+                [row.draws.item(len(row.ids)) for row in running],
+                [row.request.greedy for row in running],
             )
-        ]
+            kept, finished = [], []
+            for place, (row, token, logprob) in enumerate(zip(running, tokens, logprobs, strict=True)):
+                row.ids.append(token)
+                row.logprobs.append(logprob)
+                if token in self._end or len(row.ids) == row.room or self._paused(row):
+                    del row.draws
+                    finished.append(row)
+                else:
+                    kept.append(place)
+            running = [running[place] for place in kept]
+            decoder.advance(kept, [tokens[place] for place in kept])
+            if finished:
+                yield finished
 
-    def _room(self, row: _Row, request: Request) -> int:
-        return min(self.config.limit(request), self._context - len(row.prefix))
-
-    def _paused(self, marks: list[str | None], running: Tensor, tokens: Tensor) -> Tensor:
+    def _paused(self, row: _Row) -> bool:
         """A mark has no more tokens than bytes."""
-        tails = tokens[running, -max(len(mark.encode()) for mark in marks if mark) :].tolist()
-        rows = zip((marks[row] for row in running.tolist()), tails, strict=True)
-        found = [mark is not None and mark in self._tail_text(tuple(tail)) for mark, tail in rows]
-        return torch.tensor(found, device=running.device)
+        mark = row.request.pause
+        return bool(mark and mark in self._tail_text(tuple(row.ids[-len(mark.encode()) :])))
 
-    def _decoder(self, prefixes: list[tuple[int, ...]]) -> Decoder:
-        if self._backbone.takes_tree(max(map(len, prefixes)) + self.config.max_new_tokens):
-            lines = {prefix: self.codec.lines(prefix) for prefix in set(prefixes)}
-            return SharedDecoder(self.cache, [lines[prefix] for prefix in prefixes])
-        self._backbone.release()
-        return PlainDecoder(self.model, prefixes)
-
-    def _completion(self, row: _Row, request: Request, ids: list[int], logprobs: list[float]) -> Completion:
+    def _completion(self, row: _Row) -> Completion:
+        request, ids = row.request, row.ids
         text = self.codec.continuation(row.prefix, ids) if request.prefix else self.codec.decode(ids)
         opened = self.codec.template.opens_thinking(request.prompt)
-        early = len(ids) < self._room(row, request)
         return Completion(
             text=text,
-            finish_reason="stop" if ids[-1] in self._end else "pause" if early else "length",
+            finish_reason="stop" if ids[-1] in self._end else "pause" if len(ids) < row.room else "length",
             prompt_ids=row.prefix,
             token_ids=ids,
-            logprobs=logprobs,
+            logprobs=row.logprobs,
             tokens=len(ids),
             thinking=opened and not closes_thinking(request.prefix + text),
             opened=opened,
         )
 
 
-def _uniforms(rows: list[_Row], requests: Sequence[Request], count: int) -> np.ndarray:
-    streams = {
-        number: np.random.default_rng(requests[number].seed).random((requests[number].n, count), np.float32)
-        for number in {row.request for row in rows}
-    }
-    return np.stack([streams[row.request][row.sample] for row in rows])
-
-
-def _close_gaps(goes_on: Tensor) -> Tensor:
-    """The rows that go on, the last of them in the places of finished ones, so that few rows move."""
-    (rows,) = goes_on.nonzero(as_tuple=True)
-    kept = torch.arange(len(rows), device=rows.device)
-    kept[~goes_on[: len(rows)]] = rows[rows >= len(rows)]
-    return kept
-
-
-def choose(logprobs: Tensor, draws: Tensor, greedy: Tensor) -> Tensor:
-    """Invert each row's cumulative distribution at its uniform draw."""
-    cumulative = logprobs.exp().cumsum(-1)
-    total = cumulative[:, -1:]
-    if not total.isfinite().all():
-        raise PRMError("The policy's probabilities are not finite: its weights are broken.")
-    sampled = torch.searchsorted(cumulative, (1 - draws[:, None]) * total)[:, 0]
-    return torch.where(greedy, logprobs.argmax(-1), sampled) if greedy.any() else sampled
+def _uniforms(seed: int, samples: int, tokens: int) -> np.ndarray:
+    return np.random.default_rng(seed).random((samples, tokens), np.float32)

@@ -20,12 +20,14 @@ from prm.text.steps import SplitRule
 
 class ScorerConfig(ImportConfig):
     device: Annotated[str | None, MAY_CHANGE] = Field(None, description="by default a GPU if there is one")
-    precision: Precision = Field("auto", description="auto is bf16 on a GPU that has it, and else fp32")
+    precision: Precision = Field(
+        "auto", description="auto is bf16 or fp32, as suits the device and the model"
+    )
     micro_batch_tokens: Annotated[int, MAY_CHANGE] = Field(
         4096, ge=1, description="new tokens in one forward pass"
     )
-    cache_mb: Annotated[int, MAY_CHANGE] = Field(
-        1024, ge=0, description="segments kept between calls; 0 keeps none"
+    cache_mb: Annotated[int | None, MAY_CHANGE] = Field(
+        None, ge=0, description="kept between calls; by default 1024, or a fifth of a GPU's free memory"
     )
     split: SplitRule | None = Field(None, description="in place of the rule that it was trained with")
 

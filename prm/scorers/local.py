@@ -8,14 +8,14 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 
 from prm.errors import InputError, VersionGone
-from prm.model.cache import SegmentCache
+from prm.model.cache import PagedCache, last_states, logprob_sums, pages_of
 from prm.model.checkpoint import Checkpoint
 from prm.model.detection import find_prm, model_version
 from prm.model.encoder import Encoder
@@ -60,9 +60,9 @@ class Tokenised(Encoded):
 
     def cost(self, counted: set[int]) -> int:
         cost = prefix = 0
-        for segment in self.content:
-            prefix = hash((prefix, *segment))
-            cost += 0 if self.in_tree and prefix in counted else len(segment)
+        for page in pages_of(self.content):
+            prefix = hash((prefix, *page))
+            cost += 0 if self.in_tree and prefix in counted else len(page)
             counted.add(prefix)
         return cost
 
@@ -82,9 +82,7 @@ class Scorer(StepScorer):
         rows = embedding_rows(checkpoint.model.backbone.model)
         self.encoder = Encoder(checkpoint.tokenizer, checkpoint.spec.template, rows)
         self.max_tokens = context_length(checkpoint.model.backbone.model)
-        self.cache = SegmentCache(
-            self.model.backbone, config.cache_mb * 2**20, self.model.head.needs_logprobs
-        )
+        self.cache = PagedCache(self.model.backbone, config.cache_mb, self.model.head.needs_logprobs)
         self._lock = threading.Lock()
 
     @classmethod
@@ -99,7 +97,7 @@ class Scorer(StepScorer):
         config, model = ScorerConfig.checked(settings), as_name(model)
         device = find_device(config.device)
         folder = find_prm(model, config)
-        dtype = weight_dtype(config.precision, device)
+        dtype = weight_dtype(config.precision, device, folder)
         checkpoint = Checkpoint.load(folder, dtype, config)
         require_whole(checkpoint.model, model)
         if dtype == torch.float32:  # half precision would round much of an adapter away
@@ -134,6 +132,7 @@ class Scorer(StepScorer):
     def for_threads(self, beats: Sequence[Callable[[], None]]) -> list[StepScorer]:
         scorers = [self, *(self.twin() for _ in beats[1:])]
         for scorer, beat in zip(scorers, beats, strict=True):
+            scorer.model.backbone.on_layer = beat
             for layers in scorer.model.modules():
                 for layer in layers if isinstance(layers, torch.nn.ModuleList) else []:
                     layer.register_forward_hook(lambda *_, beat=beat: beat())
@@ -229,8 +228,8 @@ class Scorer(StepScorer):
         with self._lock:
             outcomes = self._score(entries, aggregate)
             for number, (entry, (result, _)) in enumerate(zip(entries, outcomes, strict=True)):
-                # An overflow in one trace can spread to others in its batch.
-                if len(entries) > 1 and isinstance(entry, Encoded) and isinstance(result, Failed):
+                # An overflow in one trace can spread to others in its batch, and through the cache.
+                if isinstance(entry, Encoded) and isinstance(result, Failed):
                     (outcomes[number],) = self._score([entry], aggregate)
         return outcomes
 
@@ -241,34 +240,38 @@ class Scorer(StepScorer):
             number: (entry, Usage()) for number, entry in enumerate(entries) if isinstance(entry, Failed)
         }
         good = [(number, entry) for number, entry in enumerate(entries) if isinstance(entry, Tokenised)]
-        # A trace that needs the padded path must not take the others there.
-        for shared in (True, False):
-            part = [pair for pair in good if pair[1].in_tree == shared]
-            batches = self._cached if shared and self.config.cache_mb else self._afresh
-            for group, output, costs in batches([entry.content for _, entry in part], aggregate):
-                scores = iter(output.scores.tolist())
-                for i, total, cost in zip(group, output.rewards.tolist(), costs, strict=True):
-                    number, entry = part[i]
-                    result = self._result(
-                        [next(scores) for _ in step_places(entry.content)], total, entry, aggregate
-                    )
-                    outcomes[number] = result, Usage(tokens=entry.tokens, computed_tokens=cost)
+        batches = [
+            ([part[i] for i in group], output, costs)
+            # A trace that needs the padded path must not take the others there.
+            for way, shared in ((self._cached, True), (self._padded, False))
+            if (part := [pair for pair in good if pair[1].in_tree == shared])
+            for group, output, costs in way([entry.content for _, entry in part], aggregate)
+        ]
+        # The call's one wait for a GPU.
+        parts = [part for _, output, _ in batches for part in (output.rewards, output.scores)]
+        values = iter(torch.cat(parts).tolist() if parts else ())
+        for members, _, costs in batches:
+            for (number, entry), total, cost in zip(
+                members, list(islice(values, len(members))), costs, strict=True
+            ):
+                scores = list(islice(values, len(step_places(entry.content))))
+                if isinstance(result := self._result(scores, total, entry, aggregate), Failed):
+                    self.cache.drop(entry.content)
+                outcomes[number] = result, Usage(tokens=entry.tokens, computed_tokens=cost)
         return [outcomes[number] for number in range(len(entries))]
 
     def _cached(self, traces: list[Segments], aggregate: Aggregate) -> Iterator[_Batch]:
         for readings in self.cache.read(traces, self.config.micro_batch_tokens, self.model.backbone):
-            rows = [[one.entries[place] for place in step_places(traces[one.number])] for one in readings]
-            steps = [entry for row in rows for entry in row]
-            hidden = torch.stack([entry.state for entry in steps])
-            lengths = [[len(entry.memory) for entry in row] for row in rows]
+            rows = [[one.segments[place] for place in step_places(traces[one.number])] for one in readings]
+            steps = [pages for row in rows for pages in row]
+            hidden = last_states([pages[-1] for pages in steps])
+            lengths = [[sum(map(len, pages)) for pages in row] for row in rows]
             states = States(hidden, torch.arange(len(steps), device=hidden.device), lengths)
-            logprobs = None
-            if self.model.head.needs_logprobs:
-                logprobs = torch.tensor([entry.logprob for entry in steps], device=hidden.device)
+            logprobs = logprob_sums(steps) if self.model.head.needs_logprobs else None
             output = self.model.head(states, logprobs, aggregate, self.spec.temperature)
             yield [reading.number for reading in readings], output, [reading.computed for reading in readings]
 
-    def _afresh(self, traces: list[Segments], aggregate: Aggregate) -> Iterator[_Batch]:
+    def _padded(self, traces: list[Segments], aggregate: Aggregate) -> Iterator[_Batch]:
         backbone = self.model.backbone
         for group in backbone.batches(traces, self.config.micro_batch_tokens):
             plan = TreePlan([traces[number] for number in group], backbone.model.device)

@@ -144,7 +144,7 @@ def _search(
     problems: Sequence[Problem], searcher: Searcher, verifier: Verifier, seed: int, journal: Journal
 ) -> Counter[str]:
     config, counts = searcher.config, Counter[str](journal.summary)
-    size, computed = max(1, searcher.sampling.batch_size // config.n), counts["computed tokens"]
+    size, computed = max(1, searcher.sampling.fewest_at_once // config.n), counts["computed tokens"]
     if journal.finished:
         log.warning("Going on after problem %d of %d.", journal.finished, len(problems))
     with progress("Search", len(problems)) as bar:

@@ -1,9 +1,9 @@
 """Cutting free text into steps, and joining steps again."""
 
 import re
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, PlainSerializer, PlainValidator
@@ -207,14 +207,14 @@ def _is_prose(text: str, start: int, stop: int, closer: str) -> bool:
 
 
 def _merged(spans: list[Span], limit: int) -> list[Span]:
-    """Neighbours joined into `limit` spans of about equal length."""
+    """Neighbours joined into at most `limit` spans of about equal length.
+
+    Those that start in one cell of a grid are joined, and its cells double until few enough are used.
+    So as a text grows, its cuts stay put until it has about doubled.
+    """
     if len(spans) <= limit:
         return spans
-    starts, cuts = [start for start, _ in spans], [0]
-    for left in range(limit, 1, -1):
-        here = starts[cuts[-1]]
-        ideal = here + (spans[-1][1] - here) / left
-        cut = bisect_left(starts, ideal)
-        cut -= cut == len(starts) or ideal - starts[cut - 1] < starts[cut] - ideal
-        cuts.append(min(max(cut, cuts[-1] + 1), len(spans) - left + 1))
-    return [(starts[a], spans[b - 1][1]) for a, b in pairwise([*cuts, len(spans)])]
+    offsets = [start - spans[0][0] for start, _ in spans]
+    shift = next(shift for shift in count() if len({offset >> shift for offset in offsets}) <= limit)
+    cuts = [n for n, offset in enumerate(offsets) if not n or offset >> shift != offsets[n - 1] >> shift]
+    return [(spans[a][0], spans[b - 1][1]) for a, b in pairwise([*cuts, len(spans)])]

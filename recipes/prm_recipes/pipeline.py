@@ -112,7 +112,7 @@ class Pipeline(Stages):
         """N samples and the greedy one for each test problem, and what they depend on. A stop loses none."""
         recipe, test, n = self.recipe, self.problems.test, self.recipe.evaluate.n
         contents = self.contents | {"policy": model_identity(policy), "samples": n}
-        seed, size = derive_seed(recipe.seed, "evaluate"), recipe.sampling.batch_size
+        seed, size = derive_seed(recipe.seed, "evaluate"), recipe.sampling.fewest_at_once
         pieces = [
             (numbers, count, greedy)
             for count, greedy in ((n, False), (1, True))

@@ -17,7 +17,7 @@ from unittest import mock
 import pytest
 import torch
 
-from prm_kernels import ops
+from prm_kernels import SlotTable, ops, paged_attention
 
 
 def differentiate(function, arguments, through=None):
@@ -35,6 +35,8 @@ def differentiate(function, arguments, through=None):
 
 def run_op(backend, op, arguments, through=None, constants=None, mode=None):
     """`constants` replaces tile sizes in the backend's module, so that a small input spans several tiles."""
+    if op == "paged_attention":
+        return run_attention(backend, *arguments)
     if backend == "triton" and torch.cuda.is_available():
         arguments = {
             name: on_gpu(value) if torch.is_tensor(value) else value for name, value in arguments.items()
@@ -50,6 +52,13 @@ def run_op(backend, op, arguments, through=None, constants=None, mode=None):
         torch.compiler.set_stance("fail_on_recompile") if mode == "compiled" else contextlib.nullcontext(),
     ):
         return differentiate(function, arguments, through)
+
+
+def run_attention(backend, query, memory, tables, scale):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    # Strided, as a model's queries are.
+    query = torch.cat([query, query], 1).to(device)[:, : query.shape[1]]
+    return paged_attention(query, memory.to(device), SlotTable(*tables), scale, backend).cpu()
 
 
 def on_gpu(tensor):

@@ -1,6 +1,6 @@
 """Every kernel compiles for real GPUs and fits them. No GPU is needed.
 
-Run as a script, this file calls both ops on CPU tensors with each launch turned into `triton.compile` for a
+Run as a script, this file calls every op on CPU tensors with each launch turned into `triton.compile` for a
 `GPUTarget`, so what is compiled has exactly the types, constants and options that a real call gives it.
 """
 
@@ -35,6 +35,7 @@ KERNELS = {
     "step_sum_kernel",
     "logit_grad_kernel",
     "add_product_kernel",
+    "paged_kernel",
 }
 # name: dtype, hidden size, vocabulary, aggregate, whether the optional arguments are given
 MODELS = {
@@ -66,7 +67,7 @@ def test_only_half_precision_takes_rounded_matrix_products(report):
     _, models = report
     assert not any(kernel["tensor_cores"] for kernel in models["fp32"]["kernels"])
     fast = {kernel["name"] for kernel in models["bf16"]["kernels"] if kernel["tensor_cores"]}
-    assert fast == {"partial_lse_kernel", "logit_grad_kernel", "add_product_kernel"}
+    assert fast == {"partial_lse_kernel", "logit_grad_kernel", "add_product_kernel", "paged_kernel"}
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -74,8 +75,8 @@ def test_a_new_batch_compiles_nothing(report, model):
     assert report[1][model]["recompiled"] == []
 
 
-def call_both_ops(count, dtype, width, vocab, aggregate, options):
-    from prm_kernels.ops import step_logprobs, step_scores
+def call_every_op(count, dtype, width, vocab, aggregate, options):
+    from prm_kernels import SlotTable, paged_attention, step_logprobs, step_scores
 
     def leaf(*shape):
         return torch.empty(shape, dtype=dtype, requires_grad=True)
@@ -90,6 +91,11 @@ def call_both_ops(count, dtype, width, vocab, aggregate, options):
     scores.rewards.sum().backward()
     extra = {"bias": leaf(vocab), "softcap": 30.0} if options else {}
     step_logprobs(hidden, leaf(vocab, width), index, index, offsets, **extra).steps.sum().backward()
+    # The heads of Qwen2.5-7B, Gemma and SmolLM2, reading many tokens and then decoding one.
+    for heads, kv_heads, dim in [(28, 4, 128), (8, 1, 256), (9, 3, 64)]:
+        for tokens in (count + 1, 1):
+            table = SlotTable(torch.zeros(tokens, dtype=torch.int32), *torch.tensor([[tokens]] * 2))
+            paged_attention(leaf(tokens, heads, dim), leaf(count, 2, kv_heads, dim), table)
 
 
 def describe(kernel):
@@ -131,15 +137,16 @@ def compile_models(target, models):
 
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch("prm_kernels.attention.paged.choose_backend", return_value="triton"),
         mock.patch("prm_kernels.ops.scores.choose_backend", return_value="triton"),
         mock.patch("prm_kernels.ops.logprobs.choose_backend", return_value="triton"),
     ):
         for name, model in models.items():
             compiled.clear()
-            call_both_ops(512, *model)  # enough tokens to try every block shape
+            call_every_op(512, *model)  # enough tokens to try every block shape
             first = dict(compiled)
             for count in (1, 131, 777):
-                call_both_ops(count, *model)
+                call_every_op(count, *model)
             report[name] = {
                 "kernels": [describe(kernel) for kernel in first.values()],
                 "recompiled": [kernel.name for key, kernel in compiled.items() if key not in first],

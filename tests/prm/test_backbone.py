@@ -6,7 +6,7 @@ import torch
 
 from prm.model import backbone as backbone_module
 from prm.model.backbone import Backbone
-from prm.model.cache import SegmentCache
+from prm.model.cache import PagedCache, last_states, logprob_sums
 from prm.model.families import FAMILIES
 from prm_kernels import TreePlan, step_scores
 
@@ -15,6 +15,8 @@ TREES = [
     *((model_type, {}) for model_type in sorted(FAMILIES)),
     ("granite", {"logits_scaling": 4.0, "attention_multiplier": 0.1, "embedding_multiplier": 3.0}),
     ("gemma3_text", {"final_logit_softcapping": 2.0, "layer_types": ["sliding_attention", "full_attention"]}),
+    ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
+    ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}),
     ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
 ]
 PADDED = [
@@ -69,18 +71,28 @@ def test_scores_and_gradients_equal_one_trace_at_a_time(
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("capacity", [0, 30_000, 2**30])
+@pytest.mark.parametrize(
+    ("capacity", "logprobs"), [(0, True), (30_000, True), (30_000, False), (2**30, True)]
+)
 @pytest.mark.parametrize(("model_type", "changes"), TREES)
-def test_a_cache_of_any_size_changes_nothing(model_type, changes, capacity, small_model, random_traces):
+def test_a_cache_of_any_size_changes_nothing(
+    model_type, changes, capacity, logprobs, small_model, random_traces, monkeypatch
+):
+    monkeypatch.setattr("prm.model.cache.PAGE_TOKENS", 3)
+    monkeypatch.setattr("prm.model.pool.FIRST_CPU_BYTES", 0)
+    monkeypatch.setattr(backbone_module, "CPU_PASS_TOKENS", 17)
+    monkeypatch.setattr(backbone_module, "CPU_PASS_VALUES", 0)
     plain = small_model(model_type, **changes)
-    cache = SegmentCache(Backbone(copy.deepcopy(plain)), capacity, logprobs=True)
+    cache = PagedCache(Backbone(copy.deepcopy(plain)), logprobs=logprobs)
+    cache.capacity = capacity
     traces = random_traces(len(model_type), fewest_segments=2)
     for call in ([trace[:2] for trace in traces[::2]], traces[1:], traces):
         readings = sorted((r for batch in cache.read(call, budget=60) for r in batch), key=lambda r: r.number)
-        entries = [entry for reading in readings for entry in reading.entries[1:]]
+        read = [pages for reading in readings for pages in reading.segments[1:]]
         hidden, _, steps = one_at_a_time(plain, call)
-        torch.testing.assert_close(torch.stack([e.state for e in entries]), hidden, atol=1e-4, rtol=1e-4)
-        assert [entry.logprob for entry in entries] == pytest.approx(steps.tolist(), abs=1e-4, rel=1e-4)
+        torch.testing.assert_close(last_states([pages[-1] for pages in read]), hidden, atol=1e-4, rtol=1e-4)
+        if logprobs:
+            torch.testing.assert_close(logprob_sums(read), steps, atol=1e-4, rtol=1e-4)
         assert cache.size <= capacity
 
 
@@ -89,8 +101,9 @@ def test_the_padded_path_keeps_the_budget_too(small_model):
     assert list(Backbone(small_model("bloom")).batches(traces, 100)) == [[1, 4], [3, 2, 0]]
 
 
-def test_the_probe_catches_a_wrong_tree(small_model, monkeypatch, caplog):
-    monkeypatch.setattr(backbone_module, "tree_attention", lambda query, *_: query)
+@pytest.mark.parametrize("attention", ["tree_attention", "paged_attention"])
+def test_the_probe_catches_a_wrong_tree(attention, small_model, monkeypatch, caplog):
+    monkeypatch.setattr(backbone_module, attention, lambda query, *_: query)
     assert not Backbone(small_model()).uses_tree
     assert "did not reproduce" in caplog.text
 

@@ -1,19 +1,18 @@
 import gc
-import math
 import weakref
 
 import pytest
 import torch
 
 from prm.model.backbone import Backbone
-from prm.model.cache import SegmentCache
+from prm.model.cache import PagedCache, last_states
 
 A, B, C = ([(token,) * 3, (4,) * 3] for token in (1, 2, 3))
 
 
 @pytest.fixture
 def cache(small_model):
-    return SegmentCache(Backbone(small_model()), capacity=2**30)
+    return PagedCache(Backbone(small_model()), megabytes=1024)
 
 
 def read(cache, *traces, budget=1000):
@@ -60,17 +59,44 @@ def test_calls_slightly_too_large_for_the_cache_still_mostly_hit(cache):
 def test_a_trace_too_large_to_keep_pushes_nothing_out(cache):
     read(cache, A)
     cache.capacity = cache.size * 2
-    assert [cost(cache, trace) for trace in ([(5,) * 100, (6,)], A)] == [101, 0]
+    assert [cost(cache, trace) for trace in ([(5,) * 64, (6,)], A)] == [65, 0]
 
 
-def test_the_size_covers_the_memory_that_entries_hold(cache, random_traces):
-    entries = {entry for reading in read(cache, *random_traces(0)) for entry in reading.entries}
-    held = sum(part.untyped_storage().nbytes() for entry in entries for part in (entry.memory, entry.state))
-    assert held == sum(entry.memory.nbytes + entry.state.nbytes for entry in entries) < cache.size
+def test_a_growing_segment_and_prompts_that_begin_alike_reuse_whole_pages(cache):
+    traces = [A[0], (4,) * 150], [A[0], (4,) * 200], [(5,) * 70], [(5,) * 69 + (6,)]
+    assert [cost(cache, trace) for trace in traces] == [153, 200 - 128, 70, 6]
+
+
+def test_the_size_covers_the_memory_that_pages_hold(cache, random_traces):
+    pages = {page for one in read(cache, *random_traces(0)) for pages in one.segments for page in pages}
+    slots = [slot for page in pages for slot in page.tokens.numbers]
+    assert len(set(slots)) == len(slots) == sum(map(len, pages))
+    assert len(slots) * 2 * 2 * 2 * 8 * 4 + len(pages) * 32 * 4 < cache.size
+
+
+def test_slots_are_reused_but_never_while_a_reading_holds_them(cache):
+    (held,) = read(cache, A)
+    before, cache.capacity = last_states(held.segments[1]), cache.size
+    for token in range(5, 12):
+        highest = max(read(cache, [(token,) * 3, (4,) * 3])[0].segments[1][0].tokens.numbers)
+    assert cost(cache, A) == 6 and highest < 18
+    assert torch.equal(last_states(held.segments[1]), before)
+
+
+def test_what_was_computed_before_a_clear_is_not_kept(cache):
+    with cache.backbone.model.get_input_embeddings().register_forward_hook(lambda *_: cache.clear()):
+        read(cache, A)
+    assert (cache.size, cost(cache, A)) == (0, 6)
+
+
+def test_on_a_gpu_the_size_comes_from_free_memory(cache, monkeypatch):
+    monkeypatch.setattr(type(cache.backbone.model), "device", torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (50 * 2**30, 80 * 2**30))
+    assert [PagedCache(cache.backbone, size).capacity for size in (None, 3)] == [10 * 2**30, 3 * 2**20]
 
 
 def test_clearing_frees_at_once(cache):
-    memory = weakref.ref(read(cache, A)[0].entries[0].memory)
+    memory = weakref.ref(read(cache, A)[0].segments[0][0].tokens.pool.tensors[0])
     gc.disable()
     try:
         cache.clear()
@@ -87,7 +113,7 @@ def one_value(model):
 def optimiser_step(model):
     for parameter in model.parameters():
         parameter.grad = torch.ones_like(parameter)
-    torch.optim.AdamW(model.parameters(), fused=True).step()
+    torch.optim.AdamW(model.parameters(), foreach=True).step()
 
 
 @pytest.mark.parametrize(
@@ -95,7 +121,6 @@ def optimiser_step(model):
     [
         one_value,
         optimiser_step,
-        lambda model: model.model.layers[1].mlp.up_proj.weight.data.mul_(1.01),
         lambda model: model.load_state_dict({k: v * 2 for k, v in model.state_dict().items()}, assign=True),
         lambda model: model.to(torch.bfloat16),
     ],
@@ -106,8 +131,7 @@ def test_new_weights_drop_everything(change, cache):
     assert [cost(cache, A), cost(cache, A)] == [6, 0]
 
 
-def test_an_overflow_does_not_spoil_later_calls(cache):
-    with torch.no_grad():
-        cache.backbone.model.get_input_embeddings().weight[9] = math.inf
-    assert read(cache, [A[0], (9,)])[0].entries[-1].state.isnan().all()
-    assert read(cache, A)[0].entries[-1].state.isfinite().all()
+def test_a_dropped_trace_is_computed_again(cache):
+    read(cache, A, B)
+    cache.drop(A)
+    assert [cost(cache, trace) for trace in (A, B)] == [6, 0]

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from prm.model.backbone import Backbone
-from prm.model.cache import SegmentCache
+from prm.model.cache import PagedCache
 from prm_kernels import TreePlan
 from prm_kernels.attention import chunks
 
@@ -48,7 +48,7 @@ def test_memory_is_linear_in_the_tokens(shape, training, small_model, device, mo
                 states, _ = backbone(TreePlan(traces, device))
                 states.hidden[states.ends].sum().backward()
             else:
-                list(SegmentCache(backbone, 2**30).read(traces, budget=2**20))
+                list(PagedCache(backbone, 0).read(traces, budget=2**20))
         return memory.peak
 
     assert 2 < peak(SHAPES[shape](4)) / peak(SHAPES[shape](1)) < 4.5

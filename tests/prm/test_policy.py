@@ -107,11 +107,27 @@ def test_a_shared_prefix_is_read_once_and_a_finished_row_no_more(tiny_folder):
     assert sum(read) == 18 + sum(len(completion.token_ids) - 1 for group in groups for completion in group)
 
 
+def test_a_waiting_row_takes_the_place_of_a_finished_one(tiny_folder):
+    policy, sizes, told = load(tiny_folder, batch_size=8), [], []
+    policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: sizes.append(len(ids[0])))
+    (group,) = policy.generate([Request("1 + 1", n=64)], told.append)
+    in_batches = sum(max(one.tokens for one in group[at : at + 8]) - 1 for at in range(0, 64, 8))
+    assert max(sizes) == 8 and len(sizes) < 0.9 * in_batches and sum(told) == 64
+
+
+@pytest.mark.parametrize(("cache_mb", "most"), [(None, 256), (0, 64)])
+def test_more_rows_run_at_once_where_memory_allows(tiny_folder, cache_mb, most):
+    policy, told = load(tiny_folder, cache_mb=cache_mb, max_new_tokens=1), []
+    policy.generate([Request("1 + 1", n=300)], told.append)
+    assert max(told) == most
+
+
 def test_new_weights_are_sampled_from_at_once(tiny_folder):
     used, fresh = load(tiny_folder), load(tiny_folder)
     before = ids(used.generate(REQUESTS))
     for policy in (used, fresh):
-        policy.model.get_input_embeddings().weight.data.neg_()
+        with torch.no_grad():
+            policy.model.get_input_embeddings().weight.neg_()
     assert ids(used.generate(REQUESTS)) == ids(fresh.generate(REQUESTS)) != before
 
 

@@ -200,6 +200,9 @@ def test_an_overflow_fails_only_its_own_trace(make_prm, cache_mb):
         embedding.weight[scorer.encoder.tokenizer.encode("9")[0]] = torch.inf
     results = scorer.score([good, bad])
     assert results[0].scores == pytest.approx(expected, abs=1e-5) and results[1].error.code == "not_finite"
+    scorer.forget()
+    assert scorer.score([bad])[0].error.code == "not_finite" and scorer.cache.size == 0
+    assert scorer.score([good])[0].scores == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_record_of_too_many_steps_is_named():

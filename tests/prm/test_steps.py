@@ -1,3 +1,4 @@
+import random
 from itertools import pairwise
 
 import pytest
@@ -94,6 +95,20 @@ def test_one_stray_mark_cannot_swallow_a_trace(stray, later):
     lines = [f"So we add one more and get {number}." for number in range(400)]
     steps = split_steps("\n".join([stray, *lines[:200], later, *lines[200:]]), "auto")
     assert set(lines) <= set(steps)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("opening", ["", "<think>"])
+def test_a_limit_s_cuts_stay_put_until_the_text_has_about_doubled(seed, opening):
+    rng = random.Random(seed)
+    text = opening + "\n\n".join("x" * rng.randint(20, 300) for _ in range(200))
+    seen, reread = set(), 0
+    for poll in range(1, 101):
+        spans = step_spans(text[: len(text) * poll // 100], "paragraphs:16")
+        new = {tuple(spans[:count]) for count in range(1, len(spans))} - seen  # the last is still growing
+        seen, reread = seen | new, reread + sum(prefix[-1][1] - prefix[-1][0] for prefix in new)
+        assert len(spans) <= 16 and (poll < 10 or len(spans) >= 8)
+    assert reread < 3 * len(text)
 
 
 def test_spans_count_characters():

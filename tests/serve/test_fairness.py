@@ -59,7 +59,7 @@ def test_a_small_request_is_scored_while_a_long_trace_is_under_way(small_model, 
         begun.set()
         assert answered.wait(60)
 
-    twin.model.backbone.model.model.layers[0].register_forward_hook(pause)
+    twin.model.backbone.model.model.embed_tokens.register_forward_hook(pause)
     with ThreadPoolExecutor(1) as thread:
         slow = thread.submit(twin.score_encoded, long, "min")
         assert begun.wait(60)

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prm import Item, Scorer
+from prm.model import backbone
 from prm.scorers.ranking import Candidate, Ranking
 from prm.scoring import Scored, Scores, Usage
 from prm.text.marks import after_thinking
@@ -129,9 +130,8 @@ def test_the_heartbeat_is_silent_only_while_a_layer_is_stuck(models, monkeypatch
         silences.append(heartbeat.silent_seconds)
 
     scorer.for_threads([heartbeat.beat])
-    for name, module in scorer.model.named_modules():
-        if name.endswith(".mlp"):
-            module.register_forward_hook(slow)
+    attention = backbone.paged_attention
+    monkeypatch.setattr(backbone, "paged_attention", lambda *args: slow() or attention(*args))
     heartbeat.run(scorer.score, [ITEM])
     clock[0] += 1000
     assert len(silences) > 1 and set(silences) == {100} and heartbeat.silent_seconds == 0

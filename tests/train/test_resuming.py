@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from prm import InputError, PRMError, Scorer
+from prm.model.loading import load_language_model
 from prm.runtime.progress import console
 from prm.runtime.resuming import held
 from prm_train.engine.engine import Engine
@@ -69,6 +70,26 @@ def test_ten_rows_resumed_from_each_checkpoint(tiny_folder, toy_traces, tmp_path
         }
     run(tmp_path / "broken")
     assert_same(tmp_path / "broken", tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize(("begun_with_bf16", "noted"), [(False, True), (True, True), (False, False)])
+def test_a_run_keeps_its_precision_on_another_cpu(
+    tiny_folder, toy_traces, tmp_path, monkeypatch, begun_with_bf16, noted
+):
+    """Earlier releases noted none, and took fp32 on every CPU."""
+    for part in load_language_model(tiny_folder, torch.bfloat16):
+        part.save_pretrained(tmp_path / "half")
+    run = partial(train, tmp_path / "half", toy_traces[:10], save_every=1)
+    monkeypatch.setattr("prm.model.precision.has_bf16", lambda _: begun_with_bf16)
+    run(tmp_path / "unbroken")
+    with before_update(monkeypatch, 2, interrupt), pytest.raises(KeyboardInterrupt):
+        run(tmp_path / "broken")
+    if not noted:
+        (tmp_path / "broken" / "state" / "update-1" / "precision").unlink()
+    monkeypatch.setattr("prm.model.precision.has_bf16", lambda _: not begun_with_bf16)
+    run(tmp_path / "broken")
+    assert_same(tmp_path / "broken", tmp_path / "unbroken")
+    assert (weights(tmp_path / "broken")["model.norm.weight"].dtype == torch.bfloat16) == begun_with_bf16
 
 
 def test_a_kill_at_any_rename_loses_nothing(run, tmp_path, monkeypatch):

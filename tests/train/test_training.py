@@ -1,6 +1,7 @@
 import json
 import math
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -15,9 +16,12 @@ from prm.policies.base import Request, SamplingConfig
 from prm.policies.local import LocalPolicy
 from prm.records import Trace
 from prm.tasks import arithmetic
+from prm_kernels.hardware import has_onednn
+from prm_recipes.tiny import tiny_tokenizer
 from prm_train.config import EngineConfig, TrainConfig, WarmStartConfig
 from prm_train.data.steps import step_targets
 from prm_train.data.store import KEYS, problem_number
+from prm_train.engine import onednn
 from prm_train.engine.engine import lr_factor
 from prm_train.engine.job import Job
 from prm_train.models.validation import fit_temperature
@@ -148,6 +152,22 @@ def test_every_spelling_of_a_label_gives_the_same_loss(make_prm, tmp_path):
                 train(model, Reader(tmp_path / "row").traces(), out, loss=loss, max_steps=1).final_loss
             )
     assert len(losses) == 1
+
+
+@pytest.mark.skipif(not has_onednn(), reason="needs an x86 CPU with oneDNN")
+@pytest.mark.parametrize("settings", [{"gradient_checkpointing": True}, {"lora": {"rank": 4}, "zero": 3}])
+def test_products_through_onednn_train_the_same(small_model, toy_traces, tmp_path, monkeypatch, settings):
+    for part in (small_model("qwen2", vocab_size=27), tiny_tokenizer()):
+        part.save_pretrained(tmp_path / "model")
+    run, calls = partial(train, tmp_path / "model", toy_traces, head=LIKELIHOOD, **settings), []
+    run(tmp_path / "plain")
+    product = onednn.onednn_product
+    monkeypatch.setattr(onednn, "mkl_is_held_back", lambda: True)
+    monkeypatch.setattr(onednn, "LARGE", 1)
+    monkeypatch.setattr(onednn, "onednn_product", lambda *args: calls.append(1) or product(*args))
+    run(tmp_path / "routed")
+    assert len(calls) > 100
+    torch.testing.assert_close(weights(tmp_path / "routed"), weights(tmp_path / "plain"), atol=1e-4, rtol=0)
 
 
 def test_the_schedules():

@@ -35,7 +35,7 @@ class EngineConfig(Settings):
     )
     gradient_checkpointing: Annotated[bool, MAY_CHANGE] = False
     precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
-        "auto", description="bf16 on a GPU that has it"
+        "auto", description="bf16 or fp32, as suits the device and the model"
     )
     zero: Literal[0, 1, 2, 3] = 0
     offload: Literal["none", "optimizer", "all"] = Field("none", description="what moves to the CPU's memory")

@@ -6,6 +6,11 @@ import torch
 from torch import Tensor
 
 
+def upload(values: Tensor, device: torch.device) -> Tensor:
+    """From the CPU. A plain copy would first wait for all the work that a GPU has queued."""
+    return values.to(device, non_blocking=device.type == "cuda")
+
+
 def segment_ids(offsets: Tensor, total: int) -> Tensor:
     """The segment of each of `total` elements."""
     return torch.repeat_interleave(offsets.diff(), output_size=total)

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from prm.model.config import HeadConfig
 from prm.model.heads.linear import Head
+from prm_kernels.ops.layout import upload
 
 
 class LikelihoodHead(Head):
@@ -27,7 +28,7 @@ class LikelihoodHead(Head):
 
     def pooled(self, logprobs: Tensor, lengths: list[list[int]]) -> Tensor:
         if self.config.logprob == "mean":
-            return logprobs / logprobs.new_tensor([n for steps in lengths for n in steps])
+            return logprobs / upload(torch.tensor([n for steps in lengths for n in steps]), logprobs.device)
         return -torch.log1p(-logprobs) if self.config.logprob == "log" else logprobs
 
     def migrated(self, weights: dict[str, Tensor], format_version: int) -> dict[str, Tensor]:
@@ -39,6 +40,6 @@ def _lowest_before(values: Tensor, lengths: list[list[int]]) -> Tensor:
     """[steps] -> [steps], within each trace. A first step gets 0, which no log-probability exceeds."""
     width = max(map(len, lengths)) + 1
     places = [row * width + step for row, steps in enumerate(lengths) for step in range(len(steps))]
-    index = torch.tensor(places, device=values.device)
+    index = upload(torch.tensor(places), values.device)
     table = values.new_zeros(len(lengths) * width).index_put((index + 1,), values).view(-1, width)
     return table.cummin(1).values.flatten()[index]

@@ -9,6 +9,7 @@ from prm.model.config import HeadConfig
 from prm.model.states import States
 from prm.scoring import Aggregate
 from prm_kernels import StepScores, step_scores
+from prm_kernels.ops.layout import upload
 
 
 class Head(nn.Module):
@@ -47,7 +48,7 @@ class Head(nn.Module):
         return step_scores(
             hidden,
             ends,
-            ends.new_tensor([0, *accumulate(map(len, lengths))]),
+            upload(torch.tensor([0, *accumulate(map(len, lengths))]), ends.device),
             self.weight,
             self.bias,
             shift=self.shift(logprobs, lengths),

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+import torch
 from torch import nn
 
 from prm.errors import InputError
@@ -11,18 +12,19 @@ from prm_train.config import FitConfig
 from prm_train.data.batches import batches
 from prm_train.data.store import Index
 from prm_train.engine.deepspeed_json import deepspeed_json
-from prm_train.engine.engine import training_dtype
 from prm_train.engine.ranks import count_ranks, import_deepspeed
 
 log = logging.getLogger(__name__)
 
 
-def dry_run(model: nn.Module, index: Index, config: FitConfig, seed: int, copies: int) -> dict[str, Any]:
+def dry_run(
+    model: nn.Module, dtype: torch.dtype, index: Index, config: FitConfig, seed: int, copies: int
+) -> dict[str, Any]:
     """`model` needs shapes and `requires_grad`, but no values. Each rank holds `copies` more, whole."""
     updates, ranks = sum(1 for _ in batches(index, config, seed)), count_ranks(config.nproc)
     if config.zero and ranks == 1:
         log.warning("The estimate is for one rank. Give `nproc=` with the ranks of all nodes.")
-    precision = PRECISIONS[training_dtype(config)]
+    precision = PRECISIONS[dtype]
     try:
         import_deepspeed().DeepSpeedConfig(deepspeed_json(config, precision, updates))
     except Exception as error:  # of pydantic, or its own assertions
@@ -36,18 +38,18 @@ def dry_run(model: nn.Module, index: Index, config: FitConfig, seed: int, copies
         "ranks": ranks,
         "precision": precision,
         "zero": config.zero,
-        **_memory(model, config, ranks, copies),
+        **_memory(model, dtype.itemsize, config, ranks, copies),
     }
 
 
-def _memory(model: nn.Module, config: FitConfig, ranks: int, copies: int) -> dict[str, Any]:
+def _memory(model: nn.Module, width: int, config: FitConfig, ranks: int, copies: int) -> dict[str, Any]:
     """DeepSpeed's estimate for the weights that train, plus the frozen ones. Activations come on top."""
     from deepspeed.runtime.zero.stage3 import estimate_zero3_model_states_mem_needs as stage3
     from deepspeed.runtime.zero.stage_1_and_2 import estimate_zero2_model_states_mem_needs as stage2
 
     total = sum(parameter.numel() for parameter in model.parameters())
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    width, offload = training_dtype(config).itemsize, config.offload != "none"
+    offload = config.offload != "none"
     frozen = width * (total - trained)
     if config.zero == 3:
         layer = max(sum(p.numel() for p in part.parameters(recurse=False)) for part in model.modules())

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any, Generic, TypeVar
 
 import psutil
 import torch
@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 from prm.errors import Diverged, InputError, PRMError
+from prm.io.files import read_text
 from prm.model.backbone import Backbone
 from prm.model.loading import default_device
 from prm.model.precision import PRECISIONS, weight_dtype
@@ -22,12 +23,26 @@ from prm_kernels import TreePlan
 from prm_train.config import EngineConfig
 from prm_train.data.batches import micro_batches
 from prm_train.engine.deepspeed_json import deepspeed_json
+from prm_train.engine.folder import TrainingFolder
+from prm_train.engine.onednn import fastest_products
 from prm_train.engine.ranks import from_every_rank, join_ranks
 from prm_train.objectives.base import E, Example, Objective, T
 
+C = TypeVar("C", bound=EngineConfig)
+_PRECISION_FILE = "precision"
 
-def training_dtype(config: EngineConfig) -> torch.dtype:
-    return weight_dtype(config.precision, default_device())
+
+def training_dtype(config: EngineConfig, model: str | Path) -> torch.dtype:
+    return weight_dtype(config.precision, default_device(), model)
+
+
+def as_begun(config: C, folder: TrainingFolder) -> C:
+    """A run that resumes keeps its precision, though `auto` may choose another on this machine."""
+    if config.precision != "auto" or not (saved := folder.latest("update")):
+        return config
+    if (path := saved.path / _PRECISION_FILE).exists():
+        return config.but(precision=read_text(path))
+    return config.but(precision="fp32") if default_device().type == "cpu" else config  # an earlier release's
 
 
 class Engine(Generic[E]):
@@ -43,6 +58,10 @@ class Engine(Generic[E]):
             torch.cuda.reset_peak_memory_stats()
             objective.to(device)
             self._backbone.verify()  # attention and the kernels take other paths here
+        self._precision = (
+            PRECISIONS[self._backbone.model.dtype] if config.precision == "auto" else config.precision
+        )
+        self._products = fastest_products(self._backbone.model)
         _disable_dropout(objective)
         if config.gradient_checkpointing and any(p.requires_grad for p in self._backbone.parameters()):
             self._backbone.model.activation_checkpointing_enable()
@@ -54,8 +73,13 @@ class Engine(Generic[E]):
         start, totals, device = time.perf_counter(), self.objective.totals(batch), self._engine.device
         sums = {"computed_tokens": torch.zeros((), device=device)}
         for numbers, plan, busy in self._plans(batch):
-            losses = self._engine(partial(self.objective.losses, plan, [batch[i] for i in numbers], totals))
-            self._engine.backward(losses["loss"] * busy * self.world)  # DeepSpeed averages; we want the sum
+            with self._products():
+                losses = self._engine(
+                    partial(self.objective.losses, plan, [batch[i] for i in numbers], totals)
+                )
+                self._engine.backward(
+                    losses["loss"] * busy * self.world
+                )  # DeepSpeed averages; we want the sum
             for name, share in (losses | {"computed_tokens": sum(self._backbone.costs(plan))}).items():
                 sums[name] = sums.get(name, 0) + torch.as_tensor(share, device=device).detach() * busy
         values = torch.stack(list(sums.values()))
@@ -86,7 +110,8 @@ class Engine(Generic[E]):
         mine: dict[int, T] = {}
         self._engine.eval()
         for numbers, plan, busy in self._plans(batch):
-            results = self._engine(partial(reading, plan))
+            with self._products():
+                results = self._engine(partial(reading, plan))
             mine.update(zip(numbers, results, strict=True) if busy else ())
         self._engine.train()
         merged = {number: result for part in from_every_rank(mine) for number, result in part.items()}
@@ -106,6 +131,8 @@ class Engine(Generic[E]):
     def save_state(self, folder: Path) -> None:
         """Trained weights, optimiser and schedule; each rank writes its own part."""
         self._engine.save_checkpoint(str(folder), "ranks", save_latest=False, exclude_frozen_parameters=True)
+        if self.rank == 0:
+            (folder / _PRECISION_FILE).write_text(self._precision)
 
     def load_state(self, folder: Path) -> None:
         try:
@@ -153,7 +180,7 @@ class Engine(Generic[E]):
 
     def _start(self) -> Any:
         config = self.config
-        settings = deepspeed_json(config, PRECISIONS[training_dtype(config)], self.updates)
+        settings = deepspeed_json(config, self._precision, self.updates)
         adam = partial(torch.optim.AdamW, lr=config.lr, weight_decay=config.weight_decay, fused=True)
         factor = partial(lr_factor, config, updates=self.updates)
         schedule = partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=factor)

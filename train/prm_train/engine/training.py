@@ -24,7 +24,7 @@ from prm_train.config import FitConfig
 from prm_train.data.store import Store
 from prm_train.engine.deepspeed_json import settled
 from prm_train.engine.dry_run import dry_run
-from prm_train.engine.engine import Engine
+from prm_train.engine.engine import Engine, as_begun, training_dtype
 from prm_train.engine.fit import Check, fit
 from prm_train.engine.folder import TrainingFolder
 from prm_train.engine.job import FitSummary, Job, TrainingPlan
@@ -94,7 +94,8 @@ class Training(ABC, Generic[C, S]):
         model, copies = self.skeleton()
         with tempfile.TemporaryDirectory() as folder:
             facts, index = self.encode(records, Path(folder))["facts"], self.examples(Path(folder)).index
-        return TrainingPlan(**facts, **dry_run(model, index, self.config, seed, copies))
+        dtype = training_dtype(self.config, self.model)
+        return TrainingPlan(**facts, **dry_run(model, dtype, index, self.config, seed, copies))
 
     def train(self, records: Iterable[Any], job: Job) -> S:
         """Train, or go on training, into `job.out`. `records` is read once."""
@@ -103,14 +104,16 @@ class Training(ABC, Generic[C, S]):
         with ExitStack() as stack:
             if notes := on_first_rank(writing(job.out)(lambda: self._begin(records, job, ranks, stack))):
                 _require_shared((examples := self.examples(folder.data)).path, job.out)
-                start = partial(self._started, notes, folder.data, job.seed)
+                start = partial(self._started, notes, folder, job.seed)
                 run_on_ranks(
                     partial(fit, start, examples, notes["facts"], self.config, job), self.config.nproc
                 )
             return self.summary(**on_first_rank(lambda: folder.record["summary"]), path=job.out)
 
-    def _started(self, notes: dict[str, Any], folder: Path, seed: int) -> Self:
-        (learner := copy.copy(self)).start(notes, folder, seed)  # so that the weights go when `fit` ends
+    def _started(self, notes: dict[str, Any], folder: TrainingFolder, seed: int) -> Self:
+        learner = copy.copy(self)  # so that the weights go when `fit` ends
+        learner.config = as_begun(self.config, folder)
+        learner.start(notes, folder.data, seed)
         return learner
 
     def _begin(self, records: Iterable[Any], job: Job, ranks: int, stack: ExitStack) -> dict[str, Any] | None:

@@ -38,7 +38,7 @@ class TrainedPolicy:
         sampling: SamplingConfig | None,
         reference: bool = False,
     ) -> None:
-        self.model, self.tokenizer = load_language_model(name, training_dtype(config))
+        self.model, self.tokenizer = load_language_model(name, training_dtype(config, name))
         self.codec = PolicyCodec.of(
             self.model, self.tokenizer, sampling.chat_template_kwargs if sampling else None
         )
@@ -88,6 +88,12 @@ class TrainedPolicy:
 
     def refresh_sampler(self, engine: Engine[Any]) -> None:
         engine.copy_weights(self.model, self.sampler.model)
+        self.sampler.forget()
+
+    def rest_sampler(self) -> None:
+        """Give its cache's memory to training."""
+        if self._sampler:
+            self._sampler.forget()
 
     def save_adapter(self, folder: Path) -> None:
         assert self._adapter, "built without LoRA"

@@ -82,7 +82,7 @@ class Skeleton:
 
 
 def load_reward_model(model: str | Path, spec: ModelSpec, config: TrainConfig, seed: int) -> Checkpoint:
-    dtype = training_dtype(config)
+    dtype = training_dtype(config, model)
     torch.manual_seed(seed)
     if holds_prm(find_checkpoint(model, weights=False), config):
         checkpoint = Checkpoint.load(find_checkpoint(model), dtype, config)

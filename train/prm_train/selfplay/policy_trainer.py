@@ -64,6 +64,7 @@ class PolicyTrainer:
         return self.engine.read(traces, reading)
 
     def update(self, batch: Sequence[Example]) -> dict[str, float]:
+        self.policy.rest_sampler()
         row = self.engine.update(batch)
         # The loss was that of the weights before this step, and the step may be the last.
         shortest = min(

@@ -166,7 +166,7 @@ class Retrainer:
         budget: int | None,
         done: Callable[[int], None],
     ) -> list[Labelled]:
-        size = max(1, self._setup.sampling.batch_size // self._config.label.samples)
+        size = max(1, self._setup.sampling.fewest_at_once // self._config.label.samples)
         size = min(size, math.ceil(len(groups) / 8)) if budget else size  # or one chunk could spend it all
         results: list[Labelled] = []
         for start in range(0, len(groups), size):

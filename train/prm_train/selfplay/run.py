@@ -18,6 +18,7 @@ from prm.settings import is_local, is_url
 from prm.tasks import identity
 from prm.tasks.verifier import Verifier
 from prm_train.engine.deepspeed_json import settled
+from prm_train.engine.engine import as_begun
 from prm_train.engine.fit import advising
 from prm_train.engine.folder import TrainingFolder
 from prm_train.engine.job import Job
@@ -46,6 +47,7 @@ def play_rounds(
         if folder.already_finished():
             log.warning("%s already holds this run.", job.out)
         else:
+            setup = replace(setup, config=as_begun(setup.config, folder))
             with service() as running:
                 # Sampling on Ray changes its process's environment and signals.
                 summary = run_on_ranks(

@@ -1,0 +1,45 @@
+"""Inference through layers that are built as Llama's are, in under half of transformers' operators."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from prm.model.products import joined_product, product, products
+
+# One layer's attention, from its number, queries, [tokens, 2, kv heads, dim] keys and values, and scale.
+AttendPaged = Callable[[int, Tensor, Tensor, float | None], Tensor]
+
+
+def final_states(
+    model: Any, ids: Tensor, positions: Tensor, attend: AttendPaged, rows: Tensor | None
+) -> Tensor:
+    """Of a base model. With `rows`, the last layer's feed-forward part runs on those tokens alone."""
+    states = model.embed_tokens(ids)
+    cos, sin = (part[0, :, None] for part in model.rotary_emb(states, positions[None]))
+    sin[..., : sin.shape[-1] // 2].neg_()  # so that a roll does for transformers' rotation by halves
+    heads, kv_heads = model.config.num_attention_heads, model.config.num_key_value_heads
+    for number, layer in enumerate(model.layers):
+        attention, mlp, dim = layer.self_attn, layer.mlp, layer.self_attn.head_dim
+        projections = attention.q_proj, attention.k_proj, attention.v_proj
+        joined = joined_product(projections, _norm(layer.input_layernorm, states)).unflatten(1, (-1, dim))
+        turned = joined[:, : heads + kv_heads]
+        if hasattr(attention, "q_norm"):
+            for part, norm in zip(
+                turned.split([heads, kv_heads], 1), (attention.q_norm, attention.k_norm), strict=True
+            ):
+                part.copy_(_norm(norm, part))
+        rolled = turned.roll(dim // 2, 2)
+        turned.mul_(cos).addcmul_(rolled, sin)
+        mixed = attend(number, joined[:, :heads], joined[:, heads:].unflatten(1, (2, -1)), attention.scaling)
+        if rows is not None and number == len(model.layers) - 1:
+            states, mixed = states.index_select(0, rows), mixed.index_select(0, rows)
+        states = product(attention.o_proj, mixed.flatten(1)).add_(states)
+        gate, up = products((mlp.gate_proj, mlp.up_proj), _norm(layer.post_attention_layernorm, states))
+        states = product(mlp.down_proj, F.silu(gate).mul_(up)).add_(states)
+    return _norm(model.norm, states)
+
+
+def _norm(norm: Any, states: Tensor) -> Tensor:
+    return F.rms_norm(states, norm.weight.shape, norm.weight, norm.variance_epsilon)
