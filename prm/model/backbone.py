@@ -105,7 +105,7 @@ class Backbone(nn.Module):
 
         Their keys and values go into `pool`, so a CPU can take them a part at a time.
         """
-        most = max(CPU_PASS_TOKENS, CPU_PASS_VALUES // self.model.get_input_embeddings().embedding_dim)
+        most = max(CPU_PASS_TOKENS, CPU_PASS_VALUES // self.model.config.hidden_size)
         if input_ids.device.type != "cpu" or table.shared or len(input_ids) <= most:
             return self._infer(input_ids, position_ids, pool, table, rows)
         parts, count = [], -(-len(input_ids) // most)
@@ -218,7 +218,10 @@ class Backbone(nn.Module):
 
     @torch.no_grad()
     def _passes_probe(self) -> bool:
-        plan = TreePlan([[(1, 2), (3,), (4,)], [(1, 2), (5, 3)], [(2,), (4,)]], self.model.device)
+        # Ordinary tokens: after special ones, whose ids are lowest, rounding can change a state wholly.
+        a, b, c, d, e = ((1000 + 37 * n) % self.model.config.vocab_size for n in range(5))
+        traces = [[(a, b), (c,), (d,), (e, a)], [(a, b), (e, c), (b,)], [(b,), (d,), (c,)]]
+        plan = TreePlan(traces, self.model.device)
         training = self.model.training
         self.model.eval()
         (states, ours), (expected, theirs) = self._tree(plan, True, 1.0), self._padded(plan, True, 1.0)
@@ -228,10 +231,16 @@ class Backbone(nn.Module):
         self.token_bytes = pool.slot_bytes
         self.model.train(training)
         assert ours and theirs
-        tolerance = 1e-3 if states.hidden.dtype == torch.float32 else 0.1
         wanted = expected.hidden[expected.ends]
-        pairs = (states.hidden[states.ends], wanted), (inferred, wanted), (ours.tokens, theirs.tokens)
-        return all((a - b).float().norm() <= tolerance * b.float().norm() for a, b in pairs)
+        pairs = (
+            (states.hidden[states.ends], wanted),
+            (inferred, wanted),
+            (ours.tokens[None], theirs.tokens[None]),
+        )
+        errors = [(x - y).float().norm(dim=1) / y.float().norm(dim=1).clamp(min=1e-6) for x, y in pairs]
+        if states.hidden.dtype == torch.float32:
+            return all(error.max() <= 1e-3 for error in errors)
+        return all(error.median() <= 0.1 for error in errors)
 
 
 def _attention(

@@ -3,6 +3,7 @@ from itertools import accumulate
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from prm.model import backbone as backbone_module
 from prm.model.backbone import Backbone
@@ -106,6 +107,16 @@ def test_the_probe_catches_a_wrong_tree(attention, small_model, monkeypatch, cap
     monkeypatch.setattr(backbone_module, attention, lambda query, *_: query)
     assert not Backbone(small_model()).uses_tree
     assert "did not reproduce" in caplog.text
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_real_model_passes_the_probe_in_half_precision(dtype, hub, device, monkeypatch):
+    model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=dtype).to(
+        device
+    )
+    assert Backbone(model).uses_tree
+    monkeypatch.setattr(backbone_module, "paged_attention", lambda query, *_: query)
+    assert not Backbone(model).uses_tree
 
 
 def test_tree_attention_without_a_plan_raises(small_model, device):

@@ -16,7 +16,7 @@ _MM, _ADDMM = torch.ops.aten.mm.default, torch.ops.aten.addmm.default
 
 def fastest_products(model: PreTrainedModel) -> Callable[[], AbstractContextManager[Any]]:
     """A context for the forward and backward passes."""
-    large = model.get_input_embeddings().embedding_dim ** 2 > LARGE
+    large = model.config.get_text_config().hidden_size ** 2 > LARGE
     suits = model.device.type == "cpu" and model.dtype == torch.float32
     return ThroughOneDNN if mkl_is_held_back() and large and suits else nullcontext
 
