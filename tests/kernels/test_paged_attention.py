@@ -47,6 +47,7 @@ def one_query_at_a_time(query, memory, tables, scale):
 @pytest.mark.parametrize("decoding", [False, True])
 @pytest.mark.parametrize("seed", range(12))
 def test_the_twin_equals_one_query_at_a_time(seed, decoding, run_twin, monkeypatch):
+    monkeypatch.setattr(paged_torch, "WORTH_SHARING", 2**30 * (seed % 3 == 0) + 1)
     if seed % 2:
         monkeypatch.setattr(paged_torch, "TILE_QUERIES", 7)
         monkeypatch.setattr(paged_torch, "BLOCK_PAIRS", 50 * seed)

@@ -21,6 +21,7 @@ BLOCK_BYTES = 2**20  # of keys and values
 BLOCK_PAIRS = 2**16  # of queries and keys
 # Query-key pairs of padding that cost about as much as one more call.
 PADDING_FOR_A_CALL = 2048
+WORTH_SHARING = 2**14  # bytes that a query is spared, which pay for a second pass
 
 
 class _Block(NamedTuple):
@@ -83,7 +84,8 @@ def _layouts(table: SlotTable, query: Tensor, memory: Tensor) -> list[_Layout]:
     size = max(1, torch.get_num_threads() // 2) if on_cpu else 64
     tiles = table.tiles(TILE_QUERIES * min(size, 8))
     most = size * BLOCK_BYTES // memory[0].nbytes, size * BLOCK_PAIRS
-    if not on_cpu or len(table.shared) in (0, len(tiles)):
+    spared = sum((count - 1) * keys for count, keys in table.shared) * memory[0].nbytes
+    if not on_cpu or spared < WORTH_SHARING * len(tiles):
         return [_layout(tiles, table.slots, query, *most, causal=True)]
     # Neighbours read the keys that they share together, and then each its own.
     counts, keys = torch.tensor(table.shared).unbind(1)
