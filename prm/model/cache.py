@@ -3,6 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate, count
 
@@ -82,7 +83,8 @@ class PagedCache:
 
     def __init__(self, backbone: Backbone, megabytes: int | None = None, logprobs: bool = False) -> None:
         self.backbone = backbone
-        self.capacity = _default_capacity(backbone.model.device) if megabytes is None else megabytes * 2**20
+        self.capacity = CPU_BYTES if megabytes is None else megabytes * 2**20
+        self._follows_free_memory = megabytes is None and backbone.model.device.type == "cuda"
         self.hits = 0  # tokens that were found here
         self._logprobs = logprobs
         self._numbers = count()
@@ -94,8 +96,20 @@ class PagedCache:
         with self._lock:
             self.size = 0
             self._pages: OrderedDict[_Key, Page] = OrderedDict()
+            if self._follows_free_memory:  # anew, since a trainer or another model may have moved in
+                self._tokens = self._ends = Pool(0)
+                self.capacity = int(GPU_SHARE * _free_bytes(self.backbone.model.device))
             share = self.capacity // getattr(self.backbone.model.config, "num_hidden_layers", 1)
             self._tokens, self._ends = Pool(share), Pool(share // PAGE_TOKENS)
+
+    @contextmanager
+    def recovering(self) -> Iterator[None]:
+        """Around writing. A pool that has failed to grow would try again at every later write."""
+        try:
+            yield
+        except Exception:
+            self.clear()
+            raise
 
     def drop(self, trace: Segments) -> None:
         with self._lock:
@@ -113,11 +127,15 @@ class PagedCache:
         if (weights := _versions(backbone)) != self._weights:
             self.clear()
             self._weights = weights
-        for group in pack(paged, budget, lambda trace: len(self._find(trace)), self._schedule(paged)):
-            with self._lock:
+        groups = pack(paged, budget, lambda trace: len(self._find(trace)), self._schedule(paged))
+        while True:
+            with self._lock:  # or another thread could change what two relatives know of their prefix
+                if not (group := next(groups, None)):
+                    return
                 pools, paths = (self._tokens, self._ends), [self._find(paged[number]) for number in group]
                 self.hits += sum(len(page) for path in paths for page in path)
-            computed = self._complete(backbone, *pools, [paged[number] for number in group], paths)
+            with self.recovering():
+                computed = self._complete(backbone, *pools, [paged[number] for number in group], paths)
             self._keep(paths)
             yield [
                 Reading(n, _by_segment(traces[n], p), c)
@@ -214,8 +232,9 @@ class PagedCache:
         )
 
 
-def _default_capacity(device: torch.device) -> int:
-    return int(GPU_SHARE * torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else CPU_BYTES
+def _free_bytes(device: torch.device) -> int:
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused
 
 
 def _by_segment(trace: Segments, path: list[Page]) -> list[list[Page]]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from prm.errors import InputError
-from prm.model.products import convert
+from prm.model.products import ReadOnlyLinear, convert
 
 
 def quantize(model: nn.Module, join: bool) -> None:
@@ -18,7 +18,7 @@ def quantize(model: nn.Module, join: bool) -> None:
         )
 
 
-class Int8Linear(nn.Module):
+class Int8Linear(ReadOnlyLinear):
     """One scale for each output and one for each token, so that no token is rounded by its neighbours' range.
 
     Inputs and weights are both rotated first. That leaves their product as it is, and spreads the few huge

@@ -33,6 +33,7 @@ def place(model: RewardModel, device: torch.device, precision: Precision) -> Non
             raise InputError(f"Precision int8 is for the CPU, but the device is {device}. Use bf16 there.")
         language_model = model.backbone.model
         quantize(language_model.base_model, _joins(model.backbone))
+        _unmap(model.backbone)
         try:
             with torch.no_grad():
                 model(TreePlan([[(1,), (2,)]]))
@@ -52,6 +53,13 @@ def pack_weights(backbone: Backbone, part: torch.nn.Module) -> None:
     if backbone.uses_tree and convert(part, PackedLinear, PackedLinear.suits, _joins(backbone)):
         # Once glibc has freed a block of this size, it reuses smaller ones, and no longer maps each afresh.
         torch.empty(31 * 2**20, dtype=torch.uint8)
+        _unmap(backbone)
+
+
+def _unmap(backbone: Backbone) -> None:
+    """The weights that were not converted would keep their whole file in memory."""
+    for weight in backbone.parameters():
+        weight.data = weight.data.clone()
 
 
 def _joins(backbone: Backbone) -> bool:

@@ -1,5 +1,6 @@
 """A linear layer's product by the quickest route, for inference."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,8 +18,13 @@ FEW_TOKENS = 32
 SIBLINGS = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 
 
-class PackedLinear(nn.Module):
-    """Its weights lie as the CPU's products read them, so they cannot be trained or saved."""
+class ReadOnlyLinear(nn.Module):
+    def state_dict(self, *_: Any, **__: Any) -> Any:
+        raise RuntimeError("These weights were converted for inference. Load the model again to save it.")
+
+
+class PackedLinear(ReadOnlyLinear):
+    """Its weights lie as the CPU's products read them."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
@@ -53,13 +59,17 @@ def convert(
 ) -> int:
     """Replace linear layers by `kind`, each freeing its weights as it goes. Returns how many."""
     count = 0
-    for parent in [module for module in model.modules() if type(module) is not nn.Linear]:
+    # An adapter's own matrices stay as they are.
+    for parent in [
+        m for name, m in model.named_modules() if type(m) is not nn.Linear and "lora_" not in name
+    ]:
         own = [name for name, child in parent.named_children() if type(child) is nn.Linear]
         groups: list[Sequence[str]] = [names for names in SIBLINGS if join and set(names) <= set(own)]
         for names in groups + [[name] for name in own if not any(name in group for group in groups)]:
             layers = [getattr(parent, name) for name in names]
             if not suits(layers[0].weight):
                 continue
+            bound_onednn_caches()
             weight = torch.cat([one.weight for one in layers]) if layers[1:] else layers[0].weight.detach()
             whole = kind(weight, None if layers[0].bias is None else torch.cat([one.bias for one in layers]))
             start, count = 0, count + len(names)
@@ -98,6 +108,12 @@ def product(layer: nn.Module, states: Tensor) -> Tensor:
         else:
             output.add_(F.linear(F.linear(states.to(down.dtype), down), up), alpha=scale)
     return output
+
+
+def bound_onednn_caches() -> None:
+    """It keeps code for each shape that it meets, by default some 750 MB. Call this before its first use."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "64")
 
 
 def onednn_product(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -80,7 +80,8 @@ class PagedDecoder:
         shared = [(len(group), group[0].start) for group in groups]
         table = SlotTable(slots, torch.ones_like(inputs[1]), inputs[1] + 1, shared)
         ids, positions = upload(inputs, self.logits.device)
-        hidden = self._backbone.infer(ids, positions, rows[0].pages[0].tokens.pool, table)
+        with self._cache.recovering():
+            hidden = self._backbone.infer(ids, positions, rows[0].pages[0].tokens.pool, table)
         self.logits = self._backbone.logits(hidden)
 
 

@@ -1,11 +1,14 @@
 import gc
+import threading
 import weakref
+from itertools import count
 
 import pytest
 import torch
 
 from prm.model.backbone import Backbone
 from prm.model.cache import PagedCache, last_states
+from prm.model.pool import Pool
 
 A, B, C = ([(token,) * 3, (4,) * 3] for token in (1, 2, 3))
 
@@ -91,8 +94,44 @@ def test_what_was_computed_before_a_clear_is_not_kept(cache):
 
 def test_on_a_gpu_the_size_comes_from_free_memory(cache, monkeypatch):
     monkeypatch.setattr(type(cache.backbone.model), "device", torch.device("cuda"))
+    for name in ("memory_reserved", "memory_allocated"):
+        monkeypatch.setattr(torch.cuda, name, lambda _: 0)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (50 * 2**30, 80 * 2**30))
-    assert [PagedCache(cache.backbone, size).capacity for size in (None, 3)] == [10 * 2**30, 3 * 2**20]
+    caches = [PagedCache(cache.backbone, size) for size in (None, 3)]
+    assert [one.capacity for one in caches] == [10 * 2**30, 3 * 2**20]
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (5 * 2**30, 80 * 2**30))
+    for one in caches:
+        one.clear()
+    assert [one.capacity for one in caches] == [2**30, 3 * 2**20]
+
+
+def test_a_call_that_runs_out_of_memory_does_not_fail_later_ones(cache, monkeypatch):
+    larger = Pool._larger
+
+    def limited(pool, like):
+        if pool._slots > 100:
+            raise torch.OutOfMemoryError
+        return larger(pool, like)
+
+    monkeypatch.setattr(Pool, "_larger", limited)
+    with pytest.raises(torch.OutOfMemoryError):
+        read(cache, [(5,) * 200])
+    assert cost(cache, A) == 6
+
+
+def test_another_thread_cannot_evict_a_prefix_between_two_relatives(cache, monkeypatch):
+    read(cache, A)
+    find, calls, other = cache._find, count(), threading.Thread(target=cache.clear)
+
+    def interrupted(trace):
+        if next(calls) == 3:  # the second relative's, as they are packed
+            other.start()
+            other.join(0.2)
+        return find(trace)
+
+    monkeypatch.setattr(cache, "_find", interrupted)
+    assert len(read(cache, [A[0], (5,)], [A[0], (6,)])) == 2
+    other.join()
 
 
 def test_clearing_frees_at_once(cache):

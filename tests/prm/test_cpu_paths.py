@@ -117,6 +117,26 @@ def test_a_policy_in_training_is_sampled_from_its_own_weights(cpu, lora, saved, 
         assert one.logprobs == pytest.approx(logprobs[-len(one.token_ids) :].tolist(), abs=1e-4)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16", "int8"])
+def test_a_prm_with_an_adapter_scores_in_every_precision(precision, saved, on_cpu, tmp_path):
+    on_cpu("avx2")
+    folder, _, weight = saved()
+    checkpoint = Checkpoint.load(folder)
+    checkpoint.adapter = add_lora(model := checkpoint.model.backbone.model, LoraConfig(rank=2, alpha=2))
+    for name, matrix in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(matrix, std=0.1)
+    checkpoint.model.backbone.release()
+    checkpoint.save(tmp_path / "adapted")
+    scorer = Scorer.load(tmp_path / "adapted", precision=precision)
+    assert scores(scorer) == pytest.approx(plain_scores(scorer, model, weight), abs=0.06)
+
+
+def test_packed_weights_refuse_to_be_saved(saved, on_cpu):
+    with pytest.raises(RuntimeError, match="Load the model again"):
+        Scorer.load(saved()[0]).model.state_dict()
+
+
 def test_a_loaded_policy_is_packed_and_samples_the_same(saved, on_cpu):
     folder, plain, _ = saved()
     config, requests = SamplingConfig(max_new_tokens=9), [Request("1 + 1", n=8)]

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedModel
 
-from prm.model.products import LARGE, onednn_product
+from prm.model.products import LARGE, bound_onednn_caches, onednn_product
 from prm_kernels.hardware import mkl_is_held_back
 
 _MM, _ADDMM = torch.ops.aten.mm.default, torch.ops.aten.addmm.default
@@ -17,8 +17,10 @@ _MM, _ADDMM = torch.ops.aten.mm.default, torch.ops.aten.addmm.default
 def fastest_products(model: PreTrainedModel) -> Callable[[], AbstractContextManager[Any]]:
     """A context for the forward and backward passes."""
     large = model.config.get_text_config().hidden_size ** 2 > LARGE
-    suits = model.device.type == "cpu" and model.dtype == torch.float32
-    return ThroughOneDNN if mkl_is_held_back() and large and suits else nullcontext
+    if model.device.type != "cpu" or not large:
+        return nullcontext
+    bound_onednn_caches()  # bf16 goes there by itself
+    return ThroughOneDNN if mkl_is_held_back() and model.dtype == torch.float32 else nullcontext
 
 
 class ThroughOneDNN(TorchDispatchMode):
