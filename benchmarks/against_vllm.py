@@ -59,7 +59,8 @@ def vllm(
 
             def ask(calls: list, **settings: object) -> tuple[float, list]:
                 print(json.dumps({"calls": calls, "settings": settings}), file=worker.stdin, flush=True)
-                assert (reply := worker.stdout.readline()), log.read_text()[-4000:]
+                reply = worker.stdout.readline()
+                assert reply, log.read_text()[-4000:]
                 return json.loads(reply)
 
             yield ask
