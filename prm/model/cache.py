@@ -92,10 +92,15 @@ class PagedCache:
         self._lock = threading.RLock()
         self.clear()
 
-    def clear(self) -> None:
+    def forget(self) -> None:
+        """Drop every page. A CPU's memory is kept for the next ones, since it is slow to touch afresh."""
         with self._lock:
-            self.size = 0
-            self._pages: OrderedDict[_Key, Page] = OrderedDict()
+            self._drop_pages() if self.backbone.model.device.type == "cpu" else self.clear()
+
+    def clear(self) -> None:
+        """Drop every page, and give the memory back."""
+        with self._lock:
+            self._drop_pages()
             if self._follows_free_memory:  # anew, since a trainer or another model may have moved in
                 self._tokens = self._ends = Pool(0)
                 self.capacity = int(GPU_SHARE * _free_bytes(self.backbone.model.device))
@@ -141,6 +146,10 @@ class PagedCache:
                 Reading(n, _by_segment(traces[n], p), c)
                 for n, p, c in zip(group, paths, computed, strict=True)
             ]
+
+    def _drop_pages(self) -> None:
+        self.size, self._oldest = 0, next(self._numbers)
+        self._pages: OrderedDict[_Key, Page] = OrderedDict()
 
     def _schedule(self, traces: Sequence[Segments]) -> list[int]:
         """Traces that are mostly here go first, and are dropped last.
@@ -208,8 +217,8 @@ class PagedCache:
     def _keep(self, paths: list[list[Page]]) -> None:
         with self._lock:
             for path in paths:
-                if path and path[0].tokens.pool is not self._tokens:
-                    continue  # of before a `clear`
+                if path and (path[0].number < self._oldest or path[0].tokens.pool is not self._tokens):
+                    continue  # it was begun before the cache was emptied
                 room, fitting = self.capacity, []
                 for page in path:
                     if (room := room - self._size(page)) < 0:

@@ -112,7 +112,7 @@ class LocalPolicy:
         return completions
 
     def forget(self) -> None:
-        self.cache.clear()
+        self.cache.forget()
 
     def _paged_size(self, rows: list[_Row]) -> int:
         """As many rows as would fit twice the cache, if none ended early."""

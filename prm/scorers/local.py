@@ -154,7 +154,7 @@ class Scorer(StepScorer):
 
     def forget(self) -> None:
         with self._lock:
-            self.cache.clear()
+            self.cache.forget()
 
     def encode(self, item: Item | Tagged) -> Encoded | Failed:
         # Text that is surely too long is not worth tokenising.

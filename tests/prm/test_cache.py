@@ -86,8 +86,11 @@ def test_slots_are_reused_but_never_while_a_reading_holds_them(cache):
     assert torch.equal(last_states(held.segments[1]), before)
 
 
-def test_what_was_computed_before_a_clear_is_not_kept(cache):
-    with cache.backbone.model.get_input_embeddings().register_forward_hook(lambda *_: cache.clear()):
+@pytest.mark.parametrize("empty", ["clear", "forget"])
+def test_what_was_begun_before_the_cache_was_emptied_is_not_kept(cache, empty):
+    with cache.backbone.model.get_input_embeddings().register_forward_hook(
+        lambda *_: getattr(cache, empty)()
+    ):
         read(cache, A)
     assert (cache.size, cost(cache, A)) == (0, 6)
 

@@ -93,7 +93,7 @@ class TrainedPolicy:
     def rest_sampler(self) -> None:
         """Give its cache's memory to training."""
         if self._sampler:
-            self._sampler.forget()
+            self._sampler.cache.clear()
 
     def save_adapter(self, folder: Path) -> None:
         assert self._adapter, "built without LoRA"
