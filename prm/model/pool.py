@@ -43,9 +43,10 @@ class Pool:
             if old is None:
                 self.slot_bytes += rows[0].nbytes
             if old is None or len(old) < self._slots:
-                self.tensors[number] = self._larger(rows)
+                new = self._larger(rows)
                 if old is not None:
-                    self.tensors[number][: len(old)] = old
+                    new[: len(old)] = old
+                self.tensors[number] = new  # only now, since readers take no lock
             return self.tensors[number].index_copy_(0, slots, rows)
 
     def _larger(self, like: Tensor) -> Tensor:
