@@ -45,7 +45,9 @@ def sums(tmp_path):
 
 def test_the_prompt_is_the_model_s_own(server):
     requests = [Request("What is 2 + 3?", greedy=True), Request("Name two colours.", "1. Red\n", greedy=True)]
-    local = LocalPolicy.load(MODEL, SamplingConfig(max_new_tokens=6, device="cpu", precision="fp32")).generate(requests)
+    local = LocalPolicy.load(
+        MODEL, SamplingConfig(max_new_tokens=6, device="cpu", precision="fp32")
+    ).generate(requests)
     served = generate(server, requests, max_new_tokens=6)
     assert [(c.text, c.finish_reason, c.tokens) for (c,) in served] == [
         (c.text, c.finish_reason, c.tokens) for (c,) in local

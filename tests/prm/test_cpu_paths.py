@@ -171,7 +171,8 @@ def test_auto_is_bf16_only_where_it_is_quick_and_rounds_no_weight(
 
 
 @pytest.mark.skipif(
-    not os.path.exists("/proc/self/schedstat") or len(os.sched_getaffinity(0)) < 2, reason="needs two Linux cores"
+    not os.path.exists("/proc/self/schedstat") or len(os.sched_getaffinity(0)) < 2,
+    reason="needs two Linux cores",
 )
 def test_spare_teams_are_parked_while_the_cores_are_crowded(monkeypatch):
     def parked():
