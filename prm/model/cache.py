@@ -90,12 +90,16 @@ class PagedCache:
         self._numbers = count()
         self._weights: object = None
         self._lock = threading.RLock()
+        self._pages: OrderedDict[_Key, Page] = OrderedDict()
         self.clear()
 
     def forget(self) -> None:
         """Drop every page. A CPU's memory is kept for the next ones, since it is slow to touch afresh."""
         with self._lock:
-            self._drop_pages() if self.backbone.model.device.type == "cpu" else self.clear()
+            if self.backbone.model.device.type == "cpu":
+                self._drop_pages()
+            else:
+                self.clear()
 
     def clear(self) -> None:
         """Drop every page, and give the memory back."""
@@ -149,7 +153,7 @@ class PagedCache:
 
     def _drop_pages(self) -> None:
         self.size, self._oldest = 0, next(self._numbers)
-        self._pages: OrderedDict[_Key, Page] = OrderedDict()
+        self._pages.clear()
 
     def _schedule(self, traces: Sequence[Segments]) -> list[int]:
         """Traces that are mostly here go first, and are dropped last.

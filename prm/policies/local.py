@@ -126,14 +126,16 @@ class LocalPolicy:
     def _sample(self, decoder: Decoder, waiting: deque[_Row], most: int, fewest: int) -> Iterator[list[_Row]]:
         """The rows as they finish. Those that wait join when at most `fewest` are running."""
         running: list[_Row] = []
-        stream = lru_cache(maxsize=1)(lambda seed, n: _uniforms(seed, n, self.config.max_new_tokens))
+        stream = lru_cache(maxsize=1)(_uniforms)
         while waiting or running:
             if waiting and len(running) <= fewest:
                 new = [waiting.popleft() for _ in range(min(len(waiting), most - len(running)))]
                 lines = {prefix: self.codec.lines(prefix) for prefix in {row.prefix for row in new}}
                 decoder.add([lines[row.prefix] for row in new])
                 for row in new:
-                    row.draws = stream(row.request.seed, row.request.n)[row.sample]
+                    row.draws = stream(row.request.seed, row.request.n, self.config.max_new_tokens)[
+                        row.sample
+                    ]
                 running += new
             tokens, logprobs = choose(
                 decoder.logits.div_(self.config.temperature),
