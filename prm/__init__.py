@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 from prm.exports import on_demand
 
 if TYPE_CHECKING:
+    from prm.auditing.corrections import merge_corrections
+    from prm.auditing.run import audit
     from prm.errors import AuthError, InputError, PRMError, Refused, ServiceError, Unavailable, VersionGone
     from prm.evaluation.run import evaluate
     from prm.evaluation.selection import select

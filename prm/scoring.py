@@ -12,7 +12,8 @@ from prm.errors import InputError, PRMError, describe
 from prm.records import Segment, Trace
 from prm.text.messages import Prompt, prompt_text
 
-Aggregate = Literal["min", "product", "last", "mean"]
+Aggregate = Literal["min", "product", "last", "mean", "forgiving"]
+# Those that need only the scores.
 AGGREGATES: dict[str, Callable[[Sequence[float]], float]] = {
     "min": min,
     "product": math.prod,
@@ -87,6 +88,11 @@ class Scored(BaseModel):
         default=None,
         exclude_if=lambda end: end is None,
         description="of a finished item: the chance that it is complete and right; a factor of its reward",
+    )
+    recovered: bool | None = Field(
+        default=None,
+        exclude_if=lambda recovered: recovered is None,
+        description="under the aggregate `forgiving`: it has an error, and every error was mended",
     )
 
     @property

@@ -93,6 +93,29 @@ def evaluate(args: Namespace, recipe: Recipe) -> Summary:
     return found
 
 
+def audit(args: Namespace, recipe: Recipe) -> Summary:
+    if args.merge:
+        if not args.out or args.pick or args.policy or args.report:
+            raise InputError("--merge needs --out FILE, and takes no --pick, --policy or --report.")
+        return prm.merge_corrections(args.data, args.merge, out=args.out, config=recipe).summary
+    _require_apart(args)
+    with new_outputs(args.report):
+        found = prm.audit(
+            args.model, args.data, pick=args.pick, policy=args.policy, out=args.out, config=recipe
+        )
+        if args.report:
+            from prm_recipes.report.audit import write_audit
+
+            with keeping(found.summary.model_dump(mode="json")):
+                write_audit(
+                    args.report, f"The labels of {Path(args.data).name}", found.summary, found.disputes
+                )
+    if args.out:
+        return found.summary if args.json else found.summary.model_dump(exclude={"spread", "first_conflicts"})
+    print_lines(dispute.line() for dispute in found.disputes)
+    return None
+
+
 def select(args: Namespace, recipe: Recipe) -> Summary:
     return prm.select(
         args.model,
@@ -153,8 +176,7 @@ def safety_judge(args: Namespace, recipe: Recipe) -> None:
 
 
 def safety_evaluate(args: Namespace, recipe: Recipe) -> Summary:
-    if args.out and args.report and args.out.resolve() == args.report.resolve():
-        raise InputError("--out and --report name the same file.")
+    _require_apart(args)
     work = partial(
         safety.evaluate, args.data, recipe, args.policy, args.variant or (), args.requests, args.out
     )
@@ -167,6 +189,11 @@ def safety_lock_in(args: Namespace, recipe: Recipe) -> Summary:
 
 def safety_self_jailbreaks(args: Namespace, recipe: Recipe) -> Summary:
     return _with_report(args.report, "Self-jailbreaks", partial(safety.self_jailbreaks, args.data, recipe))
+
+
+def _require_apart(args: Namespace) -> None:
+    if args.out and args.report and args.out.resolve() == args.report.resolve():
+        raise InputError("--out and --report name the same file.")
 
 
 def _with_report(path: Path | None, title: str, work: Callable[[], dict[str, Any]]) -> Summary:

@@ -116,6 +116,22 @@ def _using_commands(command: Command) -> None:
     _report_flag(sub)
     model_flags(sub, "scorer")
 
+    purpose = "The labels that are most likely wrong, worst first: one JSON line each."
+    sub = command("audit", purpose, f"scorer label sampling {_VERIFYING}")
+    source = sub.add_mutually_exclusive_group(required=True)
+    source.add_argument("--model", help=_PRM)
+    source.add_argument(
+        "--merge", metavar="FILE", help="an audit's lines: write the data with their corrections"
+    )
+    sub.add_argument("--data", required=True, metavar="FILE", help="labelled traces")
+    sub.add_argument("--pick", type=int, metavar="N", help="only the N traces that are most worth checking")
+    sub.add_argument("--policy", help="check those with more rollouts of this model")
+    shortcut(sub, "--rollouts", "label.rollouts", int, purpose="from before the step, and from after it; 32")
+    shortcut(sub, "--reviewer", "label.reviewer.model", purpose="have this model check them")
+    sub.add_argument("--out", type=Path, metavar="FILE", help="by default, standard output")
+    _report_flag(sub)
+    model_flags(sub, "scorer")
+
     purpose = "Write each problem's best candidate, or its best and worst, to train a policy on."
     sub = command("select", purpose, f"scorer {_VERIFYING}")
     sub.add_argument("--model", required=True, help=_PRM)

@@ -26,6 +26,10 @@ def _unused(args: Namespace, recipe: Recipe) -> _Unused:
     yield from _by_strategy("label", recipe.label)
     if args.handler == "train":
         yield from _by_objective(args, recipe)
+    if args.handler == "audit":
+        used = {"reviewer", *["rollouts"] * bool(args.policy)} if args.model else set()
+        yield [f"label.{name}" for name in type(recipe.label).model_fields.keys() - used], "in this audit"
+        yield ["sampling"] * (not args.policy), "without --policy"
     if args.handler == "run":
         yield ["search.method", "search.n", "search.curve"], "in a run, whose beam has the size evaluate.n"
         if recipe.policy != "tiny":

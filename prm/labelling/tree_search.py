@@ -2,12 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 
 from prm.labelling.config import LabelConfig
 from prm.labelling.evidence import Evidence
-from prm.labelling.strategies import FAILED, Labelling, topped_up, up_to_first_error
+from prm.labelling.strategies import FAILED, Labelling, Wanted, topped_up, up_to_first_error
 from prm.samples import Sample
+
+# Only a prefix with this value is branched from. One that seldom succeeds may hold an error and be lucky,
+# and every trace that grew from it would have that error labelled right.
+TRUSTED = 0.5
 
 
 def priority(value: float, tokens: int, visits: int, all_visits: int) -> float:
@@ -16,12 +20,15 @@ def priority(value: float, tokens: int, visits: int, all_visits: int) -> float:
 
 
 def tree_search(samples: Sequence[Sample], evidence: Evidence, config: LabelConfig) -> Labelling:
-    """Gives the right samples, each searched trace, and beside it a right rollout from the same prefix."""
-    kept = {sample.completion.text: sample for sample in samples if sample.correct}
-    pool = [("", sample) for sample in samples if not sample.correct]
+    """Gives the samples, then each searched rollout, and beside it a right one from the same prefix."""
+    pool: list[tuple[str, Sample]] = []
+    for sample in samples:
+        if not sample.correct:
+            pool += yield from _search(sample, evidence, config.rollouts)
+    kept, texts = list(samples), {sample.completion.text for sample in samples}
     visits: Counter[str] = Counter()
     while visits.total() < config.searches and (
-        pool := [p for p in pool if p[1].completion.text not in kept]
+        pool := [p for p in pool if p[1].completion.text not in texts]
     ):
         state, trace = max(
             pool,
@@ -30,20 +37,23 @@ def tree_search(samples: Sequence[Sample], evidence: Evidence, config: LabelConf
             ),
         )
         visits[state] += 1
-        kept[trace.completion.text] = trace
-        for rollout in evidence[state].rollouts:
-            if state and rollout.correct and rollout.completion.text not in kept:
-                kept[rollout.completion.text] = rollout
-                break
+        right = [one for one in evidence[state].rollouts if one.correct and one.completion.text not in texts]
+        kept += (new := [trace, *right[:1]])
+        texts.update(one.completion.text for one in new)
+        pool += yield from _search(trace, evidence, config.rollouts)
+    return [up_to_first_error(sample, evidence) for sample in kept]
 
-        bad = len(trace.prefixes)
-        while bad - (good := evidence.last_vouched(trace)) > 1:
-            prefix = trace.prefixes[middle := (good + bad) // 2]
-            yield topped_up([prefix], evidence, config.rollouts)
-            if evidence[prefix].right:
-                pool += [
-                    (prefix, rollout) for rollout in evidence[prefix].rollouts if rollout.outcome in FAILED
-                ]
-            else:
-                bad = middle
-    return [up_to_first_error(sample, evidence) for sample in kept.values()]
+
+def _search(
+    trace: Sample, evidence: Evidence, rollouts: int
+) -> Generator[Wanted, None, list[tuple[str, Sample]]]:
+    """Bisects for the first error. Returns the wrong rollouts worth a search, each with its prefix."""
+    found, bad = [], len(trace.prefixes)
+    while bad - (good := evidence.last_vouched(trace)) > 1:
+        prefix = trace.prefixes[middle := (good + bad) // 2]
+        yield topped_up([prefix], evidence, rollouts)
+        if not (tally := evidence[prefix]).right:
+            bad = middle
+        elif tally.right >= TRUSTED * tally.tried:
+            found += [(prefix, rollout) for rollout in tally.rollouts if rollout.outcome in FAILED]
+    return found

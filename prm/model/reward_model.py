@@ -7,8 +7,8 @@ from prm.model.backbone import Backbone
 from prm.model.config import HeadConfig
 from prm.model.heads import head_class
 from prm.model.states import Logprobs
-from prm.scoring import Aggregate
 from prm_kernels import StepScores, TreePlan
+from prm_kernels.ops.scores import Aggregate
 
 
 class RewardModel(nn.Module):

@@ -23,6 +23,7 @@ from prm.model.loading import context_length, embedding_rows, find_device, requi
 from prm.model.precision import PRECISIONS, place, weight_dtype
 from prm.model.states import States
 from prm.scorers.base import Encoded, ScorerConfig, StepScorer
+from prm.scorers.forgiving import forgive
 from prm.scorers.tagged import TAGS, Tagged
 from prm.scoring import (
     Aggregate,
@@ -43,6 +44,7 @@ from prm.text.marks import after_thinking
 from prm.text.messages import prompt_text
 from prm.text.steps import CUSTOM, split_name, step_spans
 from prm_kernels import Segments, StepScores, TreePlan
+from prm_kernels.ops.scores import Aggregate as OfScores
 from prm_kernels.tree import step_places
 
 log = logging.getLogger(__name__)
@@ -57,6 +59,7 @@ class Tokenised(Encoded):
     spans: list[tuple[int, int]] | None = None
     ends: bool = False  # the last segment is the response's end, and no step
     unanswered: bool = False  # it is finished, and says nothing after its reasoning
+    item: Item | None = None  # as steps, if it could recover from an error
 
     def cost(self, counted: set[int]) -> int:
         cost = prefix = 0
@@ -182,7 +185,9 @@ class Scorer(StepScorer):
         if item.finished and not end:
             _warn_of_no_end(self.model_version)
         unanswered = item.finished and item.response is not None and not self._said(item.response).strip()
-        return self._tokenised(self.encoder.encode(item.prompt, steps) + end, spans, bool(end), unanswered)
+        cut = None if unanswered else item.model_copy(update={"steps": steps, "response": None})
+        segments = self.encoder.encode(item.prompt, steps) + end
+        return self._tokenised(segments, spans, bool(end), unanswered, cut)
 
     def _encode_tagged(self, tagged: Tagged) -> Encoded | Failed:
         """A model whose own marker is the tag reads the input as it is. Any other gets its own template."""
@@ -225,6 +230,12 @@ class Scorer(StepScorer):
         self, entries: Sequence[Encoded | Failed], aggregate: Aggregate
     ) -> list[tuple[Scored | Failed, Usage]]:
         """Each entry's result and cost. A shared segment is charged to the first trace that needs it."""
+        if aggregate == "forgiving":
+            return forgive(
+                [entry.item if isinstance(entry, Tokenised) else None for entry in entries],
+                self.score_encoded(entries, "min"),
+                lambda items: self.score_encoded(list(map(self.encode, items)), "min"),
+            )
         with self._lock:
             outcomes = self._score(entries, aggregate)
             for number, (entry, (result, _)) in enumerate(zip(entries, outcomes, strict=True)):
@@ -234,7 +245,7 @@ class Scorer(StepScorer):
         return outcomes
 
     def _score(
-        self, entries: Sequence[Encoded | Failed], aggregate: Aggregate
+        self, entries: Sequence[Encoded | Failed], aggregate: OfScores
     ) -> list[tuple[Scored | Failed, Usage]]:
         outcomes: dict[int, tuple[Scored | Failed, Usage]] = {
             number: (entry, Usage()) for number, entry in enumerate(entries) if isinstance(entry, Failed)
@@ -260,7 +271,7 @@ class Scorer(StepScorer):
                 outcomes[number] = result, Usage(tokens=entry.tokens, computed_tokens=cost)
         return [outcomes[number] for number in range(len(entries))]
 
-    def _cached(self, traces: list[Segments], aggregate: Aggregate) -> Iterator[_Batch]:
+    def _cached(self, traces: list[Segments], aggregate: OfScores) -> Iterator[_Batch]:
         for readings in self.cache.read(traces, self.config.micro_batch_tokens, self.model.backbone):
             rows = [[one.segments[place] for place in step_places(traces[one.number])] for one in readings]
             steps = [pages for row in rows for pages in row]
@@ -271,7 +282,7 @@ class Scorer(StepScorer):
             output = self.model.head(states, logprobs, aggregate, self.spec.temperature)
             yield [reading.number for reading in readings], output, [reading.computed for reading in readings]
 
-    def _padded(self, traces: list[Segments], aggregate: Aggregate) -> Iterator[_Batch]:
+    def _padded(self, traces: list[Segments], aggregate: OfScores) -> Iterator[_Batch]:
         backbone = self.model.backbone
         for group in backbone.batches(traces, self.config.micro_batch_tokens):
             plan = TreePlan([traces[number] for number in group], backbone.model.device)

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, PlainSerializer, PlainValidator
 from prm.errors import InputError, PRMError
 from prm.settings import ByContent
 from prm.text import marks
+from prm.text.turns import turn_breaks
 from prm.user_code import code_digest, code_name, load_code
 
 Span = tuple[int, int]
@@ -40,7 +41,7 @@ _TEXT_IN_MATH = re.compile(r"\\[A-Za-z]+(?:\{[^{}]*\})?")
 _PROSE = re.compile(r"\b[A-Za-z]{2,} [a-z]+ [a-z]{2,}\b|\S[^\S\n]*\n[^\S\n]*\n\s*\S")
 
 
-_BUILT_IN = re.compile(rf"(auto|{'|'.join(_BREAKS)})(:[1-9][0-9]{{0,5}})?")
+_BUILT_IN = re.compile(rf"(auto|turns|{'|'.join(_BREAKS)})(:[1-9][0-9]{{0,5}})?")
 # What label files and checkpoints call the user's own rule. Opening them must run no code.
 CUSTOM = "custom"
 
@@ -56,7 +57,7 @@ def _kind(rule: object) -> str:
 def _check_name(name: str) -> str:
     if name != split_name(name):
         raise ValueError(
-            f"{name!r} is not auto, {', '.join(_BREAKS)}, or one with a limit like paragraphs:16"
+            f"{name!r} is not auto, turns, {', '.join(_BREAKS)}, or one with a limit like paragraphs:16"
         )
     return name
 
@@ -86,10 +87,12 @@ def step_spans(text: str, rule: SplitRule) -> list[Span]:
     if kind == CUSTOM:
         return _own_spans(marks.without_end(text), rule)
     found, start, thought, text = list[Span](), 0, 0, marks.without_end(text)
+    now = kind  # a chat template may have opened the thinking, so only a closing mark shows that it is over
     for mark, after, opens in marks.thinking_marks(text):
-        found += _spans(text, start, mark, kind)
+        found += _spans(text, start, mark, now)
         start, thought = after, thought if opens else len(found)
-    found += _spans(text, start, len(text), kind)
+        now = "paragraphs" if kind == "turns" and not opens else kind
+    found += _spans(text, start, len(text), now)
     thinking, rest = found[:thought], found[thought:]
     if not limit or len(thinking) + len(rest) <= int(limit):
         return thinking + rest
@@ -104,7 +107,8 @@ def split_steps(text: str, rule: SplitRule) -> list[str]:
 
 def join_steps(steps: Iterable[str], rule: SplitRule) -> str:
     """The steps as a prefix to continue: the last one is followed by the separator too."""
-    form = {"tags": "<Step>{}</Step>\n", "paragraphs": "{}\n\n", "auto": "{}\n\n"}.get(_kind(rule), "{}\n")
+    forms = {"tags": "<Step>{}</Step>\n"} | dict.fromkeys(("paragraphs", "turns", "auto"), "{}\n\n")
+    form = forms.get(_kind(rule), "{}\n")
     return "".join(map(form.format, steps))
 
 
@@ -157,13 +161,16 @@ def _own_spans(text: str, rule: SplitRule) -> list[Span]:
 
 def _spans(text: str, start: int, stop: int, kind: str) -> list[Span]:
     part = text[start:stop]
-    edges = [edge for block in _blocks(part) for edge in block]
-    inner = len(part) - len(part.lstrip()), len(part.rstrip())
-    cuts = [
-        *(_AUTO if kind == "auto" else _BREAKS[kind]).finditer(part, *inner),
-        *_ANSWER_MARK.finditer(part),
-    ]
-    breaks = sorted(found.span() for found in cuts if bisect_right(edges, found.start()) % 2 == 0)
+    if kind == "turns":  # a block that closes later would take cuts back
+        breaks = [found.span() for found in turn_breaks(part)]
+    else:
+        edges = [edge for block in _blocks(part) for edge in block]
+        inner = len(part) - len(part.lstrip()), len(part.rstrip())
+        cuts = [
+            *(_AUTO if kind == "auto" else _BREAKS[kind]).finditer(part, *inner),
+            *_ANSWER_MARK.finditer(part),
+        ]
+        breaks = sorted(found.span() for found in cuts if bisect_right(edges, found.start()) % 2 == 0)
     pieces = (
         _trimmed(text, start + a, start + b) for (_, a), (b, _) in pairwise([(0, 0), *breaks, (len(part), 0)])
     )

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from prm.errors import InputError
 from prm.io.files import atomic, follow_umask
 from prm.model.folders import model_identity
 from prm.model.loading import load_language_model
@@ -17,7 +18,7 @@ from prm.runtime.journal import kept_lines
 from prm.runtime.progress import progress
 from prm.samples import Sample, Solver, accuracy, count_outcomes, open_solver
 from prm.scorers.named import open_scorer
-from prm.scoring import chunked
+from prm.scoring import AGGREGATES, chunked
 from prm.searching.run import run_search
 from prm.searching.searcher import Searcher
 from prm.settings import derive_seed
@@ -34,6 +35,10 @@ _Groups = list[list[Sample]]
 class Pipeline(Stages):
     def run(self) -> dict[str, Any]:
         self.require_verifiable()
+        if self.recipe.search.aggregate not in AGGREGATES:
+            raise InputError(
+                f"A run compares the aggregates {', '.join(AGGREGATES)}. Set search.aggregate to one of them."
+            )
         with self.open():
             examples = self.recipe.problems.examples
             policy = self.stage(

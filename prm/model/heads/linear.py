@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from prm.model.config import HeadConfig
 from prm.model.states import States
-from prm.scoring import Aggregate
 from prm_kernels import StepScores, step_scores
 from prm_kernels.ops.layout import upload
+from prm_kernels.ops.scores import Aggregate
 
 
 class Head(nn.Module):

@@ -1,0 +1,1 @@
+"""Checking labels against a PRM, and correcting them."""
