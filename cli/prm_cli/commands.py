@@ -64,11 +64,15 @@ def train(args: Namespace, recipe: Recipe) -> Summary:
             f"--objective {args.objective} takes the recipe's `{section}`, and it has only `train`."
         )
     given = {"model": args.model, "out": args.out, "overwrite": args.overwrite, "dry_run": args.dry_run}
+    if args.objective == "prm":
+        return prm_train.train_prm(args.data, config=recipe, **given)
+    if args.data[1:]:
+        raise InputError(
+            f"--objective {args.objective} takes one --data. Name the files' folder, or a pattern."
+        )
     if args.objective == "sft":
-        return prm_train.sft(args.data, validation=recipe.problems.validation, config=recipe, **given)
-    return (prm_train.dpo if args.objective == "dpo" else prm_train.train_prm)(
-        args.data, config=recipe, **given
-    )
+        return prm_train.sft(args.data[0], validation=recipe.problems.validation, config=recipe, **given)
+    return prm_train.dpo(args.data[0], config=recipe, **given)
 
 
 def export(args: Namespace, recipe: Recipe) -> Summary:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from prm.labelling.config import Strategy
-from prm.model.config import PublicFamily
+from prm.model.config import Precision, PublicFamily
 from prm.scoring import Aggregate
 from prm.searching.methods import METHODS
 from prm.text.forms import Form
@@ -80,7 +80,9 @@ def _making_commands(command: Command) -> None:
 
     purpose = "Train a PRM with DeepSpeed. A rerun continues where it stopped."
     sub = command("train", purpose, f"train policy problems sampling wandb_project {_VERIFYING}")
-    sub.add_argument("--data", required=True, metavar="FILE", help="labelled traces")
+    sub.add_argument(
+        "--data", required=True, action="append", metavar="FILE", help="labelled traces; repeat it for more"
+    )
     sub.add_argument("--model", help=f"a language model or a PRM: {_WEIGHTS}")
     sub.add_argument("--out", type=Path, metavar="DIR")
     sub.add_argument("--overwrite", action="store_true", help="replace another training in DIR")
@@ -90,7 +92,7 @@ def _making_commands(command: Command) -> None:
     for flag in ("nproc", "zero", "max-steps"):
         shortcut(sub, f"--{flag}", f"train.{flag.replace('-', '_')}", int)
     shortcut(sub, "--deepspeed", "train.deepspeed")
-    shortcut(sub, "--precision", "train.precision", choices=_FLOATS)
+    shortcut(sub, "--precision", "train.precision", choices=get_args(Precision))
     shortcut(sub, "--family", "train.family", choices=get_args(PublicFamily))
 
     sub = command("export", "Write a linear-head PRM as a plain transformers token classifier.", "scorer")

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
@@ -59,6 +60,9 @@ class DataConfig(Settings):
     skip_bad_rows: bool = False
     neutral: Literal["right", "wrong", "unlabelled"] = Field("right", description="PRM800K's rating 0")
     count_from: Literal[0, 1] | None = Field(None, description="a first step's number, or a first choice's")
+    remove: re.Pattern[str] | None = Field(
+        None, description="a regular expression, cut from steps and responses"
+    )
 
 
 class Reader:
@@ -242,6 +246,9 @@ class Reader:
             if records and good == 1:
                 others.report()
             for part, record in enumerate(records):
+                if (markup := self.config.remove) and isinstance(record, Trace):
+                    record.segments = record.with_steps([markup.sub("", step) for step in record.steps])
+                    record.response = record.response and markup.sub("", record.response)
                 self.origin = origin | ({"candidate": part} if len(records) > 1 else {})
                 yield record
         others.report()

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -10,7 +12,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
 from prm.model.families import FAMILIES, family_of
-from prm.model.llama_layers import final_states
+from prm.model.llama_layers import Taps, final_states
 from prm.model.padded import Fused, padded_batches, padded_forward
 from prm.model.pool import Pool
 from prm.model.products import product
@@ -52,6 +54,7 @@ class Backbone(nn.Module):
         self.uses_tree = True
         self.token_bytes = 0  # of keys and values, once the probe has seen them
         self.on_layer: Callable[[], None] | None = None  # for `infer`, which passes the layers' hooks by
+        self._taps: Taps = {}
         self.verify()
 
     def verify(self) -> None:
@@ -130,7 +133,7 @@ class Backbone(nn.Module):
             return paged_attention(q, pool.write(layer, slots, kv), table, scale)
 
         if self.family.llama_layers:
-            return final_states(self.model.base_model, input_ids, position_ids, attend, rows)
+            return final_states(self.model.base_model, input_ids, position_ids, attend, rows, self._taps)
         hidden = self._run(
             input_ids, position_ids, lambda n, q, k, v, s: attend(n, q, torch.stack([k, v], 1), s)
         )
@@ -142,8 +145,36 @@ class Backbone(nn.Module):
         inputs = {"input_ids": input_ids[None], "position_ids": position_ids[None]}
         return self.model.base_model(**inputs, use_cache=False, attend=attend).last_hidden_state[0]
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits = product(self.model.get_output_embeddings(), hidden).float()
+    @contextmanager
+    def tapping(self, layers: Sequence[int]) -> Iterator[list[list[Tensor]]]:
+        """For each layer, a list that fills with its states. They count from 1, and 0 is the last."""
+        count = self.model.config.get_text_config().num_hidden_layers
+        lists = (one for one in self.model.base_model.modules() if isinstance(one, nn.ModuleList))
+        blocks = next(one for one in lists if len(one) == count)
+
+        def keep(kept: list[Tensor], _: object, __: object, output: Any) -> None:
+            kept.append((output[0] if isinstance(output, tuple) else output).flatten(0, 1))
+
+        with ExitStack() as stack:
+            self._taps.update({layer or count: [] for layer in layers})
+            stack.callback(self._taps.clear)
+            for layer, kept in self._taps.items():
+                stack.enter_context(blocks[layer - 1].register_forward_hook(partial(keep, kept)))
+            yield list(self._taps.values())
+
+    def row_by_row(self, plan: TreePlan) -> tuple[States, Logprobs | None]:
+        """With log-probabilities, and one trace after another, so that nothing is shared or padded."""
+        self.release()
+        return padded_forward(self.model, plan, True, 1.0, True, self._fused if self.uses_tree else None)
+
+    def logits(self, hidden: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """Of the whole vocabulary, or of these tokens alone."""
+        head = self.model.get_output_embeddings()
+        if tokens is None:
+            logits = product(head, hidden).float()
+        else:
+            logits = hidden.float() @ head.weight[tokens].float().T
+            logits = logits if head.bias is None else logits + head.bias[tokens]
         scale, cap = self.family.logit_scale, self.family.softcap
         logits = logits if scale == 1 else logits * scale
         return logits if cap is None else cap * torch.tanh(logits / cap)

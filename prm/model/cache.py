@@ -3,9 +3,10 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import accumulate, count
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -16,6 +17,9 @@ from prm.model.pool import Pool, Slots
 from prm_kernels import Segments, SlotTable, TreePlan, pack
 from prm_kernels.ops.layout import segment_sums, upload
 from prm_kernels.tree import by_prefix
+
+if TYPE_CHECKING:
+    from prm.model.heads.probe import ProbeHead
 
 # A longer segment is cut, so that a growing step, or prompts that begin alike, can reuse their whole pages.
 PAGE_TOKENS = 64
@@ -28,7 +32,7 @@ GPU_SHARE = 1 / 5  # of what is free; a swap holds two models, and a batch needs
 
 # The number of the page before, or -1, and the page's token ids.
 _Key = tuple[int, tuple[int, ...]]
-_STATE, _LOGPROB = 0, 1
+_STATE, _LOGPROB, _SUMS = 0, 1, 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +42,7 @@ class Page:
     key: _Key
     number: int
     tokens: Slots  # keys and values
-    end: Slots  # its last token's state, and the log-probability of all its tokens
+    end: Slots  # its last token's state, the log-probability of all its tokens, and a probe's sums
 
     def __len__(self) -> int:
         return len(self.key[1])
@@ -66,8 +70,13 @@ def last_states(pages: Sequence[Page]) -> Tensor:
 @torch.inference_mode()
 def logprob_sums(segments: Sequence[Sequence[Page]]) -> Tensor:
     """[segments], none of which is a trace's first. The cache must keep log-probabilities."""
-    values = _ends([page for pages in segments for page in pages], _LOGPROB)
-    return segment_sums(values, upload(torch.tensor([0, *accumulate(map(len, segments))]), values.device))
+    return _added(segments, _LOGPROB)
+
+
+@torch.inference_mode()
+def probe_sums(segments: Sequence[Sequence[Page]]) -> Tensor:
+    """[segments, sums], likewise. The cache must have a probe."""
+    return _added(segments, _SUMS)
 
 
 def slots_of(pages: Iterable[Page]) -> np.ndarray:
@@ -81,12 +90,18 @@ class PagedCache:
     Nothing here waits for a GPU, so a caller that finds a state not finite must `drop` its trace.
     """
 
-    def __init__(self, backbone: Backbone, megabytes: int | None = None, logprobs: bool = False) -> None:
+    def __init__(
+        self,
+        backbone: Backbone,
+        megabytes: int | None = None,
+        logprobs: bool = False,
+        probe: "ProbeHead | None" = None,
+    ) -> None:
         self.backbone = backbone
         self.capacity = CPU_BYTES if megabytes is None else megabytes * 2**20
         self._follows_free_memory = megabytes is None and backbone.model.device.type == "cuda"
         self.hits = 0  # tokens that were found here
-        self._logprobs = logprobs
+        self._logprobs, self._probe = logprobs or bool(probe), probe
         self._numbers = count()
         self._weights: object = None
         self._lock = threading.RLock()
@@ -209,14 +224,21 @@ class PagedCache:
         if not self._logprobs:
             ends.write(_STATE, plan.index([*places.values()]), backbone.infer(*inputs, last))
             return
-        hidden = backbone.infer(*inputs)
+        with backbone.tapping(self._probe.layers) if self._probe else nullcontext([]) as taps:
+            hidden = backbone.infer(*inputs)
         ends.write(_STATE, plan.index([*places.values()]), hidden.index_select(0, last))
         if plan.known:
             hidden = torch.cat([hidden, last_states([pages[node] for node in plan.known])])
-        if later := [node for node in new if plan.predecessors[plan.spans[node].start] >= 0]:
-            ends.write(
-                _LOGPROB, plan.index([places[n] for n in later]), backbone.logprobs(plan, hidden, later).steps
-            )
+        if not (later := [node for node in new if plan.predecessors[plan.spans[node].start] >= 0]):
+            return
+        logprobs, own = backbone.logprobs(plan, hidden, later), plan.index([places[node] for node in later])
+        ends.write(_LOGPROB, own, logprobs.steps)
+        if self._probe:
+            rows = plan.index(tokens := plan.tokens(later))
+            before = hidden[plan.index([plan.predecessors[token] for token in tokens])]
+            states = [torch.cat(parts)[rows] for parts in taps]
+            terms = self._probe.terms(backbone, plan.input_ids[rows], logprobs.tokens, before, states)
+            ends.write(_SUMS, own, segment_sums(terms, plan.offsets(len(plan.spans[node]) for node in later)))
 
     def _keep(self, paths: list[list[Page]]) -> None:
         with self._lock:
@@ -237,12 +259,13 @@ class PagedCache:
                 self.size -= self._size(self._pages.popitem(last=False)[1])
 
     def _size(self, page: Page) -> int:
+        return len(page) * (self._tokens.slot_bytes + TOKEN_BYTES) + self._page_bytes + PAGE_BYTES
+
+    @property
+    def _page_bytes(self) -> int:
+        """Of a state, and of a probe's sums, which are in fp32. It must not change while pages are held."""
         state = self._ends.tensors[_STATE]
-        return (
-            len(page) * (self._tokens.slot_bytes + TOKEN_BYTES)
-            + state.stride(0) * state.itemsize
-            + PAGE_BYTES
-        )
+        return state.stride(0) * (state.itemsize + (4 * len(self._probe.layers) if self._probe else 0))
 
 
 def _free_bytes(device: torch.device) -> int:
@@ -253,6 +276,11 @@ def _free_bytes(device: torch.device) -> int:
 def _by_segment(trace: Segments, path: list[Page]) -> list[list[Page]]:
     stops = list(accumulate(-(-len(segment) // PAGE_TOKENS) for segment in trace))
     return [path[start:stop] for start, stop in zip([0, *stops], stops, strict=False)]
+
+
+def _added(segments: Sequence[Sequence[Page]], number: int) -> Tensor:
+    values = _ends([page for pages in segments for page in pages], number)
+    return segment_sums(values, upload(torch.tensor([0, *accumulate(map(len, segments))]), values.device))
 
 
 def _ends(pages: Sequence[Page], number: int) -> Tensor:

@@ -26,6 +26,10 @@ class Checkpoint:
     spec: ModelSpec
     adapter: Any = None  # peft's handle, if the backbone holds an adapter
 
+    def __post_init__(self) -> None:
+        if self.model.probe:
+            self.model.probe.bind(self.tokenizer)
+
     @classmethod
     def load(
         cls, folder: Path, dtype: torch.dtype | str = torch.float32, source: ImportConfig | None = None

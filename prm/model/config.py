@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from prm.model.heads import HEADS
 from prm.settings import Settings, one_of
+from prm.text.messages import is_none
 from prm.text.steps import SplitName
 
 CHECKPOINT_FORMAT_VERSION = 2
@@ -14,6 +15,9 @@ CHECKPOINT_FORMAT_VERSION = 2
 class HeadConfig(Settings):
     kind: Annotated[str, one_of(HEADS)] = "linear"
     logprob: Literal["sum", "mean", "log"] = Field("sum", description="how the likelihood head pools a step")
+    layer: int | None = Field(
+        None, ge=1, exclude_if=is_none, description="that a probe reads, from 1; by default training picks it"
+    )
 
     @model_validator(mode="before")
     @classmethod

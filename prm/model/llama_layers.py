@@ -10,10 +10,12 @@ from prm.model.products import joined_product, product, products
 
 # One layer's attention, from its number, queries, [tokens, 2, kv heads, dim] keys and values, and scale.
 AttendPaged = Callable[[int, Tensor, Tensor, float | None], Tensor]
+# For some layers, counted from 1: the states that they have put out, as [tokens, width], pass after pass.
+Taps = dict[int, list[Tensor]]
 
 
 def final_states(
-    model: Any, ids: Tensor, positions: Tensor, attend: AttendPaged, rows: Tensor | None
+    model: Any, ids: Tensor, positions: Tensor, attend: AttendPaged, rows: Tensor | None, taps: Taps
 ) -> Tensor:
     """Of a base model. With `rows`, the last layer's feed-forward part runs on those tokens alone."""
     states = model.embed_tokens(ids)
@@ -38,6 +40,8 @@ def final_states(
         states = product(attention.o_proj, mixed.flatten(1)).add_(states)
         gate, up = products((mlp.gate_proj, mlp.up_proj), _norm(layer.post_attention_layernorm, states))
         states = product(mlp.down_proj, F.silu(gate).mul_(up)).add_(states)
+        if number + 1 in taps:
+            taps[number + 1].append(states)
     return _norm(model.norm, states)
 
 

@@ -15,7 +15,7 @@ from typing import Any, Self
 import torch
 
 from prm.errors import InputError, VersionGone
-from prm.model.cache import PagedCache, last_states, logprob_sums, pages_of
+from prm.model.cache import PagedCache, last_states, logprob_sums, pages_of, probe_sums
 from prm.model.checkpoint import Checkpoint
 from prm.model.detection import find_prm, model_version
 from prm.model.encoder import Encoder
@@ -85,7 +85,9 @@ class Scorer(StepScorer):
         rows = embedding_rows(checkpoint.model.backbone.model)
         self.encoder = Encoder(checkpoint.tokenizer, checkpoint.spec.template, rows)
         self.max_tokens = context_length(checkpoint.model.backbone.model)
-        self.cache = PagedCache(self.model.backbone, config.cache_mb, self.model.head.needs_logprobs)
+        self.cache = PagedCache(
+            self.model.backbone, config.cache_mb, self.model.head.needs_logprobs, self.model.probe
+        )
         self._lock = threading.Lock()
 
     @classmethod
@@ -275,7 +277,7 @@ class Scorer(StepScorer):
         for readings in self.cache.read(traces, self.config.micro_batch_tokens, self.model.backbone):
             rows = [[one.segments[place] for place in step_places(traces[one.number])] for one in readings]
             steps = [pages for row in rows for pages in row]
-            hidden = last_states([pages[-1] for pages in steps])
+            hidden = probe_sums(steps) if self.model.probe else last_states([pages[-1] for pages in steps])
             lengths = [[sum(map(len, pages)) for pages in row] for row in rows]
             states = States(hidden, torch.arange(len(steps), device=hidden.device), lengths)
             logprobs = logprob_sums(steps) if self.model.head.needs_logprobs else None

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from prm.io.files import file_digest
 from prm.io.readers import Reader
-from prm.model.config import HeadConfig, ImportConfig, LoraConfig
+from prm.model.config import HeadConfig, ImportConfig, LoraConfig, Precision
 from prm.model.folders import model_identity
 from prm.records import digest
 from prm.settings import MAY_CHANGE, Address, ByContent, Settings
@@ -78,6 +78,14 @@ class TrainConfig(FitConfig, ImportConfig):
     )
     head: HeadConfig | None = Field(None, description="by default the checkpoint's own, or else linear")
     head_only: bool = False
+    precision: Precision = Field("auto", description="int8 is for a probe")  # type: ignore[assignment]
+    budget: int | None = Field(None, ge=1, description="tokens that a probe reads, shared among the files")
+    states: Annotated[str | None, MAY_CHANGE] = Field(
+        None, description="a folder that keeps what a probe has read, for other trainings"
+    )
+    exclude: Annotated[str | None, ByContent(_data_identity)] = Field(
+        None, description="a file whose problems are not trained on, such as a test set"
+    )
     loss: Loss = "hard"
     class_weights: ClassWeights | Literal["balanced"] = ClassWeights()
     after_error: bool = Field(False, description="after a trace's first error, use its own labels")

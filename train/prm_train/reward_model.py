@@ -3,11 +3,12 @@
 import logging
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
 from torch import nn
 
 from prm.errors import InputError
@@ -15,20 +16,24 @@ from prm.evaluation.first_error import FirstErrorMetrics, passing_threshold
 from prm.io.readers import Reader
 from prm.io.rows import Data
 from prm.model.config import ModelSpec
+from prm.model.folders import find_checkpoint, read_spec
 from prm.model.seen import SEEN_FILE, read_seen, write_seen
 from prm.records import Trace
+from prm.text.messages import is_none
 from prm.text.steps import split_name
 from prm_train.config import ClassWeights, TrainConfig
-from prm_train.data.steps import StepEncoder, pair_store
+from prm_train.data.steps import StepEncoder, excluding, pair_store
 from prm_train.data.store import Store
 from prm_train.engine.engine import Engine
 from prm_train.engine.fit import Check
 from prm_train.engine.job import FitSummary, Job, TrainingPlan
+from prm_train.engine.ranks import on_first_rank
 from prm_train.engine.training import EXAMPLES_FILE, Training
 from prm_train.models import validation
 from prm_train.models.reward_model import Skeleton, load_reward_model
 from prm_train.objectives.pairs import Pair, PairObjective
 from prm_train.objectives.steps import StepExample, StepObjective
+from prm_train.probing.run import ProbePlan, ProbeTraining
 from prm_train.settings import TrainingSettings
 
 log = logging.getLogger(__name__)
@@ -44,6 +49,8 @@ class TrainSummary(FitSummary):
     temperature: float
     validation_loss: float | None = None
     validation: FirstErrorMetrics | None = None  # against the labels that the threshold was fitted to
+    layer: int | None = Field(None, exclude_if=is_none)  # that a probe reads
+    loss_by_layer: dict[int, float] | None = Field(None, exclude_if=is_none)
 
 
 def train_prm(
@@ -55,15 +62,26 @@ def train_prm(
     dry_run: bool = False,
     config: TrainingSettings | None = None,
     **settings: Any,
-) -> TrainSummary | TrainingPlan:
-    """Train a PRM on labelled traces, from a language model or a PRM. The same call resumes it."""
+) -> TrainSummary | TrainingPlan | ProbePlan:
+    """Train a PRM on labelled traces, from a language model or a PRM. The same call resumes it.
+
+    `data` may also be a list of files.
+    """
     config = TrainingSettings.of(config, settings, "train")
-    model, reader = config.start_model(model, "train.model", config.train.model), config.reader(data)
-    job = config.job("Train PRM", out, overwrite, dry_run, model=model, data=data)
-    traces = _with_outcomes(reader, config) if config.train.loss == "outcome" else reader.traces()
-    return PRMTraining(model, config.train, split_name(config.own_split or "auto")).run(
-        traces, job, reader, dry_run
+    several = isinstance(data, list) and data and all(isinstance(one, str | os.PathLike) for one in data)
+    files: list[Data] = list(data) if several else [data]  # type: ignore[arg-type]
+    model, readers = (
+        config.start_model(model, "train.model", config.train.model),
+        list(map(config.reader, files)),
     )
+    names = {f"data {number}" if number > 1 else "data": one for number, one in enumerate(files, 1)}
+    job = config.job("Train PRM", out, overwrite, dry_run, model=model, **names)
+    training = PRMTraining(model, config.train, split_name(config.own_split or "auto"))
+    outcomes = config.train.loss == "outcome"
+    sources = [_with_outcomes(reader, config) if outcomes else reader.traces() for reader in readers]
+    found = training.plan_on(sources, job.seed) if dry_run else training.train_on(sources, job)
+    found.skipped_rows = sum(reader.skipped for reader in readers)
+    return found
 
 
 def _with_outcomes(reader: Reader, config: TrainingSettings) -> Iterator[Trace]:
@@ -85,9 +103,31 @@ class PRMTraining(Training[TrainConfig, TrainSummary]):
         self.split = split
 
     def train(self, records: Iterable[Trace], job: Job) -> TrainSummary:
-        if (summary := super().train(records, job)).validation is None:
+        return self.train_on([records], job)
+
+    def train_on(self, sources: Sequence[Iterable[Trace]], job: Job) -> TrainSummary:
+        kept = [excluding(source, self.config.exclude) for source in sources]
+        if self._is_probe:
+            found = on_first_rank(lambda: ProbeTraining(self.model, self.config, self.split).train(kept, job))
+            summary = TrainSummary(**found, path=job.out.absolute())
+        else:
+            summary = super().train(chain(*kept), job)
+        if summary.validation is None:
             log.warning("The validation traces cannot set a threshold, so it stays %g.", summary.threshold)
         return summary
+
+    def plan_on(self, sources: Sequence[Iterable[Trace]], seed: int) -> TrainingPlan | ProbePlan:
+        kept = [excluding(source, self.config.exclude) for source in sources]
+        if self._is_probe:
+            return ProbeTraining(self.model, self.config, self.split).plan(kept)
+        return self.plan(chain(*kept), seed)
+
+    @property
+    def _is_probe(self) -> bool:
+        if self.config.head:
+            return self.config.head.kind == "probe"
+        spec = read_spec(find_checkpoint(self.model, weights=False))
+        return spec is not None and spec.head.kind == "probe"
 
     def settings(self) -> dict[str, Any]:
         return {"split": self.split}

@@ -17,7 +17,8 @@ def segment_ids(offsets: Tensor, total: int) -> Tensor:
 
 
 def segment_sums(values: Tensor, offsets: Tensor) -> Tensor:
-    return values.new_zeros(len(offsets) - 1).index_add(0, segment_ids(offsets, len(values)), values)
+    sums = values.new_zeros(len(offsets) - 1, *values.shape[1:])
+    return sums.index_add(0, segment_ids(offsets, len(values)), values)
 
 
 def scatter_rows(rows: Tensor, positions: Tensor, hidden: Tensor) -> Tensor:

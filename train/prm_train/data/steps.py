@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from prm.errors import InputError, OneSided
 from prm.io.readers import Reader
@@ -24,6 +25,8 @@ from prm_train.objectives.pairs import Pair, pairs
 from prm_train.objectives.steps import StepExample
 
 log = logging.getLogger(__name__)
+
+R = TypeVar("R", bound=Trace | Problem)
 
 FEWEST_SOLUTIONS = 10
 # If more of another tool's steps than this have several lines, its steps are paragraphs.
@@ -91,6 +94,10 @@ class StepEncoder:
 
     def store(self, traces: Iterable[Trace], path: Path) -> Store[StepExample]:
         store = Store.write(path, StepExample, self._examples(traces))
+        self.require_usable()
+        return store
+
+    def require_usable(self) -> None:
         for right, count in self.truncated.items():
             share, kind = count / self.given[right], "right" if right else "wrong"
             lost = f"{count} of the {kind} labels ({share:.1%}) lie past the limit of {self.limit} tokens"
@@ -112,14 +119,13 @@ class StepEncoder:
                 f"Every step is labelled {'right' if self.right else 'wrong'}, so a PRM would give each the "
                 "same score. It needs right and wrong steps. Check which column the labels were read from."
             )
-        return store
 
     def right_solutions(self, source: str, path: Path) -> Store[StepExample]:
         """Those of a file that are not marked wrong."""
 
         def examples() -> Iterator[tuple[int, StepExample]]:
-            for record in Reader(source).records():
-                if steps := self._steps_unless_wrong(record):
+            for record in excluding(Reader(source).records(), self.config.exclude):
+                if steps := steps_unless_wrong(record, self.split):
                     segments = self.encoder.encode(record.prompt, steps)
                     if sum(map(len, segments)) <= self.limit:
                         self.seen += bytes.fromhex(problem_key(record.prompt))
@@ -156,19 +162,23 @@ class StepEncoder:
             right=self.labelled / (2 * self.right), wrong=self.labelled / (2 * (self.labelled - self.right))
         )
 
+    def note(self, trace: Trace) -> None:
+        """Count it, and how its steps were cut."""
+        if "auto" != trace.split != self.split != "auto":
+            rules = sorted([trace.split, self.split])
+            raise InputError(f"The traces were split into steps by different rules: {rules}.")
+        self.split = self.split if trace.split == "auto" else trace.split
+        self.traces += 1
+        self.steps += len(trace.steps)
+        if not task_of(trace).long_answer:
+            self.paragraphs += sum(
+                len(split_steps(step, "lines")) > 1 for step in trace.steps if "\n" in step
+            )
+
     def _examples(self, traces: Iterable[Trace]) -> Iterator[tuple[int, StepExample]]:
         with progress("Encode", None) as bar:
             for trace in traces:
-                if "auto" != trace.split != self.split != "auto":
-                    rules = sorted([trace.split, self.split])
-                    raise InputError(f"The traces were split into steps by different rules: {rules}.")
-                self.split = self.split if trace.split == "auto" else trace.split
-                self.traces += 1
-                self.steps += len(trace.steps)
-                if not task_of(trace).long_answer:
-                    self.paragraphs += sum(
-                        len(split_steps(step, "lines")) > 1 for step in trace.steps if "\n" in step
-                    )
+                self.note(trace)
                 if example := self._example(trace):
                     self.seen += bytes.fromhex(problem_key(trace.prompt))
                     for one in (example, *self._tricks(trace, example)):
@@ -234,10 +244,11 @@ class StepEncoder:
                 if sum(map(len, segments)) <= self.limit:
                     yield StepExample(segments, targets, False, ends=True, trick=True)
 
-    def _steps_unless_wrong(self, record: Trace | Problem) -> list[str]:
-        if isinstance(record, Problem):
-            return split_steps(record.solution or "", self.split)
-        return [] if record.correct is False or False in record.labels else record.cut(self.split).steps
+
+def steps_unless_wrong(record: Trace | Problem, split: str) -> list[str]:
+    if isinstance(record, Problem):
+        return split_steps(record.solution or "", split)
+    return [] if record.correct is False or False in record.labels else record.cut(split).steps
 
 
 def pair_store(examples: Store[StepExample], path: Path) -> Store[Pair]:
@@ -249,3 +260,15 @@ def pair_store(examples: Store[StepExample], path: Path) -> Store[Pair]:
             "Label several traces for each problem, or use another loss."
         )
     return store
+
+
+def excluding(records: Iterable[R], source: str | None) -> Iterator[R]:
+    """Without those whose problem is in the file `source`."""
+    keys, left_out = {problem_key(one.prompt) for one in Reader(source).records()} if source else set(), 0
+    for record in records:
+        if keys and problem_key(record.prompt) in keys:
+            left_out += 1
+        else:
+            yield record
+    if left_out:
+        log.warning("%d traces are left out, since their problems are in %s.", left_out, source)

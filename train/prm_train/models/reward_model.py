@@ -1,15 +1,17 @@
 """The model that a PRM's training starts from: a language model, one of our PRMs or a public one."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from transformers import PreTrainedModel
+from jinja2 import TemplateError
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from prm.errors import InputError
 from prm.model.checkpoint import Checkpoint
-from prm.model.config import HeadConfig, ModelSpec
+from prm.model.config import HeadConfig, ModelSpec, Template
 from prm.model.conventions import public_spec
 from prm.model.detection import holds_prm, require_prm
 from prm.model.encoder import Encoder
@@ -48,15 +50,23 @@ class Skeleton:
             raise InputError(f"train.separator is for TRL's checkpoints, and {model} is not one.")
         else:
             spec = read_spec(folder) or ModelSpec(head=config.head or HeadConfig())
-        if config.head not in (None, spec.head):
+        if config.head not in (None, spec.head, spec.head.but(layer=None)):
             raise InputError(f"train.head is ({config.head}), but {model} has ({spec.head}).")
-        likelihood = head_class(spec.head.kind).needs_logprobs
+        likelihood, probe = spec.head.kind == "likelihood", spec.head.kind == "probe"
         unused = {
+            "head.layer": not probe and spec.head.layer,
+            "budget": not probe and config.budget,
+            "states": not probe and config.states,
+            "precision=int8": not probe and config.precision == "int8",
+            "lora": probe and config.lora,
+            f"loss={config.loss}": probe and config.loss not in ("hard", "soft"),
             "head.logprob": not likelihood and spec.head.logprob != "sum",
             "lm_loss_weight": config.lm_loss_weight != 1 and (not likelihood or config.loss == "pairwise"),
         }
         for key in filter(unused.get, unused):
             raise InputError(f"train.{key} has no effect with this head and loss. Leave it at its default.")
+        if probe and not is_prm:
+            spec = spec.but(template=_as_chat(tokenizer))
         # The pairwise loss learns only an order, which cannot tell whether a response is complete.
         end = "" if config.loss == "pairwise" else spec.template.end or tokenizer.eos_token or ""
         template = spec.template.but(end=end)
@@ -79,6 +89,18 @@ class Skeleton:
                 self.spec.head, self.model.get_output_embeddings().in_features
             )
         return torch.nn.ModuleList([self.model, head])
+
+
+def _as_chat(tokenizer: PreTrainedTokenizerBase) -> Template:
+    """A frozen model cannot get used to another form than its own."""
+    texts, slot = [], "\ue000"
+    # An empty system message keeps a default one out, which would be read again for every problem.
+    for system in ([], [{"role": "system", "content": ""}]) if tokenizer.chat_template else ():
+        with suppress(TemplateError):
+            chat = [*system, {"role": "user", "content": slot}]
+            texts.append(str(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)))
+    start, found, end = min(texts, key=len, default="").partition(slot)
+    return Template(leading=False, prompt_start=start, prompt_end=end) if found else Template()
 
 
 def load_reward_model(model: str | Path, spec: ModelSpec, config: TrainConfig, seed: int) -> Checkpoint:
