@@ -14,6 +14,8 @@ from statistics import fmean
 
 from timing import header, row
 
+import prm
+from prm import Trace
 from prm.io.files import write_records
 from prm.io.readers import Reader
 from prm.tasks import arithmetic
@@ -37,9 +39,11 @@ def label(run: Path, count: int, overrides: list[str]) -> dict:
         with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
             summary = json.load(process.stdout)
             peak = os.wait4(process.pid, 0)[2].ru_maxrss / 1024
-        pairs = [(t.first_error, arithmetic.first_error(t.prompt, t.steps)) for t in Reader(out).traces()]
+        traces = list(Reader(out).traces())
+    pairs = [(t.first_error, arithmetic.first_error(t.prompt, t.steps)) for t in traces]
     return summary | {
         "peak": peak,
+        "labelled": traces,
         "all": fmean(found == true for found, true in pairs),
         "flawed": fmean(found == true for found, true in pairs if true is not None),
     }
@@ -47,9 +51,9 @@ def label(run: Path, count: int, overrides: list[str]) -> dict:
 
 def strategies(runs: list[Path], count: int) -> None:
     header("Strategy", "Traces", "Tokens", "Times fewer", "Right first error, %", "Of flawed traces, %")
-    baseline = []
+    baseline, found = [], {}
     for name, overrides in WAYS.items():
-        results = [label(run, count, ["label.rollouts=8", *overrides]) for run in runs]
+        results = found[name] = [label(run, count, ["label.rollouts=8", *overrides]) for run in runs]
         baseline = baseline or results
         ratios = [
             a["generated_tokens"] / b["generated_tokens"] for a, b in zip(baseline, results, strict=True)
@@ -59,6 +63,32 @@ def strategies(runs: list[Path], count: int) -> None:
             *(f"{fmean(result[key] for result in results):,.0f}" for key in ("traces", "generated_tokens")),
             ", ".join(f"{ratio:.2f}" for ratio in ratios),
             *(", ".join(f"{100 * result[key]:.1f}" for result in results) for key in ("all", "flawed")),
+        )
+    same_traces(runs, found["Tree search"], found["Bisection"])
+
+
+def same_traces(runs: list[Path], trees: list[dict], bisected: list[dict]) -> None:
+    """Both label the same samples. What tree search adds to those is then given to bisection."""
+
+    def right(traces: list[Trace]) -> str:
+        hits = [one.first_error == arithmetic.first_error(one.prompt, one.steps) for one in traces]
+        return f"{100 * fmean(hits):.1f}"
+
+    header("Run", "Samples", "Tree, %", "Bisection, %", "Added traces", "Tree, %", "Bisection, %")
+    for run, tree, bisection in zip(runs, trees, bisected, strict=True):
+        sampled = {(one.prompt, one.text) for one in bisection["labelled"]}
+        samples = [one for one in tree["labelled"] if (one.prompt, one.text) in sampled]
+        added = [one for one in tree["labelled"] if (one.prompt, one.text) not in sampled]
+        given = [{"prompt": one.prompt, "steps": one.steps, "answer": one.answer} for one in added]
+        again = prm.label(traces=given, policy=run / "policy", strategy="bisect", max_new_tokens=48).traces
+        row(
+            run.name,
+            len(samples),
+            right(samples),
+            right(bisection["labelled"]),
+            len(added),
+            right(added),
+            right(again),
         )
 
 

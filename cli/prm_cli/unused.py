@@ -8,6 +8,7 @@ from prm.labelling.config import LabelConfig
 from prm.searching.methods import METHODS
 from prm.settings import is_url
 from prm_recipes.recipe import Recipe
+from prm_train.config import OF_A_PROBE
 
 _STRATEGIES = {"stop_at_error": "every_step", "doubt": "bisect", "searches": "tree", "positions": "positions"}
 
@@ -50,6 +51,11 @@ def _by_strategy(section: str, config: LabelConfig) -> _Unused:
 
 
 def _by_objective(args: Namespace, recipe: Recipe) -> _Unused:
+    if args.objective == "prm" and recipe.train.head and recipe.train.head.kind == "probe":
+        yield (
+            [f"train.{key}" for key in type(recipe.train).model_fields if key not in OF_A_PROBE],
+            "on a probe",
+        )
     used = {"sampling.split", "safety.form"} if args.objective == "prm" else {"sampling.chat_template_kwargs"}
     if args.objective == "sft" and recipe.warm_start and recipe.warm_start.target_accuracy:
         used = {"sampling", "verifier", "safety", "problems.validation"}

@@ -115,6 +115,10 @@ def _matching(
             for place, one in waiting.get(name, ()):
                 if name in met:
                     raise InputError(f"{place}: several rows have the id {one.id!r}. Give its `row`.")
+                if one.id and "id" in origin and one.id != str(origin["id"]):
+                    raise InputError(
+                        f"{place}: row {one.row} of {reader.source} has the id {origin['id']!r}."
+                    )
                 if one.step >= len(trace.steps):
                     raise InputError(f"{place}: that trace has no step {one.step}. Steps count from 0.")
                 if one.text is not None and one.text.split() != trace.steps[one.step].split():

@@ -41,8 +41,7 @@ def read_rows(source: Data, columns: Collection[str]) -> Rows:
         return
     source = os.fspath(source)
     path = Path(source)
-    hub = _HUB_NAME.fullmatch(str(source))
-    if hub and not path.exists() and not path.parent.is_dir() and path.suffix not in _FILE_SUFFIXES:
+    if hub := hub_name(source):
         yield from _numbered(_hub_rows(hub[1], hub[2] or None, hub[3] or "train"))
         return
     for shard in shards(source):
@@ -53,6 +52,13 @@ def read_rows(source: Data, columns: Collection[str]) -> Rows:
             raise InputError(f"Cannot read {shard}: {getattr(error, 'strerror', None) or error}.") from None
         except ValueError as error:
             raise InputError(f"{shard}, {error}") from None
+
+
+def hub_name(source: str) -> re.Match[str] | None:
+    """Its name, config and split, unless it means a local file."""
+    path = Path(source)
+    local = path.exists() or path.parent.is_dir() or path.suffix in _FILE_SUFFIXES
+    return None if local else _HUB_NAME.fullmatch(source)
 
 
 def _given_rows(source: Any) -> Iterator[Any]:

@@ -150,7 +150,7 @@ class Backbone(nn.Module):
         """For each layer, a list that fills with its states. They count from 1, and 0 is the last."""
         count = self.model.config.get_text_config().num_hidden_layers
         lists = (one for one in self.model.base_model.modules() if isinstance(one, nn.ModuleList))
-        blocks = next(one for one in lists if len(one) == count)
+        blocks = next(one for one in lists if len(one) == count) if layers else nn.ModuleList()
 
         def keep(kept: list[Tensor], _: object, __: object, output: Any) -> None:
             kept.append((output[0] if isinstance(output, tuple) else output).flatten(0, 1))

@@ -3,7 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate, count
 from typing import TYPE_CHECKING
@@ -224,7 +224,7 @@ class PagedCache:
         if not self._logprobs:
             ends.write(_STATE, plan.index([*places.values()]), backbone.infer(*inputs, last))
             return
-        with backbone.tapping(self._probe.layers) if self._probe else nullcontext([]) as taps:
+        with backbone.tapping(self._probe.layers if self._probe else ()) as taps:
             hidden = backbone.infer(*inputs)
         ends.write(_STATE, plan.index([*places.values()]), hidden.index_select(0, last))
         if plan.known:

@@ -1,90 +1,143 @@
-"""The model card of an exported PRM."""
+"""The model card of a checkpoint, which also makes its folder ready for `hf upload`."""
 
+import hashlib
 import json
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Any, Self
 
-from prm.io.files import read_text
-from prm.model.checkpoint import Checkpoint
-from prm.model.encoder import Encoder
-from prm.model.folders import EXPORT_KEY, TRAINING_FILE
+import yaml
+from pydantic import BaseModel
 
-_PROMPT, _STEPS = "7 + 5 - 3", ["7 + 5 = 12", "12 - 3 = 8"]
+from prm.io.files import atomic
+from prm.io.rows import hub_name
+from prm.model.folders import EXPORT_KEY, SPEC_FILE, read_config, read_spec, with_revision
+from prm.model.seen import SEEN_FILE
+from prm.settings import is_local
 
-_CARD = """\
----
-library_name: transformers
-pipeline_tag: token-classification
-tags: [process-reward-model, stepwise-prm]
----
+log = logging.getLogger(__name__)
 
-# A process reward model
+CARD_FILE, IGNORE_FILE = "README.md", ".gitignore"
+_SEAL = re.compile(r"<!-- Once edited, this card is never replaced\. (\w+) -->\n\Z")
 
-It gives each step of a solution a score from 0 to 1: the softmax at label 1, at the step's last token.
-A step under {threshold:.4g} counts as wrong. `prm.Scorer.load` and `prm serve` read this folder as it is.
-
-{usage}
-{training}"""
-
-_CODE = """\
-Tokenise the prompt and each step alone, as in training:
-
+_PRM = """\
+It gives each step of a solution a score from 0 to 1. A step under {threshold:.4g} counts as wrong.
+`prm.Scorer.load` and `prm serve`, of the package stepwise-prm, read this folder as it is.
+"""
+_LOADING = """\
 ```python
-import torch
-from transformers import AutoModelForTokenClassification, AutoTokenizer
+import prm
 
-folder = {folder!r}
-tokenizer = AutoTokenizer.from_pretrained(folder)
-model = AutoModelForTokenClassification.from_pretrained(folder).eval()
-
-
-def score(prompt, steps):
-    def encode(text):
-        return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
-
-    ids, ends = {opening} + encode(prompt) + {prompt_end}, []
-    for step in steps:
-        ids += encode(step) + {step_end}
-        ends.append(len(ids) - 1)
-    with torch.no_grad():
-        return model(torch.tensor([ids])).logits[0, ends].float().softmax(-1)[:, 1].tolist()
-
-
-print(score({prompt!r}, {steps!r}))
+scorer = prm.Scorer.load({name})  # this folder, or its name on the Hub
+print(scorer.score([{{"prompt": "7 + 5 - 3", "steps": ["7 + 5 = 12", "12 - 3 = 8"]}}])[0])
 ```
 """
-
-_EXAMPLE = """\
-It keeps the input format of the PRM that it started from, given under `{key}` in `config.json`. These are the
-segments of a prompt and two steps:
-
-```json
-{segments}
-```
-"""
+_POLICY = "An ordinary language model, which `AutoModelForCausalLM` loads.\n"
 
 
-def model_card(checkpoint: Checkpoint, source: Path, name: str) -> str:
-    spec = checkpoint.spec
-    return _CARD.format(threshold=spec.threshold, usage=_usage(checkpoint, name), training=_training(source))
+class Origin(BaseModel):
+    """How a checkpoint was made. It names no path of the trainer's machine."""
+
+    method: str
+    base_model: str | None = None  # on the Hub; of a local one, that which its own card names
+    local_base: str | None = None
+    datasets: list[str] = []  # on the Hub
+    files: list[str] = []
+    split: str | None = None  # a PRM's own is in its spec
+    figures: dict[str, Any] = {}
+
+    @classmethod
+    def of(cls, method: str, base: str | Path, data: Iterable[str], **more: Any) -> Self:
+        origin = cls(method=method, **more)
+        if is_local(base):
+            origin.local_base = Path(base).resolve().name
+            origin.base_model = earlier.base_model if (earlier := read_origin(Path(base))) else None
+        else:
+            origin.base_model = with_revision(base)[0]
+        for source in data:
+            if hub := hub_name(source):
+                origin.datasets.append(hub[1])
+            else:
+                origin.files.append(Path(source).name)
+        return origin
 
 
-def _usage(checkpoint: Checkpoint, name: str) -> str:
-    encoder = Encoder(checkpoint.tokenizer, checkpoint.spec.template)
-    if encoder.template.tokenise != "apart":
-        segments = [checkpoint.tokenizer.decode(list(ids)) for ids in encoder.encode(_PROMPT, _STEPS)]
-        return _EXAMPLE.format(key=EXPORT_KEY, segments=json.dumps(segments, indent=2, ensure_ascii=False))
-    opening, prompt_end, step_end = encoder.fixed_ids
-    return _CODE.format(
-        folder=name, opening=opening, prompt_end=prompt_end, step_end=step_end, prompt=_PROMPT, steps=_STEPS
-    )
+def read_origin(folder: Path) -> Origin | None:
+    """None where the card is not one of ours."""
+    with suppress(OSError, ValueError, LookupError, TypeError, yaml.YAMLError):
+        header = re.split(r"(?m)^---$", (folder / CARD_FILE).read_text(encoding="utf-8"))[1]
+        return Origin.model_validate(yaml.safe_load(header)[EXPORT_KEY])
+    return None
 
 
-def _training(source: Path) -> str:
-    """The summary alone: the settings name paths on the trainer's machine."""
-    if not (source / TRAINING_FILE).exists():
-        return ""
-    summary = json.dumps(json.loads(read_text(source / TRAINING_FILE)).get("summary"), indent=2)
-    note = (
-        "The validation figures are against the training data's own kind of labels, at the fitted threshold."
-    )
-    return f"## Training\n\n{note}\n\n```json\n{summary}\n```\n"
+def write_card(folder: Path, origin: Origin, usage: str = "") -> None:
+    """A card that the user has written or edited stays. `usage` replaces our own example."""
+    if (folder / SEEN_FILE).exists() and not (folder / IGNORE_FILE).exists():
+        # The Hub obeys this file. Short prompts can be guessed from their hashes.
+        (folder / IGNORE_FILE).write_text(f"{SEEN_FILE}\n", encoding="utf-8")
+    text, path = _card(folder, origin, folder.resolve().name, usage), folder / CARD_FILE
+    if path.exists():
+        old = path.read_text(encoding="utf-8", errors="replace")
+        if not (seal := _SEAL.search(old)) or seal[1] != _digest(own := old[: seal.start()]):
+            log.warning("%s is yours, so it is left as it is. Check that it still describes the model.", path)
+            return
+        if own == text:
+            return
+    with atomic(path) as draft:
+        seal_line = f"<!-- Once edited, this card is never replaced. {_digest(text)} -->\n"
+        draft.write_text(text + seal_line, encoding="utf-8")
+
+
+def _card(folder: Path, origin: Origin, name: str, usage: str) -> str:
+    spec = read_spec(folder)
+    header = {
+        "library_name": "stepwise-prm" if (folder / SPEC_FILE).exists() else "transformers",
+        "pipeline_tag": "token-classification" if spec else "text-generation",
+        "tags": [*["process-reward-model"] * bool(spec), "stepwise-prm"],
+        "base_model": origin.base_model,
+        "datasets": origin.datasets,
+        EXPORT_KEY: origin.model_dump(mode="json", exclude_defaults=True),
+    }
+    base = [_code(origin.base_model)] if origin.base_model else []
+    base += [f"the local folder {_code(origin.local_base)}"] if origin.local_base else []
+    split = spec.split if spec else origin.split
+    facts = {
+        "Base model": ", by way of ".join(base),
+        "Architecture": _code(read_config(folder).get("model_type")),
+        "Head": spec and _code(spec.head.kind) + (f", on layer {spec.head.layer}" if spec.head.layer else ""),
+        "Made by": origin.method,
+        "Data": ", ".join(map(_code, origin.datasets + origin.files)) or "not recorded",
+        "Steps are cut by the rule": split and _code(split),
+    }
+    filled = {key: value for key, value in header.items() if value}
+    parts = [
+        f"---\n{yaml.safe_dump(filled, sort_keys=False)}---\n",
+        f"# {'A process reward model' if spec else 'A policy'}\n",
+        _PRM.format(threshold=spec.threshold) if spec else _POLICY,
+        usage or (_LOADING.format(name=json.dumps(name)) if spec else ""),
+        "## Origin\n\n" + "".join(f"- {key}: {value}\n" for key, value in facts.items() if value),
+    ]
+    if rows := "".join(f"| {_code(key)} | {value} |\n" for key, value in _flat(origin.figures)):
+        note = "Validation is on held-out problems of the same data, against its own kind of labels."
+        parts.append(f"## Figures\n\n{note}\n\n| Figure | Value |\n|---|---|\n{rows}")
+    return "\n".join(filter(None, parts)) + "\n"
+
+
+def _flat(figures: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in figures.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        elif isinstance(value, int | float):
+            yield f"{prefix}{key}", f"{value:.4g}" if isinstance(value, float) else f"{value:,}"
+
+
+def _code(text: object) -> str:
+    """So that a user's text stays text."""
+    return "`" + re.sub(r"[`|\s]+", " ", str(text)) + "`"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]

@@ -1,6 +1,7 @@
 """A linear-head PRM as a plain transformers token-classification folder."""
 
 import copy
+import json
 import logging
 from pathlib import Path
 
@@ -8,12 +9,13 @@ import torch
 from transformers import AutoModelForTokenClassification, PreTrainedModel
 
 from prm.errors import InputError
-from prm.io.files import atomic, follow_umask
-from prm.model.card import model_card
+from prm.io.files import atomic, follow_umask, read_text
+from prm.model.card import Origin, read_origin, write_card
 from prm.model.checkpoint import Checkpoint
 from prm.model.config import CHECKPOINT_FORMAT_VERSION, ImportConfig, Precision
 from prm.model.detection import find_prm
-from prm.model.folders import EXPORT_KEY, read_spec
+from prm.model.export_usage import usage
+from prm.model.folders import EXPORT_KEY, TRAINING_FILE, read_spec
 from prm.model.precision import DTYPES, PRECISIONS
 
 log = logging.getLogger(__name__)
@@ -44,7 +46,7 @@ def export(name: str | Path, out: Path, source: ImportConfig, precision: Precisi
     with atomic(out) as draft:
         classifier.save_pretrained(draft)
         checkpoint.tokenizer.save_pretrained(draft)
-        (draft / "README.md").write_text(model_card(checkpoint, folder, out.resolve().name), encoding="utf-8")
+        write_card(draft, _origin(name, folder), usage(checkpoint, out.resolve().name))
         follow_umask(draft)
     return {
         "architecture": type(classifier).__name__,
@@ -52,6 +54,12 @@ def export(name: str | Path, out: Path, source: ImportConfig, precision: Precisi
         "merged_adapter": merged,
         "threshold": checkpoint.spec.threshold,
     }
+
+
+def _origin(name: str | Path, folder: Path) -> Origin:
+    """A checkpoint of format version 1 has no card, but has the summary of its training."""
+    record = json.loads(read_text(folder / TRAINING_FILE)) if (folder / TRAINING_FILE).exists() else {}
+    return read_origin(folder) or Origin.of("export", name, [], figures=record.get("summary", {}))
 
 
 def _require_linear(name: str | Path, kind: str) -> None:

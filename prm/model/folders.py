@@ -25,7 +25,7 @@ STATE_FOLDER = "state"
 EXPORT_KEY = "stepwise_prm"
 
 _TRL_SETTINGS = "training_args.bin"
-_SMALL_FILES = ["*.json", "metrics.jsonl", "*.jinja", "*.txt", "*.model", _TRL_SETTINGS]
+_SMALL_FILES = ["*.json", "metrics.jsonl", "README.md", "*.jinja", "*.txt", "*.model", _TRL_SETTINGS]
 # Notes and results that a user keeps in a model's folder do not make it another model.
 _PART_OF_A_MODEL = re.compile(
     r".*\.(?:safetensors|bin|model|jinja)"

@@ -1,5 +1,6 @@
 """LoRA adapters, through peft."""
 
+import json
 import warnings
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from prm.errors import InputError
-from prm.io.files import write_json
+from prm.io.files import read_text, write_json
 from prm.model.config import LoraConfig
 from prm.model.folders import read_config
 
@@ -91,6 +92,9 @@ def save_with_base(adapter: peft.PeftModel, folder: Path, adapter_folder: Path) 
     adapter.get_base_model().save_pretrained(folder, state_dict=base)
     adapter.save_pretrained(adapter_folder, save_embedding_layers=False)
     (adapter_folder / "README.md").unlink(missing_ok=True)
+    # It would name a path of this machine, and the folder may be shared.
+    config = adapter_folder / "adapter_config.json"
+    write_json(config, json.loads(read_text(config)) | {"base_model_name_or_path": None})
 
 
 @torch.no_grad()

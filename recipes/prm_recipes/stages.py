@@ -64,6 +64,11 @@ class Stages:
             "seconds": 0,
         }
 
+    @property
+    def source(self) -> str | None:
+        """Of the training problems, for model cards."""
+        return self.recipe.problems.train_file or self.recipe.problems.source
+
     def _contents(self) -> dict[str, Any]:
         """What every stage depends on. The policy and the problems may move, or change where they are."""
         recipe, policy = self.recipe, self.recipe.require_policy()
@@ -144,7 +149,9 @@ class Stages:
     ) -> dict[str, Any]:
         recipe = self.recipe
         tuning = WarmStart(model, self.problems.validation, config, recipe.sampling, recipe.verification)
-        return tuning.train(problems, self.job("Warm start", output, model=model)).model_dump()
+        return tuning.train(
+            problems, self.job("Warm start", output, model=model, problems=self.source)
+        ).model_dump()
 
     def train(self, name: str, output: str, policy: str, labels: str, config: TrainConfig) -> str:
         def work() -> dict[str, Any]:
@@ -161,7 +168,10 @@ class Stages:
         return str(Path(self.stage(name, {"selfplay": True, "warm_start": True}, name, work), "policy"))
 
     def played(self, name: str, policy: str, prm: str | None, config: SelfPlayConfig) -> dict[str, Any]:
-        recipe, job = self.recipe.but(policy=policy, selfplay=config), self.job("Self-play", name)
+        recipe, job = (
+            self.recipe.but(policy=policy, selfplay=config),
+            self.job("Self-play", name, problems=self.source),
+        )
         replay = Reader(self.out / LABELS).traces() if prm else ()
         return reported(
             partial(play, recipe, job, prm, self.problems.train, self.problems.validation, replay), job.out

@@ -159,7 +159,10 @@ class Study(Stages):
     @cached_property
     def dpo(self) -> str:
         tuning = PreferenceTuning(self.start, self.recipe.dpo or DPOConfig(), self.recipe.sampling)
-        pairs, job = self.problems.pairs or self._own_pairs(), self.job("DPO", "dpo", model=self.start)
+        pairs, job = (
+            self.problems.pairs or self._own_pairs(),
+            self.job("DPO", "dpo", model=self.start, problems=self.source),
+        )
         keys = {"dpo": True, "warm_start": True}
         return self.stage("dpo", keys, "dpo", lambda: tuning.train(pairs, job).model_dump())
 

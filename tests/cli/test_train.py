@@ -206,7 +206,7 @@ def test_export(prm, unbroken, labels, tmp_path):
     )
     ours, plain = (prm("score", "--model", model, "--data", labels)[1] for model in (unbroken, tmp_path))
     assert [row["reward"] for row in plain] == pytest.approx([row["reward"] for row in ours], abs=1e-5)
-    assert '"kept_update": 60' in (tmp_path / "README.md").read_text()
+    assert "| `kept_update` | 60 |" in (tmp_path / "README.md").read_text()
 
 
 def test_only_train_runs_under_a_launcher(prm, words, tmp_path, monkeypatch):

@@ -261,3 +261,11 @@ def test_real_trees_keep_their_soft_values(shared_data, name):
     traces = list(Reader(shared_data / "openr" / name).traces())
     assert {0, 0.9375, 0.53125} <= {value for trace in traces for value in trace.values or []}
     assert not any(trace.prompt in trace.steps[0] for trace in traces)
+
+
+def test_markup_can_be_removed_from_steps_and_responses():
+    config = DataConfig(remove=r"^Step \d+: |<<.*?>>")
+    rows = [{"prompt": "Step 1: <<p>>", "completions": ["Step 1: 2 = <<1+1=2>>2"], "labels": [True]}]
+    (trace,) = Reader(rows, config).traces()
+    (solution,) = Reader([{"prompt": "p", "response": "<<1>>1"}], config).solutions()
+    assert (trace.prompt, trace.steps, solution.response) == ("Step 1: <<p>>", ["2 = 2"], "1")

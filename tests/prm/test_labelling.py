@@ -209,9 +209,21 @@ def test_tree_search_turns_rollouts_into_new_traces():
     assert [trace.first_error for trace in traces] == [
         text.find("x") if "x" in text else None for text in texts
     ]
-    assert sum(not trace.correct for trace in traces) == 12 and len(set(texts)) == len(texts) > 12 + 3
+    assert sum(not trace.correct for trace in traces[6:]) == 12 and len(set(texts)) == len(texts) > 6 + 12
     assert len(run.asked) == len(set(run.asked))
     assert any(0 < (value or 0) < 1 for trace in traces for value in trace.values)
+
+
+def test_tree_search_labels_the_samples_as_bisection_does():
+    given = ["a b c yes", "a b c yes", "a b x no", "x b c no"]
+    tree, bisected = (label(given, doomed_by_x, strategy=name)[0] for name in ("tree", "bisect"))
+    assert [one.labels for one in tree[:4]] == [one.labels for one in bisected]
+
+
+@pytest.mark.parametrize(("successes", "traces"), [(1, 1), (2, 4)])
+def test_tree_search_does_not_branch_from_a_prefix_that_may_be_lucky(successes, traces):
+    endings = ["yes"] * successes + ["b no", "c no", "d no"]
+    assert len(label(["a no"], lambda _: endings, strategy="tree")[0]) == traces
 
 
 def test_the_search_s_priority():

@@ -18,6 +18,11 @@ _OWN_SETTINGS = [
     ("max_tokens",), ("lr",), ("warmup",), ("schedule",), ("weight_decay",), ("clip_norm",),
     ("batch_size", "batch_tokens"), ("validation",),
 ]  # fmt: skip
+# The settings that a probe reads. The others are those of DeepSpeed's training.
+OF_A_PROBE = (
+    "head", "loss", "after_error", "precision", "budget", "exclude", "carry_to", "max_tokens",
+    "model", "states", "max_truncated", "micro_batch_tokens",
+)  # fmt: skip
 
 
 def _data_identity(source: str) -> str:

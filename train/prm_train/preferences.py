@@ -49,7 +49,7 @@ def dpo(
 
 
 class PreferenceTuning(PolicyTuning[DPOConfig, PreferenceSummary]):
-    summary, kind = PreferenceSummary, Pair
+    summary, kind, method = PreferenceSummary, Pair, "DPO"
 
     @property
     def copies(self) -> int:

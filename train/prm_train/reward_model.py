@@ -45,6 +45,7 @@ class TrainSummary(FitSummary):
     labelled_steps: int  # the validation's too
     truncated_labels: int  # past the limit on tokens, and so not trained on
     labels_after_error: int = 0  # the data's own, after a trace's first error, that were not used
+    labelled_by: dict[str, int] = {}  # traces, by what they say of themselves
     threshold: float
     temperature: float
     validation_loss: float | None = None
@@ -96,7 +97,7 @@ def _with_outcomes(reader: Reader, config: TrainingSettings) -> Iterator[Trace]:
 class PRMTraining(Training[TrainConfig, TrainSummary]):
     """`split` is the rule that cut the traces' steps, if they do not say."""
 
-    summary = TrainSummary
+    summary, method = TrainSummary, "training on labelled steps"
 
     def __init__(self, model: str | Path, config: TrainConfig, split: str = "auto") -> None:
         super().__init__(model, config)
@@ -108,8 +109,8 @@ class PRMTraining(Training[TrainConfig, TrainSummary]):
     def train_on(self, sources: Sequence[Iterable[Trace]], job: Job) -> TrainSummary:
         kept = [excluding(source, self.config.exclude) for source in sources]
         if self._is_probe:
-            found = on_first_rank(lambda: ProbeTraining(self.model, self.config, self.split).train(kept, job))
-            summary = TrainSummary(**found, path=job.out.absolute())
+            on_first_rank(lambda: ProbeTraining(self.model, self.config, self.split).train(kept, job))
+            summary = TrainSummary(**on_first_rank(lambda: self.described(job)), path=job.out.absolute())
         else:
             summary = super().train(chain(*kept), job)
         if summary.validation is None:
@@ -154,6 +155,7 @@ class PRMTraining(Training[TrainConfig, TrainSummary]):
                 "labelled_steps": encoder.labelled,
                 "truncated_labels": encoder.truncated.total(),
                 "labels_after_error": encoder.after_error,
+                "labelled_by": dict(encoder.labelled_by),
             },
         }
 

@@ -69,7 +69,7 @@ def sft(
 class WarmStart(PolicyTuning[WarmStartConfig, WarmStartSummary]):
     """`validation` decides when `target_accuracy` is reached."""
 
-    summary = WarmStartSummary
+    summary, method = WarmStartSummary, "fine-tuning on worked solutions"
 
     def __init__(
         self,

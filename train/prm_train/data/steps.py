@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 R = TypeVar("R", bound=Trace | Problem)
 
 FEWEST_SOLUTIONS = 10
+MOST_SOURCES = 20  # of labels, for the summary
 # If more of another tool's steps than this have several lines, its steps are paragraphs.
 PARAGRAPH_SHARE = 0.1
 # In a stored example's `first_error`; None means that the labels do not tell.
@@ -90,6 +91,7 @@ class StepEncoder:
     right_ends: int = 0
     steps: int = 0
     paragraphs: int = 0  # steps of several lines
+    labelled_by: Counter[str] = field(default_factory=Counter)
     seen: bytearray = field(default_factory=bytearray)
 
     def store(self, traces: Iterable[Trace], path: Path) -> Store[StepExample]:
@@ -169,6 +171,8 @@ class StepEncoder:
             raise InputError(f"The traces were split into steps by different rules: {rules}.")
         self.split = self.split if trace.split == "auto" else trace.split
         self.traces += 1
+        if (name := trace.labelled_by) and (name in self.labelled_by or len(self.labelled_by) < MOST_SOURCES):
+            self.labelled_by[name] += 1
         self.steps += len(trace.steps)
         if not task_of(trace).long_answer:
             self.paragraphs += sum(

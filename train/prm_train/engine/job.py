@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from prm.io.files import writing
+from prm.model.card import Origin, write_card
 from prm.results import Result, Written
 
 
@@ -16,6 +18,12 @@ class Job:
     overwrite: bool = False  # replace another run in `out`
     keep_finished: bool = False  # but not this very run, if it has finished
     given: dict[str, Any] = field(default_factory=dict)  # for wandb: the settings as the user gave them
+
+    def describe(self, folder: Path, method: str, base: str | Path, **more: Any) -> None:
+        """Write the model card of what it has made."""
+        data = [name for key, name in self.given.items() if key.startswith(("data", "problems"))]
+        with writing(folder):
+            write_card(folder, Origin.of(method, base, data, **more))
 
 
 class FitSummary(Written):

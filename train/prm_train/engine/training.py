@@ -48,6 +48,7 @@ class Training(ABC, Generic[C, S]):
     """
 
     summary: type[S]
+    method: str  # for the model card
     kind: type[Example] = Example
     objective: Objective[Any]
 
@@ -108,7 +109,15 @@ class Training(ABC, Generic[C, S]):
                 run_on_ranks(
                     partial(fit, start, examples, notes["facts"], self.config, job), self.config.nproc
                 )
-            return self.summary(**on_first_rank(lambda: folder.record["summary"]), path=job.out)
+            return self.summary(**on_first_rank(lambda: self.described(job)), path=job.out)
+
+    def described(self, job: Job) -> dict[str, Any]:
+        """The summary of a finished training, which goes into its model card too."""
+        summary = dict(TrainingFolder(job.out).record["summary"])
+        job.describe(
+            job.out, self.method + ", with LoRA" * bool(self.config.lora), self.model, figures=summary
+        )
+        return summary
 
     def _started(self, notes: dict[str, Any], folder: TrainingFolder, seed: int) -> Self:
         learner = copy.copy(self)  # so that the weights go when `fit` ends

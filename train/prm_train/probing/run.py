@@ -28,7 +28,7 @@ from prm.records import Digest, Trace
 from prm.results import Result
 from prm.runtime.progress import progress
 from prm.runtime.resuming import require_outside
-from prm_train.config import TrainConfig
+from prm_train.config import OF_A_PROBE, TrainConfig
 from prm_train.data.steps import excluding
 from prm_train.engine.folder import TrainingFolder
 from prm_train.engine.job import Job
@@ -40,12 +40,6 @@ from prm_train.probing.regression import FOLDS, Rows, applied, fit, validate
 from prm_train.probing.states import StateStore, open_states, read_states
 
 log = logging.getLogger(__name__)
-
-# The settings that a probe reads. The others are those of DeepSpeed's training.
-USED = (
-    "head", "loss", "after_error", "precision", "budget", "exclude", "carry_to", "max_tokens",
-    "model", "states", "max_truncated", "micro_batch_tokens",
-)  # fmt: skip
 
 
 class ProbePlan(Result):
@@ -88,12 +82,12 @@ class ProbeTraining:
             stored_mib=rows * len(self.layers) * 2 * width / 2**20,
         )
 
-    def train(self, sources: Sequence[Iterable[Trace]], job: Job) -> dict[str, Any]:
-        """Train, or go on reading, and return the summary."""
+    def train(self, sources: Sequence[Iterable[Trace]], job: Job) -> None:
+        """Train, or go on reading. The summary goes into the folder's record."""
         config, job = self.config, replace(job, out=job.out.absolute())
         require_outside(job.out, self.model, config.carry_to, config.exclude, config.states)
         with writing(job.out), (folder := TrainingFolder(job.out)).open():
-            settings = config.but(model=None).fingerprint(*USED)
+            settings = config.but(model=None).fingerprint(*OF_A_PROBE)
             settings |= {"model": model_identity(self.model), "kind": "training", "split": self.data.split}
             if not job.overwrite:
                 folder.require_same(settings)
@@ -104,7 +98,6 @@ class ProbeTraining:
                 log.warning("%s already holds this training.", job.out)
             else:
                 folder.finish(self._train(folder, job, settings["model"]))
-            return dict(folder.record["summary"])
 
     def _draw(self, sources: Sequence[Iterable[Trace]]) -> None:
         self.data.draw(list(sources))
@@ -151,6 +144,7 @@ class ProbeTraining:
             | facts
             | {
                 "labels_after_error": self.data.counts.after_error,
+                "labelled_by": dict(self.data.counts.labelled_by),
                 "examples": len(self.data.cases),
                 "tokens": sum(len(segment) for case in cases for segment in case.segments),
                 "computed_tokens": computed,
@@ -227,7 +221,7 @@ def _rows(cases: Sequence[Case], store: StateStore, layer: int) -> Rows:
             (keys[place], target, case.source, problems[case.problem] % FOLDS)
             for case in cases
             for keys in [case.keys]
-            for place, target in (case.targets or {-1: case.end}).items()
+            for place, target in (case.targets if case.end is None else {-1: case.end}).items()
         ),
         strict=True,
     )

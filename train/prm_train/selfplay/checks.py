@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel, computed_field
 
 from prm.io.files import writing
+from prm.model.card import CARD_FILE
 from prm.model.folders import TRAINING_FILE, find_checkpoint
 from prm.samples import Solver, accuracy
 from prm_train.engine.metrics import METRICS_FILE
@@ -80,5 +81,5 @@ def copy_policy(name: str, out: Path) -> None:
     with writing(out):
         out.mkdir()
         for path in find_checkpoint(name).iterdir():
-            if path.is_file() and path.name not in (TRAINING_FILE, METRICS_FILE):
+            if path.is_file() and path.name not in (TRAINING_FILE, METRICS_FILE, CARD_FILE):
                 shutil.copyfile(path, out / path.name)

@@ -17,6 +17,7 @@ from prm.samples import Solver
 from prm.settings import is_local, is_url
 from prm.tasks import identity
 from prm.tasks.verifier import Verifier
+from prm.text.steps import split_name
 from prm_train.engine.deepspeed_json import settled
 from prm_train.engine.engine import as_begun
 from prm_train.engine.fit import advising
@@ -55,7 +56,13 @@ def play_rounds(
                 )
             with writing(job.out):
                 folder.finish(summary)
-        return dict(folder.record["summary"])
+        summary = dict(folder.record["summary"])
+        method, split = (
+            f"self-play, with the advantage `{setup.config.advantage}`",
+            split_name(setup.sampling.split),
+        )
+        job.describe(job.out / "policy", method, setup.policy, split=split, figures=summary)
+        return summary
 
 
 def _play(setup: SelfPlaySetup, job: Job, service: Service | None) -> dict[str, Any]:
