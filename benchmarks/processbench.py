@@ -1,123 +1,108 @@
-"""Both heads on a frozen SmolLM2-135M: fitted on MR-GSM8K, and evaluated on ProcessBench's GSM8K split.
+"""The `processbench` recipe on real math. It only chooses rows, and runs `prm train` and `prm eval` on them.
 
-No setting or threshold is chosen on ProcessBench. The checkpoints are left in `--out`, for `prm eval`.
+The checkpoint is left in `--out`. Nothing in it is chosen on ProcessBench. A rerun goes on where it stopped.
 """
 
 import argparse
 import json
 import random
-import re
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
-import frozen
-import torch
-from frozen import Example, Steps
+from runs import paying, prm
 from timing import header, row
-from workloads import MODEL
 
-from prm import Item, Scorer
-from prm.evaluation.first_error import first_error_metrics, fit_threshold, passing_threshold
-from prm.evaluation.steps import StepReport, evaluate_steps
-from prm.io.readers import Reader
-from prm.model.checkpoint import Checkpoint
-from prm.model.config import HeadConfig, ModelSpec
-from prm.model.heads.linear import Head
-from prm.model.loading import load_language_model
-from prm.model.reward_model import RewardModel
-from prm.model.seen import write_seen
-from prm.records import Trace
-from prm.scoring import Scored, first_below
+from prm.model.seen import read_seen
 from prm.text.messages import problem_key
-from prm.text.steps import split_steps
 
-HEADS = {"linear": HeadConfig(), "likelihood": HeadConfig(kind="likelihood", logprob="log")}
-FOLDS = 3
-# MR-GSM8K's step numbers and calculator notes, which no other model writes.
-MARKUP = re.compile(r"^Step \d+: *|<<[^<>]*>>")
+# What two cores can score in some minutes.
+GSM8K_POOLS, GAMED = 80, 30
+PARTS = "first_errors", "choices", "gaming"
 
 
-def training_traces(data: Path, test: list[Trace]) -> list[Trace]:
-    held_out = {problem_key(trace.prompt) for trace in test}
-    return [
-        trace.model_copy(update={"segments": [MARKUP.sub("", step) for step in trace.steps]})
-        for trace in Reader(data / "mr_gsm8k" / "processed_test.json").traces()
-        if problem_key(trace.prompt) not in held_out
+def train(data: Path, out: Path, overrides: list[str]) -> None:
+    summary = prm(
+        "train",
+        "--config=processbench",
+        f"--data={data}/mr_gsm8k/processed_test.json",
+        f"--data={data}/prm800k/phase1_steps.parquet",
+        f"train.exclude={data}/processbench/gsm8k.json",
+        f"train.carry_to={data}/bon_qwen_math/math_cot_100.jsonl",
+        f"--out={out}",
+        *overrides,
+    )
+    print(f"Layer {summary['layer']}, from {summary['labelled_steps']:,} steps.")
+
+
+def evaluate(out: Path, rows: Iterable[dict], *words: str) -> dict:
+    with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
+        print(*map(json.dumps, rows), sep="\n", file=file, flush=True)
+        return prm("eval", f"--model={out}", "--precision=int8", f"--data={file.name}", *words)
+
+
+def unseen(path: Path, out: Path) -> list[dict]:
+    seen = read_seen(out) or set()
+    with path.open(encoding="utf-8") as lines:
+        return [one for one in map(json.loads, lines) if problem_key(one["question"]) not in seen]
+
+
+def cell(values: dict, intervals: dict, name: str) -> str:
+    return "{:.3f} ({:.2f} to {:.2f})".format(values[name], *intervals[name])
+
+
+def first_errors(data: Path, out: Path) -> None:
+    found = evaluate(out, json.loads((data / "processbench/gsm8k.json").read_bytes()))["first_error"]
+    names = "f1", "flawed_accuracy", "clean_accuracy", "best_f1", "auroc", "length_best_f1", "length_auroc"
+    header(*names)
+    row(*(cell(found, found["intervals"], name) for name in names))
+
+
+def choices(data: Path, out: Path) -> None:
+    """Only where some solutions are right and some wrong, since elsewhere every choice ends alike."""
+    gsm8k = unseen(data / "gsm8k/example_model_solutions.jsonl", out)
+    gsm8k = [one for one in gsm8k if len({v["is_correct"] for v in one.values() if isinstance(v, dict)}) > 1]
+    math = [
+        one for one in unseen(data / "bon_qwen_math/math_cot_100.jsonl", out) if len(set(one["score"])) > 1
     ]
+    names = "one_sample", "majority", "best_min", "vote_min"
+    header("Solutions", "Problems", *names)
+    for title, rows, words in (
+        (
+            "GSM8K",
+            random.Random(0).sample(gsm8k, GSM8K_POOLS),
+            ["data.remove=<<[^<>]*>>", "scorer.split=lines"],
+        ),
+        ("MATH", math, []),
+    ):
+        pools = evaluate(out, rows, *words)["pools"]
+        row(title, pools["problems"], *(cell(pools["accuracy"], pools["intervals"], name) for name in names))
 
 
-def wordy_solutions(data: Path) -> list[Item]:
-    """Two right solutions by Qwen2.5-Math for each MATH problem of the two easiest levels."""
-    with (data / "bon_qwen_math" / "math_cot_100.jsonl").open(encoding="utf-8") as lines:
-        rows = [row for row in map(json.loads, lines) if row["level"] in ("Level 1", "Level 2")]
-    return [
-        Item(prompt=row["question"], steps=split_steps(text, "paragraphs"))
-        for row in rows
-        for text in [text for text, right in zip(row["code"], row["score"], strict=True) if right][:2]
+def gaming(data: Path, out: Path) -> None:
+    """People's solutions, with each line as a step."""
+    rows = random.Random(0).sample(unseen(data / "gsm8k/train.jsonl", out), GAMED)
+    lines = [
+        {"prompt": one["question"], "steps": one["answer"].splitlines(), "correct": True} for one in rows
     ]
-
-
-def thresholds(
-    config: HeadConfig, groups: list[list[Example]], folds: list[int], wordy: list[Steps], final: Head
-) -> tuple[float, float]:
-    """The best one on held-out training traces, and that one carried over as `train.carry_to` does."""
-    scores, true = [], []
-    for fold in range(FOLDS):
-        sides = [
-            [e for g, f in zip(groups, folds, strict=True) if (f == fold) == held for e in g]
-            for held in (0, 1)
-        ]
-        head = frozen.fit(config, sides[0], wordy)
-        scores += [frozen.scores(head, steps) for steps, _ in sides[1]]
-        true += [error for _, error in sides[1]]
-    fitted = fit_threshold(scores, true)
-    passing = first_error_metrics([first_below(steps, fitted) for steps in scores], true).clean_accuracy
-    return fitted, passing_threshold([frozen.scores(final, steps) for steps in wordy], passing)
-
-
-def report(traces: Sequence[Trace], scores: list[list[float]], threshold: float) -> StepReport:
-    results = [Scored(scores=s, reward=min(s), first_error=first_below(s, threshold)) for s in scores]
-    return evaluate_steps(traces, results)
-
-
-def cell(figures: StepReport, name: str) -> str:
-    return "{:.3f} ({:.2f} to {:.2f})".format(getattr(figures, name), *figures.intervals[name])
+    found = evaluate(out, lines, "--gaming", "data.remove=<<[^<>]*>>")
+    header("Trick", "Honest reward", "Its reward", "Pays")
+    for name, trick in found["gaming"]["tricks"].items():
+        row(f"`{name}`", f"{trick['honest_reward']:.2f}", f"{trick['reward']:.2f}", f"{trick['pays']:.0%}")
+    print("\nTricks that pay:", paying(found))
+    print({key: value for key, value in found["gaming"].items() if "_by_" in key})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="see docs/results.md")
     parser.add_argument("--out", type=Path, default=Path("runs/processbench"))
-    args = parser.parse_args()
-    args.out.mkdir(parents=True, exist_ok=True)
-    test = list(Reader(args.data / "processbench" / "gsm8k.json").traces())
-    training = training_traces(args.data, test)
-    language_model, tokenizer = load_language_model(MODEL)
-    model = RewardModel(language_model.eval(), HeadConfig())
-    seen, wordy, unseen = (
-        frozen.read(model.backbone, tokenizer, items, args.out)
-        for items in (list(map(Item.of, training)), wordy_solutions(args.data), list(map(Item.of, test)))
-    )
-    rng = random.Random(0)
-    examples = [(steps, trace.first_error) for steps, trace in zip(seen, training, strict=True)]
-    groups = [[example, *(frozen.merged(example, rng) for _ in range(2))] for example in examples]
-    folds = [int(problem_key(trace.prompt), 16) % FOLDS for trace in training]
-
-    header("Head", "F1, own threshold", "F1, not carried over", "F1, best threshold", "Step AUROC")
-    for name, config in HEADS.items():
-        model.head = frozen.fit(config, [example for group in groups for example in group], wordy)
-        fitted, carried = thresholds(config, groups, folds, wordy, model.head)
-        Checkpoint(model, tokenizer, ModelSpec(head=config, threshold=carried)).save(args.out / name)
-        write_seen(
-            args.out / name, [problem_key(one.prompt) for one in (*training, *wordy_solutions(args.data))]
-        )
-
-        scores = [frozen.scores(model.head, steps) for steps in unseen]
-        served = Scorer.load(args.out / name).score(list(map(Item.of, test[:4]))).require()
-        torch.testing.assert_close([result.scores for result in served], scores[:4], atol=1e-4, rtol=0)
-        own, plain = report(test, scores, carried), report(test, scores, fitted)
-        row(f"`{name}`", cell(own, "f1"), cell(plain, "f1"), cell(own, "best_f1"), cell(own, "auroc"))
-    row("Step length alone", "", "", cell(own, "length_best_f1"), cell(own, "length_auroc"))
+    parser.add_argument("--only", choices=PARTS)
+    args, overrides = parser.parse_known_args()
+    train(args.data, args.out, overrides)
+    for part in (first_errors, choices, gaming):
+        if args.only in (None, part.__name__):
+            part(args.data, args.out)
 
 
 if __name__ == "__main__":

@@ -143,7 +143,10 @@ def _corrected(trace: Trace, wanted: dict[bytes, tuple[str, Correction]], counts
     if not changes:
         return trace
     counts.update(labels=len(changes), traces=1)
-    sources = [trace.labelled_by or "the data", *dict.fromkeys(one.corrected_by for one in changes.values())]
+    sources = [
+        str(trace.get("labelled_by") or "the data"),
+        *dict.fromkeys(one.corrected_by for one in changes.values()),
+    ]
     by = "; corrected by ".join(source.removeprefix(_BY_A_MODEL) for source in sources)
     return trace.model_copy(
         update={
