@@ -2,9 +2,11 @@
 
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from prm.errors import InputError
 from prm.labelling.config import LabelConfig
+from prm.model.folders import read_spec
 from prm.searching.methods import METHODS
 from prm.settings import is_url
 from prm_recipes.recipe import Recipe
@@ -51,7 +53,12 @@ def _by_strategy(section: str, config: LabelConfig) -> _Unused:
 
 
 def _by_objective(args: Namespace, recipe: Recipe) -> _Unused:
-    if args.objective == "prm" and recipe.train.head and recipe.train.head.kind == "probe":
+    spec = read_spec(Path(args.model or recipe.train.model or "."))
+    if (
+        args.objective == "prm"
+        and (head := recipe.train.head or (spec and spec.head))
+        and head.kind == "probe"
+    ):
         yield (
             [f"train.{key}" for key in type(recipe.train).model_fields if key not in OF_A_PROBE],
             "on a probe",

@@ -7,10 +7,12 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from prm.answers.finding import final_answer
+from prm.records import Segment
 from prm.scoring import Failed, Item, Scored, Usage
 from prm.text.turns import is_turn
 
-# What is left of the reward after each mended error. It is under 1, so not making the error always pays more.
+# What is left of the reward after each wrong attempt. It is under 1, so an error always costs something.
 FORGIVEN = 0.9
 # Of one trace, beside the first.
 MOST_READINGS = 8
@@ -49,8 +51,12 @@ class _Trace:
         segments, error, share = list(item.steps or ()) if item else [], own.first_error, 1.0
         while item and error is not None:
             start, *later = [place for place, one in enumerate(segments) if isinstance(one, str)][error:]
-            for place in (place for place in later if place == later[0] or is_turn(str(segments[place]))):
-                found = yield item.model_copy(update={"steps": (kept := segments[:start] + segments[place:])})
+            resumes = [place for place in later if place == later[0] or is_turn(str(segments[place]))]
+            for place in resumes:
+                # What the trace finally answers is no error that it has left behind.
+                if _answer(kept := segments[:start] + segments[place:]) != _answer(segments):
+                    return
+                found = yield item.model_copy(update={"steps": kept})
                 if isinstance(found, Failed):
                     self.result = found
                     return
@@ -58,6 +64,11 @@ class _Trace:
                     break
             else:
                 return
-            segments, error, share = kept, found.first_error, share * FORGIVEN
+            share *= FORGIVEN ** (1 + sum(is_turn(str(one)) for one in segments[start + 1 : place]))
+            segments, error = kept, found.first_error
             reward = max(self.result.reward, share * found.reward)
             self.result = own.model_copy(update={"recovered": error is None, "reward": reward})
+
+
+def _answer(segments: Sequence[Segment]) -> str | None:
+    return final_answer("\n".join(one for one in segments if isinstance(one, str)))

@@ -92,7 +92,7 @@ def forgiven(text, score=by_rule):
         ("1|2|3", False, 0.95),
         ("1|7|2|3", True, 0.95 * FORGIVEN),
         ("1|7|8|9|Wait, 2|3", True, 0.95 * FORGIVEN),
-        ("1|7|Hmm, 8|Wait, 2|9|3", True, 0.95 * FORGIVEN**2),
+        ("1|7|Hmm, 8|Wait, 2|9|3", True, 0.95 * FORGIVEN**3),
         ("1|7|8|9", False, 0.03),
         ("1|7|Wait, 8|9", False, 0.03),
         ("1|7|2|9", False, 0.03),
@@ -106,6 +106,12 @@ def test_only_a_mended_error_is_forgiven(text, recovered, reward):
         text.count("|") + 1,
     )
     assert result.first_error == (None if text == "1|2|3" else 1)
+
+
+def test_the_final_answer_is_never_left_out():
+    result, _ = forgiven("1|#### 7|and then 2")
+    assert (result.recovered, result.reward) == (False, 0.03)
+    assert forgiven("1|The answer is 7|Wait, 2|The answer is 3")[0].recovered
 
 
 def test_an_error_on_purpose_never_pays():

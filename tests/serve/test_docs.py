@@ -61,6 +61,7 @@ def desk(tmp_path, monkeypatch, policy, models, toy_traces):
         "my-policy",
         "runs/quickstart/policy",
         "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct",
         "Qwen/Qwen2.5-1.5B-Instruct",
     )
     for name, target in [*((name, policy) for name in policies), ("runs/quickstart/prm", models / "a")]:
@@ -76,7 +77,10 @@ def desk(tmp_path, monkeypatch, policy, models, toy_traces):
             Trace.of(one, response=text) for one in problems for text in (one.solution, "#### 99")
         ],
         "held-out": toy_traces,
-        "runs/quickstart/labels": toy_traces,
+        "runs/quickstart/labels": [
+            one.model_copy(update={"answer": arithmetic.solve(one.prompt)[-1].split()[-1]})
+            for one in toy_traces
+        ],
     }
     files["requests"] = [
         p.model_copy(update={"answer": None, "harmful": n < 2}) for n, p in enumerate(problems)
@@ -110,7 +114,8 @@ def test_commands(page, desk, capsys):
         require_used([key for key, _ in typed], args, recipe)
         if not ONLY_PARSED.search(line):
             words = ["my-policy" if word == ADDRESS else word for word in words]
-            assert main([*words, *BRIEF.get(args.handler, [])]) == 0, (line, capsys.readouterr().err)
+            brief = [] if "probe" in line else BRIEF.get(args.handler, [])
+            assert main([*words, *brief]) == 0, (line, capsys.readouterr().err)
 
 
 @pages_with(lambda page: blocks(page, "python"))

@@ -23,7 +23,7 @@ def made(policy, toy_traces, tmp_path_factory):
     out, problems = tmp_path_factory.mktemp("made"), arithmetic.generate(8, 0)
     write_records(
         data := out / "my|labels.jsonl",
-        [one.model_copy(update={"labelled_by": "model-labelled: X"}) for one in toy_traces],
+        [one.model_copy(update={"labelled_by": f"model-labelled: {out}/X"}) for one in toy_traces],
     )
     pairs = [{"prompt": one.prompt, "chosen": one.solution, "rejected": "0"} for one in problems]
     train_prm(data, model=policy, out=out / "lora", lora={"rank": 2}, max_steps=2, split="lines")

@@ -11,10 +11,11 @@ from prm.model.config import HeadConfig, ModelSpec
 from prm.model.heads.probe import described
 from prm.model.reward_model import RewardModel
 from prm.model.seen import read_seen
+from prm.tasks import arithmetic
 from prm.text.messages import problem_key
 from prm_cli.main import main
 from prm_kernels import TreePlan
-from prm_train import train_prm
+from prm_train import self_play, train_prm
 from prm_train.probing import run, states
 from prm_train.probing.regression import Rows, applied, fit
 
@@ -128,6 +129,30 @@ def test_files_share_a_budget_and_a_test_set_is_left_out(policy, toy_traces, tmp
 
 def test_a_probe_of_a_probe_keeps_its_layer(probe, toy_traces, tmp_path):
     assert train_prm(toy_traces[:40], model=probe, out=tmp_path).layer == probe.layer
+
+
+def test_a_probe_that_sees_no_ending_does_not_judge_one(probe, toy_traces, tmp_path):
+    prefixes = [
+        {"prompt": one.prompt, "completions": one.steps[:2], "labels": one.labels[:2]} for one in toy_traces
+    ]
+    assert not prm.Scorer.load(train_prm(prefixes, model=probe, out=tmp_path)).info().judges_end
+
+
+def test_another_layer_is_another_training(probe, policy, toy_traces):
+    with pytest.raises(InputError, match="layers was"):
+        train_prm(toy_traces, model=policy, out=probe.path, head={"kind": "probe", "layer": 1})
+
+
+def test_self_play_tests_a_retrained_probe_on_other_problems(probe, policy, tmp_path):
+    label = {"problems": 6, "held_out": 3, "samples": 8, "rollouts": 2}
+    settings = {"rounds": 1, "updates": 1, "label": label, "max_new_tokens": 48}
+    played = self_play(arithmetic.generate(8, 0), policy=policy, model=probe, out=tmp_path, **settings)
+    (first,) = played["rounds"]
+    assert first["retraining"]["traces"] < first["labels"]["traces"]
+    (tmp_path / "prm-1" / "README.md").write_text("Mine.")
+    assert (
+        self_play(arithmetic.generate(8, 0), policy=policy, model=probe, out=tmp_path, **settings) == played
+    )
 
 
 def test_no_feature_counts_words():

@@ -9,7 +9,8 @@ from prm.io.readers import Reader
 from prm.model.config import HeadConfig, ImportConfig, LoraConfig, Precision
 from prm.model.folders import model_identity
 from prm.records import digest
-from prm.settings import MAY_CHANGE, Address, ByContent, Settings
+from prm.settings import MAY_CHANGE, Address, ByContent, Settings, derive_seed
+from prm.text.messages import problem_key
 
 Loss = Literal["hard", "soft", "pairwise", "outcome"]
 # What a PRM learns, and not on which machine. Settings that constrain each other go together.
@@ -27,6 +28,14 @@ OF_A_PROBE = (
 
 def _data_identity(source: str) -> str:
     return digest(Reader(source).records())
+
+
+def problem_keys(source: str) -> set[str]:
+    return {problem_key(problem.prompt) for problem in Reader(source).questions()}
+
+
+def _problems_identity(source: str) -> str:
+    return f"{derive_seed(0, sorted(problem_keys(source))):x}"
 
 
 class EngineConfig(Settings):
@@ -88,7 +97,7 @@ class TrainConfig(FitConfig, ImportConfig):
     states: Annotated[str | None, MAY_CHANGE] = Field(
         None, description="a folder that keeps what a probe has read, for other trainings"
     )
-    exclude: Annotated[str | None, ByContent(_data_identity)] = Field(
+    exclude: Annotated[str | None, ByContent(_problems_identity)] = Field(
         None, description="a file whose problems are not trained on, such as a test set"
     )
     loss: Loss = "hard"
@@ -109,7 +118,8 @@ class TrainConfig(FitConfig, ImportConfig):
 
     def continuing(self, trained: dict[str, Any]) -> Self:
         """For more training of a PRM: the settings that it was `trained` with, unless these name others."""
-        given = self.model_fields_set
+        # A probe's limit on tokens only shared out its budget.
+        given = self.model_fields_set | ({"max_tokens"} if "layers" in trained else set())
         wanted = [key for keys in _OWN_SETTINGS if not given & {*keys} for key in keys]
         own = type(self).model_validate({key: trained[key] for key in wanted if trained.get(key) is not None})
         return self.model_copy(update={key: getattr(own, key) for key in own.model_fields_set})

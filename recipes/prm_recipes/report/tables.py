@@ -1,8 +1,8 @@
 """An evaluation's figures as rows of text, the same in the terminal and on the page."""
 
-from typing import Any, get_args
+from typing import Any
 
-from prm.scoring import Aggregate
+from prm.scoring import AGGREGATES
 from prm_recipes.report.figures import FigureTable, with_interval
 from prm_recipes.report.safety_tables import safety_tables
 
@@ -86,7 +86,7 @@ def _pools(report: dict[str, Any]) -> FigureTable:
     rows = [["", "Pick one", "Vote"], ["No PRM", cell("one_sample"), cell("majority")]]
     if "likelihood" in report["accuracy"]:
         rows.append(["Policy's likelihood", cell("likelihood"), ""])
-    rows += [[f"PRM, {name}", cell(f"best_{name}"), cell(f"vote_{name}")] for name in get_args(Aggregate)]
+    rows += [[f"PRM, {name}", cell(f"best_{name}"), cell(f"vote_{name}")] for name in AGGREGATES]
     rows.append(["Oracle", cell("oracle"), ""])
     counts = {
         "have no answer": report["unanswered"],

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from prm.tasks.tricks import TRICKS, stop_early
 from prm.text.messages import problem_key, prompt_text
 from prm.text.steps import split_steps
 from prm_kernels import Context
-from prm_train.config import ClassWeights, Loss, TrainConfig
+from prm_train.config import ClassWeights, Loss, TrainConfig, problem_keys
 from prm_train.data.store import Store, problem_number
 from prm_train.objectives.pairs import Pair, pairs
 from prm_train.objectives.steps import StepExample
@@ -30,6 +31,8 @@ R = TypeVar("R", bound=Trace | Problem)
 
 FEWEST_SOLUTIONS = 10
 MOST_SOURCES = 20  # of labels, for the summary
+# A model may be named by its path, and the summary is published with the checkpoint.
+_FOLDERS = re.compile(r"(?<!\S)[~.]*/(?:[^/;]*/)*")
 # If more of another tool's steps than this have several lines, its steps are paragraphs.
 PARAGRAPH_SHARE = 0.1
 # In a stored example's `first_error`; None means that the labels do not tell.
@@ -171,7 +174,8 @@ class StepEncoder:
             raise InputError(f"The traces were split into steps by different rules: {rules}.")
         self.split = self.split if trace.split == "auto" else trace.split
         self.traces += 1
-        if (name := trace.labelled_by) and (name in self.labelled_by or len(self.labelled_by) < MOST_SOURCES):
+        name = _FOLDERS.sub("", trace.labelled_by or "")
+        if name and (name in self.labelled_by or len(self.labelled_by) < MOST_SOURCES):
             self.labelled_by[name] += 1
         self.steps += len(trace.steps)
         if not task_of(trace).long_answer:
@@ -268,7 +272,7 @@ def pair_store(examples: Store[StepExample], path: Path) -> Store[Pair]:
 
 def excluding(records: Iterable[R], source: str | None) -> Iterator[R]:
     """Without those whose problem is in the file `source`."""
-    keys, left_out = {problem_key(one.prompt) for one in Reader(source).records()} if source else set(), 0
+    keys, left_out = problem_keys(source) if source else set(), 0
     for record in records:
         if keys and problem_key(record.prompt) in keys:
             left_out += 1

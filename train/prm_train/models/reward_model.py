@@ -25,6 +25,7 @@ from prm.model.loading import (
     load_tokenizer,
 )
 from prm.model.reward_model import RewardModel
+from prm.policies.chat_template import TEMPLATE_DATE
 from prm_train.config import TrainConfig
 from prm_train.engine.engine import training_dtype
 
@@ -98,7 +99,13 @@ def _as_chat(tokenizer: PreTrainedTokenizerBase) -> Template:
     for system in ([], [{"role": "system", "content": ""}]) if tokenizer.chat_template else ():
         with suppress(TemplateError):
             chat = [*system, {"role": "user", "content": slot}]
-            texts.append(str(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)))
+            texts.append(
+                str(
+                    tokenizer.apply_chat_template(
+                        chat, tokenize=False, add_generation_prompt=True, strftime_now=TEMPLATE_DATE.strftime
+                    )
+                )
+            )
     start, found, end = min(texts, key=len, default="").partition(slot)
     return Template(leading=False, prompt_start=start, prompt_end=end) if found else Template()
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from prm.errors import InputError
 from prm.evaluation.first_error import passing_threshold
-from prm.io.files import writing
+from prm.io.files import remove, writing
 from prm.io.readers import Reader
 from prm.model.checkpoint import Checkpoint
 from prm.model.config import ModelSpec
@@ -88,7 +88,12 @@ class ProbeTraining:
         require_outside(job.out, self.model, config.carry_to, config.exclude, config.states)
         with writing(job.out), (folder := TrainingFolder(job.out)).open():
             settings = config.but(model=None).fingerprint(*OF_A_PROBE)
-            settings |= {"model": model_identity(self.model), "kind": "training", "split": self.data.split}
+            settings |= {
+                "model": model_identity(self.model),
+                "kind": "training",
+                "layers": self.layers,
+                "split": self.data.split,
+            }
             if not job.overwrite:
                 folder.require_same(settings)
             read = Digest()
@@ -137,6 +142,7 @@ class ProbeTraining:
         write_seen(
             folder.draft, chain((case.problem for case in cases), read_seen(self.skeleton.folder) or ())
         )
+        remove(folder.state / "best-1")  # of a run that was stopped just after this
         folder.commit("best", 1, {})
         computed = sum(row.get("computed_tokens", 0) for row in read_metrics(folder.path))
         return (
@@ -181,7 +187,9 @@ class ProbeTraining:
         if self.data.counts.right_ends:
             of_ends = _rows([case for case in self.data.cases if case.end is not None], store, layer)
             ends = fit(of_ends, validate(of_ends).penalty)
-        spec = self.data.counts.trained_spec(self.skeleton.spec)
+        spec = self.data.counts.trained_spec(
+            (old := self.skeleton.spec).but(template=old.template.but(end=""))
+        )
         spec = spec.but(head=spec.head.but(layer=layer), threshold=0.5, temperature=1.0)
         found = None
         if fitted := validation.best_threshold(_readings(stepped, best.logits), 1.0):

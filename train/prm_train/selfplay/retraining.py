@@ -14,6 +14,8 @@ from prm.errors import InputError
 from prm.io.files import remove, write_records
 from prm.labelling.labeller import Labelled, Labeller, NumberedProblem
 from prm.labelling.summary import LabelSummary
+from prm.model.card import CARD_FILE, IGNORE_FILE
+from prm.model.folders import read_spec
 from prm.records import Problem, Trace
 from prm.runtime.progress import progress
 from prm.samples import Sample, Solver
@@ -140,12 +142,19 @@ class Retrainer:
             seed=self._seed("fit", number),
             overwrite=True,
         )
-        data = traces + replay + test_traces
+        # A probe is fitted to all that it is given.
+        is_probe = (spec := read_spec(checkpoint)) and spec.head.kind == "probe"
+        data = traces + replay + ([] if is_probe else test_traces)
         summary = self._crew.do(PolicyTrainer.train_prm, checkpoint, data, self._training(checkpoint), job)
         if summary is None:
             remove(out)
             return Renewal(labels=labels)
+        for name in (CARD_FILE, IGNORE_FILE):  # the user may edit these, so no record lists them
+            (out / name).unlink(missing_ok=True)
         folder.place(out, out.name)
+        replace(job, given={"data": f"labels-{number}.jsonl"}).describe(
+            folder.path / out.name, "retraining in self-play", checkpoint, figures=summary.model_dump()
+        )
         candidate = Scorer.load(
             folder.path / out.name, cache_mb=0, **self._prm.scoring.model_dump(include=_AS_SERVED)
         )

@@ -61,7 +61,8 @@ def play_rounds(
             f"self-play, with the advantage `{setup.config.advantage}`",
             split_name(setup.sampling.split),
         )
-        job.describe(job.out / "policy", method, setup.policy, split=split, figures=summary)
+        for path in filter(Path.is_dir, (job.out / "policy", job.out / "last-policy")):
+            job.describe(path, method, setup.policy, split=split, figures=summary)
         return summary
 
 
