@@ -22,7 +22,7 @@ from prm.runtime.resuming import new_outputs, scratch
 _BY_A_MODEL = "model-labelled: "
 
 
-class Correction(BaseModel, coerce_numbers_to_str=True):
+class Correction(BaseModel, coerce_numbers_to_str=True, str_strip_whitespace=True):
     """The columns of an audit's line that a merge reads. With `text`, it checks that the step is the same."""
 
     row: int | None = None
