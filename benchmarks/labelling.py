@@ -25,7 +25,6 @@ WAYS = {
     "Every step, up to the first error": [],
     "Bisection": ["--strategy=bisect"],
     "Bisection, `doubt=0`": ["--strategy=bisect", "label.doubt=0"],
-    "Tree search": ["--strategy=tree"],
 }
 
 
@@ -51,9 +50,9 @@ def label(run: Path, count: int, overrides: list[str]) -> dict:
 
 def strategies(runs: list[Path], count: int) -> None:
     header("Strategy", "Traces", "Tokens", "Times fewer", "Right first error, %", "Of flawed traces, %")
-    baseline, found = [], {}
+    baseline = []
     for name, overrides in WAYS.items():
-        results = found[name] = [label(run, count, ["label.rollouts=8", *overrides]) for run in runs]
+        results = [label(run, count, ["label.rollouts=8", *overrides]) for run in runs]
         baseline = baseline or results
         ratios = [
             a["generated_tokens"] / b["generated_tokens"] for a, b in zip(baseline, results, strict=True)
@@ -64,32 +63,36 @@ def strategies(runs: list[Path], count: int) -> None:
             ", ".join(f"{ratio:.2f}" for ratio in ratios),
             *(", ".join(f"{100 * result[key]:.1f}" for result in results) for key in ("all", "flawed")),
         )
-    same_traces(runs, found["Tree search"], found["Bisection"])
 
 
-def same_traces(runs: list[Path], trees: list[dict], bisected: list[dict]) -> None:
+def tree_search(runs: list[Path], count: int) -> None:
     """Both label the same samples. What tree search adds to those is then given to bisection."""
 
     def right(traces: list[Trace]) -> str:
         hits = [one.first_error == arithmetic.first_error(one.prompt, one.steps) for one in traces]
         return f"{100 * fmean(hits):.1f}"
 
-    header("Run", "Samples", "Tree, %", "Bisection, %", "Added traces", "Tree, %", "Bisection, %")
-    for run, tree, bisection in zip(runs, trees, bisected, strict=True):
+    columns = []
+    for run in runs:
+        tree, bisection = (
+            label(run, count, ["label.rollouts=8", f"--strategy={name}"]) for name in ("tree", "bisect")
+        )
         sampled = {(one.prompt, one.text) for one in bisection["labelled"]}
         samples = [one for one in tree["labelled"] if (one.prompt, one.text) in sampled]
         added = [one for one in tree["labelled"] if (one.prompt, one.text) not in sampled]
         given = [{"prompt": one.prompt, "steps": one.steps, "answer": one.answer} for one in added]
         again = prm.label(traces=given, policy=run / "policy", strategy="bisect", max_new_tokens=48).traces
-        row(
-            run.name,
-            len(samples),
-            right(samples),
-            right(bisection["labelled"]),
-            len(added),
-            right(added),
-            right(again),
+        columns.append(
+            {
+                "The samples": f"{right(samples)}, {right(bisection['labelled'])} of {len(samples):,}",
+                "The traces that tree search adds": f"{right(added)}, {right(again)} of {len(added)}",
+                "All of tree search's traces": right(tree["labelled"]),
+                "Its tokens over bisection's": f"{tree['generated_tokens'] / bisection['generated_tokens']:.2f}",
+            }
         )
+    header("Right first error in %: tree search, bisection", *(run.name for run in runs))
+    for name in columns[0]:
+        row(name, *(column[name] for column in columns))
 
 
 def memory(run: Path) -> None:
@@ -103,11 +106,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", type=Path, nargs="+")
     parser.add_argument("--problems", type=int, default=500)
-    parser.add_argument("--only", choices=("strategies", "memory"))
+    parser.add_argument("--only", choices=("strategies", "tree", "memory"))
     args = parser.parse_args()
-    if args.only != "memory":
+    if args.only in (None, "strategies"):
         strategies(args.runs, args.problems)
-    if args.only != "strategies":
+    if args.only in (None, "tree"):
+        tree_search(args.runs, args.problems)
+    if args.only in (None, "memory"):
         memory(args.runs[0])
 
 
