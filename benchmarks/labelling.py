@@ -87,7 +87,7 @@ def tree_search(runs: list[Path], count: int) -> None:
                 "The samples": f"{right(samples)}, {right(bisection['labelled'])} of {len(samples):,}",
                 "The traces that tree search adds": f"{right(added)}, {right(again)} of {len(added)}",
                 "All of tree search's traces": right(tree["labelled"]),
-                "Its tokens over bisection's": f"{tree['generated_tokens'] / bisection['generated_tokens']:.2f}",
+                "Tokens, as a ratio": f"{tree['generated_tokens'] / bisection['generated_tokens']:.2f}",
             }
         )
     header("Right first error in %: tree search, bisection", *(run.name for run in runs))

@@ -6,7 +6,7 @@ from collections.abc import Generator, Sequence
 
 from prm.labelling.config import LabelConfig
 from prm.labelling.evidence import Evidence
-from prm.labelling.strategies import FAILED, Labelling, Wanted, topped_up, up_to_first_error
+from prm.labelling.strategies import FAILED, Labelling, Wanted, bisect, topped_up, up_to_first_error
 from prm.samples import Sample
 
 # Only a prefix with this value is branched from. One that seldom succeeds may hold an error and be lucky,
@@ -21,10 +21,7 @@ def priority(value: float, tokens: int, visits: int, all_visits: int) -> float:
 
 def tree_search(samples: Sequence[Sample], evidence: Evidence, config: LabelConfig) -> Labelling:
     """Gives the samples, then each searched rollout, and beside it a right one from the same prefix."""
-    pool: list[tuple[str, Sample]] = []
-    for sample in samples:
-        if not sample.correct:
-            pool += yield from _search(sample, evidence, config.rollouts)
+    pool = yield from _search(samples, evidence, config)
     kept, texts = list(samples), {sample.completion.text for sample in samples}
     visits: Counter[str] = Counter()
     while visits.total() < config.searches and (
@@ -40,20 +37,30 @@ def tree_search(samples: Sequence[Sample], evidence: Evidence, config: LabelConf
         right = [one for one in evidence[state].rollouts if one.correct and one.completion.text not in texts]
         kept += (new := [trace, *right[:1]])
         texts.update(one.completion.text for one in new)
-        pool += yield from _search(trace, evidence, config.rollouts)
-    return [up_to_first_error(sample, evidence) for sample in kept]
+        pool += yield from _search([trace], evidence, config)
+    traces = [up_to_first_error(sample, evidence) for sample in kept]
+    for marks in traces:
+        for step, prefix in enumerate(marks.sample.prefixes):
+            if evidence[prefix].tried < config.rollouts:
+                marks.values[step] = None  # a probe that stops at its first success is biased
+    return traces
 
 
 def _search(
-    trace: Sample, evidence: Evidence, rollouts: int
+    traces: Sequence[Sample], evidence: Evidence, config: LabelConfig
 ) -> Generator[Wanted, None, list[tuple[str, Sample]]]:
-    """Bisects for the first error. Returns the wrong rollouts worth a search, each with its prefix."""
-    found, bad = [], len(trace.prefixes)
-    while bad - (good := evidence.last_vouched(trace)) > 1:
-        prefix = trace.prefixes[middle := (good + bad) // 2]
-        yield topped_up([prefix], evidence, rollouts)
-        if not (tally := evidence[prefix]).right:
-            bad = middle
-        elif tally.right >= TRUSTED * tally.tried:
-            found += [(prefix, rollout) for rollout in tally.rollouts if rollout.outcome in FAILED]
-    return found
+    """Finds the first errors, and rolls out from just before them. Returns the rollouts worth a search.
+
+    All N rollouts at every probe would give more wrong steps the luck of one success.
+    """
+    yield from bisect(traces, evidence, config)
+    last_sound = ((one, evidence.last_vouched(one)) for one in traces if not one.correct)
+    prefixes = dict.fromkeys(one.prefixes[step] for one, step in last_sound if step >= 0)
+    yield topped_up(prefixes, evidence, config.rollouts)
+    return [
+        (prefix, rollout)
+        for prefix in prefixes
+        if evidence[prefix].right >= TRUSTED * evidence[prefix].tried
+        for rollout in evidence[prefix].rollouts
+        if rollout.outcome in FAILED
+    ]

@@ -204,13 +204,13 @@ def slips_sometimes(request):
 
 
 def test_tree_search_turns_rollouts_into_new_traces():
-    traces, run = label(None, slips_sometimes, strategy="tree", samples=6, rollouts=16, searches=12)
+    traces, _ = label(None, slips_sometimes, strategy="tree", samples=6, rollouts=16, searches=12)
     texts = ["".join(trace.steps[:-1]) for trace in traces]
     assert [trace.first_error for trace in traces] == [
         text.find("x") if "x" in text else None for text in texts
     ]
     assert sum(not trace.correct for trace in traces[6:]) == 12 and len(set(texts)) == len(texts) > 6 + 12
-    assert len(run.asked) == len(set(run.asked))
+    assert max(count for trace in traces for count in trace.rollouts) == 16
     assert any(0 < (value or 0) < 1 for trace in traces for value in trace.values)
 
 
@@ -222,8 +222,9 @@ def test_tree_search_labels_the_samples_as_bisection_does():
 
 @pytest.mark.parametrize(("successes", "traces"), [(1, 1), (2, 4)])
 def test_tree_search_does_not_branch_from_a_prefix_that_may_be_lucky(successes, traces):
-    endings = ["yes"] * successes + ["b no", "c no", "d no"]
-    assert len(label(["a no"], lambda _: endings, strategy="tree")[0]) == traces
+    endings = iter(["yes"] * successes + ["b no", "c no", "d no"])
+    found, _ = label(["a no"], lambda asked: list(islice(endings, asked.n)), strategy="tree")
+    assert len(found) == traces
 
 
 def test_the_search_s_priority():
