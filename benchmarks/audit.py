@@ -5,15 +5,12 @@ Give it finished quickstart folders. The truth comes from solving the arithmetic
 
 import argparse
 import json
-import random
 import tempfile
 from pathlib import Path
 from statistics import fmean
 
 import prm
 from prm import Trace
-from prm.auditing.opinions import by_rollouts
-from prm.auditing.run import ROLLOUTS
 from prm.io.readers import Reader
 from prm.records import labels_up_to
 from prm.samples import open_solver
@@ -41,24 +38,6 @@ def label_error(traces: list[Trace]) -> float:
     )
 
 
-def at_random(run: Path, recipe: Recipe, traces: list[Trace]) -> list[dict]:
-    """The same rollouts, on labels that no PRM has picked."""
-    labels = [
-        (n, step)
-        for n, one in enumerate(traces)
-        for step, label in enumerate(one.labels[:-1])
-        if label is not None
-    ]
-    drawn = random.Random(recipe.seed).sample(labels, PICK)
-    drawn = list({(traces[n].prompt, *traces[n].steps[: step + 1]): (n, step) for n, step in drawn}.values())
-    with open_solver(run / "policy", recipe.sampling, recipe.verification) as solver:
-        opinions = by_rollouts(solver, [(traces[n], step) for n, step in drawn], ROLLOUTS, recipe.seed)
-    return [
-        {"row": n + 1, "step": step, "correction": one}
-        for (n, step), one in zip(drawn, opinions, strict=True)
-    ]
-
-
 def held_out(run: Path, recipe: Recipe) -> list[Trace]:
     with open_solver(run / "policy", recipe.sampling, recipe.verification) as solver:
         samples = [
@@ -82,12 +61,8 @@ def figures(run: Path, seed: int) -> dict[str, str]:
         run / "prm", data, pick=PICK, policy=run / "policy", sampling=recipe.sampling.given()
     ).disputes
     ways = {
-        "Rollouts on random labels": at_random(run, recipe, traces),
         "Rollouts on picked labels": [dict(one) for one in picked],
         "The PRM's own word on them": [dict(one) | {"correction": not one.label} for one in picked],
-        "The truth on them": [
-            dict(one) | {"correction": is_right(traces[one.row - 1], one.step)} for one in picked
-        ],
     }
 
     def cell(labelled: list[Trace], model: Path) -> str:

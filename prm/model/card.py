@@ -86,6 +86,8 @@ def write_card(folder: Path, origin: Origin, usage: str = "") -> None:
             return
         if own == text:
             return
+    for leftover in folder.glob(f".{CARD_FILE}.*.partial"):  # of a kill
+        leftover.unlink()
     with atomic(path) as draft:
         seal_line = f"<!-- Once edited, this card is never replaced. {_digest(text)} -->\n"
         draft.write_text(text + seal_line, encoding="utf-8")

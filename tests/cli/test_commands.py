@@ -26,7 +26,7 @@ def test_every_shipped_recipe_loads():
         assert recipes[name].warm_start and recipes.pop(name).selfplay.rounds >= 2
     studies = [recipes.pop(name) for name in list(recipes) if name.startswith(("safety", "system2"))]
     assert len(studies) == 10 and all(study.safety.methods for study in studies)
-    assert len(recipes) == 3 and all(recipe.train.model for recipe in recipes.values())
+    assert len(recipes) == 4 and all(recipe.train.model for recipe in recipes.values())
 
 
 @pytest.mark.parametrize("words", [["train.lr=1e-4"], ["--train.lr=1e-4"], ["--train.lr", "1e-4"]])
@@ -69,7 +69,7 @@ def test_held_out_problems_are_not_trained_on(tmp_path, problems_file):
         ("quickstart --out {new} --sede 1", "sede: unknown key"),
         ("quickstart --out {new} stray", "Unknown argument 'stray'"),
         ("quickstart --out {policy} problems.train=10", "already exists"),
-        ("run --config nope --out {new}", "gsm8k-cpu, quickstart, "),
+        ("run --config nope --out {new}", "gsm8k-cpu, processbench, quickstart, "),
         ("run --config gsm8k-cpu --problems {problems} --out {new}", "none to train on"),
         ("label --problems {new}.jsonl --policy {policy} --out {new}", "No such file"),
         ("label --problems {problems} --policy {new} --out {new}", "no model folder"),

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from prm.io.files import writing
-from prm.model.card import Origin, write_card
 from prm.results import Result, Written
 
 
@@ -21,6 +20,8 @@ class Job:
 
     def describe(self, folder: Path, method: str, base: str | Path, **more: Any) -> None:
         """Write the model card of what it has made."""
+        from prm.model.card import Origin, write_card  # settings import this module, and load without numpy
+
         data = [name for key, name in self.given.items() if key.startswith(("data", "problems"))]
         with writing(folder):
             write_card(folder, Origin.of(method, base, data, **more))
