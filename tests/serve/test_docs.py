@@ -24,7 +24,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ADDRESS = "http://127.0.0.1:8000"
 # These take a minute or more, or need a GPU or someone's API. They are parsed here, and run by other tests.
 ONLY_PARSED = re.compile(
-    r"^prm (quickstart|run|serve|selfplay) |\.\.\.|https://|--config (qwen|game24)|xstest/"
+    r"^prm (quickstart|run|serve|selfplay) |\.\.\.|https://|--config (qwen|game24|processbench)|xstest/"
 )
 BRIEF = {
     "label": [
