@@ -9,6 +9,8 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
+from runs import by_seed
+
 import prm
 from prm import Trace
 from prm.io.readers import Reader
@@ -18,7 +20,6 @@ from prm.tasks import arithmetic
 from prm_recipes.recipe import Recipe
 from prm_recipes.recipe_files import load_recipe
 from prm_train import train_prm
-from runs import by_seed
 
 PICK = 500
 

@@ -10,11 +10,11 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from runs import paying, prm
 from timing import header, row
 
 from prm.model.seen import read_seen
 from prm.text.messages import problem_key
-from runs import paying, prm
 
 # What two cores can score in some minutes.
 GSM8K_POOLS, GAMED = 80, 30
