@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
 
-from prm_kernels.attention import attention_path, tree_attention
+from prm_kernels.attention import tree_attention, varlen
 from prm_kernels.attention.paged import SlotTable, paged_attention
 from prm_kernels.ops import step_logprobs, step_scores
-from prm_kernels.ops.dispatch import Backend, choose_backend
+from prm_kernels.ops.dispatch import Backend, triton_suits
 from prm_kernels.tree import TreePlan
 
 # Of the relative error in any one output or gradient.
@@ -18,13 +19,17 @@ HEAD_SIZE = 128
 
 
 def comparisons(device: torch.device, dtype: torch.dtype) -> dict[str, Callable[[], float]]:
-    """For each fast path that such tensors take, a function that measures its relative error."""
-    found: dict[str, Callable[[torch.device, torch.dtype], float]] = {}
-    if choose_backend("auto", device) == "triton":
-        found |= {"step_scores": _scores, "step_logprobs": _logprobs, "paged_attention": _paged}
-    if attention_path(device, dtype, HEAD_SIZE) != "sdpa":
-        found |= {"attention": _attention}
-    return {name: partial(measure, device, dtype) for name, measure in found.items()}
+    """For each path that such tensors could take, a function that measures its relative error."""
+    names = ["step_scores", "step_logprobs", "paged_attention"] if triton_suits(device) else []
+    names += [*varlen.candidates(device, dtype, HEAD_SIZE), "sdpa"]
+    return {name: partial(measure, name, device, dtype) for name in names}
+
+
+def measure(name: str, device: torch.device, dtype: torch.dtype, *sizes: int) -> float:
+    ops: dict[str, Callable[..., float]] = {
+        "step_scores": _scores, "step_logprobs": _logprobs, "paged_attention": _paged
+    }  # fmt: skip
+    return ops.get(name, partial(_attention, name))(device, dtype, *sizes)
 
 
 def _scores(device: torch.device, dtype: torch.dtype) -> float:
@@ -50,26 +55,37 @@ def _logprobs(device: torch.device, dtype: torch.dtype) -> float:
     return _error(partial(run, "triton"), partial(run, "torch"), [(90, 200), (301, 200)], device, dtype)
 
 
-def _attention(device: torch.device, dtype: torch.dtype) -> float:
+def _attention(path: str, device: torch.device, dtype: torch.dtype, dim: int = HEAD_SIZE) -> float:
+    """With and without a window, against one dense mask in fp32."""
     plan = TreePlan([[(1,) * 150, (2,) * 70], [(1,) * 150, (3,) * 9], [(4,) * 33]], device)
+    related = torch.zeros(len(plan), len(plan), dtype=torch.bool, device=device)
+    for tokens in (plan.index(plan.tokens(nodes)) for nodes in plan.paths):
+        related[tokens[:, None], tokens] = True
+    back, windows = plan.position_ids[:, None] - plan.position_ids, (plan.longest, 40)
 
-    def run(precision: torch.dtype, query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
-        return [tree_attention(query.to(precision), key.to(precision), value.to(precision), plan).float()]
+    def fast(query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
+        return [tree_attention(query, key, value, plan, window=size, path=path).float() for size in windows]
 
-    shapes = [(len(plan), heads, HEAD_SIZE) for heads in (6, 2, 2)]
-    return _error(partial(run, dtype), partial(run, torch.float32), shapes, device, dtype)  # fp32 takes SDPA
+    def dense(*states: Tensor) -> Sequence[Tensor]:
+        q, k, v = (one.float().repeat_interleave(6 // one.shape[1], 1).transpose(0, 1) for one in states)
+        scores, masks = q @ k.mT * dim**-0.5, (related & (back >= 0) & (back < size) for size in windows)
+        return [(scores.where(mask, -torch.inf).softmax(2) @ v).transpose(0, 1) for mask in masks]
+
+    return _error(fast, dense, [(len(plan), heads, dim) for heads in (6, 2, 2)], device, dtype)
 
 
-def _paged(device: torch.device, dtype: torch.dtype) -> float:
+def _paged(
+    device: torch.device, dtype: torch.dtype, dim: int = HEAD_SIZE, heads: int = 6, kv_heads: int = 2
+) -> float:
     """Reading runs of tokens, and then decoding one for each."""
     generator, keys, errors = torch.Generator().manual_seed(0), torch.tensor([150, 220, 33]), []
     slots = torch.randperm(int(keys.sum()), generator=generator).int()
-    memory = torch.randn(len(slots), 2, 2, HEAD_SIZE, generator=generator).to(device, dtype)
-    for queries in torch.tensor([[150, 70, 9], [1, 1, 1]]):
-        query = torch.randn(int(queries.sum()), 6, HEAD_SIZE, generator=generator).to(device, dtype)
-        table = SlotTable(slots, queries, keys)
-        plain = paged_attention(query.float(), memory.float(), table, backend="torch")
-        errors.append((paged_attention(query, memory, table, backend="triton") - plain).norm() / plain.norm())
+    memory = torch.randn(len(slots), 2, kv_heads, dim, generator=generator).to(device, dtype)
+    for queries, window in product(torch.tensor([[150, 70, 9], [1, 1, 1]]), (None, 48)):
+        query = torch.randn(int(queries.sum()), heads, dim, generator=generator).to(device, dtype)
+        attend = partial(paged_attention, table=SlotTable(slots, queries, keys), window=window)
+        plain = attend(query.float(), memory.float(), backend="torch")
+        errors.append((attend(query, memory, backend="triton") - plain).norm() / plain.norm())
     return torch.stack(errors).max().item()
 
 

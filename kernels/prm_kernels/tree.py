@@ -37,6 +37,15 @@ class Run:
     def keys(self) -> int:
         return sum(map(len, self.ancestors)) + len(self.own)
 
+    def within(self, window: int | None, sink: int | None = None) -> "Run":
+        """Without the ancestors that a sliding window hides from all its tokens. A `sink` key comes first."""
+        kept, room = [], self.keys if window is None else window - 1
+        for span in reversed(self.ancestors):
+            if room > 0:
+                kept.append(span[-room:])
+            room -= len(span)
+        return Run((*([] if sink is None else [range(sink, sink + 1)]), *reversed(kept)), self.own)
+
 
 @dataclass(eq=False)
 class _Node:
@@ -129,7 +138,7 @@ class TreePlan:
         self.longest = max(sum(map(len, trace)) for trace in traces)
         self.keys = next_known
         # Index tensors that attention derives from the runs, built once and used by every layer.
-        self.derived: dict[str, object] = {}
+        self.derived: dict[object, object] = {}
 
     def __len__(self) -> int:
         return len(self.predecessors)

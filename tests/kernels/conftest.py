@@ -54,11 +54,12 @@ def run_op(backend, op, arguments, through=None, constants=None, mode=None):
         return differentiate(function, arguments, through)
 
 
-def run_attention(backend, query, memory, tables, scale):
+def run_attention(backend, query, memory, tables, scale, window=None, sinks=None):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     # Strided, as a model's queries are.
     query = torch.cat([query, query], 1).to(device)[:, : query.shape[1]]
-    return paged_attention(query, memory.to(device), SlotTable(*tables), scale, backend).cpu()
+    options = {"window": window, "sinks": None if sinks is None else sinks.to(device)}
+    return paged_attention(query, memory.to(device), SlotTable(*tables), scale, backend, **options).cpu()
 
 
 def on_gpu(tensor):

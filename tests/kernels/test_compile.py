@@ -21,10 +21,11 @@ pytestmark = pytest.mark.skipif(
     importlib.util.find_spec("triton") is None, reason="Triton is not installed (it has no macOS build)"
 )
 
-# An A100, an H100 and an MI300: Triton's target, and the shared memory that one block may use.
+# An A100, an H100, an RTX 5090 and an MI300: Triton's target, and the shared memory that one block may use.
 GPUS = {
     "sm_80": (("cuda", 80, 32), 163 * 1024),
     "sm_90": (("cuda", 90, 32), 227 * 1024),
+    "sm_120": (("cuda", 120, 32), 99 * 1024),
     "gfx942": (("hip", "gfx942", 64), 64 * 1024),
 }
 SPILLED_BYTES = 256  # a thread; blocks that are too large for the registers spill far more
@@ -95,7 +96,8 @@ def call_every_op(count, dtype, width, vocab, aggregate, options):
     for heads, kv_heads, dim in [(28, 4, 128), (8, 1, 256), (9, 3, 64)]:
         for tokens in (count + 1, 1):
             table = SlotTable(torch.zeros(tokens, dtype=torch.int32), *torch.tensor([[tokens]] * 2))
-            paged_attention(leaf(tokens, heads, dim), leaf(count, 2, kv_heads, dim), table)
+            extra = {"window": 128, "sinks": leaf(heads)} if dim == 64 else {}
+            paged_attention(leaf(tokens, heads, dim), leaf(count, 2, kv_heads, dim), table, **extra)
 
 
 def describe(kernel):

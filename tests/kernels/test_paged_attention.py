@@ -33,14 +33,18 @@ def random_case(seed, decoding, heads=6, kv_heads=2, dim=8, dtype=torch.float32)
     return query.to(dtype), memory.to(dtype), (*tables, shared if decoding else ()), 0.3
 
 
-def one_query_at_a_time(query, memory, tables, scale):
+def one_query_at_a_time(query, memory, tables, scale, window=None, sinks=None):
     slots, queries, keys, _ = tables
     runs = zip(slots.split(keys.tolist()), queries.tolist(), strict=True)
     seen = [run[: len(run) - later] for run, count in runs for later in reversed(range(count))]
     outputs = []
     for q, own in zip(query.double(), seen, strict=True):
-        k, v = memory[own].double().repeat_interleave(len(q) // memory.shape[2], 2).unbind(1)
-        outputs.append(((scale * (k * q).sum(-1)).softmax(0)[..., None] * v).sum(0))
+        k, v = (
+            memory[own[-(window or 0) :]].double().repeat_interleave(len(q) // memory.shape[2], 2).unbind(1)
+        )
+        scores = scale * (k * q).sum(-1)
+        weights = (scores if sinks is None else torch.cat([scores, sinks[None]])).softmax(0)[: len(v)]
+        outputs.append((weights[..., None] * v).sum(0))
     return torch.stack(outputs)
 
 
@@ -73,6 +77,16 @@ def test_the_kernel_equals_one_query_at_a_time(heads, kv_heads, dim, dtype, deco
     assert output.dtype == dtype
     tolerance = 1e-5 if dtype == torch.float32 else 4 * torch.finfo(dtype).eps
     torch.testing.assert_close(output.double(), one_query_at_a_time(*case), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("backend", ["run_twin", "run_triton"])
+@pytest.mark.parametrize("decoding", [False, True])
+@pytest.mark.parametrize(("window", "sink"), [(1, False), (7, False), (72, True), (None, True)])
+def test_windows_and_sinks(window, sink, decoding, backend, request, monkeypatch):
+    monkeypatch.setattr(paged_torch, "WORTH_SHARING", 1)
+    case = *random_case(2, decoding, heads=2, kv_heads=1), window, torch.tensor([3.0, -1.0]) if sink else None
+    output = request.getfixturevalue(backend)("paged_attention", case)
+    torch.testing.assert_close(output.double(), one_query_at_a_time(*case), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("backend", ["run_twin", "run_triton"])

@@ -187,14 +187,31 @@ def test_bad_arguments_are_named(change, message):
 
 
 @pytest.mark.parametrize(
-    ("device", "installed", "chosen"),
-    [("cuda", True, "triton"), ("cuda", False, "torch"), ("cpu", True, "torch")],
+    ("device", "installed", "capability", "trial", "chosen"),
+    [
+        ("cuda", True, (8, 0), True, "triton"),
+        ("cuda", True, (12, 0), True, "triton"),
+        ("cuda", True, (7, 5), True, "torch"),
+        ("cuda", True, (9, 0), False, "torch"),
+        ("cuda", False, (9, 0), True, "torch"),
+        ("cpu", True, (9, 0), True, "torch"),
+    ],
 )
-def test_auto_backend(device, installed, chosen, monkeypatch):
+def test_auto_backend(device, installed, capability, trial, chosen, monkeypatch):
     monkeypatch.setattr(dispatch, "_triton_imports", lambda: installed)
-    for compiler, expected in ((True, chosen), (False, "torch")):
-        monkeypatch.setattr(dispatch, "_has_compiler", lambda found=compiler: found)
-        assert dispatch.choose_backend("auto", torch.device(device)) == expected
+    monkeypatch.setattr(dispatch, "triton_suits", dispatch.triton_suits.__wrapped__)
+    monkeypatch.setattr(dispatch, "passes", lambda *_: trial)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert dispatch.choose_backend("auto", torch.device(device), "step_scores", torch.float32) == chosen
+
+
+def test_a_triton_that_cannot_launch_leaves_the_work_to_the_twin(monkeypatch, caplog):
+    monkeypatch.setattr(dispatch, "triton_suits", lambda _: True)
+    monkeypatch.setattr(dispatch, "interpreting", lambda: False)
+    monkeypatch.setattr(dispatch, "passes", dispatch.passes.__wrapped__)
+    arguments = make()
+    assert torch.equal(step_scores(**arguments).scores, step_scores(**arguments, backend="torch").scores)
+    assert "step_scores failed its trial on cpu" in caplog.text
 
 
 def test_without_triton_the_twin_runs_and_asking_for_triton_is_an_error():

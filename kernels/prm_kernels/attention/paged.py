@@ -24,7 +24,7 @@ class SlotTable:
     # A hint, for runs of one query: each group of neighbours, as its size and the leading keys it shares.
     shared: Sequence[tuple[int, int]] = ()
     # What a back end derives from these, built once and used by every layer.
-    derived: dict[str, Any] = field(default_factory=dict)
+    derived: dict[object, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, plan: TreePlan, slots: Tensor) -> Self:
@@ -47,7 +47,7 @@ class SlotTable:
         shifts = (self.keys.cumsum(0) - self.queries.cumsum(0)).repeat_interleave(self.queries)
         return self.slots[shifts + torch.arange(len(shifts))].long()
 
-    def tiles(self, size: int) -> Tensor:
+    def tiles(self, size: int, window: int | None = None) -> Tensor:
         """The runs cut to at most `size` queries. A row: first query, queries, first of `slots`, keys."""
         counts = (self.queries + size - 1) // size
         run = torch.repeat_interleave(counts)
@@ -55,7 +55,9 @@ class SlotTable:
         left = self.queries[run] - done
         queries = left.clamp(max=size)
         keys = self.keys[run] - left + queries
-        return torch.stack([starts(self.queries)[run] + done, queries, starts(self.keys)[run], keys], 1)
+        hidden = 0 if window is None else (keys - queries - window + 1).clamp(min=0)
+        first = starts(self.keys)[run] + hidden
+        return torch.stack([starts(self.queries)[run] + done, queries, first, keys - hidden], 1)
 
 
 def starts(lengths: Tensor) -> Tensor:
@@ -63,14 +65,17 @@ def starts(lengths: Tensor) -> Tensor:
 
 
 def paged_attention(
-    query: Tensor, memory: Tensor, table: SlotTable, scale: float | None = None, backend: Backend = "auto"
-) -> Tensor:
+    query: Tensor, memory: Tensor, table: SlotTable, scale: float | None = None, backend: Backend = "auto",
+    *, window: int | None = None, sinks: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     """`query` [tokens, heads, dim] and `memory` [slots, 2, kv heads, dim] -> [tokens, heads, dim].
 
     `memory` holds keys, then values. Slots that the table does not name are never read. It has no gradient.
+    `window` and `sinks` are as in `tree_attention`.
     """
-    if choose_backend(backend, query.device) == "triton":
+    sizes = query.shape[2], query.shape[1], memory.shape[2]
+    if choose_backend(backend, query.device, "paged_attention", query.dtype, *sizes) == "triton":
         from prm_kernels.attention.paged_triton import attend
     else:
         from prm_kernels.attention.paged_torch import attend
-    return attend(query, memory, table, query.shape[2] ** -0.5 if scale is None else scale)
+    return attend(query, memory, table, query.shape[2] ** -0.5 if scale is None else scale, window, sinks)

@@ -5,13 +5,15 @@ SDPA cannot follow a table, so keys are copied for it, a block at a time that st
 
 import math
 from collections.abc import Iterator
+from functools import reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from prm_kernels.attention.paged import SlotTable, starts
+from prm_kernels.attention.sinks import with_logits, with_sink
 from prm_kernels.hardware import is_emulated
 from prm_kernels.ops.layout import upload
 
@@ -31,7 +33,8 @@ class _Block(NamedTuple):
     queries: int
     slots: Tensor  # [tiles * keys]
     # Every mask's row, and which of them each query has. Whole masks would be quadratic in a trace's length.
-    mask: tuple[Tensor, Tensor] | None
+    # One hides the future, and one what lies before a window.
+    masks: list[tuple[Tensor, Tensor]]
 
 
 class _Layout(NamedTuple):
@@ -40,19 +43,26 @@ class _Layout(NamedTuple):
     rows: Tensor  # which of those rows is each query's
 
 
-def attend(query: Tensor, memory: Tensor, table: SlotTable, scale: float) -> Tensor:
-    dtype, grouped = query.dtype, query.unflatten(1, (memory.shape[2], -1))
-    grouped = grouped.float() if is_emulated(dtype, query.device) else grouped
-    if "torch" not in table.derived:
-        table.derived["torch"] = _layouts(table, grouped, memory)
-    (output, lse), *more = (_attend(part, grouped, memory, scale) for part in table.derived["torch"])
+def attend(
+    query: Tensor, memory: Tensor, table: SlotTable, scale: float, window: int | None, sinks: Tensor | None
+) -> Tensor:
+    dtype, dim, sink = query.dtype, query.shape[2], sinks is not None
+    query = query.float() if is_emulated(dtype, query.device) else query
+    grouped = (query if sinks is None else with_logits(query, sinks, scale)).unflatten(
+        1, (memory.shape[2], -1)
+    )
+    if (how := ("torch", query.device, grouped.shape[2], window, sink)) not in table.derived:
+        table.derived[how] = _layouts(table, grouped, memory, window, sink)
+    (output, lse), *more = (_attend(part, grouped, memory, scale, sink) for part in table.derived[how])
     for shared, shared_lse in more:  # one softmax over both parts weighs them by their sums
         assert lse is not None and shared_lse is not None
         output = output.float().lerp_(shared.float(), (shared_lse - lse).sigmoid_())
-    return output.flatten(1, 2).to(dtype)
+    return output.flatten(1, 2)[..., :dim].to(dtype)
 
 
-def _attend(layout: _Layout, query: Tensor, memory: Tensor, scale: float) -> tuple[Tensor, Tensor | None]:
+def _attend(
+    layout: _Layout, query: Tensor, memory: Tensor, scale: float, sink: bool
+) -> tuple[Tensor, Tensor | None]:
     """The output and, on a CPU, the scores' log-sum-exp. A kv head's query heads are folded into its rows."""
     outputs, sums, group = [], [], query.shape[2]
     padded = query.transpose(0, 1).index_select(1, layout.queries).flatten(1, 2)
@@ -61,9 +71,11 @@ def _attend(layout: _Layout, query: Tensor, memory: Tensor, scale: float) -> tup
         q = part.unflatten(1, (block.tiles, -1)).transpose(0, 1)
         gathered = memory.index_select(0, block.slots).to(q.dtype).unflatten(0, (block.tiles, -1))
         k, v = gathered.permute(2, 0, 3, 1, 4)
-        mask = block.mask and block.mask[0].index_select(0, block.mask[1]).view(
-            block.tiles, 1, -1, k.shape[2]
-        )
+        masks = [rows.index_select(0, own).view(block.tiles, 1, -1, k.shape[2]) for rows, own in block.masks]
+        mask = reduce(torch.add, masks) if masks else None
+        if sink:
+            k, v = (states.transpose(1, 2) for states in with_sink(*gathered.unbind(2)))
+            mask = None if mask is None else pad(mask, (0, 1))
         if q.device.type == "cpu":
             flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
             output, lse = flash(q, k, v, attn_mask=mask, scale=scale)
@@ -79,14 +91,17 @@ def _attend(layout: _Layout, query: Tensor, memory: Tensor, scale: float) -> tup
     return in_order(outputs), in_order(sums)[..., None] if sums else None
 
 
-def _layouts(table: SlotTable, query: Tensor, memory: Tensor) -> list[_Layout]:
+def _layouts(
+    table: SlotTable, query: Tensor, memory: Tensor, window: int | None, sink: bool
+) -> list[_Layout]:
     on_cpu = query.device.type == "cpu"
     size = max(1, torch.get_num_threads() // 2) if on_cpu else 64
-    tiles = table.tiles(TILE_QUERIES * min(size, 8))
+    window = window if window and window < table.keys.max() else None
+    tiles = table.tiles(TILE_QUERIES * min(size, 8), window)
     most = size * BLOCK_BYTES // memory[0].nbytes, size * BLOCK_PAIRS
     spared = sum((count - 1) * keys for count, keys in table.shared) * memory[0].nbytes
-    if not on_cpu or spared < WORTH_SHARING * len(tiles):
-        return [_layout(tiles, table.slots, query, *most, causal=True)]
+    if not on_cpu or window or sink or spared < WORTH_SHARING * len(tiles):
+        return [_layout(tiles, table.slots, query, *most, causal=True, window=window)]
     # Neighbours read the keys that they share together, and then each its own.
     counts, keys = torch.tensor(table.shared).unbind(1)
     shared = torch.stack([starts(counts), counts, tiles[starts(counts), 2], keys], 1)
@@ -95,13 +110,20 @@ def _layouts(table: SlotTable, query: Tensor, memory: Tensor) -> list[_Layout]:
 
 
 def _layout(
-    tiles: Tensor, slots: Tensor, query: Tensor, most_keys: int, most_pairs: int, causal: bool
+    tiles: Tensor,
+    slots: Tensor,
+    query: Tensor,
+    most_keys: int,
+    most_pairs: int,
+    causal: bool,
+    window: int | None = None,
 ) -> _Layout:
     blocks, queries, rows, row = [], [], torch.empty(len(query), dtype=torch.long), 0
     tiles = tiles[(tiles[:, 1] << 32 | tiles[:, 3]).argsort(descending=True)]
     longest = int(tiles[:, 3].max())
     edge = query.new_zeros(2 * longest)
     edge[longest:] = -math.inf
+    before = edge.flip(0) if window else edge
     for begin, end, height, width in _alike(tiles[:, 1::2].tolist(), most_keys, most_pairs):
         first, count, start, keys = tiles[begin:end, :, None].unbind(1)
         lines, columns = torch.arange(height).minimum(count - 1), torch.arange(width)
@@ -116,12 +138,13 @@ def _layout(
         seen = (
             (keys - count + lines + 1).repeat_interleave(query.shape[2], 1) if causal and height > 1 else keys
         )
-        mask = (
-            None
-            if seen.min() == width
-            else (edge.unfold(0, width, 1), upload(longest - seen.flatten(), query.device))
-        )
-        blocks.append(_Block(end - begin, height, upload(own, query.device), mask))
+        masks = []
+        if seen.min() < width:
+            masks.append((edge.unfold(0, width, 1), upload(longest - seen.flatten(), query.device)))
+        if window and seen.max() > window:
+            hidden = (seen.flatten() - window).clamp(min=0)
+            masks.append((before.unfold(0, width, 1), upload(longest - hidden, query.device)))
+        blocks.append(_Block(end - begin, height, upload(own, query.device), masks))
     return _Layout(blocks, upload(torch.cat(queries), query.device), upload(rows, query.device))
 
 

@@ -11,24 +11,26 @@ from prm_kernels.ops.dispatch import interpreting
 from prm_kernels.ops.layout import upload
 
 
-def attend(query: Tensor, memory: Tensor, table: SlotTable, scale: float) -> Tensor:
+def attend(
+    query: Tensor, memory: Tensor, table: SlotTable, scale: float, window: int | None, sinks: Tensor | None
+) -> Tensor:
     (_, heads, dim), kv_heads = query.shape, memory.shape[2]
     group, width = heads // kv_heads, max(16, triton.next_power_of_2(dim))
     large = width * query.itemsize > 256  # such blocks would not fit the registers
-    if "triton" not in table.derived:
+    if (how := ("triton", query.device, group, large, window)) not in table.derived:
         rows = max(16 if large or len(query) == len(table.queries) else 64, triton.next_power_of_2(group))
-        table.derived["triton"] = (
+        table.derived[how] = (
             rows,
-            *(upload(t, query.device) for t in (table.tiles(rows // group), table.slots)),
+            *(upload(t, query.device) for t in (table.tiles(rows // group, window), table.slots)),
         )
-    rows, tiles, slots = table.derived["triton"]
+    rows, tiles, slots = table.derived[how]
     query = query if query.stride()[1:] == (dim, 1) else query.contiguous()
     output = query.new_empty(query.shape)
     # The interpreter cannot multiply bf16.
     upcast = query.dtype == torch.float32 or interpreting()
     with torch.cuda.device_of(query):
         paged_kernel[(len(tiles), kv_heads)](
-            query, memory.contiguous(), output, tiles, slots, query.stride(0), scale,
+            query, memory.contiguous(), output, tiles, slots, sinks, query.stride(0), scale, window or 2**30,
             KV_HEADS=kv_heads, GROUP=group, DIM=dim, WIDTH=width,
             ROWS=rows, COLUMNS=16 if large or upcast else 64, UPCAST=upcast,
             num_warps=4 if rows == 16 else 8, num_stages=2,
@@ -38,7 +40,7 @@ def attend(query: Tensor, memory: Tensor, table: SlotTable, scale: float) -> Ten
 
 @triton.jit
 def paged_kernel(
-    query, memory, output, tiles, slots, stride, scale,
+    query, memory, output, tiles, slots, sinks, stride, scale, window,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, UPCAST: tl.constexpr,
 ):  # fmt: skip
@@ -53,8 +55,11 @@ def paged_kernel(
     q = tl.load(query + (first + tokens)[:, None] * stride + within, mask=live, other=0.0)
     last = tl.minimum(keys - count + tokens, keys - 1)  # the last key that each row sees
 
-    peak = tl.full((ROWS,), float("-inf"), tl.float32)
-    total = tl.zeros((ROWS,), tl.float32)
+    if sinks is None:
+        # Finite, since a window may hide a whole block from a row.
+        peak, total = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
+    else:
+        peak, total = tl.load(sinks + heads).to(tl.float32), tl.full((ROWS,), 1.0, tl.float32)
     mixed = tl.zeros((ROWS, WIDTH), tl.float32)
     for start in range(0, keys, COLUMNS):
         columns = start + tl.arange(0, COLUMNS)
@@ -66,7 +71,8 @@ def paged_kernel(
             scores = tl.dot(q.to(tl.float32), tl.trans(k).to(tl.float32), input_precision="ieee")
         else:
             scores = tl.dot(q, tl.trans(k))
-        scores = tl.where(columns[None, :] <= last[:, None], scores * scale, float("-inf"))
+        back = last[:, None] - columns[None, :]
+        scores = tl.where((back >= 0) & (back < window), scores * scale, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
         total, mixed, peak = total * fade + tl.sum(weights, 1), mixed * fade[:, None], new_peak

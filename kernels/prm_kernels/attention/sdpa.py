@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from prm_kernels.attention import chunks
 from prm_kernels.attention.chunks import Chunk, Layout, bounded
+from prm_kernels.ops.layout import upload
 from prm_kernels.tree import Run, TreePlan, key_index
 
 # Longer runs are cut, so that no mask is quadratic in a trace's length.
@@ -21,7 +22,7 @@ PADDING_FOR_A_CALL = 4096
 
 @dataclass(frozen=True)
 class _Block:
-    """One call's shape. A run's keys are a path from the root, so key j is at position j."""
+    """One call's shape. A position here counts along a run's keys."""
 
     runs: int
     queries: int
@@ -29,9 +30,13 @@ class _Block:
     positions: Tensor | None  # [runs, queries]; None if query j is at position j, which needs no mask
 
 
-def layout(plan: TreePlan) -> Layout:
-    squares = [run for run in plan.runs if _is_causal(run)]
-    masked = [piece for run in plan.runs if not _is_causal(run) for piece in _cut(run)]
+def layout(plan: TreePlan, device: torch.device, window: int | None, sink: int | None) -> Layout:
+    squares, masked = [], []
+    for run in plan.runs:
+        if _is_causal(run) and run.keys <= (window or run.keys):
+            squares.append(run.within(None, sink))
+        else:
+            masked += [piece.within(window, sink) for piece in _cut(run)]
     groups = [(g, True) for g in _alike(squares, causal=True)] + [(g, False) for g in _alike(masked, False)]
 
     result, slots, row = [], [0] * len(plan), 0
@@ -49,19 +54,25 @@ def layout(plan: TreePlan) -> Layout:
             keys.append(paths.flatten())
             queries.append(paths.gather(1, positions).flatten())
             width = positions.shape[1]
-            blocks.append(
-                _Block(len(runs), width, len(columns), None if causal else positions.to(plan.device))
-            )
+            blocks.append(_Block(len(runs), width, len(columns), None if causal else positions.to(device)))
             for run in runs:
                 first = row + causal * (run.keys - run.queries)
                 slots[run.own.start : run.own.stop] = range(first, first + run.queries)
                 row += width
-        indices = torch.cat(queries).to(plan.device), torch.cat(keys).to(plan.device)
-        result.append(Chunk(*indices, partial(_attend, blocks)))
-    return Layout(result, plan.index(slots))
+        indices = torch.cat(queries).to(device), torch.cat(keys).to(device)
+        result.append(Chunk(*indices, partial(_attend, blocks, window, sink is not None)))
+    return Layout(result, upload(torch.tensor(slots), device))
 
 
-def _attend(blocks: list[_Block], query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+def _attend(
+    blocks: list[_Block],
+    window: int | None,
+    sink: bool,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float | None,
+) -> Tensor:
     if query.device.type != "cpu":
         # With grouped heads, a GPU falls back to the SDPA kernel that holds every score in memory.
         key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
@@ -73,7 +84,10 @@ def _attend(blocks: list[_Block], query: Tensor, key: Tensor, value: Tensor, sca
     ):
         visible = None
         if block.positions is not None:
-            visible = torch.arange(block.keys, device=query.device) <= block.positions[:, None, :, None]
+            columns, own = torch.arange(block.keys, device=query.device), block.positions[:, None, :, None]
+            visible = columns <= own
+            if window:
+                visible &= (columns > own - window) | (columns < int(sink))
         q, k, v = (part.unflatten(0, (block.runs, -1)).transpose(1, 2) for part in states)
         output = scaled_dot_product_attention(
             q, k, v, visible, is_causal=visible is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]

@@ -27,19 +27,23 @@ class _Sequences(NamedTuple):
     most_keys: int
 
 
-def layout(plan: TreePlan, path: str) -> Layout:
+def layout(plan: TreePlan, device: torch.device, window: int | None, sink: int | None, path: str) -> Layout:
     def offsets(lengths: list[int]) -> Tensor:
-        return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=plan.device)
+        return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
 
-    chunks = []
-    for runs in bounded(plan.runs, lambda run: run.keys, plan.keys):
+    chunks, reach = [], (-1 if window is None else window - 1, 0)
+    for runs in bounded((run.within(window, sink) for run in plan.runs), lambda run: run.keys, plan.keys):
         queries, keys = [run.queries for run in runs], [run.keys for run in runs]
         sequences = _Sequences(offsets(queries), offsets(keys), max(queries), max(keys))
-        attend = functools.partial(_flash if path == "flash-attn" else _torch, sequences)
-        chunks.append(
-            Chunk(slice(runs[0].own.start, runs[-1].own.stop), key_index(runs).to(plan.device), attend)
-        )
+        attend = functools.partial(_flash if path == "flash-attn" else _torch, sequences, reach)
+        chunks.append(Chunk(slice(runs[0].own.start, runs[-1].own.stop), key_index(runs).to(device), attend))
     return Layout(chunks, None)
+
+
+def candidates(device: torch.device, dtype: torch.dtype, head_size: int) -> list[str]:
+    if dtype == torch.float32 or head_size % 8 or head_size > 256 or not runs_on(device):
+        return []
+    return ["flash-attn", "torch-varlen"] if flash_attn() else ["torch-varlen"]
 
 
 @functools.cache
@@ -55,20 +59,34 @@ def runs_on(device: torch.device) -> bool:
 def flash_attn() -> Callable[..., Tensor] | None:
     try:
         from flash_attn import flash_attn_varlen_func
-    except ImportError as error:
-        if error.name != "flash_attn":  # usually a build for another torch
+    except Exception as error:  # usually of a build for another torch
+        if getattr(error, "name", None) != "flash_attn":
             logging.getLogger(__name__).warning("Not using flash-attn, which does not import: %s", error)
         return None
     return flash_attn_varlen_func
 
 
-def _flash(sequences: _Sequences, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+def _flash(
+    sequences: _Sequences,
+    reach: tuple[int, int],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float | None,
+) -> Tensor:
     function = flash_attn()
     assert function
-    return function(query, key, value, *sequences, softmax_scale=scale, causal=True)
+    return function(query, key, value, *sequences, softmax_scale=scale, causal=True, window_size=reach)
 
 
-def _torch(sequences: _Sequences, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+def _torch(
+    sequences: _Sequences,
+    reach: tuple[int, int],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float | None,
+) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
     options = {}
@@ -76,7 +94,7 @@ def _torch(sequences: _Sequences, query: Tensor, key: Tensor, value: Tensor, sca
         options["enable_gqa"] = True
     else:  # before torch 2.12
         key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
-    output = varlen_attn(query, key, value, *sequences, scale=scale, window_size=(-1, 0), **options)  # type: ignore[arg-type]
+    output = varlen_attn(query, key, value, *sequences, scale=scale, window_size=reach, **options)  # type: ignore[arg-type]
     assert isinstance(output, Tensor)
     return output
 

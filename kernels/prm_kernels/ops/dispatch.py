@@ -1,23 +1,24 @@
 """The one place that chooses between Triton and the PyTorch twins."""
 
 import functools
-import logging
-import os
-import shutil
 from typing import Literal, get_args
 
 import torch
+
+from prm_kernels.trials import passes
 
 Backend = Literal["auto", "torch", "triton"]
 
 
 @torch.compiler.assume_constant_result
-def choose_backend(backend: Backend, device: torch.device) -> Literal["torch", "triton"]:
-    """Triton for CUDA tensors when it can run, the twin otherwise. An explicit choice never falls back."""
+def choose_backend(
+    backend: Backend, device: torch.device, op: str, dtype: torch.dtype, *sizes: int
+) -> Literal["torch", "triton"]:
+    """Triton where `op` passes its trial, or else the twin. An explicit choice never falls back."""
     if backend not in get_args(Backend):
         raise ValueError(f"backend must be one of {get_args(Backend)}, got {backend!r}")
     if backend == "auto":
-        return "triton" if device.type == "cuda" and _triton_imports() and _has_compiler() else "torch"
+        return "triton" if triton_suits(device) and passes(op, device, dtype, *sizes) else "torch"
     if backend == "triton":
         if not _triton_imports():
             raise ValueError("backend='triton' needs the triton package; install it or use backend='auto'")
@@ -46,9 +47,6 @@ def _triton_imports() -> bool:
 
 
 @functools.cache
-def _has_compiler() -> bool:
-    """Triton builds each kernel's launcher with a C compiler."""
-    found = bool(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))
-    if not found:
-        logging.getLogger(__name__).warning("Using the PyTorch kernels: Triton needs a C compiler.")
-    return found
+def triton_suits(device: torch.device) -> bool:
+    """Before Ampere, as on a T4, the kernels' blocks do not fit the registers."""
+    return device.type == "cuda" and _triton_imports() and torch.cuda.get_device_capability(device)[0] >= 8

@@ -69,7 +69,7 @@ def step_logprobs(
 
     # Three settings fold into two: logits are `gain * x`, or `cap * tanh(gain * x)` under a soft cap.
     gain, cap = (scale / temperature, None) if softcap is None else (scale / softcap, softcap / temperature)
-    chosen = choose_backend(backend, device)
+    chosen = choose_backend(backend, device, "step_logprobs", hidden.dtype)
     return StepLogprobs(
         *_SumLogprobs.apply(hidden, weight, bias, positions, targets, offsets, gain, cap, chosen)
     )

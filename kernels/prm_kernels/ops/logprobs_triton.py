@@ -30,7 +30,7 @@ BLOCKS = {
     2: [(128, 128, 32, 8, 3), (128, 128, 64, 8, 3), (64, 128, 64, 8, 3)],
     4: [(64, 64, 16, 8, 3), (128, 64, 16, 8, 3)],
 }
-# For two-byte operands from the H100 on. They need more shared memory than older GPUs have.
+# For two-byte operands on an H100 or a B200. They need more shared memory than other GPUs have.
 WIDE_BLOCKS = [(128, 256, 64, 8, 4)]
 # A model's first batch of this many tokens times the candidates. A smaller one would mislead the choice.
 TUNING_TOKENS = 512
@@ -117,7 +117,7 @@ def _tuned(kernel: Any, half: bool, count: int, wide: bool = True) -> Any:
     if count < TUNING_TOKENS or interpreting():
         return _autotuner(kernel, (blocks[0],))
     target = triton.runtime.driver.active.get_current_target()
-    wide = wide and half and target.backend == "cuda" and target.arch >= 90
+    wide = wide and half and target.backend == "cuda" and target.arch // 10 in (9, 10)
     return _autotuner(kernel, (*blocks, *(WIDE_BLOCKS if wide else ())))
 
 

@@ -78,7 +78,7 @@ def step_scores(
             conditions.append(("targets must lie in [0, 1]; give an unlabelled step loss weight 0", valid))
         positions = checks.check_values(positions, *conditions)
 
-    if choose_backend(backend, device) == "triton":
+    if choose_backend(backend, device, "step_scores", hidden.dtype) == "triton":
         from prm_kernels.ops.scores_triton import score_steps
     else:
         from prm_kernels.ops.scores_torch import score_steps
