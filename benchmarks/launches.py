@@ -10,13 +10,14 @@ from unittest import mock
 
 import torch
 from pretend_device import DEVICE, Counting, Pretend, move
-from transformers import AutoModelForCausalLM, Qwen2Config
+from transformers import AutoConfig, AutoModelForCausalLM, Qwen2Config
 
 from prm import Scorer
 from prm.model.checkpoint import Checkpoint
 from prm.model.config import HeadConfig, LoraConfig, ModelSpec
 from prm.model.lora import add_lora
 from prm.model.reward_model import RewardModel
+from prm.model.spreading import spread
 from prm.policies.base import Request, SamplingConfig
 from prm.policies.local import LocalPolicy
 from prm.scorers.base import ScorerConfig
@@ -76,19 +77,41 @@ def decoded_token(counting: Counting, lora: bool) -> torch.Tensor:
     return counts[1] - counts[0]
 
 
+def spread_out(model_type: str) -> None:
+    """A model on three devices scores and samples as on the CPU. Llama's layers have a pass of our own."""
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = AutoConfig.for_model(model_type, vocab_size=len(TOKENIZER), num_hidden_layers=4, **sizes)
+    config.update({"initializer_range": 0.2, "pad_token_id": None, "eos_token_id": None, "sliding_window": 4})
+    spec, found = ModelSpec(head=HeadConfig(kind="likelihood")), []
+    for devices in ([torch.device("cpu")], [torch.device("pretend", number) for number in range(3)]):
+        torch.manual_seed(0)
+        model = RewardModel(AutoModelForCausalLM.from_config(config).eval(), spec.head)
+        torch.nn.init.normal_(model.head.weight, std=0.2)
+        spread(model.backbone.model, devices)
+        model.head.to(devices[0])
+        assert {weight.device for weight in model.parameters()} == {*devices}
+        scorer = Scorer(Checkpoint(model, TOKENIZER, spec), "v", ScorerConfig()).twin()
+        replies = [scorer.score([{"prompt": "1 + 2", "steps": ["1 + 2 = 3"] * n}]) for n in (1, 2)]
+        model.backbone.release()
+        policy = LocalPolicy(model.backbone.model, TOKENIZER, SamplingConfig(max_new_tokens=3))
+        (sample,) = policy.generate([Request("1 + 2 + 3")])[0]
+        found.append([replies[1].require()[0].scores, sample.logprobs])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=0)
+
+
 def as_triton(counting: Counting, stack: ExitStack) -> None:
     """The attention kernel's launcher runs, and the twin stands in for its one launch."""
     from prm_kernels.attention import paged, paged_torch, paged_triton
 
     attend, choose = paged_triton.attend, paged.choose_backend
 
-    def launch(query, memory, table, scale):
-        attend(query, memory, table, scale)
+    def launch(query, memory, *rest):
+        attend(query, memory, *rest)
         counting.operators["paged_kernel"] += 1
-        return Pretend(paged_torch.attend(query.held, memory.held, table, scale))
+        return Pretend(paged_torch.attend(query.held, memory.held, *rest))
 
     for module, name, value in [
-        (paged, "choose_backend", lambda backend, at: "triton" if at == DEVICE else choose(backend, at)),
+        (paged, "choose_backend", lambda way, at, *op: "triton" if at == DEVICE else choose(way, at, *op)),
         (paged_triton, "paged_kernel", mock.MagicMock()),
         (paged_triton, "attend", launch),
     ]:
@@ -110,6 +133,9 @@ def main() -> None:
         report[attention] = {
             k: dict(zip(("operators", "syncs"), v.tolist(), strict=True)) for k, v in found.items()
         }
+    with Counting():
+        for model_type in ("mistral", "phi3"):
+            spread_out(model_type)
     print(json.dumps(report, indent=1))
 
 

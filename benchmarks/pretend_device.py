@@ -1,14 +1,15 @@
-"""A device that holds CPU values, refuses to mix them with the CPU's, and counts what a GPU would be asked.
+"""Devices that hold CPU values, refuse to mix them with another device's, and count what a GPU would be asked.
 
-Importing it registers the device for the whole process.
+Importing it registers them for the whole process.
 """
 
 from collections import Counter
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _setup_privateuseone_for_python_backend("pretend")
@@ -28,14 +29,14 @@ class Pretend(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
-    def __new__(cls, values: Tensor) -> "Pretend":
+    def __new__(cls, values: Tensor, device: torch.device = DEVICE) -> "Pretend":
         layout = {
             "strides": values.stride(),
             "storage_offset": values.storage_offset(),
             "dtype": values.dtype,
         }
         with torch.inference_mode(False):
-            tensor = Tensor._make_wrapper_subclass(cls, values.shape, device=DEVICE, **layout)
+            tensor = Tensor._make_wrapper_subclass(cls, values.shape, device=device, **layout)
         tensor.held = values
         return tensor
 
@@ -65,9 +66,10 @@ class Counting(TorchDispatchMode):
             with self:  # inference mode hands over composite operators whole
                 if (result := function.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
-        if not ours and target != DEVICE and str(target) != "pretend":
+        if not ours and (target is None or target.type != "pretend"):
             return function(*args, **kwargs)
-        if ours and kind not in COPIES | INDEXING and any(type(t) is Tensor and t.dim() for t in tensors):
+        places = {t.device for t in tensors if isinstance(t, Pretend) or (t.dim() and kind not in INDEXING)}
+        if len(places) > 1 and kind not in COPIES:
             raise RuntimeError(f"{function} got tensors on two devices")
         to_host = (target is not None and target.type == "cpu") or (
             kind is aten.copy_ and type(args[0]) is Tensor
@@ -87,11 +89,13 @@ class Counting(TorchDispatchMode):
         result = function(*args_held, **kwargs)
         if function._schema.is_mutable and args and result is args_held[0]:
             return args[0]
-        return (
-            result
-            if to_host
-            else tree_map(lambda one: Pretend(one) if isinstance(one, Tensor) else one, result)
-        )
+        if to_host:
+            return result
+        device = target or next(tensor.device for tensor in tensors if isinstance(tensor, Pretend))
+        return tree_map_only(Tensor, partial(self.made, torch.device("pretend", device.index or 0)), result)
+
+    def made(self, device: torch.device, values: Tensor) -> Pretend:
+        return Pretend(values, device)
 
 
 def move(model: torch.nn.Module) -> None:

@@ -13,6 +13,27 @@ os.environ["WANDB_MODE"] = "offline"
 pytest_plugins = ["tests.pace", "tests.model_server"]
 TESTS = Path(__file__).parent
 
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 8),
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
+}
+_SLIDING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+# What makes a small model of each type, with a window that short traces pass.
+PARTICULARS = {
+    **dict.fromkeys(["gemma3", "olmo3"], _SLIDING),
+    **dict.fromkeys(["qwen3_moe", "olmoe"], _EXPERTS),
+    "gpt_oss": _SLIDING | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "phi3": {"sliding_window": 5},
+    "qwen3_5": _HYBRID,
+    "qwen3_next": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 16},
+}
+TOWERS = {
+    "gemma3": {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 1},
+    "qwen3_5": {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 32},
+}
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
@@ -117,7 +138,10 @@ def small_model(device):
         if model_type not in ("gpt2", "bloom"):
             size |= {"num_key_value_heads": 2, "intermediate_size": 48, "head_dim": 8}
         tokens = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
-        config = AutoConfig.for_model(model_type, **size | tokens | changes, initializer_range=0.2)
+        values = size | tokens | {"initializer_range": 0.2} | PARTICULARS.get(model_type, {}) | changes
+        if model_type in TOWERS:
+            values = {"text_config": values, "vision_config": TOWERS[model_type], **tokens}
+        config = AutoConfig.for_model(model_type, **values)
         torch.manual_seed(0)
         return AutoModelForCausalLM.from_config(config).to(device).eval()
 

@@ -35,7 +35,7 @@ def build_parser() -> ArgumentParser:
     purpose = "Safety reasoning: distil traces, judge responses, and evaluate."
     safety = commands.add_parser("safety", help=purpose, description=purpose)
     _safety_commands(partial(_command, safety.add_subparsers(required=True, metavar="COMMAND")))
-    command("doctor", "Show versions, devices and code paths, and check the kernels on each GPU.", "")
+    command("doctor", "Check the kernels, the sampler and training on every GPU, for a bug report.", "")
     return parser
 
 

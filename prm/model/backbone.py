@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from prm.model.families import FAMILIES, family_of
+from prm.model.families import blocks_of, family_of
 from prm.model.llama_layers import Taps, final_states
-from prm.model.padded import Fused, padded_batches, padded_forward
+from prm.model.padded import padded_batches, padded_forward
 from prm.model.pool import Pool
 from prm.model.products import product
 from prm.model.states import Logprobs, States
+from prm.model.verification import probing
 from prm_kernels import (
     Segments,
     SlotTable,
@@ -36,8 +37,8 @@ TREE_ATTENTION = "prm_tree"
 # Larger states leave a CPU's cache, and their memory is mapped afresh for every operator.
 CPU_PASS_TOKENS, CPU_PASS_VALUES = 512, 2**19
 
-# One layer's attention: its number, query, key and value as [tokens, heads, dim], and scale.
-Attend = Callable[[int, Tensor, Tensor, Tensor, float | None], Tensor]
+# One layer's attention: its number; query, key and value as [tokens, heads, dim]; `scale`, `window`, `sinks`.
+Attend = Callable[..., Tensor]
 
 
 class Backbone(nn.Module):
@@ -51,40 +52,47 @@ class Backbone(nn.Module):
         self.model = model
         self._ordinary, self.family = model.config._attn_implementation, family_of(model.config)
         self._warned = False
-        self.uses_tree = True
-        self.token_bytes = 0  # of keys and values, once the probe has seen them
+        self.uses_tree = self.fuses = True
+        self.token_bytes = 0  # of keys and values, once the probe has seen them on the tree path
         self.on_layer: Callable[[], None] | None = None  # for `infer`, which passes the layers' hooks by
         self._taps: Taps = {}
         self.verify()
 
     def verify(self) -> None:
         """Choose the path. Call it again after a move to another device or precision."""
-        if self.uses_tree and (obstacle := self._obstacle()):
-            self.uses_tree = False
-            log.warning("Using padded batches, not prefix trees: %s.", obstacle)
+        if not self.fuses:
+            return
+        with probing(self) as probe:
+            if obstacle := probe.fused_logprobs():
+                self.fuses = False
+                log.warning("Using the model's own logits, not fused log-probabilities: %s.", obstacle)
+            if self.uses_tree and (obstacle := obstacle or probe.tree()):
+                self.uses_tree = False
+                log.warning("Using padded batches, not prefix trees: %s.", obstacle)
 
     def forward(
         self, plan: TreePlan, logprobs: bool = False, temperature: float = 1.0
     ) -> tuple[States, Logprobs | None]:
         share_cores()
         if self.takes_tree(plan.longest):
-            return self._tree(plan, logprobs, temperature)
+            return self.over_tree(plan, logprobs, temperature)
         if self.uses_tree and not self._warned:
             self._warned = True
             log.warning(
-                "Using padded batches for traces longer than the sliding window of %d.", self.family.window
+                "Using padded batches for traces of over %d tokens, where the rotary embedding changes.",
+                self.family.rope_limit,
             )
-        return self._padded(plan, logprobs, temperature, self._fused if self.uses_tree else None)
+        return self._padded(plan, logprobs, temperature, plan.longest > self.family.rope_limit)
 
     def takes_tree(self, longest: int) -> bool:
         """Whether a batch whose longest trace has so many tokens takes the tree path."""
-        return self.uses_tree and (self.family.window is None or longest <= self.family.window)
+        return self.uses_tree and longest <= self.family.rope_limit
 
     def batches(self, traces: Sequence[Segments], budget: int) -> Iterator[list[int]]:
         """Groups of at most `budget` tokens to compute, on the path that the longest trace takes."""
-        if self.takes_tree(max((sum(map(len, trace)) for trace in traces), default=0)):
+        if self.takes_tree(longest := max((sum(map(len, trace)) for trace in traces), default=0)):
             return pack(traces, budget)
-        return padded_batches(traces, 1 if self.family.length_dependent else budget)
+        return padded_batches(traces, 1 if longest > self.family.rope_limit else budget)
 
     def costs(self, plan: TreePlan) -> list[int]:
         """The tokens computed for each trace. A shared segment is charged to the first that needs it."""
@@ -108,7 +116,7 @@ class Backbone(nn.Module):
 
         Their keys and values go into `pool`, so a CPU can take them a part at a time.
         """
-        most = max(CPU_PASS_TOKENS, CPU_PASS_VALUES // self.model.config.hidden_size)
+        most = max(CPU_PASS_TOKENS, CPU_PASS_VALUES // self.model.config.get_text_config().hidden_size)
         if input_ids.device.type != "cpu" or table.shared or len(input_ids) <= most:
             return self._infer(input_ids, position_ids, pool, table, rows)
         parts, count = [], -(-len(input_ids) // most)
@@ -124,18 +132,19 @@ class Backbone(nn.Module):
     def _infer(
         self, input_ids: Tensor, position_ids: Tensor, pool: Pool, table: SlotTable, rows: Tensor | None
     ) -> Tensor:
-        slots = upload(table.own_slots(), input_ids.device)
+        slots = cache(partial(upload, table.own_slots()))
 
-        def attend(layer: int, q: Tensor, kv: Tensor, scale: float | None) -> Tensor:
+        def attend(layer: int, q: Tensor, kv: Tensor, **how: Any) -> Tensor:
             share_cores()
             if self.on_layer:
                 self.on_layer()
-            return paged_attention(q, pool.write(layer, slots, kv), table, scale)
+            return paged_attention(q, pool.write(layer, slots(q.device), kv), table, **how)
 
         if self.family.llama_layers:
-            return final_states(self.model.base_model, input_ids, position_ids, attend, rows, self._taps)
+            model, windows = self.model.base_model, self.family.windows
+            return final_states(model, input_ids, position_ids, attend, windows, rows, self._taps)
         hidden = self._run(
-            input_ids, position_ids, lambda n, q, k, v, s: attend(n, q, torch.stack([k, v], 1), s)
+            input_ids, position_ids, lambda n, q, k, v, **how: attend(n, q, torch.stack([k, v], 1), **how)
         )
         return hidden if rows is None else hidden.index_select(0, rows)
 
@@ -148,15 +157,15 @@ class Backbone(nn.Module):
     @contextmanager
     def tapping(self, layers: Sequence[int]) -> Iterator[list[list[Tensor]]]:
         """For each layer, a list that fills with its states. They count from 1, and 0 is the last."""
-        count = self.model.config.get_text_config().num_hidden_layers
-        lists = (one for one in self.model.base_model.modules() if isinstance(one, nn.ModuleList))
-        blocks = next(one for one in lists if len(one) == count) if layers else nn.ModuleList()
+        blocks = blocks_of(self.model) if layers else nn.ModuleList()
 
         def keep(kept: list[Tensor], _: object, __: object, output: Any) -> None:
-            kept.append((output[0] if isinstance(output, tuple) else output).flatten(0, 1))
+            kept.append(
+                (output[0] if isinstance(output, tuple) else output).flatten(0, 1).to(self.model.device)
+            )
 
         with ExitStack() as stack:
-            self._taps.update({layer or count: [] for layer in layers})
+            self._taps.update({layer or len(blocks): [] for layer in layers})
             stack.callback(self._taps.clear)
             for layer, kept in self._taps.items():
                 stack.enter_context(blocks[layer - 1].register_forward_hook(partial(keep, kept)))
@@ -164,8 +173,7 @@ class Backbone(nn.Module):
 
     def row_by_row(self, plan: TreePlan) -> tuple[States, Logprobs | None]:
         """With log-probabilities, and one trace after another, so that nothing is shared or padded."""
-        self.release()
-        return padded_forward(self.model, plan, True, 1.0, True, self._fused if self.uses_tree else None)
+        return self._padded(plan, True, 1.0, row_by_row=True)
 
     def logits(self, hidden: Tensor, tokens: Tensor | None = None) -> Tensor:
         """Of the whole vocabulary, or of these tokens alone."""
@@ -186,9 +194,11 @@ class Backbone(nn.Module):
         tokens = plan.tokens(nodes)
         positions = plan.index([plan.predecessors[token] for token in tokens])
         offsets = plan.offsets(len(plan.spans[node]) for node in nodes)
-        return self._fused(hidden, positions, plan.input_ids[plan.index(tokens)], offsets, temperature)
+        return self.fused_logprobs(
+            hidden, positions, plan.input_ids[plan.index(tokens)], offsets, temperature
+        )
 
-    def _fused(
+    def fused_logprobs(
         self, hidden: Tensor, positions: Tensor, targets: Tensor, offsets: Tensor, temperature: float
     ) -> StepLogprobs:
         head = self.model.get_output_embeddings()
@@ -212,10 +222,16 @@ class Backbone(nn.Module):
         """Give the model its own attention back."""
         self._attend_with(self._ordinary)
 
-    def _tree(self, plan: TreePlan, logprobs: bool, temperature: float) -> tuple[States, Logprobs | None]:
-        def attend(_: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+    def over_tree(
+        self, plan: TreePlan, logprobs: bool, temperature: float, windows: list[int | None] | None = None
+    ) -> tuple[States, Logprobs | None]:
+        """`windows` fills with what each layer asks for."""
+
+        def attend(_: int, q: Tensor, k: Tensor, v: Tensor, **how: Any) -> Tensor:
+            if windows is not None:
+                windows.append(how["window"])
             share_cores()
-            return tree_attention(q, k, v, plan, scale)
+            return tree_attention(q, k, v, plan, **how)
 
         hidden = self._run(plan.input_ids, plan.position_ids, attend)
         steps = plan.step_nodes()
@@ -231,47 +247,15 @@ class Backbone(nn.Module):
         )
 
     def _padded(
-        self, plan: TreePlan, logprobs: bool, temperature: float, fused: Fused | None = None
+        self, plan: TreePlan, logprobs: bool, temperature: float, row_by_row: bool
     ) -> tuple[States, Logprobs | None]:
         self.release()
-        return padded_forward(self.model, plan, logprobs, temperature, self.family.length_dependent, fused)
+        fused = self.fused_logprobs if self.fuses else None
+        return padded_forward(self.model, plan, logprobs, temperature, row_by_row, fused)
 
     def _attend_with(self, implementation: str) -> None:
         if self.model.config._attn_implementation != implementation:
             self.model.set_attn_implementation(implementation)
-
-    def _obstacle(self) -> str | None:
-        if self.model.config.model_type not in FAMILIES:
-            return f"the model type {self.model.config.model_type!r} has not been tested with them"
-        if self.family.length_dependent:
-            return "the model's rotary embedding depends on the sequence's length"
-        return None if self._passes_probe() else "they did not reproduce the model's own output"
-
-    @torch.no_grad()
-    def _passes_probe(self) -> bool:
-        # Ordinary tokens: after special ones, whose ids are lowest, rounding can change a state wholly.
-        a, b, c, d, e = ((1000 + 37 * n) % self.model.config.vocab_size for n in range(5))
-        traces = [[(a, b), (c,), (d,), (e, a)], [(a, b), (e, c), (b,)], [(b,), (d,), (c,)]]
-        plan = TreePlan(traces, self.model.device)
-        training = self.model.training
-        self.model.eval()
-        (states, ours), (expected, theirs) = self._tree(plan, True, 1.0), self._padded(plan, True, 1.0)
-        slots = (pool := Pool(0)).take(len(plan))
-        table = SlotTable.of(plan, torch.from_numpy(slots.numbers))
-        inferred = self.infer(plan.input_ids, plan.position_ids, pool, table)[states.ends]
-        self.token_bytes = pool.slot_bytes
-        self.model.train(training)
-        assert ours and theirs
-        wanted = expected.hidden[expected.ends]
-        pairs = (
-            (states.hidden[states.ends], wanted),
-            (inferred, wanted),
-            (ours.tokens[None], theirs.tokens[None]),
-        )
-        errors = [(x - y).float().norm(dim=1) / y.float().norm(dim=1).clamp(min=1e-6) for x, y in pairs]
-        if states.hidden.dtype == torch.float32:
-            return all(error.max() <= 1e-3 for error in errors)
-        return all(error.median() <= 0.1 for error in errors)
 
 
 def _attention(
@@ -283,13 +267,20 @@ def _attention(
     *,
     attend: Attend | None = None,
     scaling: float | None = None,
-    **_: Any,
+    sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
 ) -> tuple[Tensor, None]:
     if attend is None:
         # Transformers builds no mask for this attention, so going on would be silently wrong.
         raise RuntimeError("This model is set to prefix-tree attention, but was called without a plan.")
+    for name, given in (others | {"mask": attention_mask}).items():
+        if given is not None and name != "position_ids" and (name == "softcap" or torch.is_tensor(given)):
+            raise NotImplementedError(f"the model's attention takes a {name}")
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    return attend(module.layer_idx, query, key, value, scaling)[None], None
+    return attend(module.layer_idx, query, key, value, scale=scaling, window=sliding_window, sinks=s_aux)[
+        None
+    ], None
 
 
 AttentionInterface.register(TREE_ATTENTION, _attention)

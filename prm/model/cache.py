@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from prm.model.backbone import Backbone
 from prm.model.pool import Pool, Slots
+from prm.model.spreading import free_bytes
 from prm_kernels import Segments, SlotTable, TreePlan, pack
 from prm_kernels.ops.layout import segment_sums, upload
 from prm_kernels.tree import by_prefix
@@ -122,8 +123,9 @@ class PagedCache:
             self._drop_pages()
             if self._follows_free_memory:  # anew, since a trainer or another model may have moved in
                 self._tokens = self._ends = Pool(0)
-                self.capacity = int(GPU_SHARE * _free_bytes(self.backbone.model.device))
-            share = self.capacity // getattr(self.backbone.model.config, "num_hidden_layers", 1)
+                devices = {weight.device for weight in self.backbone.parameters()}
+                self.capacity = int(GPU_SHARE * len(devices) * min(map(free_bytes, devices)))
+            share = self.capacity // (len(self.backbone.family.windows) or 1)
             self._tokens, self._ends = Pool(share), Pool(share // PAGE_TOKENS)
 
     @contextmanager
@@ -266,11 +268,6 @@ class PagedCache:
         """Of a state, and of a probe's sums, which are in fp32. It must not change while pages are held."""
         state = self._ends.tensors[_STATE]
         return state.stride(0) * (state.itemsize + (4 * len(self._probe.layers) if self._probe else 0))
-
-
-def _free_bytes(device: torch.device) -> int:
-    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + unused
 
 
 def _by_segment(trace: Segments, path: list[Page]) -> list[list[Page]]:

@@ -17,6 +17,8 @@ from prm.model.folders import ADAPTER_FOLDER, HEAD_FILE, SPEC_FILE, read_spec
 from prm.model.loading import load_language_model, require_finite
 from prm.model.public import load_public
 from prm.model.reward_model import RewardModel
+from prm.model.saving import plain_weights, save_weights
+from prm.model.shards import Whole, whole
 
 
 @dataclass
@@ -25,6 +27,7 @@ class Checkpoint:
     tokenizer: PreTrainedTokenizerBase
     spec: ModelSpec
     adapter: Any = None  # peft's handle, if the backbone holds an adapter
+    stored_dtype: torch.dtype | None = None  # a narrower one that holds a frozen backbone exactly
 
     def __post_init__(self) -> None:
         if self.model.probe:
@@ -56,16 +59,18 @@ class Checkpoint:
         require_finite(model if adapter else model.head, folder)
         return cls(model, tokenizer, own, adapter)
 
-    def save(self, folder: Path) -> None:
-        if self.adapter is None:
-            self.model.backbone.model.save_pretrained(folder)
-        else:
-            from prm.model.lora import save_with_base
+    def save(self, folder: Path, whole: Whole = whole) -> None:
+        """An adapter goes beside its untouched base, so that the folder depends on nothing else."""
+        model = self.model.backbone.model
+        save_weights(model, plain_weights(model), folder, whole, self.stored_dtype)
+        if self.adapter is not None:
+            from prm.model.lora import save_adapter
 
-            save_with_base(self.adapter, folder, folder / ADAPTER_FOLDER)
+            save_adapter(self.adapter, folder / ADAPTER_FOLDER, whole)
         self.tokenizer.save_pretrained(folder)
         # ZeRO keeps parameters as views of one buffer, which safetensors refuses.
-        head = {key: value.float().clone() for key, value in self.model.head.state_dict().items()}
+        with whole(self.model.head.parameters()):
+            head = {key: value.float().clone() for key, value in self.model.head.state_dict().items()}
         save_file(head, folder / HEAD_FILE)
         spec = self.spec.but(format_version=CHECKPOINT_FORMAT_VERSION, adapter=self.adapter is not None)
         write_json(folder / SPEC_FILE, spec.model_dump())

@@ -5,6 +5,7 @@ import logging
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import (
@@ -12,6 +13,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
     GenerationConfig,
+    Mxfp4Config,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -20,6 +22,7 @@ from transformers.utils import logging as transformers_logging
 
 from prm.errors import InputError
 from prm.model.folders import check_model_name, with_revision
+from prm.model.shards import whole
 
 # Stages draw their own bars.
 transformers_logging.disable_progress_bar()
@@ -54,16 +57,20 @@ def load_language_model(
     name: str | Path, dtype: torch.dtype | str = torch.float32, **changes: object
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """A causal language model, from a folder or the Hub, with `changes` to its config."""
-    check_model_name(name)
+    if _stored_config(name).get("quantization_config", {}).get("quant_method") == "mxfp4":
+        changes["quantization_config"] = Mxfp4Config(dequantize=True)  # as stored, gpt-oss cannot train
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            **_source(name),
-            dtype=dtype,
-            trust_remote_code=False,
-            weights_only=True,
-            output_loading_info=True,
-            **changes,
-        )
+        with torch.random.fork_rng(devices=[]):  # under ZeRO-3, weights are drawn before they are read
+            model, report = AutoModelForCausalLM.from_pretrained(
+                **_source(name),
+                dtype=dtype,
+                trust_remote_code=False,
+                weights_only=True,
+                output_loading_info=True,
+                **changes,
+            )
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:  # transformers, safetensors and the Hub client share no base class
         raise InputError(f"Cannot load a language model from {name}: {error}") from None
     if missing := sorted(report["missing_keys"]):
@@ -73,24 +80,41 @@ def load_language_model(
 
 
 def stored_dtype(name: str | Path) -> str | None:
-    """As the model's config names it. If that cannot be read, loading the model says why."""
+    """As the model's config names it."""
+    config = _stored_config(name)
+    found = (
+        part.get(key) for part in (config, config.get("text_config", {})) for key in ("dtype", "torch_dtype")
+    )
+    return next(filter(None, found), None)
+
+
+def is_nested(name: str | Path) -> bool:
+    """Whether the language model is stored as a part of a larger one."""
+    return "text_config" in _stored_config(name)
+
+
+def _stored_config(name: str | Path) -> dict[str, Any]:
+    """If it cannot be read, loading the model says why."""
     check_model_name(name)
     with suppress(Exception):
         config, _ = PreTrainedConfig.get_config_dict(**_source(name))
-        return config.get("dtype") or config.get("torch_dtype")
-    return None
+        return {key: value for key, value in config.items() if value is not None}
+    return {}
 
 
 def require_finite(model: torch.nn.Module, name: str | Path) -> None:
     for key, weight in model.named_parameters():
-        if not all(bound.isfinite() for bound in weight.detach().aminmax()):
+        with whole([weight]):
+            finite = all(bound.isfinite() for bound in weight.detach().aminmax())
+        if not finite:
             raise InputError(f"{name} is damaged, or its training diverged: {key} is not all finite numbers.")
 
 
 def require_whole(model: torch.nn.Module, name: str | Path) -> None:
     """A copy that broke off can leave a file of the right size, with zeros for the rest."""
     for key, weight in model.named_parameters():
-        if weight.dim() == 2 and "lora_" not in key and (~weight[:, :64].any(1)).float().mean() > 1 / 3:
+        matrix = weight.dim() == 2 and key.endswith(".weight") and "lora_" not in key
+        if matrix and (~weight[:, :64].any(1)).float().mean() > 1 / 3:
             raise InputError(f"{name} is damaged: much of {key} is zeros.")
 
 
@@ -132,4 +156,4 @@ def embedding_rows(model: PreTrainedModel) -> int:
 
 
 def context_length(model: PreTrainedModel) -> int:
-    return int(getattr(model.config, "max_position_embeddings", None) or sys.maxsize)
+    return int(getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize)

@@ -2,18 +2,26 @@
 
 import json
 import warnings
+from functools import partial
 from pathlib import Path
 
 import peft
 import torch
 from peft.tuners.lora import LoraLayer
+from safetensors.torch import load_file, save_file
+from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from prm.errors import InputError
 from prm.io.files import read_text, write_json
 from prm.model.config import LoraConfig
+from prm.model.families import language_part
 from prm.model.folders import read_config
+from prm.model.saving import Stored, bare, plain_weights, save_weights
+from prm.model.shards import Whole, whole
+
+_LINEAR = torch.nn.Linear | Conv1D
 
 
 def add_lora(model: PreTrainedModel, config: LoraConfig, head: bool = False) -> peft.PeftModel:
@@ -21,20 +29,20 @@ def add_lora(model: PreTrainedModel, config: LoraConfig, head: bool = False) -> 
 
     With `head`, the output layer is among its targets.
     """
-    targets = config.targets
-    if head:
-        layers = {
-            name: layer
-            for name, layer in model.named_modules()
-            if isinstance(layer, torch.nn.Linear | Conv1D)
-        }
-        output = [name for name, layer in layers.items() if layer is model.get_output_embeddings()]
-        targets = (
-            sorted({name.rpartition(".")[2] for name in layers})
-            if targets == "all-linear"
-            else [*targets, *output]
-        )
-    settings = peft.LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=targets)
+    targets: str | list[str] = config.targets
+    text, output = {*language_part(model).modules()}, model.get_output_embeddings()
+    names = {layer: name for name, layer in model.named_modules()}
+    if targets == "all-linear":
+        # peft's own choice would take in a vision tower, and every expert and router.
+        layers = [name for layer, name in names.items() if layer in text and isinstance(layer, _LINEAR)]
+        moe = any(name.endswith(".experts") for name in names.values())  # a shared one's names are theirs too
+        targets = sorted({name.rpartition(".")[2] for name in layers if not (moe and ".mlp." in name)})
+    targets = [*targets, *[names[output]] * head]
+    others = [name for layer, name in names.items() if layer not in text and layer is not output]
+    excluded = [name for name in others if name.rpartition(".")[2] in targets] or None
+    settings = peft.LoraConfig(
+        r=config.rank, lora_alpha=config.alpha, target_modules=targets, exclude_modules=excluded
+    )
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # we untie them when we merge
@@ -46,10 +54,10 @@ def add_lora(model: PreTrainedModel, config: LoraConfig, head: bool = False) -> 
 @torch.no_grad()
 def is_untrained(model: PreTrainedModel, token: int) -> bool:
     """Tokens that training never saw have nearly equal output rows, so no state tells them apart."""
-    rows = model.get_output_embeddings().weight
-    likeness = torch.cat(
-        [torch.cosine_similarity(part.float(), rows[token].float()) for part in rows.split(8192)]
-    )
+    with whole([rows := model.get_output_embeddings().weight]):
+        likeness = torch.cat(
+            [torch.cosine_similarity(part.float(), rows[token].float()) for part in rows.split(8192)]
+        )
     return int((likeness > 0.99).sum()) != 1
 
 
@@ -86,29 +94,55 @@ def blank_lora(model: PreTrainedModel, folder: Path) -> peft.PeftModel:
     return peft.get_peft_model(model, settings)
 
 
-def save_with_base(adapter: peft.PeftModel, folder: Path, adapter_folder: Path) -> None:
-    """Save the untouched base beside the adapter, so that the folder depends on nothing else."""
-    base = peft.get_base_model_state_dict(adapter)
-    adapter.get_base_model().save_pretrained(folder, state_dict=base)
-    adapter.save_pretrained(adapter_folder, save_embedding_layers=False)
-    (adapter_folder / "README.md").unlink(missing_ok=True)
+def save_adapter(adapter: peft.PeftModel, folder: Path, whole: Whole, nested: bool = False) -> None:
+    """With `nested`, for a server that holds the larger model which this one was loaded out of."""
+    with whole(weight for name, weight in adapter.named_parameters() if ".lora_" in name):
+        adapter.save_pretrained(str(folder), save_embedding_layers=False)
+    (folder / "README.md").unlink(missing_ok=True)
     # It would name a path of this machine, and the folder may be shared.
-    config = adapter_folder / "adapter_config.json"
+    config = folder / "adapter_config.json"
     write_json(config, json.loads(read_text(config)) | {"base_model_name_or_path": None})
+    model = adapter.get_base_model()
+    if nested and language_part(model) is model.base_model:
+        inner, path = f"base_model.model.{model.base_model_prefix}.", folder / "adapter_model.safetensors"
+        weights = {k.replace(inner, f"{inner}language_model."): v.clone() for k, v in load_file(path).items()}
+        save_file(weights, path, {"format": "pt"})
 
 
-@torch.no_grad()
-def save_merged(adapter: peft.PeftModel, folder: Path) -> None:
-    """Save plain weights with the adapter added in, and leave the model as it is, to train on.
-
-    The sums are in fp32, since half precision would round much of the adapter away.
-    """
-    model, weights = adapter.get_base_model(), peft.get_base_model_state_dict(adapter)
+def save_merged(adapter: peft.PeftModel, folder: Path, whole: Whole) -> None:
+    """Save plain weights with the adapter added in, and leave the model as it is, to train on."""
+    model, layers = adapter.get_base_model(), dict[str, list[LoraLayer]]()
     for name, layer in model.named_modules():
         if isinstance(layer, LoraLayer):
-            key = f"{name}.weight"
-            weights[key] = weights[key].cpu().float() + layer.get_delta_weight(adapter.active_adapter).cpu()
-    model.save_pretrained(folder, state_dict=weights)
-    untied = {"tie_word_embeddings": False} if _adapts_tied_weights(model) else {}
-    # Loading follows the config's dtype, which is the model's.
-    write_json(folder / "config.json", read_config(folder) | {"dtype": "float32"} | untied)
+            layers.setdefault(f"{bare(name)}.{getattr(layer, 'parameter_name', 'weight')}", []).append(layer)
+
+    def merged(one: Stored) -> Tensor:
+        base = one.value()
+        change = sum(layer.get_delta_weight(adapter.active_adapter).float() for layer in layers[one.key])
+        return rounded_at_random(base.float() + change, base.dtype)
+
+    untied = _adapts_tied_weights(model)
+    weights = [
+        Stored(one.key, [*one.sources, *layers[one.key][0].parameters()], partial(merged, one))
+        if one.key in layers
+        else one
+        for one in plain_weights(model, tied=not untied)
+    ]
+    save_weights(model, weights, folder, whole)
+    if untied:
+        config = read_config(folder)
+        for part in (config, config.get("text_config", {})):
+            part["tie_word_embeddings"] = False
+        write_json(folder / "config.json", config)
+
+
+def rounded_at_random(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Up or down, so that the mean is kept. To the nearest, an adapter's small changes would all be lost."""
+    if (near := values.to(dtype)) is values:
+        return near
+    error = values - near.float()
+    far = near.nextafter(torch.where(error > 0, torch.inf, -torch.inf).to(dtype))
+    draws = torch.rand(
+        values.shape, generator=torch.Generator(values.device).manual_seed(0), device=values.device
+    )
+    return far.where(draws * (far.float() - near.float()).abs() < error.abs(), near)

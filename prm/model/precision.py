@@ -11,6 +11,7 @@ from prm.model.int8 import quantize
 from prm.model.loading import stored_dtype
 from prm.model.products import PackedLinear, convert
 from prm.model.reward_model import RewardModel
+from prm.model.spreading import devices_for, spread
 from prm_kernels import TreePlan
 from prm_kernels.hardware import has_bf16
 
@@ -26,8 +27,8 @@ def weight_dtype(precision: Precision, device: torch.device, model: str | Path) 
     return DTYPES.get(precision, torch.float32)
 
 
-def place(model: RewardModel, device: torch.device, precision: Precision) -> None:
-    """The backbone was loaded in `weight_dtype`, and the head stays in fp32."""
+def place(model: RewardModel, device: torch.device, precision: Precision, named: str | None = None) -> None:
+    """The backbone was loaded in `weight_dtype`, and the head stays in fp32. `named` is the user's device."""
     if precision == "int8":
         if device.type != "cpu":
             raise InputError(f"Precision int8 is for the CPU, but the device is {device}. Use bf16 there.")
@@ -42,15 +43,17 @@ def place(model: RewardModel, device: torch.device, precision: Precision) -> Non
             raise InputError(
                 f"Precision int8 does not suit {name}, which reads its layers' weights."
             ) from None
-    model.to(device)
+    spread(model.backbone.model, devices_for(model, device, named))
+    model.head.to(device)
     if device.type != "cpu":
         model.backbone.verify()  # attention and the kernels take other paths here
     pack_weights(model.backbone, model.backbone.model.base_model)
 
 
 def pack_weights(backbone: Backbone, part: torch.nn.Module) -> None:
-    """Of a model that will never train. One that we have not tested may read its layers' weights."""
-    if backbone.uses_tree and convert(part, PackedLinear, PackedLinear.suits, _joins(backbone)):
+    """Of a model that will never train."""
+    packable = backbone.uses_tree and backbone.family.calls_layers
+    if packable and convert(part, PackedLinear, PackedLinear.suits, _joins(backbone)):
         # Once glibc has freed a block of this size, it reuses smaller ones, and no longer maps each afresh.
         torch.empty(31 * 2**20, dtype=torch.uint8)
         _unmap(backbone)
@@ -64,4 +67,4 @@ def _unmap(backbone: Backbone) -> None:
 
 def _joins(backbone: Backbone) -> bool:
     """Transformers' own layers would compute a joined product once for each of its parts."""
-    return backbone.uses_tree and backbone.family.llama_layers and backbone.family.window is None
+    return backbone.uses_tree and backbone.family.llama_layers

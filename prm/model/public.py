@@ -19,6 +19,7 @@ from prm.model.encoder import text_ids
 from prm.model.folders import EXPORT_KEY
 from prm.model.loading import load_language_model
 from prm.model.reward_model import RewardModel
+from prm.model.shards import whole
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,8 @@ def _head(family: PublicFamily, weights: dict[str, Tensor]) -> dict[str, Tensor]
 
 def _sign_rows(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> dict[str, Tensor]:
     output, rows = model.get_output_embeddings(), [text_ids(tokenizer, sign)[-1] for sign in "-+"]
-    return _difference(output.weight[rows], None if output.bias is None else output.bias[rows])
+    with whole(output.parameters()):
+        return _difference(output.weight[rows], None if output.bias is None else output.bias[rows])
 
 
 def _difference(weight: Tensor, bias: Tensor | None) -> dict[str, Tensor]:

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,8 @@ class AdapterServer(ServerPolicy):
     def _prompt(self, request: Request) -> tuple[dict[str, Any], bool]:
         fields, thinking = super()._prompt(request)
         ids = self._codec.input_ids(request.prompt, request.prefix)
-        return fields | DIALECTS["vllm"].plain_sampling | {"prompt": ids, "return_token_ids": True}, thinking
+        own = {"prompt": ids, "return_token_ids": True, "logprobs": 1}
+        return fields | DIALECTS["vllm"].plain_sampling | own, thinking
 
     def _from_ids(self, request: Request, completion: Completion) -> Completion:
         if not (ids := completion.token_ids):
@@ -70,6 +72,9 @@ class AdapterServer(ServerPolicy):
                     f"{self._api.name} gave no token_ids. It must be a vLLM that takes return_token_ids."
                 )
             return completion
+        if len(completion.logprobs or ()) != len(ids):
+            _warn_of_no_logprobs(self._api.name)
+            completion = replace(completion, logprobs=None)
         before = self._codec.input_ids(request.prompt, request.prefix)
         text = self._codec.continuation(before if request.prefix else [], ids)
         return replace(completion, text=text, prompt_ids=before, tokens=len(ids))
@@ -98,3 +103,8 @@ class AdapterServer(ServerPolicy):
             if name.startswith(self._prefix):
                 self._run(self._api.call("unload_lora_adapter", {"lora_name": name}, parse=False))
         remove(self._folder)
+
+
+@cache
+def _warn_of_no_logprobs(server: str) -> None:
+    log.warning("%s gives no log-probabilities, so nothing checks that it samples from this policy.", server)

@@ -16,6 +16,7 @@ from prm.model.backbone import Backbone
 from prm.model.cache import PagedCache
 from prm.model.loading import context_length, find_device, load_language_model
 from prm.model.precision import pack_weights, weight_dtype
+from prm.model.spreading import devices_for, free_bytes, spread
 from prm.policies.base import Completion, Request, SamplingConfig
 from prm.policies.decoding import Decoder, PagedDecoder, PlainDecoder, check_plain_decoding, choose
 from prm.policies.tokens import PolicyCodec
@@ -25,6 +26,7 @@ from prm.text.messages import prompt_text
 log = logging.getLogger(__name__)
 
 MOST_AT_ONCE = 256
+ROWS_SHARE = 0.4  # of the free memory
 
 
 @dataclass(eq=False)
@@ -61,10 +63,11 @@ class LocalPolicy:
     def load(cls, name: str | Path, config: SamplingConfig, verbatim: bool = False) -> Self:
         device = find_device(config.device)
         dtype = weight_dtype(config.precision, device, name)
-        # A merged adapter is stored in fp32, and rounding it would undo part of its training.
+        # Rounding a model that is stored in fp32 could undo a light tuning.
         as_stored = config.precision == "auto" and dtype != torch.float32
         model, tokenizer = load_language_model(name, "auto" if as_stored else dtype)
-        policy = cls(model.to(device), tokenizer, config)
+        spread(model, devices_for(model, device, config.device))
+        policy = cls(model, tokenizer, config)
         pack_weights(policy._backbone, model)
         if verbatim:
             policy.codec.take_prompts_verbatim()
@@ -93,7 +96,8 @@ class LocalPolicy:
         paged.sort(key=lambda row: row.prefix)  # relatives together; a request's rows stay in order
         plain.sort(key=lambda row: len(row.prefix))  # less padding
         # Where the rotary embedding depends on the length, the longest row would set it for all.
-        plain_size = 1 if self._backbone.family.length_dependent else self.config.fewest_at_once
+        alone = any(len(row.prefix) + row.room > self._backbone.family.rope_limit for row in plain)
+        plain_size = 1 if alone else self._plain_size(plain)
         size = self._paged_size(paged)
         try:
             # Rows join once a quarter of the places are free, since reading their prefixes takes a pass.
@@ -115,12 +119,25 @@ class LocalPolicy:
         self.cache.forget()
 
     def _paged_size(self, rows: list[_Row]) -> int:
-        """As many rows as would fit twice the cache, if none ended early."""
+        """As many rows as would fit twice the cache, if none ended early, and no more than fit memory."""
         if self.config.batch_size or not rows:
             return self.config.fewest_at_once
-        longest = max(len(row.prefix) / row.request.n + row.room for row in rows)
-        fitting = int(2 * self.cache.capacity / (longest * self._backbone.token_bytes))
-        return min(max(fitting, self.config.fewest_at_once), MOST_AT_ONCE)
+        longest = max(len(row.prefix) / row.request.n + row.room for row in rows) * self._backbone.token_bytes
+        wanted = max(int(2 * self.cache.capacity / longest), self.config.fewest_at_once)
+        return min(wanted, MOST_AT_ONCE, self._fitting(longest))
+
+    def _plain_size(self, rows: list[_Row]) -> int:
+        """Here each row has a copy of its prefix, and all prefixes pass through a layer at once."""
+        if self.config.batch_size or not rows:
+            return self.config.fewest_at_once
+        config, prefix = self.model.config.get_text_config(), len(rows[-1].prefix)
+        width = config.hidden_size * self.model.dtype.itemsize
+        cached = 2 * width * len(self._backbone.family.windows) * (prefix + max(row.room for row in rows))
+        return min(self.config.fewest_at_once, self._fitting(cached + prefix * (32 * width + 4 * prefix)))
+
+    def _fitting(self, row_bytes: float) -> int:
+        devices = {weight.device for weight in self.model.parameters()}
+        return max(1, int(ROWS_SHARE * len(devices) * min(map(free_bytes, devices)) / row_bytes))
 
     @torch.inference_mode()
     def _sample(self, decoder: Decoder, waiting: deque[_Row], most: int, fewest: int) -> Iterator[list[_Row]]:

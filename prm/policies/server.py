@@ -215,6 +215,7 @@ class ServerPolicy:
                 text,
                 "stop" if ended else "length",
                 token_ids=choice.get("token_ids"),
+                logprobs=(choice.get("logprobs") or {}).get("token_logprobs"),
                 tokens=share,
                 thinking=opened and not marks.closes_thinking(request.prefix + text),
                 opened=opened or not self._prompter.knows_template,

@@ -107,7 +107,7 @@ class Scorer(StepScorer):
         require_whole(checkpoint.model, model)
         if dtype == torch.float32:  # half precision would round much of an adapter away
             checkpoint.merge_adapter()
-        place(checkpoint.model.eval(), device, config.precision)
+        place(checkpoint.model.eval(), device, config.precision, config.device)
         name = Path(model).name if is_local(model) else str(model)
         scorer = cls(checkpoint, model_version(folder, config), config, name)
         scorer.folder = folder.absolute()

@@ -176,11 +176,20 @@ def test_a_dry_run_needs_no_weights(prm, words, unbroken, tiny_folder, tmp_path)
     config = {"model_type": "qwen2", "vocab_size": 152064, "hidden_size": 3584, "intermediate_size": 18944}
     config |= {"num_hidden_layers": 28, "num_attention_heads": 28, "num_key_value_heads": 4}
     (model / "config.json").write_text(json.dumps(config))
-    _, (plan,), _ = prm("train", "--config", "qwen-7b-32k", "--data", words[2], "--model", model, "--dry-run")
-    output = 152064 * 3584  # frozen, and the largest layer
+    large = "train", "--data", words[2], "--model", model, "--dry-run", "train.gpu_gib=80"
+    _, (plan,), _ = prm(*large, "--config", "qwen-7b-32k")
+    output = 152064 * 3584  # frozen
     assert plan["parameters"] == 7_615_616_512 + 3585 == plan["trained_parameters"] + output
-    each = 4 * output + (18 * plan["trained_parameters"] + 2 * output) / 8
-    assert plan["memory_estimate_gib"]["each_device"] == pytest.approx(each / 2**30, abs=1e-3)
+    parts = plan["memory_estimate_gib"]
+    assert plan["fits"] and parts["weights"] == pytest.approx(2 * plan["parameters"] / 8 / 2**30, abs=1e-3)
+    assert parts["each_device"] == pytest.approx(sum(list(parts.values())[:4]), abs=0.01)
+
+    _, (plan,), said = prm(*large)
+    assert not plan["fits"] and "too much for one of 80" in said
+    changes = [advice.partition(" needs")[0].split() for advice in plan["advice"]]
+    assert changes == [["lora.rank=16"], ["zero=2", "offload=optimizer"], ["zero=3", "nproc=2"]]
+    for change in changes:
+        assert prm(*large, *(f"train.{one}" for one in change))[1][0]["fits"]
 
 
 def test_the_outcome_loss_takes_solutions_without_step_labels(prm, tiny_folder, tmp_path):

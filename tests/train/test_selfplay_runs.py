@@ -318,7 +318,9 @@ def vllm(policy):
             if server.locked or body["lora_name"] in server.adapters:
                 return 404 if server.locked else 400, {"detail": "no"}
             base, tokenizer = load_language_model(policy)
-            merged = PeftModel.from_pretrained(base, body["lora_path"]).merge_and_unload()
+            tuned = PeftModel.from_pretrained(base, body["lora_path"])
+            merged = tuned.merge_and_unload() if server.applies else tuned.unload()
+            merged.model.norm.weight.data *= server.gain
             server.adapters[body["lora_name"]] = LocalPolicy(
                 merged, tokenizer, SamplingConfig(max_new_tokens=48)
             )
@@ -339,6 +341,7 @@ def vllm(policy):
             told = body.get("return_token_ids") and server.tells_ids
             choices = [
                 {"text": c.text, "finish_reason": c.finish_reason, "token_ids": c.token_ids if told else None}
+                | ({"logprobs": {"token_logprobs": c.logprobs}} if "logprobs" in body else {})
                 for c in group
             ]
             return 200, {"choices": choices}
@@ -353,6 +356,7 @@ def vllm(policy):
 
     lock, server = threading.Lock(), ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.adapters, server.paths, server.locked, server.tells_ids = {}, [], False, True
+    server.applies, server.gain = True, 1
     server.settings = {"sampler_url": f"http://127.0.0.1:{server.server_port}", "lora": {"rank": 8}}
     threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
     yield server
@@ -366,6 +370,7 @@ def test_a_server_samples_from_each_new_adapter(policy, model, vllm, tmp_path):
     torch.testing.assert_close({name: last[name] for name in trained}, trained)
     assert not trained[name := "model.layers.0.mlp.up_proj.weight"].equal(weights(policy)[name])
     assert max(row["clipped"] for row in metrics(tmp_path)) == 0
+    assert max(row["sampler_gap"] for row in metrics(tmp_path)) < 1e-4
     assert len(set(vllm.paths)) == len(vllm.paths) - 1 == summary["rounds"][0]["updates"] + 1
     assert vllm.adapters == {} and not any(path.exists() for path in vllm.paths)
 
@@ -377,3 +382,18 @@ def test_a_server_that_cannot_do_it_says_so(policy, model, vllm, tmp_path, fault
     vars(vllm).update(fault)
     with pytest.raises(ServiceError, match=cause):
         play(policy, model, PROBLEMS, tmp_path, **vllm.settings)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [({"applies": False}, "does not apply it"), ({"gain": 0.3}, "holds other weights")]
+)
+def test_a_server_that_samples_from_another_policy_stops_the_run(policy, model, vllm, tmp_path, fault, cause):
+    vars(vllm).update(fault)
+    with pytest.raises(PRMError, match=f"have parted.*{cause}"):
+        play(policy, model, PROBLEMS, tmp_path, lr=3e-3, updates=8, **vllm.settings)
+
+
+def test_a_sampler_that_keeps_its_first_weights_stops_the_run(policy, model, tmp_path, monkeypatch):
+    monkeypatch.setattr("prm_train.engine.engine.Engine.copy_weights", lambda *_: None)
+    with pytest.raises(PRMError, match="the trained weights do not reach it"):
+        play(policy, model, PROBLEMS, tmp_path, lr=3e-3, updates=8)

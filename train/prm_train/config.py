@@ -47,7 +47,9 @@ class EngineConfig(Settings):
     micro_batch_tokens: Annotated[int, MAY_CHANGE] = Field(
         4096, ge=1, description="bounds memory; changes only the rounding"
     )
-    gradient_checkpointing: Annotated[bool, MAY_CHANGE] = False
+    gradient_checkpointing: Annotated[bool | Literal["auto"], MAY_CHANGE] = Field(
+        "auto", description="by default, once a micro-batch would take half of the free memory"
+    )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
         "auto", description="bf16 or fp32, as suits the device and the model"
     )
@@ -68,6 +70,9 @@ class FitConfig(EngineConfig):
     epochs: int | None = Field(None, ge=1)
     max_steps: int | None = Field(None, ge=1)
     nproc: Annotated[int, MAY_CHANGE] = Field(1, ge=1)
+    gpu_gib: Annotated[float | None, MAY_CHANGE] = Field(
+        None, gt=0, description="for a dry run: plan for GPUs with this memory, and not for this machine"
+    )
     save_minutes: Annotated[float, MAY_CHANGE] = Field(
         10, gt=0, description="between the states that a run can resume from"
     )

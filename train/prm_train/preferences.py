@@ -51,9 +51,8 @@ def dpo(
 class PreferenceTuning(PolicyTuning[DPOConfig, PreferenceSummary]):
     summary, kind, method = PreferenceSummary, Pair, "DPO"
 
-    @property
-    def copies(self) -> int:
-        return not self.config.lora
+    def copies(self) -> dict[str, int]:
+        return {"references": not self.config.lora}
 
     def encode(self, records: Iterable[Preference], folder: Path) -> dict[str, Any]:
         encode, equal = self.encoder(), 0

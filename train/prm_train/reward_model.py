@@ -18,6 +18,7 @@ from prm.io.rows import Data
 from prm.model.config import ModelSpec
 from prm.model.folders import find_checkpoint, read_spec
 from prm.model.seen import SEEN_FILE, read_seen, write_seen
+from prm.model.shards import Whole
 from prm.records import Trace
 from prm.text.messages import is_none
 from prm.text.steps import split_name
@@ -133,8 +134,8 @@ class PRMTraining(Training[TrainConfig, TrainSummary]):
     def settings(self) -> dict[str, Any]:
         return {"split": self.split}
 
-    def skeleton(self) -> tuple[nn.Module, int]:
-        return Skeleton.of(self.model, self.config).parameters(self.config), 0
+    def skeleton(self) -> nn.Module:
+        return Skeleton.of(self.model, self.config).parameters(self.config)
 
     def encode(self, records: Iterable[Trace], folder: Path) -> dict[str, Any]:
         config, skeleton = self.config, Skeleton.of(self.model, self.config)
@@ -204,8 +205,8 @@ class PRMTraining(Training[TrainConfig, TrainSummary]):
         merits = {"best_loss": None if loss is None else -loss, "best_f1": metrics.get("validation_f1")}
         return Check(self.first_check(engine.updates), metrics, merits.get(config.keep), facts)
 
-    def save(self, folder: Path, check: Check) -> None:
+    def save(self, folder: Path, check: Check, whole: Whole) -> None:
         fitted = {key: check.facts[key] for key in ("threshold", "temperature")}
         self.checkpoint.spec = self.spec.model_copy(update=fitted)
-        self.checkpoint.save(folder)
+        self.checkpoint.save(folder, whole)
         shutil.copyfile(self.data / SEEN_FILE, folder / SEEN_FILE)

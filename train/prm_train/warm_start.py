@@ -86,9 +86,8 @@ class WarmStart(PolicyTuning[WarmStartConfig, WarmStartSummary]):
         super().__init__(model, config, sampling)
         self.validation, self.verifier = validation, verifier or VerifierConfig()
 
-    @property
-    def copies(self) -> int:
-        return bool(self.config.target_accuracy)
+    def copies(self) -> dict[str, int]:
+        return {"samplers": bool(self.config.target_accuracy)}
 
     def train(self, records: Iterable[Problem], job: Job) -> WarmStartSummary:
         summary = super().train(records, job)

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 C = TypeVar("C", bound=EngineConfig)
 Json = dict[str, Any]
 
+BUCKET_WEIGHTS = 2**24  # DeepSpeed's own buckets reserve 2 GB, whatever the model's size
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _SECTIONS = ("zero_optimization", "bf16", "fp16", "optimizer", "scheduler")
 _IMPOSSIBLE = {
@@ -65,6 +66,9 @@ def settled(config: C, ranks: int) -> C:
             key for key in _BATCH_KEYS if key in values and key != stated.get("batch_size", [""])[0]
         ]:
             log.warning("micro_batch_tokens divides a batch, and not the file's %s.", " or ".join(unused))
+    if config.precision == "fp16" and not config.zero:
+        # At stage 0, DeepSpeed divides the gradients by a loss scale that it never applied.
+        config = config.model_copy(update={"zero": 1})
     if config.zero < (needed := {"none": 0, "optimizer": 1, "all": 3}[config.offload]):
         raise InputError(f"offload={config.offload} needs ZeRO stage {needed}, but zero is {config.zero}.")
     return config
@@ -72,12 +76,11 @@ def settled(config: C, ranks: int) -> C:
 
 def deepspeed_json(config: EngineConfig, precision: str, updates: int) -> Json:
     """For settled settings. Without an `optimizer` or a `scheduler` in it, the engine brings its own."""
-    zero: Json = {"stage": config.zero}
+    zero: Json = {}
     if config.zero:
-        # The default buckets reserve 2 GB whatever the model's size.
-        zero |= {"reduce_bucket_size": 2**24, "allgather_bucket_size": 2**24}
+        zero |= {"reduce_bucket_size": BUCKET_WEIGHTS, "allgather_bucket_size": BUCKET_WEIGHTS}
     if config.zero == 3:
-        zero |= {"stage3_param_persistence_threshold": 0, "overlap_comm": False}
+        zero["stage3_param_persistence_threshold"] = 0
     if config.offload != "none":
         zero["offload_optimizer"] = {"device": "cpu"}
     if config.offload == "all":
@@ -97,7 +100,8 @@ def deepspeed_json(config: EngineConfig, precision: str, updates: int) -> Json:
         lengths = {"warmup_num_steps": max(1, round(config.warmup * updates))}
         lengths |= {} if kind == "WarmupLR" else {"total_num_steps": updates}
         values["scheduler"] = {"params": lengths | ({} if "Cosine" in kind else {"warmup_max_lr": config.lr})}
-    return _merged(values, {key: value for key, value in theirs.items() if key not in _BATCH_KEYS}) | {
+    values = _merged(values, {key: value for key, value in theirs.items() if key not in _BATCH_KEYS})
+    return _merged(values, {"zero_optimization": {"stage": config.zero}}) | {
         "train_micro_batch_size_per_gpu": 1,
         # Each step() ends one accumulation, however many micro-batches it had.
         "managed_gradient_accumulation": False,

@@ -1,26 +1,32 @@
 """What a training would take, found without loading weights."""
 
 import logging
+import math
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
+import psutil
 import torch
-from torch import nn
 
 from prm.errors import InputError
 from prm.model.precision import PRECISIONS
+from prm.model.saving import FILE_BYTES
 from prm_train.config import FitConfig
 from prm_train.data.batches import batches
 from prm_train.data.store import Index
 from prm_train.engine.deepspeed_json import deepspeed_json
+from prm_train.engine.memory import Estimate, Sizes, estimate
 from prm_train.engine.ranks import count_ranks, import_deepspeed
 
 log = logging.getLogger(__name__)
 
+GIB = 2**30
+USABLE_SHARE = 0.9  # of a device's memory; its libraries and its allocator take the rest
+_LORA_SHARE = 0.005  # of the weights, that a usual adapter trains
 
-def dry_run(
-    model: nn.Module, dtype: torch.dtype, index: Index, config: FitConfig, seed: int, copies: int
-) -> dict[str, Any]:
-    """`model` needs shapes and `requires_grad`, but no values. Each rank holds `copies` more, whole."""
+
+def dry_run(sizes: Sizes, dtype: torch.dtype, index: Index, config: FitConfig, seed: int) -> dict[str, Any]:
     updates, ranks = sum(1 for _ in batches(index, config, seed)), count_ranks(config.nproc)
     if config.zero and ranks == 1:
         log.warning("The estimate is for one rank. Give `nproc=` with the ranks of all nodes.")
@@ -38,36 +44,67 @@ def dry_run(
         "ranks": ranks,
         "precision": precision,
         "zero": config.zero,
-        **_memory(model, dtype.itemsize, config, ranks, copies),
+        **_memory(sizes, config, ranks, index.longest, math.ceil(index.tokens / updates)),
     }
 
 
-def _memory(model: nn.Module, width: int, config: FitConfig, ranks: int, copies: int) -> dict[str, Any]:
-    """DeepSpeed's estimate for the weights that train, plus the frozen ones. Activations come on top."""
-    from deepspeed.runtime.zero.stage3 import estimate_zero3_model_states_mem_needs as stage3
-    from deepspeed.runtime.zero.stage_1_and_2 import estimate_zero2_model_states_mem_needs as stage2
-
-    total = sum(parameter.numel() for parameter in model.parameters())
-    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    offload = config.offload != "none"
-    frozen = width * (total - trained)
-    if config.zero == 3:
-        layer = max(sum(p.numel() for p in part.parameters(recurse=False)) for part in model.modules())
-        host, device, _ = stage3(trained, layer, ranks, 1, offload, config.offload == "all", zero_init=False)
-        host, device = (
-            (host + frozen, device) if config.offload == "all" else (host, device + frozen // ranks)
-        )
+def _memory(sizes: Sizes, config: FitConfig, ranks: int, longest: int, update_tokens: int) -> dict[str, Any]:
+    if config.gpu_gib:
+        capacity = config.gpu_gib * GIB
+    elif torch.cuda.is_available():
+        capacity = torch.cuda.get_device_properties(0).total_memory
     else:
-        host, device = stage2(trained, ranks, 1, offload)
-        if config.zero == 0:
-            device = stage2(trained, 1, 1, False)[1]
-        # It reckons with 2-byte weights, and with gradients that stage 1 does not share out.
-        device += frozen + trained * (width * (config.zero == 1) + (width - 2) * (config.zero > 0))
+        capacity = psutil.virtual_memory().total / config.nproc
+
+    def with_changes(changes: dict[str, Any]) -> Estimate:
+        changed, count = config.model_copy(update=changes), changes.get("nproc", ranks)
+        tokens = max(longest, min(changed.micro_batch_tokens, math.ceil(update_tokens / count)))
+        own = (
+            sizes._replace(trained=int(_LORA_SHARE * sizes.total), references=0)
+            if "lora.rank" in changes
+            else sizes
+        )
+        return estimate(own, changed, count, tokens, capacity)
+
+    found, advice = with_changes({}), []
+    if not (fits := found.peak <= USABLE_SHARE * capacity):
+        for options in _remedies(config, ranks, longest):
+            peaks = ((changes, with_changes(changes).peak) for changes in options)
+            for changes, peak in islice((one for one in peaks if one[1] <= USABLE_SHARE * capacity), 1):
+                advice.append(
+                    f"{' '.join(f'{k}={v}' for k, v in changes.items())} needs {peak / GIB:.1f} GiB"
+                )
+        log.warning(
+            "This needs about %.1f GiB on each device, too much for one of %.1f. %s.",
+            found.peak / GIB,
+            capacity / GIB,
+            "; ".join(advice) or "Take a smaller model, or shorter traces",
+        )
+    model = sizes.width * sizes.total
+    host = (min(model, FILE_BYTES) if config.zero == 3 else model * ranks) + model * (config.offload == "all")
+    parts = {name: getattr(found, name) for name in ("weights", "optimizer", "activations", "cache")}
+    parts |= {"each_device": found.peak, "all_hosts": host + 16 * sizes.trained * (config.offload != "none")}
     return {
-        "parameters": total,
-        "trained_parameters": trained,
-        "memory_estimate_gib": {
-            "each_device": round((device + copies * width * total) / 2**30, 3),
-            "all_hosts": round((host + frozen * ranks) / 2**30, 3),  # each rank loads the whole model first
-        },
+        "parameters": sizes.total,
+        "trained_parameters": sizes.trained,
+        "gradient_checkpointing": found.checkpoints,
+        "memory_estimate_gib": {name: round(size / GIB, 3) for name, size in parts.items()},
+        "device_gib": round(capacity / GIB, 1),
+        "fits": fits,
+        "advice": advice,
     }
+
+
+def _remedies(config: FitConfig, ranks: int, longest: int) -> Iterator[list[dict[str, Any]]]:
+    """Kinds of change, each from its mildest form."""
+    base = {"gradient_checkpointing": "auto"} if config.gradient_checkpointing is False else {}
+    yield [base, base | {"micro_batch_tokens": longest}]
+    yield [base | {"zero": stage} for stage in range(config.zero + 1, 4) if ranks > 1]
+    if not config.lora:
+        yield [base | {"lora.rank": 16}, base | {"lora.rank": 16, "zero": 3}]
+    if config.gpu_gib or torch.cuda.is_available():
+        yield [
+            base | {"zero": max(2, config.zero), "offload": "optimizer"},
+            base | {"zero": 3, "offload": "all"},
+        ]
+        yield [base | {"zero": 3, "nproc": 2**power} for power in range(ranks.bit_length(), 11)]

@@ -1,10 +1,10 @@
 """The one DeepSpeed loop. Every objective takes its updates here."""
 
+import logging
 import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -18,15 +18,21 @@ from prm.errors import Diverged, InputError, PRMError
 from prm.io.files import read_text
 from prm.model.backbone import Backbone
 from prm.model.loading import default_device
-from prm.model.precision import PRECISIONS, weight_dtype
+from prm.model.precision import DTYPES, PRECISIONS, weight_dtype
+from prm.model.shards import Whole, is_sharded, whole
+from prm.model.spreading import free_bytes
 from prm_kernels import TreePlan
 from prm_train.config import EngineConfig
 from prm_train.data.batches import micro_batches
 from prm_train.engine.deepspeed_json import deepspeed_json
 from prm_train.engine.folder import TrainingFolder
+from prm_train.engine.memory import ACTIVATIONS_SHARE, activations
 from prm_train.engine.onednn import fastest_products
-from prm_train.engine.ranks import from_every_rank, join_ranks
+from prm_train.engine.ranks import from_every_rank, highest, join_ranks
+from prm_train.engine.sharding import on_first_rank_reading
 from prm_train.objectives.base import E, Example, Objective, T
+
+log = logging.getLogger(__name__)
 
 C = TypeVar("C", bound=EngineConfig)
 _PRECISION_FILE = "precision"
@@ -63,8 +69,10 @@ class Engine(Generic[E]):
         )
         self._products = fastest_products(self._backbone.model)
         _disable_dropout(objective)
-        if config.gradient_checkpointing and any(p.requires_grad for p in self._backbone.parameters()):
-            self._backbone.model.activation_checkpointing_enable()
+        self._checkpoints, self._token_bytes = False, activations(self._backbone.model).kept
+        if any(map(is_sharded, objective.parameters())):  # DeepSpeed then casts none
+            for weight in objective.parameters():
+                weight.data = weight.data.to(DTYPES[self._precision])
         self._engine = self._start()
         self._engine.train()
 
@@ -73,6 +81,7 @@ class Engine(Generic[E]):
         start, totals, device = time.perf_counter(), self.objective.totals(batch), self._engine.device
         sums = {"computed_tokens": torch.zeros((), device=device)}
         for numbers, plan, busy in self._plans(batch):
+            self._fit_memory(plan)
             with self._products():
                 losses = self._engine(
                     partial(self.objective.losses, plan, [batch[i] for i in numbers], totals)
@@ -145,19 +154,16 @@ class Engine(Generic[E]):
             raise PRMError(f"Cannot resume from {folder}: {error}. Remove it to start afresh.") from None
         self.updates_done = self._engine.global_steps
 
-    @contextmanager
-    def whole_weights(self) -> Iterator[None]:
-        """Within the block, weights that ZeRO-3 has sharded can be read. Every rank must enter it."""
-        parameters = list(self.objective.parameters())
-        with self._deepspeed.zero.GatheredParameters(parameters, enabled=self.config.zero == 3):
-            yield
+    def write(self, work: Callable[[Whole], None]) -> None:
+        """Rank 0 does `work`, which is given the way to read weights. Every rank must call it."""
+        on_first_rank_reading(list(filter(is_sharded, self.objective.parameters())), work)
 
     @torch.no_grad()
     def copy_weights(self, source: nn.Module, target: nn.Module) -> None:
         """Bring an unsharded copy of a module in training up to date."""
-        with self.whole_weights():
-            for theirs, ours in zip(target.parameters(), source.parameters(), strict=True):
-                if ours.requires_grad:
+        for theirs, ours in zip(target.parameters(), source.parameters(), strict=True):
+            if ours.requires_grad:
+                with whole([ours]):
                     theirs.copy_(ours)
 
     def close(self) -> None:
@@ -166,21 +172,50 @@ class Engine(Generic[E]):
 
     def _plans(self, batch: Sequence[Example]) -> Iterator[tuple[list[int], TreePlan, bool]]:
         """This rank's micro-batches. Ranks must run the same modules equally often, so some only act busy."""
-        traces = [example.segments for example in batch]
-        groups = micro_batches(
-            partial(self._backbone.batches, traces), self.config.micro_batch_tokens, self.world
-        )
         lengths = [max(sum(map(len, trace)) for trace in example.traces) for example in batch]
-        for first in range(0, len(groups), self.world):
-            busy = first + self.rank < len(groups)
-            numbers = groups[first + self.rank] if busy else [lengths.index(min(lengths))]
-            plan = TreePlan([trace for i in numbers for trace in batch[i].traces], self._engine.device)
-            plan.longest = max(lengths)  # it decides between tree and padding, and ranks must agree
-            yield numbers, plan, busy
+        # A trace that needs the padded path must not take the others there.
+        long = [length > self._backbone.family.rope_limit for length in lengths]
+        for kind in dict.fromkeys(long):
+            own = [number for number in range(len(batch)) if long[number] == kind]
+            divide = partial(self._backbone.batches, [batch[i].segments for i in own])
+            groups = micro_batches(divide, self.config.micro_batch_tokens, self.world)
+            for first in range(0, len(groups), self.world):
+                busy = first + self.rank < len(groups)
+                numbers = (
+                    [own[i] for i in groups[first + self.rank]]
+                    if busy
+                    else [min(own, key=lengths.__getitem__)]
+                )
+                yield (
+                    numbers,
+                    TreePlan([t for i in numbers for t in batch[i].traces], self._engine.device),
+                    busy,
+                )
+
+    def _fit_memory(self, plan: TreePlan) -> None:
+        """Turns gradient checkpointing on, for good. ZeRO-3's ranks must do that together."""
+        model, wanted = self._backbone.model, self.config.gradient_checkpointing
+        if self._checkpoints or not wanted or not any(weight.requires_grad for weight in model.parameters()):
+            return
+        if wanted == "auto":
+            tokens = len(plan) if self._backbone.takes_tree(plan.longest) else plan.longest * len(plan.paths)
+            tight = tokens * self._token_bytes > ACTIVATIONS_SHARE * self._free_bytes()
+            if not (highest(tight)[0] if self.config.zero == 3 else tight):
+                return
+            log.warning("Gradient checkpointing is on, since the activations would take too much memory.")
+        self._checkpoints = True
+        model.activation_checkpointing_enable()
+
+    def _free_bytes(self) -> float:
+        if self._engine.device.type == "cuda":
+            return free_bytes(self._engine.device)
+        return psutil.virtual_memory().available / self.world
 
     def _start(self) -> Any:
         config = self.config
         settings = deepspeed_json(config, self._precision, self.updates)
+        if default_device().type == "cpu":  # it has no streams
+            settings["zero_optimization"].setdefault("overlap_comm", False)
         adam = partial(torch.optim.AdamW, lr=config.lr, weight_decay=config.weight_decay, fused=True)
         factor = partial(lr_factor, config, updates=self.updates)
         schedule = partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=factor)

@@ -15,6 +15,7 @@ import torch
 
 from prm.errors import Diverged, PRMError
 from prm.io.files import writing
+from prm.model.shards import Whole
 from prm.runtime.progress import progress
 from prm_train.config import FitConfig
 from prm_train.data.batches import batches
@@ -144,14 +145,13 @@ def _keep_if_best(
             return last
         return best is None or best.note["merit"] is None or check.merit > best.note["merit"]
 
-    def save() -> None:
+    def save(whole: Whole) -> None:
         with writing(folder.path):
-            learner.save(folder.draft, check)
+            learner.save(folder.draft, check, whole)
             folder.commit("best", engine.updates_done, {"merit": check.merit, "facts": check.facts})
 
     if on_first_rank(better):
-        with engine.whole_weights():
-            on_first_rank(save)
+        engine.write(save)
 
 
 def _save_state(engine: Engine[Any], folder: TrainingFolder, note: dict[str, Any]) -> None:

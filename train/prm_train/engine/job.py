@@ -49,5 +49,9 @@ class TrainingPlan(Result, extra="allow"):
     zero: int
     parameters: int
     trained_parameters: int
+    gradient_checkpointing: bool
     memory_estimate_gib: dict[str, float]
+    device_gib: float
+    fits: bool
+    advice: list[str]  # changes with which it would fit
     skipped_rows: int = 0

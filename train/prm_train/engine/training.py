@@ -12,12 +12,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
+import torch
 from torch import nn
 
 from prm.errors import InputError
 from prm.io.files import remove, writing
 from prm.io.readers import Reader
 from prm.model.folders import check_model_name, model_identity
+from prm.model.shards import Whole
 from prm.records import Digest, digest
 from prm.runtime.resuming import require_outside
 from prm_train.config import FitConfig
@@ -28,6 +30,7 @@ from prm_train.engine.engine import Engine, as_begun, training_dtype
 from prm_train.engine.fit import Check, fit
 from prm_train.engine.folder import TrainingFolder
 from prm_train.engine.job import FitSummary, Job, TrainingPlan
+from prm_train.engine.memory import Sizes
 from prm_train.engine.ranks import count_ranks, highest, on_first_rank, run_on_ranks
 from prm_train.objectives.base import Example, Objective
 
@@ -67,8 +70,12 @@ class Training(ABC, Generic[C, S]):
         return {}
 
     @abstractmethod
-    def skeleton(self) -> tuple[nn.Module, int]:
-        """The model without values, marked as it will train; and how many whole copies a rank also holds."""
+    def skeleton(self) -> nn.Module:
+        """The model without values, marked as it will train."""
+
+    def copies(self) -> dict[str, int]:
+        """Of the model, beside the one that trains: `references` and `samplers`."""
+        return {}
 
     @abstractmethod
     def start(self, notes: dict[str, Any], folder: Path, seed: int) -> None:
@@ -82,8 +89,8 @@ class Training(ABC, Generic[C, S]):
         return Check(wait=1)
 
     @abstractmethod
-    def save(self, folder: Path, check: Check) -> None:
-        """It is called on rank 0, with the weights whole."""
+    def save(self, folder: Path, check: Check, whole: Whole) -> None:
+        """It is called on rank 0."""
 
     def run(self, records: Iterable[Any], job: Job, reader: Reader, dry_run: bool) -> S | TrainingPlan:
         found = self.plan(records, job.seed) if dry_run else self.train(records, job)
@@ -92,11 +99,13 @@ class Training(ABC, Generic[C, S]):
 
     def plan(self, records: Iterable[Any], seed: int) -> TrainingPlan:
         """What `train` would do, found without loading weights."""
-        model, copies = self.skeleton()
+        model = self.skeleton()
         with tempfile.TemporaryDirectory() as folder:
             facts, index = self.encode(records, Path(folder))["facts"], self.examples(Path(folder)).index
-        dtype = training_dtype(self.config, self.model)
-        return TrainingPlan(**facts, **dry_run(model, dtype, index, self.config, seed, copies))
+        on_gpus = self.config.gpu_gib and self.config.precision == "auto"
+        dtype = torch.bfloat16 if on_gpus else training_dtype(self.config, self.model)
+        sizes = Sizes.of(model, dtype.itemsize, **self.copies())
+        return TrainingPlan(**facts, **dry_run(sizes, dtype, index, self.config, seed))
 
     def train(self, records: Iterable[Any], job: Job) -> S:
         """Train, or go on training, into `job.out`. `records` is read once."""

@@ -1,25 +1,26 @@
 """A policy in training."""
 
-import copy
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from prm.io.files import follow_umask
 from prm.model.backbone import Backbone
-from prm.model.loading import (
-    default_device,
-    load_language_model,
-)
+from prm.model.families import freeze_unused
+from prm.model.loading import default_device, is_nested, load_language_model
+from prm.model.saving import plain_weights, save_weights
+from prm.model.shards import Whole
 from prm.policies.base import SamplingConfig
 from prm.policies.local import LocalPolicy
 from prm.policies.tokens import PolicyCodec
 from prm_train.config import EngineConfig
 from prm_train.engine.engine import Engine, training_dtype
+from prm_train.engine.sharding import loading_shards
 
 log = logging.getLogger(__name__)
 
@@ -38,36 +39,54 @@ class TrainedPolicy:
         sampling: SamplingConfig | None,
         reference: bool = False,
     ) -> None:
-        self.model, self.tokenizer = load_language_model(name, training_dtype(config, name))
+        self._name, self._config, self._seed = name, config, seed
+        self.model, self.tokenizer = self._load(sharded=True)
         self.codec = PolicyCodec.of(
             self.model, self.tokenizer, sampling.chat_template_kwargs if sampling else None
         )
         if self.codec.ends:  # so that plain transformers, and any server, stops where we taught it to
             self.model.generation_config.eos_token_id = self.codec.ends
-        torch.manual_seed(seed)
-        self._adapter = None
-        if config.lora:
-            from prm.model.lora import add_lora, is_untrained  # peft takes seconds to import
-
-            if head := any(is_untrained(self.model, end) for end in self.codec.ends[:1]):
-                end = self.tokenizer.convert_ids_to_tokens(self.codec.ends[0])
-                log.warning(
-                    "The model has never learned to write %s, so its output layer gets an adapter too.", end
-                )
-            self._adapter = add_lora(self.model, config.lora, head)
+        self._adapter = self._adapt(self.model)
         self._sampler = None
         if sampling:
-            self._sampler = LocalPolicy(
-                copy.deepcopy(self.model).to(default_device()), self.tokenizer, sampling
-            )
+            twin = self._load(sharded=False)[0]
+            self._adapt(twin)
+            self._sampler = LocalPolicy(twin.to(default_device()), self.tokenizer, sampling)
+        self.backbone = Backbone(self.model)
         self._first = None
         if reference and not config.lora:
-            self._first = Backbone(copy.deepcopy(self.model).to(default_device()).eval())
-        self.backbone = Backbone(self.model)
+            first = self._load(sharded=True)[0].requires_grad_(False)
+            self._first = Backbone(first.to(default_device()).eval())
+            if config.zero == 3:  # only the engine's own modules are gathered as they run
+                self.backbone.add_module("reference", self._first)
+
+    def _load(self, sharded: bool) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+        dtype = training_dtype(self._config, self._name)
+        with loading_shards(self._config, dtype) if sharded else nullcontext():
+            return load_language_model(self._name, dtype)
+
+    def _adapt(self, model: PreTrainedModel) -> Any:
+        freeze_unused(model)
+        torch.manual_seed(self._seed)
+        if not self._config.lora:
+            return None
+        from prm.model.lora import add_lora, is_untrained  # peft takes seconds to import
+
+        head = any(is_untrained(model, end) for end in self.codec.ends[:1])
+        if head and model is self.model:
+            end = self.tokenizer.convert_ids_to_tokens(self.codec.ends[0])
+            log.warning(
+                "The model has never learned to write %s, so its output layer gets an adapter too.", end
+            )
+        return add_lora(model, self._config.lora, head)
 
     @property
     def trained(self) -> list[torch.Tensor]:
         return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+
+    @property
+    def has_reference(self) -> bool:
+        return bool(self._adapter or self._first)
 
     @contextmanager
     def reading(self, reference: bool) -> Iterator[Backbone]:
@@ -78,7 +97,7 @@ class TrainedPolicy:
             with rescale_adapter_scale(self.model, 0):
                 yield self.backbone
         else:
-            assert self._first or not reference, "built without a reference"
+            assert self.has_reference or not reference, "built without a reference"
             yield self._first if self._first and reference else self.backbone
 
     @property
@@ -95,19 +114,21 @@ class TrainedPolicy:
         if self._sampler:
             self._sampler.cache.clear()
 
-    def save_adapter(self, folder: Path) -> None:
-        assert self._adapter, "built without LoRA"
-        self._adapter.save_pretrained(str(folder), save_embedding_layers=False)
+    def save_adapter(self, folder: Path, whole: Whole) -> None:
+        """For a server that holds the model which this one started from."""
+        from prm.model.lora import save_adapter
+
+        save_adapter(self._adapter, folder, whole, is_nested(self._name))
         follow_umask(folder)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, whole: Whole) -> None:
         """Write an ordinary transformers folder. An adapter is merged into the saved weights."""
         self.backbone.release()
         if self._adapter is None:
-            self.model.save_pretrained(folder)
+            save_weights(self.model, plain_weights(self.model), folder, whole)
         else:
             from prm.model.lora import save_merged
 
-            save_merged(self._adapter, folder)
+            save_merged(self._adapter, folder, whole)
         self.tokenizer.save_pretrained(folder)
         follow_umask(folder)

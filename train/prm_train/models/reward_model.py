@@ -15,6 +15,7 @@ from prm.model.config import HeadConfig, ModelSpec, Template
 from prm.model.conventions import public_spec
 from prm.model.detection import holds_prm, require_prm
 from prm.model.encoder import Encoder
+from prm.model.families import freeze_unused
 from prm.model.folders import ADAPTER_FOLDER, find_checkpoint, read_spec
 from prm.model.heads import head_class
 from prm.model.loading import (
@@ -25,9 +26,11 @@ from prm.model.loading import (
     load_tokenizer,
 )
 from prm.model.reward_model import RewardModel
+from prm.model.saving import narrowest_dtype
 from prm.policies.chat_template import TEMPLATE_DATE
 from prm_train.config import TrainConfig
 from prm_train.engine.engine import training_dtype
+from prm_train.engine.sharding import loading_shards
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,7 @@ class Skeleton:
             from prm.model.lora import blank_lora  # peft takes seconds to import
 
             adapter = blank_lora(self.model, self.folder / ADAPTER_FOLDER)
-        _choose_weights(self.model, adapter, self.spec, config)
+        choose_weights(self.model, adapter, self.spec, config)
         with torch.device("meta"):
             head = head_class(self.spec.head.kind)(
                 self.spec.head, self.model.get_output_embeddings().in_features
@@ -113,17 +116,20 @@ def _as_chat(tokenizer: PreTrainedTokenizerBase) -> Template:
 def load_reward_model(model: str | Path, spec: ModelSpec, config: TrainConfig, seed: int) -> Checkpoint:
     dtype = training_dtype(config, model)
     torch.manual_seed(seed)
-    if holds_prm(find_checkpoint(model, weights=False), config):
-        checkpoint = Checkpoint.load(find_checkpoint(model), dtype, config)
-        checkpoint.spec = spec
-    else:
-        language_model, tokenizer = load_language_model(model, dtype)
-        checkpoint = Checkpoint(RewardModel(language_model, spec.head), tokenizer, spec)
-    checkpoint.adapter = _choose_weights(checkpoint.model.backbone.model, checkpoint.adapter, spec, config)
+    with loading_shards(config, dtype):
+        if holds_prm(find_checkpoint(model, weights=False), config):
+            checkpoint = Checkpoint.load(find_checkpoint(model), dtype, config)
+            checkpoint.spec = spec
+        else:
+            language_model, tokenizer = load_language_model(model, dtype)
+            checkpoint = Checkpoint(RewardModel(language_model, spec.head), tokenizer, spec)
+    checkpoint.adapter = choose_weights(checkpoint.model.backbone.model, checkpoint.adapter, spec, config)
+    if dtype == torch.float32 and (checkpoint.adapter or config.head_only):
+        checkpoint.stored_dtype = narrowest_dtype(checkpoint.model.backbone.model)
     return checkpoint
 
 
-def _choose_weights(model: PreTrainedModel, adapter: Any, spec: ModelSpec, config: TrainConfig) -> Any:
+def choose_weights(model: PreTrainedModel, adapter: Any, spec: ModelSpec, config: TrainConfig) -> Any:
     """Freeze what does not train. Returns the adapter, old or new."""
     if config.lora and adapter is None:
         from prm.model.lora import add_lora
@@ -142,6 +148,7 @@ def _choose_weights(model: PreTrainedModel, adapter: Any, spec: ModelSpec, confi
         if isinstance(config.lora.targets, list) and set(config.lora.targets) != set(own.target_modules):
             raise InputError("train.lora.targets are not those of the model's adapter, which keeps its own.")
     output = model.get_output_embeddings()
+    freeze_unused(model)
     if config.head_only:
         model.requires_grad_(False)
     elif (

@@ -1,6 +1,5 @@
 """What SFT and DPO share: a policy that is tuned on given responses."""
 
-from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,9 @@ from typing import Any
 from torch import nn
 
 from prm.errors import InputError
+from prm.model.families import freeze_unused
 from prm.model.loading import context_length, load_skeleton, load_tokenizer
+from prm.model.shards import Whole
 from prm.policies.base import SamplingConfig
 from prm.policies.tokens import PolicyCodec
 from prm.text.messages import Prompt
@@ -41,17 +42,14 @@ class PolicyTuning(Training[C, S]):
 
         return encode
 
-    def skeleton(self) -> tuple[nn.Module, int]:
+    def skeleton(self) -> nn.Module:
         skeleton = load_skeleton(self.model)
+        freeze_unused(skeleton)
         if self.config.lora:
             from prm.model.lora import add_lora  # peft takes seconds to import
 
             add_lora(skeleton, self.config.lora)
-        return skeleton, self.copies
+        return skeleton
 
-    @property
-    @abstractmethod
-    def copies(self) -> int: ...
-
-    def save(self, folder: Path, check: Check) -> None:
-        self.policy.save(folder)
+    def save(self, folder: Path, check: Check, whole: Whole) -> None:
+        self.policy.save(folder, whole)

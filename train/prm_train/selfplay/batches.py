@@ -18,7 +18,7 @@ def training_batch(
     if config.objective == "dpo":
         return _preferences([one for group in groups for one in best_and_worst(group)], ranks)
     batch = [one for group in groups for one in group if config.kl or any(one.advantages)]
-    if batch and not batch[0].logprobs:  # a server's are before temperature, and of other kernels
+    if batch and config.sampler_url:  # a server's are before temperature, and of other kernels
         values = ranks.do(PolicyTrainer.logprobs, batch, reference=False)
         batch = [replace(one, logprobs=row) for one, row in zip(batch, values, strict=True)]
     if batch and config.kl:

@@ -22,6 +22,7 @@ from prm_train.engine.metrics import Log, metrics_log, read_metrics
 from prm_train.engine.stopping import deferred_signals, stopped_by
 from prm_train.objectives.base import Example
 from prm_train.selfplay import monitor
+from prm_train.selfplay.agreement import sampler_gap
 from prm_train.selfplay.batches import training_batch
 from prm_train.selfplay.checks import Checker, copy_policy
 from prm_train.selfplay.episodes import episode, group_advantages, pull_rewards, usable
@@ -193,7 +194,9 @@ class SelfPlay:
             if (g := usable(group, config))
         ]
         every = [sample for group in samples for sample in group]
+        gap = sampler_gap(episodes, config, self.ranks)
         return training_batch(episodes, config, self.ranks), {
+            **gap,
             **monitor.signs([member for group in groups[:count] for member in group], config.advantages[0]),
             **count_outcomes(sample.outcome for sample in every),
             "unused_samples": len(every) - sum(map(len, episodes)),

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,14 @@ from torch import Tensor
 
 from prm.errors import Diverged, OneSided
 from prm.io.files import writing
+from prm.model.shards import whole
 from prm.policies.base import Completion, Request
 from prm.records import Trace
 from prm_kernels import TreePlan
 from prm_train.config import TrainConfig
 from prm_train.engine.engine import Engine
 from prm_train.engine.job import Job
-from prm_train.engine.ranks import from_every_rank, on_first_rank
+from prm_train.engine.ranks import from_every_rank
 from prm_train.models.policy import TrainedPolicy
 from prm_train.objectives.base import Example, Objective
 from prm_train.objectives.dpo import DPOObjective, as_read
@@ -53,12 +55,13 @@ class PolicyTrainer:
         parts = from_every_rank(self.policy.sampler.generate(requests[self.engine.rank :: world]))
         return [parts[number % world][number // world] for number in range(len(requests))]
 
-    def logprobs(self, traces: Sequence[Example], reference: bool) -> list[list[float]]:
-        """Of each token after the prompt, under the policy as it is or as it began."""
+    def logprobs(self, traces: Sequence[Example], reference: bool, raw: bool = False) -> list[list[float]]:
+        """Of each token after the prompt, under the policy as it is or as it began. `raw` is untempered."""
+        temperature = 1.0 if raw else self._temperature
 
         def reading(plan: TreePlan) -> list[list[float]]:
             with self.policy.reading(reference) as backbone:
-                values = iter(backbone(plan, logprobs=True, temperature=self._temperature)[1].tokens.tolist())
+                values = iter(backbone(plan, logprobs=True, temperature=temperature)[1].tokens.tolist())
             return [list(islice(values, sum(lengths))) for lengths in plan.step_lengths()]
 
         return self.engine.read(traces, reading)
@@ -78,16 +81,17 @@ class PolicyTrainer:
         return row
 
     def weights(self) -> list[Tensor]:
-        with self.engine.whole_weights():
-            return [p.detach().to("cpu", copy=True) for p in self.policy.trained if self.engine.rank == 0]
+        weights = []
+        for weight in self.policy.trained:
+            with whole([weight]):
+                weights += [] if self.engine.rank else [weight.detach().to("cpu", copy=True)]
+        return weights
 
     def save_adapter(self, folder: Path) -> None:
-        with self.engine.whole_weights():
-            on_first_rank(writing(folder)(lambda: self.policy.save_adapter(folder)))
+        self.engine.write(writing(folder)(partial(self.policy.save_adapter, folder)))
 
     def save_policy(self, folder: Path) -> None:
-        with self.engine.whole_weights():
-            on_first_rank(writing(folder)(lambda: self.policy.save(folder)))
+        self.engine.write(writing(folder)(partial(self.policy.save, folder)))
 
     def save_state(self, folder: Path) -> None:
         with writing(folder):
