@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, PlainSerializer, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer, ValidationError
 
 from prm.errors import InputError, describe, without_keys
 
@@ -16,6 +16,16 @@ MAY_CHANGE = "pace"
 
 # A name that may be a URL. Its key is never written out.
 Address = Annotated[str, PlainSerializer(without_keys, when_used="json")]
+
+
+def _fraction_or_whole(gpus: float) -> float:
+    if gpus > 1 and gpus % 1:
+        raise ValueError("more than one GPU must be a whole number")
+    return gpus
+
+
+# What Ray gives one process.
+GpuShare = Annotated[float, Field(ge=0), AfterValidator(_fraction_or_whole)]
 
 
 @dataclass(frozen=True)
