@@ -113,7 +113,7 @@ class Training(ABC, Generic[C, S]):
         folder, ranks = TrainingFolder(job.out), count_ranks(self.config.nproc)
         with ExitStack() as stack:
             if notes := on_first_rank(writing(job.out)(lambda: self._begin(records, job, ranks, stack))):
-                _require_shared((examples := self.examples(folder.data)).path, job.out)
+                require_shared((examples := self.examples(folder.data)).path, job.out)
                 start = partial(self._started, notes, folder, job.seed)
                 run_on_ranks(
                     partial(fit, start, examples, notes["facts"], self.config, job), self.config.nproc
@@ -169,7 +169,7 @@ def _settings(model: str | Path, config: FitConfig, seed: int, ranks: int) -> di
     }
 
 
-def _require_shared(path: Path, out: Path) -> None:
+def require_shared(path: Path, out: Path) -> None:
     deadline = time.monotonic() + _SHARING_SECONDS
     while not path.exists() and time.monotonic() < deadline:
         time.sleep(0.5)
