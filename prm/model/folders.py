@@ -26,6 +26,11 @@ EXPORT_KEY = "stepwise_prm"
 
 _TRL_SETTINGS = "training_args.bin"
 _SMALL_FILES = ["*.json", "metrics.jsonl", "README.md", "*.jinja", "*.txt", "*.model", _TRL_SETTINGS]
+# Of those, the ones that a model is not the same without. transformers never fetches a README.
+_NEEDED_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", SPEC_FILE]
+_NEEDED_FILES += [TRAINING_FILE, "seen_problems.txt", f"{ADAPTER_FOLDER}/*.json"]
+_SAFETENSORS = ["model*.safetensors", "model.safetensors.index.json", HEAD_FILE, "adapter*.safetensors"]
+_PICKLES = ["pytorch_model*.bin", "pytorch_model.bin.index.json"]
 # Notes and results that a user keeps in a model's folder do not make it another model.
 _PART_OF_A_MODEL = re.compile(
     r".*\.(?:safetensors|bin|model|jinja)"
@@ -58,24 +63,34 @@ def find_checkpoint(name: str | Path, weights: bool = True, revision: str | None
     check_model_name(name)
     if is_local(name):
         return Path(name)
-    from huggingface_hub import snapshot_download  # settings import this module, and must load without it
+    # Settings import this module, and must load without the Hub's client.
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
     repository, pinned = with_revision(name)
 
-    def download(*patterns: str) -> Path:
-        # Trainers push their intermediate checkpoints too.
-        wanted, unwanted = [*_SMALL_FILES, *patterns], ["*checkpoint*/*"]
+    def snapshot(patterns: list[str]) -> Path:
+        unwanted = ["*checkpoint*/*"]  # trainers push their intermediate checkpoints too
         return Path(
             snapshot_download(
-                repository, revision=revision or pinned, allow_patterns=wanted, ignore_patterns=unwanted
+                repository, revision=revision or pinned, allow_patterns=patterns, ignore_patterns=unwanted
             )
         )
 
+    def download(wanted: list[str], needed: list[str]) -> Path:
+        try:
+            return snapshot([*_SMALL_FILES, *wanted])
+        except LocalEntryNotFoundError:  # offline, where the cache may hold only what transformers fetched
+            folder = snapshot(needed := [*_NEEDED_FILES, *needed])
+            config = read_config(folder)
+            of_trl = "ForTokenClassification" in str(config.get("architectures")) and EXPORT_KEY not in config
+            return snapshot([*needed, _TRL_SETTINGS]) if of_trl else folder
+
     try:
         if not weights:
-            return download()
-        folder = download("*.safetensors")
-        return folder if any(folder.glob("*.safetensors")) else download("pytorch_model*.bin")
+            return download([], [])
+        folder = download(["*.safetensors"], _SAFETENSORS)
+        return folder if any(folder.glob("*.safetensors")) else download(_PICKLES, _PICKLES)
     except Exception as error:  # the Hub client's failures share no base class
         raise InputError(f"{name} is not a folder, and fetching it from the Hub failed: {error}") from None
 
