@@ -94,3 +94,12 @@ def test_a_conflict_is_named(file, tiny_folder, toy_traces, tmp_path, values, se
     with pytest.raises(InputError, match=cause):
         train(tiny_folder, toy_traces[:4], tmp_path / "out", deepspeed=file(values), **settings)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("kind", ["Adam", "AdamW"])
+def test_its_adam_is_ours_and_compiles_nothing(file, make_prm, toy_traces, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("torch.utils.cpp_extension.load", None)
+    path, model = file({"optimizer": {"type": kind, "params": {"bias_correction": True}}}), make_prm()
+    train(model, toy_traces, tmp_path / "theirs", deepspeed=path, weight_decay=0.1)
+    train(model, toy_traces, tmp_path / "ours", weight_decay=0.1)
+    torch.testing.assert_close(weights(tmp_path / "theirs"), weights(tmp_path / "ours"))

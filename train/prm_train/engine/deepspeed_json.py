@@ -96,6 +96,8 @@ def deepspeed_json(config: EngineConfig, precision: str, updates: int) -> Json:
     theirs = _read(config.deepspeed) if config.deepspeed else {}
     if "optimizer" in theirs:
         values["optimizer"] = {"params": {"lr": config.lr, "weight_decay": config.weight_decay}}
+        if theirs["optimizer"]["type"].lower() in ("adam", "adamw"):
+            theirs["optimizer"]["params"] = _for_torch_adam(theirs["optimizer"].get("params", {}))
     if (kind := theirs.get("scheduler", {}).get("type", "")).startswith("Warmup"):
         lengths = {"warmup_num_steps": max(1, round(config.warmup * updates))}
         lengths |= {} if kind == "WarmupLR" else {"total_num_steps": updates}
@@ -107,6 +109,14 @@ def deepspeed_json(config: EngineConfig, precision: str, updates: int) -> Json:
         "managed_gradient_accumulation": False,
         "gradient_clipping": config.clip_norm or 1e30,  # the norm is measured only on the way to clipping
     }
+
+
+def _for_torch_adam(params: Json) -> Json:
+    """DeepSpeed's own Adam is compiled at first use, with nvcc, so it runs only where a file needs it."""
+    if not params.get("torch_adam", params.get("bias_correction", True)):
+        return params
+    usual = {key: value for key, value in params.items() if key not in ("bias_correction", "set_grad_none")}
+    return {"torch_adam": True, "fused": not params.get("foreach")} | usual
 
 
 def _stated(values: Json, ranks: int | None) -> dict[str, tuple[str, Any]]:
