@@ -25,9 +25,9 @@ from torch.multiprocessing.spawn import ProcessException
 
 from prm.errors import InputError, PRMError
 from prm.model.loading import default_device, release_gpu_memory
-from prm.runtime.process_state import restoring
+from prm.runtime.process_state import restoring, showing_gpus
 from prm.runtime.progress import show_logs
-from prm_train.engine.launch import launched_ranks
+from prm_train.engine.launch import launch_variables, launched_ranks
 from prm_train.engine.stopping import deferred_signals, stopped_by
 
 T = TypeVar("T")
@@ -42,23 +42,24 @@ def count_ranks(nproc: int) -> int:
     """Those that a launcher has started, or else `nproc`."""
     if (ranks := max(launched_ranks(), _connected())) == 1:
         return nproc
-    if nproc not in (1, int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or ranks)):
+    if nproc not in (1, int(launch_variables().get("LOCAL_WORLD_SIZE", ranks))):
         raise InputError(f"nproc is {nproc}, but the launcher has started another number here. Set nproc=1.")
     return ranks
 
 
-def run_on_ranks(work: Callable[[], T], nproc: int, apart: bool = False) -> T:
+def run_on_ranks(work: Callable[[], T], nproc: int, apart: bool = False, gpus: str | None = None) -> T:
     """Run `work` on every rank and return rank 0's result.
 
-    A launcher's rank is this process, and so is a single one unless it is to run `apart`.
+    A launcher's rank is this process, and so is a single one unless it is to run `apart`, or on other `gpus`.
     """
-    if (nproc == 1 and not apart) or _connected() > 1:
+    if (nproc == 1 and not (apart or gpus)) or _connected() > 1:
         # A LOCAL_RANK that stayed would make the user's next trainer think that a launcher started it.
         with restoring(), torch.random.fork_rng(devices=[]):
             result = work()
         gc.collect()  # an engine is full of cycles, and the next stage needs its memory
         return result
-    _require_devices(nproc)
+    if not gpus:
+        _require_devices(nproc)
     release_gpu_memory()
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         replies = multiprocessing.get_context(START_METHOD).SimpleQueue()
@@ -66,9 +67,10 @@ def run_on_ranks(work: Callable[[], T], nproc: int, apart: bool = False) -> T:
         arguments = nproc, Path(folder), cloudpickle.dumps(work), replies
         script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
         try:
-            ranks = torch.multiprocessing.start_processes(
-                _rank_main, arguments, nproc, join=False, start_method=START_METHOD
-            )
+            with showing_gpus(gpus):
+                ranks = torch.multiprocessing.start_processes(
+                    _rank_main, arguments, nproc, join=False, start_method=START_METHOD
+                )
         finally:
             sys.modules["__main__"] = script
         for process in ranks.processes:
@@ -130,6 +132,9 @@ def join_ranks() -> ModuleType:
     if not dist.is_initialized():
         _connect_here(0, 1, dist.HashStore())
     os.environ.setdefault("LOCAL_RANK", "0")
+    # DeepSpeed refuses one that differs, as it does where mpirun has started torchrun, or one task.
+    if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:
+        os.environ["OMPI_COMM_WORLD_LOCAL_RANK"] = os.environ["LOCAL_RANK"]
     deepspeed = import_deepspeed()
     deepspeed.init_distributed(dist.get_backend(), verbose=False)
     return deepspeed
@@ -161,14 +166,31 @@ def _patient_group() -> Any:
 
 def _require_devices(ranks: int) -> None:
     if torch.cuda.is_available() and ranks > (gpus := torch.cuda.device_count()):
-        raise InputError(f"{ranks} ranks were asked for on this machine, but it has {gpus} GPUs.")
+        advice = " Under srun, give --gpus-per-node, and not --gpus-per-task." * (
+            "SLURM_PROCID" in os.environ
+        )
+        raise InputError(f"{ranks} ranks were asked for on this machine, but it has {gpus} GPUs.{advice}")
 
 
 def _join_launcher() -> None:
-    if os.environ["MASTER_ADDR"] in ("127.0.0.1", "localhost", "::1"):
+    told_its_rank, launch = "RANK" in os.environ, launch_variables()
+    _require_devices(int(launch.get("LOCAL_WORLD_SIZE") or int(launch["LOCAL_RANK"]) + 1))
+    os.environ.update(launch)
+    if launch["MASTER_ADDR"] in ("127.0.0.1", "localhost", "::1"):
         _use_loopback()
-    _require_devices(int(os.environ["LOCAL_RANK"]) + 1)
-    _connect()
+    try:
+        _connect()
+    except dist.DistError as error:
+        raise PRMError(
+            f"The {launch['WORLD_SIZE']} ranks could not meet at {launch['MASTER_ADDR']}, port "
+            f"{launch['MASTER_PORT']}. MASTER_ADDR and MASTER_PORT name another place. {error}"
+        ) from None
+    # srun and mpirun also start tasks that have nothing to do with one another.
+    if not told_its_rank and len(set(from_every_rank(tuple(sys.argv[1:])))) > 1:
+        raise InputError(
+            "The launcher's tasks have different arguments, so they cannot be the ranks of one training. "
+            "To run each alone, set WORLD_SIZE=1."
+        )
 
 
 def _connect_here(rank: int, world: int, store: dist.Store) -> None:
