@@ -54,9 +54,12 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _run(args: Namespace, rest: list[str]) -> None:
-    if args.handler in ("run", "selfplay") and launched_ranks() > 1:
-        raise InputError("Only `prm train` runs under a launcher. Here, set train.nproc or selfplay.nproc.")
-    quiet = args.handler == "train" and not leads()
+    if args.handler == "run" and launched_ranks() > 1:
+        raise InputError(
+            "Only `prm train` and `prm selfplay` run under a launcher. Start one task, and set train.nproc "
+            "or selfplay.nproc."
+        )
+    quiet = args.handler in ("train", "selfplay") and not leads()
     show_logs(quiet, as_flags)
     recipe = load_recipe(args.config, typed := overrides(args, rest))
     require_used([key for key, _ in typed], args, recipe)

@@ -17,7 +17,7 @@ import psutil
 
 from prm.cluster.processes import descendants, is_running, kill
 from prm.errors import InputError, PRMError
-from prm.runtime.process_state import restoring
+from prm.runtime.process_state import restoring, showing_gpus
 
 # The processes on this machine without which the Ray in use cannot work.
 _vital: list[psutil.Process] = []
@@ -38,8 +38,6 @@ def local_ray(gpus: str | None = None, **options: Any) -> Iterator[None]:
         _own_environment(),
     ):
         _isolate()
-        if gpus:
-            os.environ["CUDA_VISIBLE_DEVICES"] = gpus
         if dashboard := bool(options.get("include_dashboard")):
             # Without this file, the dashboard asks the cloud metadata addresses, whatever its settings.
             Path(private, "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -54,8 +52,9 @@ def local_ray(gpus: str | None = None, **options: Any) -> Iterator[None]:
                 "include_dashboard": False,
                 "object_store_memory": 256 * 2**20,
                 "_temp_dir": f"{private}/r",
+                "num_gpus": len(gpus.split(",")) if gpus else None,
             }
-            with _without_idle_helpers(dashboard):
+            with _without_idle_helpers(dashboard), showing_gpus(gpus):
                 _connect("local", **ours | options)
             _vital.extend(process for process in descendants() - others if _is_called(process, "gcs_server"))
             yield
@@ -91,6 +90,9 @@ def joined_ray(address: str) -> Iterator[None]:
     """Use the user's running Ray for the block, and leave it running."""
     if address == "local":
         raise InputError("For a Ray on this machine, give a number of workers and no cluster.")
+    if _is_connected(address):
+        yield
+        return
     with _own_environment():
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         if address.rpartition(":")[0] in ("127.0.0.1", "localhost"):
@@ -105,6 +107,11 @@ def joined_ray(address: str) -> Iterator[None]:
             yield
         finally:
             _disconnect()
+
+
+def _is_connected(address: str) -> bool:
+    ray = sys.modules.get("ray")
+    return bool(ray and ray.is_initialized() and address in ("auto", ray.get_runtime_context().gcs_address))
 
 
 def _connect(address: str, **options: Any) -> None:

@@ -50,8 +50,10 @@ def ray_workers(setup: LabelSetup) -> Iterator[Workers]:
         raise InputError(
             f"Ray gives workers their GPUs. In place of {numbered[0]}, set CUDA_VISIBLE_DEVICES."
         )
+    if config.gpus == 0 and "cuda" in setup.devices:
+        raise InputError("label.gpus=0 means CPUs, but a model's device is cuda. Leave one of them out.")
     with ray_for_workers(config.cluster):
-        count = count_workers(config.workers)
+        count = count_workers(config.workers, config.gpus)
         if is_url(setup.policy):
             count = min(count, setup.sampling.server.concurrency)
         setup = _divided(setup, count)
@@ -62,6 +64,8 @@ def ray_workers(setup: LabelSetup) -> Iterator[Workers]:
             count,
             config.gpus if setup.devices - {"cpu"} else config.gpus or 0,
             "label",
+            config.cluster,
+            needs_gpu="cuda" in setup.devices,
             max_concurrency=slots,
         )
         idle = deque(actors * slots)

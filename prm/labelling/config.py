@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from prm.job import JobSettings
 from prm.policies.base import AskedModel
-from prm.settings import MAY_CHANGE, Address, Settings
+from prm.settings import MAY_CHANGE, Address, GpuShare, Settings
 
 Strategy = Literal["every_step", "bisect", "tree", "positions"]
 
@@ -36,8 +36,8 @@ class LabelRunConfig(LabelConfig):
     )
     workers: Annotated[int, MAY_CHANGE] = Field(0, ge=0, description="Ray actors; 0 labels in this process")
     cluster: Annotated[Address | None, MAY_CHANGE] = Field(None, description="the address of a running Ray")
-    gpus: Annotated[float | None, MAY_CHANGE] = Field(
-        None, ge=0, description="for each worker; by default they are shared out"
+    gpus: Annotated[GpuShare | None, MAY_CHANGE] = Field(
+        None, description="for each worker; by default they are shared out"
     )
     pilot: Annotated[int, MAY_CHANGE] = Field(16, ge=2, description="problems in a dry run")
 

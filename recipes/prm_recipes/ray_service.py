@@ -13,13 +13,13 @@ from prm_train.selfplay.setup import Service
 
 
 @contextmanager
-def served(checkpoint: Path, config: ServeConfig, out: Path) -> Iterator[Service]:
+def served(checkpoint: Path, config: ServeConfig, out: Path, gpus: str) -> Iterator[Service]:
     # Nobody else needs to find this service, so by default it does not compete for a known port.
     port = config.port if "port" in config.model_fields_set else 0
     config = config.but(models_dir=out, port=port, drain_seconds=0, split=None)
     with ExitStack() as stack:
         with progress("Serve", 1) as bar:
-            service = stack.enter_context(background_service(checkpoint, config))
+            service = stack.enter_context(background_service(checkpoint, config, gpus))
             bar.advance(note=service.url)
         # Few retries, so that the run soon sees it if the service has died.
         yield Service(partial(Client, service.url, admin_key=service.admin_key, retries=1), out, service.pid)

@@ -17,7 +17,7 @@ from prm.settings import Address, Settings
 from prm.tasks.safety.config import SafetyConfig, Variant
 from prm_serve.config import ServeConfig
 from prm_train.config import WarmStartConfig
-from prm_train.selfplay.setup import Service
+from prm_train.selfplay.setup import Placement, Service, ServiceNeeds
 from prm_train.settings import TrainingSettings
 
 log = logging.getLogger(__name__)
@@ -109,10 +109,21 @@ class Recipe(LabelSettings, SearchSettings, TrainingSettings):
             )
         return test or problems
 
-    def start_service(self, checkpoint: Path, out: Path) -> AbstractContextManager[Service]:
+    @property
+    def service_needs(self) -> ServiceNeeds | None:
+        from prm.cluster.gpus import gpus_needed  # it needs an extra
+
+        service, needs = self.service, super().service_needs
+        return needs and ServiceNeeds(
+            needs.gpus * gpus_needed(service.max_replicas, service.gpus), service.cluster
+        )
+
+    def start_service(
+        self, checkpoint: Path, out: Path, placement: Placement
+    ) -> AbstractContextManager[Service]:
         from prm_recipes.ray_service import served  # it needs the `serve` extra
 
-        return served(checkpoint, self.service, out)
+        return served(checkpoint, self.service, out, ",".join(placement.service))
 
     @property
     def service(self) -> ServeConfig:

@@ -9,6 +9,7 @@ from typing import Any
 from prm.errors import InputError, PRMError, keeping
 from prm_recipes.report.facts import selfplay_facts
 from prm_recipes.report.verdict import selfplay_verdict
+from prm_train.engine.launch import leads
 from prm_train.engine.metrics import METRICS_FILE
 from prm_train.playing import SelfPlaySummary
 
@@ -17,6 +18,8 @@ def reported(play: Callable[[], SelfPlaySummary], out: Path) -> dict[str, Any]:
     """Plays, and writes the report, even of a run that fails on its way."""
     from prm_recipes.report.page import write_report  # it needs jinja
 
+    if not leads():
+        return play().model_dump(mode="json")
     report = partial(write_report, out / "report.html", f"Self-play in {out.resolve().name}")
     try:
         summary = play().model_dump(mode="json")

@@ -1,6 +1,5 @@
 """The Ray Serve application: a gateway before the model's replicas."""
 
-import math
 import os
 import uuid
 from typing import Any
@@ -9,6 +8,7 @@ import ray
 from ray import serve
 from ray.serve.config import BackpressureConfig, RequestRouterConfig
 
+from prm.cluster.gpus import actor_options, can_grow, room_for, shared_out
 from prm.errors import InputError
 from prm.scorers.calls import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
 from prm.settings import is_local
@@ -38,7 +38,7 @@ def build(model: str, config: AppConfig, keys: Keys, log_collected: bool = False
     both = {"graceful_shutdown_timeout_s": config.drain_seconds, "graceful_shutdown_wait_loop_s": 0.2}
     replicas = serve.deployment(
         Replica,
-        ray_actor_options={"num_cpus": 0, "num_gpus": _gpus(config)},
+        ray_actor_options=actor_options(replica_gpus(config)),
         request_router_config=RequestRouterConfig(
             request_router_class="ray.serve.experimental.consistent_hash_router:ConsistentHashRouter"
         ),
@@ -71,21 +71,31 @@ def _scale(config: AppConfig) -> dict[str, Any]:
 
 
 def require_gpus(config: AppConfig) -> None:
-    """Ray would wait for ever to place a replica. A fraction cannot span two GPUs."""
-    present = ray.cluster_resources().get("GPU", 0)
-    if config.gpus and math.floor(1 / config.gpus + 1e-9) * present < config.replicas:
+    """Ray would wait for ever to place a replica."""
+    if (share := replica_gpus(config)) and room_for(share) < config.replicas:
+        present = ray.cluster_resources().get("GPU", 0)
+        rule = " A replica has all of its GPUs on one node." if share > 1 else ""
         raise InputError(
-            f"{config.replicas} replicas with serve.gpus={config.gpus} do not fit {present:g} GPUs."
+            f"{config.replicas} replicas with serve.gpus={share:g} do not fit {present:g} GPUs.{rule}"
         )
 
 
-def _gpus(config: AppConfig) -> float:
-    """Ray counts only the GPUs in CUDA_VISIBLE_DEVICES, and shows each replica its own."""
+def replica_gpus(config: AppConfig, private: bool = False) -> float:
+    """Ray counts only the GPUs in CUDA_VISIBLE_DEVICES, and shows each replica its own.
+
+    Nothing else runs on a `private` Ray, so there the replicas share out all its GPUs.
+    """
     if config.device not in (None, "cpu", "cuda", "mps"):
         raise InputError(
             f"On a cluster, Ray chooses the GPU: the device is cuda or cpu, not {config.device}."
         )
     if config.gpus is not None:
         return config.gpus
-    present = ray.cluster_resources().get("GPU", 0) if config.device in (None, "cuda") else 0
-    return math.floor(1e4 / math.ceil(config.max_replicas / present)) / 1e4 if present else 0
+    if config.device not in (None, "cuda"):
+        return 0
+    present = ray.cluster_resources().get("GPU", 0)
+    if private:
+        return present // config.max_replicas or (present and shared_out(config.max_replicas, present))
+    if not present:  # only a request for a GPU makes an autoscaler start a node with one
+        return int(config.device == "cuda" or can_grow())
+    return shared_out(config.replicas if can_grow() else config.max_replicas, present)

@@ -30,7 +30,9 @@ class RunningService:
 
 
 @contextmanager
-def background_service(model: str | Path, config: ServeConfig) -> Iterator[RunningService]:
+def background_service(
+    model: str | Path, config: ServeConfig, gpus: str | None = None
+) -> Iterator[RunningService]:
     """Ray changes its process's environment, so a caller with other work to do keeps it apart."""
     api_key, admin_key = os.environ.get(API_KEY_VARIABLE, ""), secrets.token_urlsafe(32)
     with subprocess.Popen(
@@ -47,6 +49,7 @@ def background_service(model: str | Path, config: ServeConfig) -> Iterator[Runni
                 "model": str(model),
                 "config": config.model_dump(mode="json"),
                 "keys": [api_key, admin_key],
+                "gpus": gpus,
             }
             print(json.dumps(order), file=child.stdin, flush=True)
             reply = json.loads(child.stdout.readline() or '{"error": "The service died while starting."}')
@@ -74,7 +77,8 @@ def _child() -> None:
         signal.signal(number, _stop)
     threading.Thread(target=_stop_when_input_closes, daemon=True).start()
     try:
-        with serving(order["model"], ServeConfig(**order["config"]), Keys.of(*order["keys"])) as service:
+        config, keys = ServeConfig(**order["config"]), Keys.of(*order["keys"])
+        with serving(order["model"], config, keys, gpus=order["gpus"]) as service:
             print(json.dumps({"url": service.url}), file=replies)
             service.watch()
     except PRMError as error:

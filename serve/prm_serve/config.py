@@ -6,7 +6,7 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from prm.scorers.base import ScorerConfig
-from prm.settings import Address, Settings
+from prm.settings import Address, GpuShare, Settings
 
 
 class AutoscaleConfig(Settings):
@@ -22,9 +22,7 @@ class AppConfig(ScorerConfig):
     public: bool = Field(False, description="without an API key, serve addresses other than loopback")
     replicas: int = Field(1, ge=1, description="with `autoscale`, the fewest")
     autoscale: AutoscaleConfig | None = None
-    gpus: float | None = Field(
-        None, ge=0, le=1, description="for each replica; by default they are shared out"
-    )
+    gpus: GpuShare | None = Field(None, description="for each replica; by default they are shared out")
     threads: int | None = Field(
         None, ge=1, description="for each replica; by default the cores are shared out"
     )
@@ -47,6 +45,8 @@ class AppConfig(ScorerConfig):
     def _consistent(self) -> Self:
         if self.max_replicas < self.replicas:
             raise ValueError("autoscale.max_replicas is less than replicas")
+        if self.gpus == 0 and (self.device or "").startswith("cuda"):
+            raise ValueError(f"gpus=0 means CPUs, but the device is {self.device}")
         if self.max_queue_mb < self.max_body_mb:
             raise ValueError("max_queue_mb is less than max_body_mb")
         return self

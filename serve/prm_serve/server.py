@@ -60,11 +60,11 @@ class Service:
 
 @contextmanager
 def serving(
-    model: str | Path, config: ServeConfig, keys: Keys, log: TextIO | None = None
+    model: str | Path, config: ServeConfig, keys: Keys, log: TextIO | None = None, gpus: str | None = None
 ) -> Iterator[Service]:
     """Serve for the length of the block, which begins once the model can score.
 
-    At its end, requests in flight are answered first.
+    At its end, requests in flight are answered first. A private Ray has only the `gpus`, if any are named.
     """
     host = _host(config, keys)
     if config.cluster:
@@ -73,19 +73,22 @@ def serving(
         pinned(model, config)
         if config.models_dir and not config.models_dir.is_dir():
             raise InputError(f"serve.models_dir: there is no folder {config.models_dir}.")
-        ray, config = local_ray(_visible_gpu(config.device)), _on_this_machine(config, host)
+        ray, config = local_ray(_visible_gpu(config.device) or gpus), _on_this_machine(config, host)
     with _claimed(host, 0 if config.cluster else config.port), ray, ExitStack() as stack:
         from ray import serve
 
-        from prm_serve.app import build, require_gpus
+        from prm_serve.app import build, replica_gpus, require_gpus
 
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
+        config = config.but(gpus=replica_gpus(config, private=not config.cluster))
         try:
             require_gpus(config)
         except InputError as error:
             if not config.cluster:
                 raise
-            logging.getLogger(__name__).warning("%s Waiting for the cluster to grow.", error)
+            logging.getLogger(__name__).warning(
+                "%s Waiting for the cluster to grow. To use CPUs, set serve.gpus=0.", error
+            )
         application = build(str(model), config, keys, log_collected=log is not None)
         url = _start_http(config, host, stack)
         try:

@@ -2,8 +2,8 @@
 
 import logging
 import os
-from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -29,7 +29,7 @@ from prm_train.engine.folder import TrainingFolder
 from prm_train.engine.job import Job
 from prm_train.selfplay.config import SelfPlayConfig
 from prm_train.selfplay.replay import Replay, open_replay
-from prm_train.selfplay.setup import OwnPRM, SelfPlaySetup, Service
+from prm_train.selfplay.setup import OwnPRM, Placement, SelfPlaySetup, Service, ServiceNeeds
 from prm_train.settings import TrainingSettings
 
 log = logging.getLogger(__name__)
@@ -85,7 +85,10 @@ def play(
     url: str | None = None,
 ) -> SelfPlaySummary:
     """Finds where the rewards come from, and plays."""
-    from prm_train.selfplay.run import play_rounds  # torch is imported only once the input has been read
+    # torch is imported only once the input has been read.
+    from prm_train.engine.ranks import on_first_rank
+    from prm_train.selfplay.placement import placed
+    from prm_train.selfplay.run import play_rounds
 
     playing, policy = config.selfplay or SelfPlayConfig(), config.require_policy()
     if model is None and (playing.needs_prm or playing.recovery.share or url):
@@ -99,27 +102,57 @@ def play(
         raise InputError("With `service=`, `model=` is the folder of the PRM that it serves.")
     if not is_url(policy):
         check_model_name(policy)
-    with open_replay(earlier) as replay:
-        prm = _own_prm(as_name(named), replay, config) if named and not is_url(named) else None
-        served: ModelInfo | None = None
-        service: Any = partial(config.start_service, prm.checkpoint, job.out) if prm else nullcontext
-        if url := str(named) if is_url(named) else url:
-            running, served = _users_service(url, config, swaps=prm is not None and playing.retrains)
-            if prm and served.model_version != prm.version and not (job.out / TRAINING_FILE).exists():
-                raise InputError(f"The service does not hold this run's PRM, but {served.name}.")
-            service = partial(nullcontext, running)
-        elif model and not prm:
-            service = partial(nullcontext, Service(partial(nullcontext, model)))
-            served = open_scorer(model, config.scorer).info()
-        spec = (prm and read_spec(prm.checkpoint)) or ModelSpec()
-        rule, judges_end = (served.split, served.judges_end) if served else (spec.split, spec.template.end)
-        if not judges_end and playing.needs_prm:
-            log.warning("This PRM does not judge where a response ends, so it may pay for stopping early.")
-        sampling = config.sampling_for(problems[0], rule, *replay.splits)
-        setup = SelfPlaySetup(policy, problems, playing, sampling, prm, config.verification, validation)
-        given = {"policy": policy, "model": named and without_keys(os.fspath(named))}
+    given = {"policy": policy, "model": named and without_keys(os.fspath(named))}
+    setup = SelfPlaySetup(policy, problems, playing, config.sampling, None, config.verification, validation)
+    service: Callable[[], AbstractContextManager[Service | None]] = nullcontext
+    with ExitStack() as stack:
+
+        def prepare() -> dict[str, Any]:
+            """Under a launcher, only the first rank reads the PRM and reaches its service."""
+            nonlocal service
+            replay = stack.enter_context(open_replay(earlier))
+            prm = _own_prm(as_name(named), replay, config) if named and not is_url(named) else None
+            address = str(named) if is_url(named) else url
+            running, served = _given_service(address, model, prm, config, job)
+            needs = None if running else config.service_needs if prm else ServiceNeeds(0)
+            settings, placement = playing, Placement()
+            if job.overwrite or "summary" not in TrainingFolder(job.out).record:
+                retraining = prm.training.nproc if prm and playing.retrains else 1
+                nproc = retraining if playing.nproc == 1 else playing.nproc
+                settings, placement = stack.enter_context(placed(playing, nproc, needs))
+            if running:
+                service = partial(nullcontext, running)
+            elif prm:
+                service = partial(config.start_service, prm.checkpoint, job.out, placement)
+            spec = (prm and read_spec(prm.checkpoint)) or ModelSpec()
+            rule, judges_end = (
+                (served.split, served.judges_end) if served else (spec.split, spec.template.end)
+            )
+            if not judges_end and playing.needs_prm:
+                log.warning(
+                    "This PRM does not judge where a response ends, so it may pay for stopping early."
+                )
+            sampling = config.sampling_for(problems[0], rule, *replay.splits)
+            return {"config": settings, "sampling": sampling, "prm": prm, "placement": placement}
+
+        setup = replace(setup, **on_first_rank(prepare))
         summary = play_rounds(setup, replace(job, given=given | job.given), service)
     return SelfPlaySummary(**summary, path=job.out.absolute() / "policy")
+
+
+def _given_service(
+    url: str | None, model: Model | None, prm: OwnPRM | None, config: TrainingSettings, job: Job
+) -> tuple[Service, ModelInfo] | tuple[None, None]:
+    """The user's own service or scorer, if the rewards come from one, and what it holds."""
+    if url:
+        swaps = prm is not None and (config.selfplay or SelfPlayConfig()).retrains
+        running, served = _users_service(url, config, swaps)
+        if prm and served.model_version != prm.version and not (job.out / TRAINING_FILE).exists():
+            raise InputError(f"The service does not hold this run's PRM, but {served.name}.")
+        return running, served
+    if model and not prm:
+        return Service(partial(nullcontext, model)), open_scorer(model, config.scorer).info()
+    return None, None
 
 
 def _own_prm(model: str | Path, replay: Replay, config: TrainingSettings) -> OwnPRM:

@@ -15,7 +15,7 @@ from prm.settings import as_name, derive_seed
 from prm_train.config import DPOConfig, TrainConfig, WarmStartConfig
 from prm_train.engine.job import Job
 from prm_train.selfplay.config import SelfPlayConfig
-from prm_train.selfplay.setup import LocalService, Service
+from prm_train.selfplay.setup import LocalService, Placement, Service, ServiceNeeds
 
 JobKind = Literal["Warm start", "DPO", "Train PRM", "Self-play"]
 
@@ -60,6 +60,17 @@ class TrainingSettings(JobSettings):
         """How self-play's PRM is loaded."""
         return self.scorer
 
-    def start_service(self, checkpoint: Path, out: Path) -> AbstractContextManager[Service]:
+    @property
+    def service_needs(self) -> ServiceNeeds | None:
+        """None if the user has chosen its GPU."""
+        device = self.service.device
+        return None if ":" in (device or "") else ServiceNeeds(int(device in (None, "cuda")))
+
+    def start_service(
+        self, checkpoint: Path, out: Path, placement: Placement
+    ) -> AbstractContextManager[Service]:
         """Where self-play gets the rewards of a PRM whose weights it has. A recipe starts Ray Serve here."""
-        return nullcontext(Service(partial(LocalService, checkpoint, out, self.scorer), out))
+        config = self.scorer
+        if placement.service and placement.gpus[1:]:
+            config = config.but(device=f"cuda:{placement.gpus.index(placement.service[0])}")
+        return nullcontext(Service(partial(LocalService, checkpoint, out, config), out))

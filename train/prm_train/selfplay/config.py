@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from prm.labelling.config import LabelConfig
 from prm.rl.advantages import ADVANTAGES, Advantage
-from prm.settings import MAY_CHANGE, Address, Settings, one_of
+from prm.settings import MAY_CHANGE, Address, GpuShare, Settings, one_of
 from prm_train.config import EngineConfig
 
 AdvantageName = Annotated[str, one_of(ADVANTAGES)]
@@ -66,14 +66,14 @@ class SelfPlayConfig(EngineConfig):
     retrain_lr: float | None = Field(None, gt=0, description="by default `train.lr`")
 
     nproc: Annotated[int, MAY_CHANGE] = Field(1, ge=1)
-    workers: Annotated[int, MAY_CHANGE] = Field(
-        0, ge=0, description="Ray actors that sample; 0 samples on the training ranks"
+    workers: Annotated[int | None, MAY_CHANGE] = Field(
+        None, ge=0, description="Ray actors that sample, by default on spare GPUs; 0 samples on the ranks"
     )
     cluster: Annotated[Address | None, MAY_CHANGE] = Field(
         None, description="the address of a running Ray, for the workers"
     )
-    gpus: Annotated[float | None, MAY_CHANGE] = Field(
-        None, ge=0, description="for each worker; by default they are shared out"
+    gpus: Annotated[GpuShare | None, MAY_CHANGE] = Field(
+        None, description="for each worker; by default they are shared out"
     )
     sampler_url: Annotated[Address | None, MAY_CHANGE] = Field(
         None, description="the URL of a vLLM server that samples"

@@ -72,6 +72,9 @@ def ray_samplers(setup: SelfPlaySetup) -> Iterator[RaySamplers]:
     config = setup.config
     if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # a rank must unwind, to end its Ray
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    with ray_for_workers(config.cluster, object_store_memory=None):  # weights need more than our usual
-        arguments, count = (setup.policy, config, setup.sampling), count_workers(config.workers)
-        yield RaySamplers(place(SamplingWorker, arguments, count, config.gpus, "selfplay"))
+    gpus = ",".join(setup.placement.workers)
+    # Weights need more than our usual object store.
+    with ray_for_workers(config.cluster, gpus=gpus, object_store_memory=None):
+        whole = config.but(zero=0, offload="none", deepspeed=None)  # a worker is no rank, and shards nothing
+        arguments, count = (setup.policy, whole, setup.sampling), count_workers(config.workers, config.gpus)
+        yield RaySamplers(place(SamplingWorker, arguments, count, config.gpus, "selfplay", config.cluster))

@@ -28,6 +28,7 @@ from prm_train.config import TrainConfig
 from prm_train.data.store import KEYS, problem_number
 from prm_train.engine.folder import TrainingFolder
 from prm_train.engine.job import Job
+from prm_train.engine.ranks import count_ranks
 from prm_train.reward_model import TrainSummary
 from prm_train.selfplay.episodes import Rewarded, pull_rewards
 from prm_train.selfplay.policy_trainer import PolicyTrainer
@@ -200,7 +201,7 @@ class Retrainer:
             "keep": "last",
             "validation": self._validation,
             "max_validation": KEYS,
-            "nproc": training.nproc if self._config.nproc == 1 else self._config.nproc,
+            "nproc": training.nproc if count_ranks(self._config.nproc) == 1 else self._config.nproc,
         }
         if self._config.retrain_lr:
             changes["lr"] = self._config.retrain_lr

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any
 
 from prm.errors import InputError
 from prm.io.files import writing
+from prm.model.folders import TRAINING_FILE
 from prm.policies.named import policy_identity
 from prm.records import columns_digest, digest
 from prm.runtime.resuming import require_outside
@@ -23,8 +24,9 @@ from prm_train.engine.engine import as_begun
 from prm_train.engine.fit import advising
 from prm_train.engine.folder import TrainingFolder
 from prm_train.engine.job import Job
-from prm_train.engine.ranks import run_on_ranks
-from prm_train.selfplay.config import RETRAINING
+from prm_train.engine.ranks import count_ranks, on_first_rank, run_on_ranks
+from prm_train.engine.training import require_shared
+from prm_train.selfplay.config import RETRAINING, SelfPlayConfig
 from prm_train.selfplay.loop import SelfPlay
 from prm_train.selfplay.policy_trainer import PolicyTrainer
 from prm_train.selfplay.rank_group import RankGroup
@@ -39,31 +41,47 @@ log = logging.getLogger(__name__)
 def play_rounds(
     setup: SelfPlaySetup, job: Job, service: Callable[[], AbstractContextManager[Service | None]]
 ) -> dict[str, Any]:
-    """Play, or go on playing, and return the summary. The policy is in `job.out / "policy"`."""
+    """Play, or go on playing, and return the summary. The policy is in `job.out / "policy"`.
+
+    Under a launcher every rank calls this, and only the first holds the folder and the service.
+    """
     setup, job = _checked(setup, job.out), replace(job, out=job.out.absolute())
-    folder, settings = TrainingFolder(job.out), _settings(setup, job.seed)
-    with folder.open():
-        folder.amend({key: settings[key] for key in ("train", *RETRAINING)})
-        folder.begin(settings, job)
-        if folder.already_finished():
-            log.warning("%s already holds this run.", job.out)
-        else:
-            setup = replace(setup, config=as_begun(setup.config, folder))
-            with service() as running:
+    summary = None
+    with ExitStack() as holding:
+        if config := on_first_rank(lambda: _begin(setup, job, holding)):
+            require_shared(job.out / TRAINING_FILE, job.out)
+            with ExitStack() as serving:
+                running: list[Service | None] = [None]
+                on_first_rank(lambda: running.append(serving.enter_context(service())))
+                work = partial(_play, replace(setup, config=config), job, running[-1])
+                gpus = ",".join(setup.placement.gpus) if setup.placement.held else None
                 # Sampling on Ray changes its process's environment and signals.
-                summary = run_on_ranks(
-                    partial(_play, setup, job, running), setup.config.nproc, setup.config.on_ray
-                )
-            with writing(job.out):
-                folder.finish(summary)
-        summary = dict(folder.record["summary"])
-        method, split = (
-            f"self-play, with the advantage `{setup.config.advantage}`",
-            split_name(setup.sampling.split),
-        )
-        for path in filter(Path.is_dir, (job.out / "policy", job.out / "last-policy")):
-            job.describe(path, method, setup.policy, split=split, figures=summary)
-        return summary
+                summary = run_on_ranks(work, config.nproc, config.on_ray, gpus)
+        return on_first_rank(lambda: _finish(setup, job, summary))
+
+
+def _begin(setup: SelfPlaySetup, job: Job, stack: ExitStack) -> SelfPlayConfig | None:
+    """Claims the folder, and gives the settings to go on with; None if the run has finished."""
+    folder, settings = TrainingFolder(job.out), _settings(setup, job.seed)
+    stack.enter_context(folder.open())
+    folder.amend({key: settings[key] for key in ("train", *RETRAINING)})
+    folder.begin(settings, job)
+    if folder.already_finished():
+        log.warning("%s already holds this run.", job.out)
+        return None
+    return as_begun(setup.config, folder)
+
+
+def _finish(setup: SelfPlaySetup, job: Job, played: dict[str, Any] | None) -> dict[str, Any]:
+    folder = TrainingFolder(job.out)
+    if played is not None:
+        with writing(job.out):
+            folder.finish(played)
+    summary = dict(folder.record["summary"])
+    method = f"self-play, with the advantage `{setup.config.advantage}`"
+    for path in filter(Path.is_dir, (job.out / "policy", job.out / "last-policy")):
+        job.describe(path, method, setup.policy, split=split_name(setup.sampling.split), figures=summary)
+    return summary
 
 
 def _play(setup: SelfPlaySetup, job: Job, service: Service | None) -> dict[str, Any]:
@@ -73,6 +91,7 @@ def _play(setup: SelfPlaySetup, job: Job, service: Service | None) -> dict[str, 
             ranks.follow()
             return {}
         with (
+            ranks.leading(),
             service.connect() if service else nullcontext() as client,
             Verifier(setup.verifier) as verifier,
             open_sampler(setup, ranks, folder.state / "adapters", folder.record["id"]) as sampler,
@@ -83,12 +102,11 @@ def _play(setup: SelfPlaySetup, job: Job, service: Service | None) -> dict[str, 
             summary = SelfPlay(
                 setup, job, ranks, solver, rewards, service.models_dir if service else None
             ).run()
-        ranks.dismiss()
     return summary
 
 
 def _checked(setup: SelfPlaySetup, out: Path) -> SelfPlaySetup:
-    config = settled(setup.config, setup.config.nproc)
+    config = settled(setup.config, ranks := count_ranks(setup.config.nproc))
     if is_url(setup.policy):
         raise InputError(
             "The policy is trained, so give its folder or Hub name. A URL is selfplay.sampler_url."
@@ -116,7 +134,7 @@ def _checked(setup: SelfPlaySetup, out: Path) -> SelfPlaySetup:
         training = setup.prm.training.model_copy(
             update={"lr": config.retrain_lr} if config.retrain_lr else {}
         )
-        settled(training, max(config.nproc, setup.prm.training.nproc))
+        settled(training, max(ranks, setup.prm.training.nproc))
     policy = str(Path(setup.policy).absolute()) if is_local(setup.policy) else setup.policy
     return replace(setup, policy=policy, config=config)
 
@@ -126,7 +144,7 @@ def _settings(setup: SelfPlaySetup, seed: int) -> dict[str, Any]:
     config, prm = setup.config, setup.prm
     return config.fingerprint() | {
         "kind": "selfplay",
-        "ranks": config.nproc if config.zero else None,  # ZeRO saves its state in one part for each
+        "ranks": count_ranks(config.nproc) if config.zero else None,  # ZeRO saves one part for each
         "policy": policy_identity(setup.policy, setup.sampling),
         "prm": prm.version if prm else "a service's",
         "problem_set": digest(setup.problems),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from prm.policies.base import SamplingConfig
 from prm.records import Problem
@@ -37,6 +37,20 @@ class Service:
     pid: int | None = None  # if it is the run's own, which nothing would start again
 
 
+class ServiceNeeds(NamedTuple):
+    gpus: int  # whole ones, for all replicas
+    cluster: str | None = None  # the Ray that it takes them from, if not a private one
+
+
+class Placement(NamedTuple):
+    """GPUs of this machine, as CUDA_VISIBLE_DEVICES names them. All are empty where there are none."""
+
+    gpus: tuple[str, ...] = ()  # what the ranks see; they use the first ones
+    service: tuple[str, ...] = ()
+    workers: tuple[str, ...] = ()
+    held: bool = False  # the user's Ray has chosen `gpus`, so they are not those that this process sees
+
+
 class LocalService(AbstractContextManager["LocalService"]):
     """A PRM in this process, in a client's place."""
 
@@ -64,3 +78,4 @@ class SelfPlaySetup:
     prm: OwnPRM | None = None  # without one, the rewards are those of whatever is in service
     verifier: VerifierConfig = field(default_factory=VerifierConfig)
     validation: Sequence[Problem] = ()
+    placement: Placement = field(default_factory=Placement)
