@@ -1,6 +1,8 @@
 # docker build -t prm .                      CUDA, with flash-attn
 # docker build -t prm --target cpu .
 # docker run -p 8000:8000 --shm-size 2g -e PRM_API_KEY -v "$PWD/my-prm:/model:ro" prm
+
+# That of PyPI's torch at the version in constraints.txt: flash-attn is compiled against both.
 ARG CUDA=13.0.2
 
 FROM python:3.11-slim-bookworm AS cpu-build
@@ -27,8 +29,10 @@ CMD ["serve", "--model", "/model", "--host", "0.0.0.0"]
 
 FROM nvidia/cuda:${CUDA}-devel-ubuntu24.04 AS cuda-build
 # flash-attn is compiled here: each job takes several gigabytes, and each architecture adds to the time.
+# These are Ampere with Ada, Hopper, and the two kinds of Blackwell.
 ARG MAX_JOBS=4
-ARG FLASH_ATTN_CUDA_ARCHS="80;90"
+ARG NVCC_THREADS=2
+ARG FLASH_ATTN_CUDA_ARCHS="80;90;100;120"
 ENV PATH=/opt/prm/bin:$PATH PIP_NO_CACHE_DIR=1
 RUN apt-get update \
     && apt-get install -y --no-install-recommends python3-dev python3-venv \
@@ -37,14 +41,16 @@ WORKDIR /src
 COPY constraints.txt .
 RUN python3 -m venv /opt/prm \
     && pip install -c constraints.txt torch ninja packaging psutil setuptools wheel \
+    && nvcc --version | grep "release $(python -c 'import torch; print(torch.version.cuda)')," \
     && FLASH_ATTENTION_FORCE_BUILD=TRUE pip install -c constraints.txt --no-build-isolation flash-attn
 COPY . .
 RUN pip install -c constraints.txt '.[all,flash]'
 
-# torch brings CUDA's libraries itself. Triton builds its launchers with gcc when it first runs.
+# torch brings CUDA's libraries itself. Triton builds its launchers with gcc and Python.h when it
+# first runs. KubeRay's probes call wget.
 FROM nvidia/cuda:${CUDA}-base-ubuntu24.04 AS cuda
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates gcc libc6-dev python3-dev \
+    && apt-get install -y --no-install-recommends ca-certificates gcc libc6-dev python3-dev wget \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 10001 prm
 COPY --from=cuda-build /opt/prm /opt/prm
