@@ -91,6 +91,7 @@ def probing(backbone: "Backbone") -> Iterator[Probe]:
         with torch.no_grad(), running(backbone.model.eval()):
             yield Probe(backbone)
     finally:
+        backbone.release()
         backbone.model.train(training)
 
 

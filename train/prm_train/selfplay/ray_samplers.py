@@ -11,6 +11,7 @@ from torch import Tensor
 
 from prm.cluster.actors import count_workers, place, ray_for_workers, results_of
 from prm.model.loading import default_device
+from prm.model.spreading import devices_for, spread
 from prm.policies.base import Completion, Request, SamplingConfig
 from prm.policies.local import LocalPolicy
 from prm_train.config import EngineConfig
@@ -31,8 +32,9 @@ class SamplingWorker:
     def load(self) -> None:
         if not self._loaded:
             name, config, sampling = self._setup
-            policy = TrainedPolicy(name, config, 0, None)
-            sampler = LocalPolicy(policy.model.to(default_device()), policy.tokenizer, sampling)
+            policy = TrainedPolicy(name, config.model_copy(update={"zero": 0}), 0, None)
+            spread(policy.model, devices_for(policy.model, default_device(), None))
+            sampler = LocalPolicy(policy.model, policy.tokenizer, sampling)
             self._loaded = sampler, policy.trained
 
     @torch.no_grad()
