@@ -40,6 +40,7 @@ MODELS = {
     "Qwen2.5-72B": ("qwen2", (8192, 29568, 80, 64, 8), {"vocab_size": 152064}),
     "Qwen3-30B-A3B": ("qwen3_moe", (2048, 6144, 48, 32, 4), {"vocab_size": 151936, **EXPERTS}),
     "Gemma-3-12B": ("gemma3_text", (3840, 15360, 48, 16, 8), {"vocab_size": 262208, "sliding_window": 1024}),
+    "Qwen3.5-9B": ("qwen3_5_text", (4096, 12288, 32, 16, 4), {}),
     "gpt-oss-20b": ("gpt_oss", (2880, 2880, 24, 64, 8), {"num_local_experts": 32}),
 }
 
@@ -59,6 +60,8 @@ CASES = {
     "72b-zero3": Case("Qwen2.5-72B", 8192, 32, {"zero": 3}),
     "moe-lora": Case("Qwen3-30B-A3B", 16384, 1, LORA),
     "gemma-lora": Case("Gemma-3-12B", 8192, 1, LORA | {"head": {"kind": "likelihood"}}),
+    "hybrid-lora": Case("Qwen3.5-9B", 1024, 1, LORA),
+    "hybrid-lora-long": Case("Qwen3.5-9B", 8192, 1, LORA),
     "gpt-oss-lora": Case("gpt-oss-20b", 8192, 1, LORA),
     **{f"small-zero{n}": Case("small", 1024, 4, {"zero": n}) for n in range(4)},
     **{f"small-fp32-zero{n}": Case("small", 256, 4, {"zero": n, "precision": "fp32"}) for n in range(4)},
@@ -119,6 +122,7 @@ def training(case: Case) -> dict[str, float]:
         as_on_a_gpu(stack, memory := stack.enter_context(LiveMemory(fake=True)))
         with loading_shards(config, dtype):
             model = RewardModel(build(case.model, dtype), spec.head)
+        model.backbone.uses_tree = not model.backbone.family.other_layers
         choose_weights(model.backbone.model, None, spec, config)
         engine = stack.enter_context(closing(Engine(StepObjective(model, 1.0), config, 2)))
         loading = memory.take_peak()

@@ -1,4 +1,4 @@
-"""Devices that hold CPU values, refuse to mix them with another device's, and count what a GPU would be asked.
+"""Devices that hold CPU values, refuse to mix them with another's, and count what a GPU would be asked.
 
 Importing it registers them for the whole process.
 """

@@ -18,7 +18,7 @@ spec:
           model: Qwen/Qwen2.5-Math-PRM-7B
           replicas: 1
           autoscale: {max_replicas: 4}
-          gpus: 1 # for a 72B model, 4 here and in the workers' limits
+          gpus: 1 # for a 72B model, 4 here and in the workers' limits, with 200Gi of memory
   rayClusterConfig:
     rayVersion: "2.61.0" # the image's
     authOptions:

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"  # for nodes played here
 os.environ["WANDB_MODE"] = "offline"
 
 pytest_plugins = ["tests.pace", "tests.model_server"]
@@ -33,6 +34,12 @@ TOWERS = {
     "gemma3": {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 1},
     "qwen3_5": {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 32},
 }
+
+
+def long_rope(limit):
+    """For a Phi whose longer traces take the padded path."""
+    factors = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    return {"rope_parameters": factors, "original_max_position_embeddings": limit}
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -157,7 +157,8 @@ def selfplay(args: Namespace, recipe: Recipe) -> Summary:
     given = {
         name: getattr(args, name) for name in ("out", "model", "validation", "replay", "service", "overwrite")
     }
-    return reported(lambda: prm_train.self_play(args.problems, config=recipe, **given), args.out)
+    play = partial(prm_train.self_play, args.problems, config=recipe, dry_run=args.dry_run, **given)
+    return play().model_dump(mode="json") if args.dry_run or not args.out else reported(play, args.out)
 
 
 def doctor(args: Namespace, recipe: Recipe) -> None:

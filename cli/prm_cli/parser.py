@@ -173,8 +173,11 @@ def _using_commands(command: Command) -> None:
     sub.add_argument("--service", metavar="URL", help="a running service that holds MODEL")
     sub.add_argument("--replay", metavar="FILE", help="earlier labelled traces, to mix into retraining")
     sub.add_argument("--validation", metavar="FILE", help="held-out problems, to measure accuracy on")
-    sub.add_argument("--out", type=Path, required=True, metavar="DIR")
+    sub.add_argument("--out", type=Path, metavar="DIR")
     sub.add_argument("--overwrite", action="store_true", help="replace another run in DIR")
+    sub.add_argument(
+        "--dry-run", action="store_true", help="estimate each rank's memory, without the weights"
+    )
     shortcut(sub, "--nproc", "selfplay.nproc", int)
     shortcut(sub, "--workers", "selfplay.workers", int)
     shortcut(sub, "--cluster", "selfplay.cluster")

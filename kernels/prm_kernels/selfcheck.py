@@ -75,15 +75,21 @@ def _attention(path: str, device: torch.device, dtype: torch.dtype, dim: int = H
 
 
 def _paged(
-    device: torch.device, dtype: torch.dtype, dim: int = HEAD_SIZE, heads: int = 6, kv_heads: int = 2
+    device: torch.device,
+    dtype: torch.dtype,
+    dim: int = HEAD_SIZE,
+    heads: int = 6,
+    kv_heads: int = 2,
+    sink: bool = True,
 ) -> float:
     """Reading runs of tokens, and then decoding one for each."""
     generator, keys, errors = torch.Generator().manual_seed(0), torch.tensor([150, 220, 33]), []
     slots = torch.randperm(int(keys.sum()), generator=generator).int()
     memory = torch.randn(len(slots), 2, kv_heads, dim, generator=generator).to(device, dtype)
+    sinks = torch.randn(heads, generator=generator).to(device, dtype) if sink else None
     for queries, window in product(torch.tensor([[150, 70, 9], [1, 1, 1]]), (None, 48)):
         query = torch.randn(int(queries.sum()), heads, dim, generator=generator).to(device, dtype)
-        attend = partial(paged_attention, table=SlotTable(slots, queries, keys), window=window)
+        attend = partial(paged_attention, table=SlotTable(slots, queries, keys), window=window, sinks=sinks)
         plain = attend(query.float(), memory.float(), backend="torch")
         errors.append((attend(query, memory, backend="triton") - plain).norm() / plain.norm())
     return torch.stack(errors).max().item()

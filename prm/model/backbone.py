@@ -60,15 +60,14 @@ class Backbone(nn.Module):
 
     def verify(self) -> None:
         """Choose the path. Call it again after a move to another device or precision."""
-        if not self.fuses:
-            return
         with probing(self) as probe:
-            if obstacle := probe.fused_logprobs():
-                self.fuses = False
-                log.warning("Using the model's own logits, not fused log-probabilities: %s.", obstacle)
-            if self.uses_tree and (obstacle := obstacle or probe.tree()):
-                self.uses_tree = False
-                log.warning("Using padded batches, not prefix trees: %s.", obstacle)
+            unfused = probe.fused_logprobs()
+            obstacle = unfused or probe.tree()
+        if unfused and self.fuses:
+            log.warning("Using the model's own logits, not fused log-probabilities: %s.", unfused)
+        if obstacle and self.uses_tree:
+            log.warning("Using padded batches, not prefix trees: %s.", obstacle)
+        self.fuses, self.uses_tree = not unfused, not obstacle
 
     def forward(
         self, plan: TreePlan, logprobs: bool = False, temperature: float = 1.0
@@ -223,13 +222,13 @@ class Backbone(nn.Module):
         self._attend_with(self._ordinary)
 
     def over_tree(
-        self, plan: TreePlan, logprobs: bool, temperature: float, windows: list[int | None] | None = None
+        self, plan: TreePlan, logprobs: bool, temperature: float, calls: list[Any] | None = None
     ) -> tuple[States, Logprobs | None]:
-        """`windows` fills with what each layer asks for."""
+        """`calls` fills with the number and the window of each layer that attends."""
 
-        def attend(_: int, q: Tensor, k: Tensor, v: Tensor, **how: Any) -> Tensor:
-            if windows is not None:
-                windows.append(how["window"])
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, **how: Any) -> Tensor:
+            if calls is not None:
+                calls.append((layer, how["window"]))
             share_cores()
             return tree_attention(q, k, v, plan, **how)
 

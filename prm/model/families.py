@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-_ATTENTION = {"full_attention", "sliding_attention"}
+ATTENTION = {"full_attention", "sliding_attention"}
 
 
 class Traits(NamedTuple):
@@ -36,17 +36,21 @@ def usual(config: Any) -> Traits:
         if isinstance(one, dict) and one.get("rope_type") in ("dynamic", "longrope")
     ]
     return Traits(
-        windows=tuple(bounded(window, context) if kind == "sliding_attention" else None for kind in kinds),
-        other_layers=frozenset(kinds) - _ATTENTION,
+        windows=tuple(bounded(window, config) if kind == "sliding_attention" else None for kind in kinds),
+        other_layers=frozenset(kinds) - ATTENTION,
         logit_scale=(setting("logit_scale") or 1.0) / (setting("logits_scaling") or 1.0),
         softcap=setting("final_logit_softcapping"),
         rope_limit=min(limits, default=sys.maxsize),
     )
 
 
-def bounded(window: int | None, context: int) -> int | None:
+def bounded(window: int | None, config: Any) -> int | None:
     """A window that spans the whole context is none."""
-    return window if window and window < context else None
+    return (
+        window
+        if window and window < (getattr(config, "max_position_embeddings", None) or sys.maxsize)
+        else None
+    )
 
 
 def plain_layers(config: Any) -> Traits:

@@ -18,10 +18,11 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.utils import logging as transformers_logging
 
 from prm.errors import InputError
-from prm.model.folders import check_model_name, with_revision
+from prm.model.folders import check_model_name, find_checkpoint, with_revision
 from prm.model.shards import whole
 
 # Stages draw their own bars.
@@ -57,8 +58,12 @@ def load_language_model(
     name: str | Path, dtype: torch.dtype | str = torch.float32, **changes: object
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """A causal language model, from a folder or the Hub, with `changes` to its config."""
-    if _stored_config(name).get("quantization_config", {}).get("quant_method") == "mxfp4":
-        changes["quantization_config"] = Mxfp4Config(dequantize=True)  # as stored, gpt-oss cannot train
+    four_bits = _stored_config(name).get("quantization_config", {}).get("quant_method") == "mxfp4"
+    if widen := four_bits and is_deepspeed_zero3_enabled():
+        changes["config"] = config = AutoConfig.from_pretrained(**_source(name))
+        del config.quantization_config
+    elif four_bits:
+        changes["quantization_config"] = Mxfp4Config(dequantize=True)
     try:
         with torch.random.fork_rng(devices=[]):  # under ZeRO-3, weights are drawn before they are read
             model, report = AutoModelForCausalLM.from_pretrained(
@@ -73,7 +78,12 @@ def load_language_model(
         raise
     except Exception as error:  # transformers, safetensors and the Hub client share no base class
         raise InputError(f"Cannot load a language model from {name}: {error}") from None
-    if missing := sorted(report["missing_keys"]):
+    widened = set[str]()
+    if widen:
+        from prm.model.four_bits import widen_into_shards
+
+        widened = widen_into_shards(model, find_checkpoint(name))
+    if missing := sorted({*report["missing_keys"]} - widened):
         raise InputError(f"{name} lacks {len(missing)} of its model's weights, such as {missing[0]}.")
     require_finite(model, name)
     return model, load_tokenizer(name)
@@ -105,7 +115,7 @@ def _stored_config(name: str | Path) -> dict[str, Any]:
 def require_finite(model: torch.nn.Module, name: str | Path) -> None:
     for key, weight in model.named_parameters():
         with whole([weight]):
-            finite = all(bound.isfinite() for bound in weight.detach().aminmax())
+            finite = weight.itemsize == 1 or all(bound.isfinite() for bound in weight.detach().aminmax())
         if not finite:
             raise InputError(f"{name} is damaged, or its training diverged: {key} is not all finite numbers.")
 

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from prm.io.files import write_json
 from prm.model.folders import read_config
-from prm.model.shards import Whole, is_sharded, size_of, whole
+from prm.model.shards import Whole, size_of, whole
 
 FILE_BYTES = 2**31
 
@@ -59,8 +59,7 @@ def save_weights(
 ) -> None:
     """An ordinary transformers folder, by default in the model's own precision."""
     parts, files = list(_parts(weights)), dict[str, str]()
-    if any(map(is_sharded, model.parameters())):
-        model = _twin(model)
+    model = _twin(model)
     folder.mkdir(parents=True, exist_ok=True)
     for number, part in enumerate(parts, 1):
         with whole(source for one in part for source in one.sources):
@@ -84,7 +83,7 @@ def save_weights(
 
 
 def _twin(model: PreTrainedModel) -> PreTrainedModel:
-    """Without values. A model that was loaded in shards would undo renamings that were never made."""
+    """Without values. It names weights as the config says, whatever renamings the model was loaded with."""
     with torch.device("meta"):
         twin = AutoModelForCausalLM.from_config(copy.deepcopy(model.config), dtype=model.dtype)
     twin.generation_config = model.generation_config

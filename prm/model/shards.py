@@ -21,10 +21,10 @@ def size_of(weight: Tensor) -> int:
     return int(getattr(weight, "ds_numel", weight.numel()))
 
 
-def whole(weights: Iterable[Tensor]) -> AbstractContextManager[Any]:
-    """Every rank must enter it."""
+def whole(weights: Iterable[Tensor], written_by: int | None = None) -> AbstractContextManager[Any]:
+    """Every rank must enter it. What the rank `written_by` puts into them is kept."""
     sharded = list(filter(is_sharded, weights))
-    return sys.modules["deepspeed"].zero.GatheredParameters(sharded) if sharded else nullcontext()
+    return sys.modules["deepspeed"].zero.GatheredParameters(sharded, written_by) if sharded else nullcontext()
 
 
 @contextmanager

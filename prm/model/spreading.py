@@ -2,6 +2,7 @@
 
 import logging
 import os
+from bisect import bisect
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
@@ -43,7 +44,7 @@ def devices_for(model: nn.Module, device: torch.device, named: str | None) -> li
 
 
 def spread(model: nn.Module, devices: Sequence[torch.device]) -> None:
-    """In equal shares. All that is no block stays on the first device, and so do inputs and outputs."""
+    """By their free memory. All that is no block stays on the first device, as do inputs and outputs."""
     if not devices[1:]:
         model.to(devices[0])
         return
@@ -52,8 +53,9 @@ def spread(model: nn.Module, devices: Sequence[torch.device]) -> None:
     for module in model.modules():
         if module not in inner:
             module._apply(lambda tensor: tensor.to(devices[0]), recurse=False)
+    room = list(accumulate(map(free_bytes, devices)))
     for block, size, end in zip(blocks, sizes, accumulate(sizes), strict=True):
-        device = devices[len(devices) * (total - sum(sizes) + end - size // 2) // total]
+        device = devices[bisect(room, room[-1] * (total - sum(sizes) + end - size // 2) // total)]
         block.to(device).register_forward_pre_hook(partial(_inputs_to, device), with_kwargs=True)
     blocks[-1].register_forward_hook(partial(_output_to, devices[0]))
     log.warning("The model is spread over %s.", ", ".join(map(str, devices)))

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from prm.model.families import bounded
-from prm.model.loading import context_length
 from prm.model.padded import padded_forward
 from prm.model.pool import Pool
 from prm.model.shards import is_sharded, running
@@ -45,10 +44,10 @@ class Probe:
         backbone, plan, family = self.backbone, self.plan, self.backbone.family
         if family.other_layers:
             return f"the model has layers of the kind {min(family.other_layers)!r}"
-        windows: list[int | None] = []
+        calls: list[tuple[int, int | None]] = []
 
         def errors() -> Iterator[Tensor]:
-            states, logprobs = backbone.over_tree(plan, True, 1.0, windows)
+            states, logprobs = backbone.over_tree(plan, True, 1.0, calls)
             assert logprobs
             yield _errors(states.hidden[states.ends], self.states)
             yield _errors(logprobs.tokens[None], self.logprobs)
@@ -61,7 +60,9 @@ class Probe:
 
         if fault := self._fault(errors, 0.1):
             return fault
-        if tuple(bounded(window, context_length(self.model)) for window in windows) != family.windows:
+        if [(n, bounded(size, self.model.config.get_text_config())) for n, size in calls] != [
+            *enumerate(family.windows)
+        ]:
             return "the model's layers do not attend as its config says"
         return None
 

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from prm.errors import InputError, PRMError
 from prm.model.cache import Page, PagedCache, last_states, slots_of
+from prm.model.families import family_of
 from prm.model.pool import Slots
 from prm_kernels import Segments, SlotTable
 from prm_kernels.cores import share_cores
@@ -89,7 +90,7 @@ class PlainDecoder:
     """For models that cannot take a prefix tree: equal prefixes are read once, then copied for each row."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self._model = model
+        self._model, self._rope_limit = model, family_of(model.config).rope_limit
 
     def add(self, prefixes: Sequence[Segments]) -> None:
         """Only once the rows before them have all left."""
@@ -98,9 +99,9 @@ class PlainDecoder:
         distinct = {prefix: number for number, prefix in enumerate(dict.fromkeys(flat))}
         width = max(map(len, distinct))
         inputs = torch.tensor([(-1,) * (width - len(p)) + p for p in distinct], device=model.device)
-        self._mask = (inputs >= 0).long()
+        self._mask, self._ids = (inputs >= 0).long(), inputs.clamp(min=0)
         self._source: Tensor | None = torch.tensor([distinct[p] for p in flat], device=model.device)
-        self.logits = self._forward(inputs.clamp(min=0))[self._source]
+        self.logits = self._forward(self._ids)[self._source]
 
     def advance(self, kept: Sequence[int], tokens: Sequence[int]) -> None:
         if not kept:
@@ -110,9 +111,12 @@ class PlainDecoder:
             source = rows if self._source is None else self._source[rows]
             assert self._cache is not None
             self._cache.reorder_cache(source)
-            self._mask, self._source = self._mask[source], None
+            self._mask, self._ids, self._source = self._mask[source], self._ids[source], None
         self._mask = torch.cat([self._mask, torch.ones_like(ids[:, None])], dim=1)
-        self.logits = self._forward(ids[:, None])
+        self._ids = torch.cat([self._ids, ids[:, None]], dim=1)
+        if self._ids.shape[1] == self._rope_limit + 1:  # here the rotary embedding changes for every token
+            self._cache = None
+        self.logits = self._forward(self._ids if self._cache is None else ids[:, None])
 
     def _forward(self, inputs: Tensor) -> Tensor:
         share_cores()

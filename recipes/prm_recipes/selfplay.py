@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from prm.errors import InputError, PRMError, keeping
+from prm.results import Result
 from prm_recipes.report.facts import selfplay_facts
 from prm_recipes.report.verdict import selfplay_verdict
 from prm_train.engine.launch import leads
 from prm_train.engine.metrics import METRICS_FILE
-from prm_train.playing import SelfPlaySummary
 
 
-def reported(play: Callable[[], SelfPlaySummary], out: Path) -> dict[str, Any]:
+def reported(play: Callable[[], Result], out: Path) -> dict[str, Any]:
     """Plays, and writes the report, even of a run that fails on its way."""
     from prm_recipes.report.page import write_report  # it needs jinja
 

@@ -112,6 +112,11 @@ def test_a_window_that_only_the_mask_knows_of_is_not_ignored(small_model, caplog
     assert not Backbone(model).uses_tree and "do not attend as its config says" in caplog.text
 
 
+def test_layers_that_share_a_number_would_share_their_keys(small_model):
+    (model := small_model("olmo")).model.layers[1].self_attn.layer_idx = 0
+    assert not Backbone(model).uses_tree
+
+
 def test_logits_that_the_config_does_not_explain_are_the_model_s_own(small_model, device):
     model, traces = small_model(), [[(1, 2), (3, 4)]]
     model.lm_head.register_forward_hook(lambda *call: 3 * call[2])

@@ -97,6 +97,7 @@ def test_what_was_begun_before_the_cache_was_emptied_is_not_kept(cache, empty):
 
 def test_on_a_gpu_the_size_comes_from_free_memory(cache, monkeypatch):
     monkeypatch.setattr(type(cache.backbone.model), "device", torch.device("cuda"))
+    monkeypatch.setattr(cache.backbone, "parameters", lambda: [cache.backbone.model])
     for name in ("memory_reserved", "memory_allocated"):
         monkeypatch.setattr(torch.cuda, name, lambda _: 0)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (50 * 2**30, 80 * 2**30))

@@ -77,8 +77,8 @@ def scores(scorer, items=ITEMS):
         ("llama", {}, "Columns"),
         ("qwen2", {}, "Columns"),
         ("qwen3", {}, "Columns"),
-        ("mistral", {"sliding_window": 30}, "PackedLinear"),  # some of the items are longer
-        ("gemma3_text", {}, "PackedLinear"),
+        ("mistral", {"sliding_window": 30}, "Columns"),  # some of the items are longer
+        *((model_type, {}, "PackedLinear") for model_type in ("gemma3_text", "olmo2", "olmo3")),
         ("gemma2", {}, "Linear"),
     ],
 )

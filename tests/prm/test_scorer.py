@@ -17,6 +17,7 @@ from prm.model.reward_model import RewardModel
 from prm.records import Trace
 from prm.scorers.base import ScorerConfig
 from prm_recipes.tiny import tiny_tokenizer
+from tests.conftest import long_rope
 
 ITEM = {"prompt": "7 + 5 - 3", "steps": ["7 + 5 = 12", "12 - 3 = 9", "#### 9"]}
 
@@ -99,9 +100,9 @@ def test_int8_scores_do_not_depend_on_neighbours(make_prm):
     assert together[1].scores == pytest.approx(scorer.score([ITEM])[0].scores, abs=1e-4)
 
 
-def test_only_a_trace_past_the_sliding_window_is_padded(small_model):
+def test_only_a_trace_past_the_rotary_limit_is_padded(small_model):
     tokenizer = tiny_tokenizer()
-    model = RewardModel(small_model("mistral", vocab_size=len(tokenizer), sliding_window=24), HeadConfig())
+    model = RewardModel(small_model("phi3", vocab_size=len(tokenizer), **long_rope(24)), HeadConfig())
     scorer = Scorer(Checkpoint(model, tokenizer, ModelSpec()), "test", ScorerConfig())
     usage = scorer.score([ITEM, {**ITEM, "steps": ITEM["steps"] * 2}, ITEM]).usage
     assert (usage.tokens, usage.computed_tokens) == (21 + 36 + 21, 21 + 36)

@@ -20,6 +20,7 @@ from prm_serve.config import AppConfig
 from prm_serve.replicas.batching import Work
 from prm_serve.replicas.lanes import Lane, lane_of
 from prm_serve.routes import guard
+from tests.conftest import long_rope
 from tests.serve.conftest import ITEM
 
 
@@ -39,12 +40,12 @@ def test_a_large_piece_is_never_overtaken(monkeypatch):
     assert batches == [[1, 2], [80], [3, 4]]
 
 
-@pytest.mark.parametrize("window", [None, 8])
-def test_a_small_request_is_scored_while_a_long_trace_is_under_way(small_model, byte_tokenizer, window):
-    """Past a sliding window, the long one switches its model to another attention."""
+@pytest.mark.parametrize("limit", [100, 8])
+def test_a_small_request_is_scored_while_a_long_trace_is_under_way(small_model, byte_tokenizer, limit):
+    """Past the rotary limit, the long one switches its model to another attention."""
     assert lane_of([Item(**ITEM)]) == 0 < lane_of([Item(prompt="1", response="2" * 32_000)])
     spec = ModelSpec()
-    model = RewardModel(small_model("mistral", sliding_window=window), spec.head)
+    model = RewardModel(small_model("phi3", **long_rope(limit)), spec.head)
     torch.nn.init.normal_(model.head.weight, std=0.3)
     scorer = Scorer(Checkpoint(model, byte_tokenizer, spec), "v", ScorerConfig())
     twin, begun, answered = scorer.twin(), threading.Event(), threading.Event()

@@ -131,7 +131,7 @@ def test_the_heartbeat_is_silent_only_while_a_layer_is_stuck(models, monkeypatch
 
     scorer.for_threads([heartbeat.beat])
     attention = backbone.paged_attention
-    monkeypatch.setattr(backbone, "paged_attention", lambda *args: slow() or attention(*args))
+    monkeypatch.setattr(backbone, "paged_attention", lambda *args, **how: slow() or attention(*args, **how))
     heartbeat.run(scorer.score, [ITEM])
     clock[0] += 1000
     assert len(silences) > 1 and set(silences) == {100} and heartbeat.silent_seconds == 0

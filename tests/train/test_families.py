@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Qwen3_5Config
 
 from prm import Item, Scorer
 from prm.model import saving
@@ -22,6 +22,7 @@ from prm_train import dpo
 from prm_train.config import EngineConfig
 from prm_train.engine.ranks import run_on_ranks
 from prm_train.models.policy import TrainedPolicy
+from tests.conftest import TOWERS, long_rope
 from tests.train.runs import LIKELIHOOD, train, train_each, weights
 
 FAMILIES = ["qwen3_moe", "gemma3", "gpt_oss", "olmo3", "phi3", "qwen3_5", "qwen3_next"]
@@ -36,10 +37,6 @@ def base(small_model, tmp_path_factory):
         if not (folder := root / f"{family} {dtype}").exists():
             model = small_model(family, vocab_size=len(tokenizer), max_position_embeddings=300)
             if family == "qwen3_5":  # it is published with a vision tower, which we load it without
-                from transformers import Qwen3_5Config
-
-                from tests.conftest import TOWERS
-
                 config = Qwen3_5Config(text_config=model.config.to_dict(), vision_config=TOWERS[family])
                 model = AutoModelForImageTextToText.from_config(config)
             for part in (model.to(dtype), tokenizer):
@@ -68,6 +65,20 @@ def test_samples_have_the_model_s_own_probabilities_past_the_window(base, family
             ids = torch.tensor([*one.prompt_ids, *one.token_ids])
             own = plain(ids[None]).logits[0, :-1].log_softmax(1).gather(1, ids[1:, None])[-one.tokens :, 0]
             assert one.logprobs == pytest.approx(own.tolist(), abs=1e-4)
+
+
+def test_a_sample_follows_the_model_where_its_rotary_embedding_changes(small_model):
+    model = small_model(
+        "phi3", vocab_size=len(tokenizer := tiny_tokenizer()), eos_token_id=None, **long_rope(8)
+    )
+    policy = LocalPolicy(model, tokenizer, SamplingConfig(max_new_tokens=9, temperature=1))
+    ((one,),) = policy.generate([Request("1 + 2")])
+    ids = torch.tensor([*one.prompt_ids, *one.token_ids], device=model.device)
+    own = [
+        model(ids[None, :n]).logits[0, -1].log_softmax(0)[ids[n]].item()
+        for n in range(len(one.prompt_ids), len(ids))
+    ]
+    assert len(ids) > 10 and one.logprobs == pytest.approx(own, abs=1e-4)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -136,28 +147,35 @@ def test_a_lora_prm_keeps_its_base_as_it_was_stored(base, toy_traces, tmp_path):
     torch.testing.assert_close(saved, first, atol=0, rtol=0)
 
 
-def test_gpt_oss_loads_as_it_is_published_in_four_bits(small_model, tmp_path):
-    for part in (small_model("gpt_oss", intermediate_size=32), tiny_tokenizer()):
+@pytest.fixture(scope="module")
+def four_bits(small_model, tmp_path_factory):
+    """gpt-oss as it is published."""
+    tmp_path, tokenizer = tmp_path_factory.mktemp("four"), tiny_tokenizer()
+    for part in (small_model("gpt_oss", intermediate_size=32, vocab_size=len(tokenizer)), tokenizer):
         part.save_pretrained(tmp_path)
     stored, config = weights(tmp_path), json.loads((tmp_path / "config.json").read_text())
     for key in [key for key in stored if key.endswith("_proj")]:
         experts, _, outputs = stored.pop(key).shape
-        stored[f"{key}_blocks"] = torch.full((experts, outputs, 1, 16), 0x22, dtype=torch.uint8)  # two ones
+        stored[f"{key}_blocks"] = 0x20 + torch.randint(3, (experts, outputs, 1, 16), dtype=torch.uint8)
         stored[f"{key}_scales"] = torch.full((experts, outputs, 1), 125, dtype=torch.uint8)  # a quarter
     save_file({key: value.clone() for key, value in stored.items()}, tmp_path / "new", {"format": "pt"})
     (tmp_path / "new").replace(tmp_path / "model.safetensors")
     quantized = {"quantization_config": {"quant_method": "mxfp4"}}
     (tmp_path / "config.json").write_text(json.dumps(config | quantized))
-    adapted(tmp_path).save(tmp_path / "saved", whole)
-    model, _ = load_language_model(tmp_path / "saved")
-    assert model.model.layers[0].mlp.experts.down_proj.unique().tolist() == [0.25]
+    return tmp_path
 
 
-def on_two_ranks(prms, policies):
+def test_gpt_oss_is_widened_and_saved(four_bits, tmp_path):
+    adapted(four_bits).save(tmp_path, whole)
+    model, _ = load_language_model(tmp_path)
+    assert model.model.layers[0].mlp.experts.down_proj.unique().tolist() == [0, 0.125, 0.25]
+
+
+def on_two_ranks(prms, policies, limits):
     saving.FILE_BYTES = 1
     train_each(prms)
     for model, out in policies:
-        tune(model, out, zero=3)
+        tune(model, out, deepspeed=limits)
 
 
 def tune(model, out, **settings):
@@ -166,19 +184,34 @@ def tune(model, out, **settings):
     dpo(rows, model=model, out=out, lr=1e-4, max_steps=3, batch_size=3, precision="fp32", **settings)
 
 
-def test_zero_3_gives_the_weights_of_one_rank(forked_ranks, base, toy_traces, tmp_path):
+def test_zero_3_gives_the_weights_of_one_rank(forked_ranks, base, four_bits, toy_traces, tmp_path):
+    # As for a large model, DeepSpeed cannot keep all weights gathered, and fetches ahead.
+    limits = {"max_reuse_distance": 0, "max_live_parameters": 6000, "prefetch_bucket_size": 3000}
+    zero = {"stage": 3} | {f"stage3_{key}": value for key, value in limits.items()}
+    (file := tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": zero}))
     common = {"head": LIKELIHOOD, "precision": "fp32", "micro_batch_tokens": 60, "lr": 1e-4, "batch_size": 4}
     lora = {"lora": {"rank": 2}, "gradient_checkpointing": True}
     cases = {"qwen3_moe": {}, "gemma3": {}, "gpt_oss": lora, "qwen3_5": lora}
 
     def runs(name, **launch):
         return [
-            (base(f), toy_traces[:12], tmp_path / name / f, common | own | launch) for f, own in cases.items()
+            (
+                four_bits if f == "gpt_oss" else base(f),
+                toy_traces[:12],
+                tmp_path / name / f,
+                common | own | launch,
+            )
+            for f, own in cases.items()
         ]
 
     train_each(runs("one"))
     tune(base("olmo3"), tmp_path / "one/dpo")
-    run_on_ranks(partial(on_two_ranks, runs("two", zero=3), [(base("olmo3"), tmp_path / "two/dpo")]), 2)
+    run_on_ranks(
+        partial(
+            on_two_ranks, runs("two", deepspeed=str(file)), [(base("olmo3"), tmp_path / "two/dpo")], str(file)
+        ),
+        2,
+    )
     for name in (*cases, "dpo"):
         assert (tmp_path / "two" / name / "model.safetensors.index.json").exists()
         torch.testing.assert_close(*(weights(tmp_path / n / name) for n in ("two", "one")), atol=5e-5, rtol=0)

@@ -8,17 +8,21 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, Qwen2Config
 
 from benchmarks.counting import LiveMemory
 from prm import InputError
 from prm.model import saving, spreading
+from prm.model.lora import add_lora
 from prm.policies.base import Request, SamplingConfig
 from prm.policies.decoding import PagedDecoder, PlainDecoder
 from prm.policies.local import LocalPolicy
 from prm_recipes.tiny import tiny_policy, tiny_tokenizer
+from prm_train import self_play
 from prm_train.config import EngineConfig, TrainConfig
 from prm_train.engine.deepspeed_json import deepspeed_json, settled
 from prm_train.engine.engine import Engine
+from prm_train.engine.memory import Sizes, estimate
 from prm_train.engine.ranks import from_every_rank, run_on_ranks
 from prm_train.models.policy import TrainedPolicy
 from prm_train.objectives.sft import SFTObjective
@@ -28,13 +32,34 @@ SCRIPT = Path(__file__).parents[2] / "benchmarks" / "large_models.py"
 
 
 def test_the_estimate_is_within_a_fifth_of_the_counted_peak():
-    cases = "small-zero0", "small-zero2", "small-fp32-zero3", "7b-lora", "small-served"
+    cases = "small-zero0", "small-zero2", "small-fp32-zero3", "small-lora", "small-served"
     result = subprocess.run([sys.executable, SCRIPT, *cases], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     *trained, served = map(json.loads, result.stdout.splitlines())
     assert [one["estimate"] for one in trained] == pytest.approx([one["counted"] for one in trained], rel=0.2)
-    assert trained[-1]["checkpoints"] and trained[-1]["counted"] < 72  # by default, on traces of 8k
     assert served["weights"] < 0.6 * 0.2
+
+
+def test_the_defaults_fit_a_7b_model_with_lora_and_8k_traces():
+    sizes = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064}
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(
+            Qwen2Config(num_attention_heads=28, num_key_value_heads=4, **sizes)
+        )
+    add_lora(model, (config := TrainConfig(lora={})).lora)
+    found = estimate(Sizes.of(model, 2), config, 1, 8192, 80 * 2**30)
+    assert found.checkpoints and found.peak / 2**30 == pytest.approx(18.6, rel=0.05)  # as counted
+
+
+def test_self_play_plans_for_its_sampler_and_for_retraining(tiny_folder, make_prm):
+    def parts(**settings):
+        problems = [{"prompt": "1 + 2", "answer": "3"}]
+        plan = self_play(problems, policy=tiny_folder, model=make_prm(), dry_run=True, gpu_gib=1, **settings)
+        return plan.fits, plan.memory_estimate_gib
+
+    (fits, alone), (_, apart) = parts(), parts(workers=2, retrain_updates=0)
+    assert fits and alone["cache"] == pytest.approx(0.2, abs=0.01) and "retraining" in alone
+    assert apart["cache"] == 0 and "retraining" not in apart
 
 
 def held(model, out):

@@ -13,11 +13,9 @@ from prm_train.config import WarmStartConfig
 from prm_train.engine.job import Job
 from prm_train.engine.ranks import join_ranks, run_on_ranks
 from prm_train.warm_start import WarmStart
+from tests.conftest import long_rope
 from tests.train.runs import LIKELIHOOD, metrics, train, train_each, weights
 
-# Short traces take the tree, and the others the padded path.
-FACTORS = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
-LONG_ROPE = {"rope_parameters": FACTORS, "original_max_position_embeddings": 24}
 MODELS = {
     "linear": {},
     "likelihood": {"head": LIKELIHOOD},
@@ -45,7 +43,7 @@ def runs(forked_ranks, tiny_folder, toy_traces, small_model, tmp_path_factory):
 
     root, tokenizer = tmp_path_factory.mktemp("ranks"), tiny_tokenizer()
     bases = {"tied with dropout": root / "gpt2", "padded": root / "phi3"}
-    for folder, changes in zip(bases.values(), ({"activation_function": "relu"}, LONG_ROPE), strict=True):
+    for folder, changes in zip(bases.values(), ({"activation_function": "relu"}, long_rope(24)), strict=True):
         for part in (tokenizer, small_model(folder.name, vocab_size=len(tokenizer), **changes)):
             part.save_pretrained(folder)
     # A 1-step and a 9-step trace; and a last batch of one trace, which leaves a rank with nothing.

@@ -206,11 +206,11 @@ def test_a_policy_that_games_its_prm_is_stopped(policy, tiny_folder, tmp_path):
     )
     with pytest.raises(PRMError, match=r"gaming the PRM.*the state after update \d0"):
         play(policy, tmp_path / "prm", PROBLEMS, out, **settings, monitor={"action": "stop"})
-    assert len(metrics(out)) < 60
-    summary = play(policy, tmp_path / "prm", PROBLEMS, out, **settings)
-    first, *_, last = rows = metrics(out)
+    first, *_, last = metrics(out)
+    assert last["update"] < 60
     assert last["step_reward"] > first["step_reward"] + 0.2 and last["accuracy"] < first["accuracy"] - 0.2
-    assert len(rows) == 60 and [alarm["sign"] for alarm in summary["alarms"]].count("accuracy") == 1
+    summary = play(policy, tmp_path / "prm", PROBLEMS, out, **settings)
+    assert len(metrics(out)) == 60 and [alarm["sign"] for alarm in summary["alarms"]].count("accuracy") == 1
 
 
 def test_retraining_takes_a_deepspeed_file_s_rate_and_each_round_is_validated(policy, model, tmp_path):

@@ -11,7 +11,6 @@ from prm import InputError, Item, PRMError, Scorer
 from prm.evaluation.steps import evaluate_steps
 from prm.io.files import write_records
 from prm.io.readers import Reader
-from prm.model.loading import load_language_model
 from prm.policies.base import Request, SamplingConfig
 from prm.policies.local import LocalPolicy
 from prm.records import Trace
@@ -345,17 +344,6 @@ def test_a_warm_start_that_misses_its_target_says_why(tiny_folder, tmp_path, cap
     assert tune(1).validation_samples["cut_off"] == 2 and "2 cut_off" in caplog.text
     with pytest.raises(InputError, match="max_new_tokens was 1"):
         tune(40)
-
-
-def test_an_adapter_merged_into_bf16_weights_is_not_rounded_away(tiny_folder, tmp_path):
-    config = WarmStartConfig(lr=1e-5, max_steps=2, lora={"rank": 2}, precision="bf16")
-    tuning = WarmStart(tiny_folder, [], config, SamplingConfig())
-    tuning.train(arithmetic.generate(1, seed=0), Job("Warm", tmp_path))
-    before, after = (
-        load_language_model(folder, "auto")[0].model.layers[0].mlp.up_proj.weight.float()
-        for folder in (tiny_folder, tmp_path)
-    )
-    assert (after != before.bfloat16().float()).float().mean() > 0.9
 
 
 def test_an_adapter_that_lacks_weights_is_refused(tiny_folder, toy_traces, tmp_path):

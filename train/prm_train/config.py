@@ -59,6 +59,10 @@ class EngineConfig(Settings):
         None, description="a DeepSpeed JSON file"
     )
     lora: LoraConfig | None = None
+    nproc: Annotated[int, MAY_CHANGE] = Field(1, ge=1)
+    gpu_gib: Annotated[float | None, MAY_CHANGE] = Field(
+        None, gt=0, description="for a dry run: plan for GPUs with this memory, and not for this machine"
+    )
 
 
 class FitConfig(EngineConfig):
@@ -69,10 +73,6 @@ class FitConfig(EngineConfig):
     # Training ends at whichever limit comes first; with neither, after one epoch.
     epochs: int | None = Field(None, ge=1)
     max_steps: int | None = Field(None, ge=1)
-    nproc: Annotated[int, MAY_CHANGE] = Field(1, ge=1)
-    gpu_gib: Annotated[float | None, MAY_CHANGE] = Field(
-        None, gt=0, description="for a dry run: plan for GPUs with this memory, and not for this machine"
-    )
     save_minutes: Annotated[float, MAY_CHANGE] = Field(
         10, gt=0, description="between the states that a run can resume from"
     )

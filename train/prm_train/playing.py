@@ -14,7 +14,7 @@ from prm.io.readers import Reader
 from prm.io.rows import Data
 from prm.model.config import ImportConfig, ModelSpec
 from prm.model.detection import find_prm, model_version
-from prm.model.folders import TRAINING_FILE, check_model_name, read_spec
+from prm.model.folders import TRAINING_FILE, check_model_name, find_checkpoint, read_spec
 from prm.model.heads import head_class
 from prm.records import Problem, Trace
 from prm.results import Written
@@ -25,8 +25,9 @@ from prm.scorers.client import Client
 from prm.scorers.named import Model, is_name, open_scorer, scorer_folder
 from prm.scoring import ModelInfo
 from prm.settings import as_name, is_url
+from prm_train.config import TrainConfig
 from prm_train.engine.folder import TrainingFolder
-from prm_train.engine.job import Job
+from prm_train.engine.job import Job, MemoryPlan
 from prm_train.selfplay.config import SelfPlayConfig
 from prm_train.selfplay.replay import Replay, open_replay
 from prm_train.selfplay.setup import OwnPRM, Placement, SelfPlaySetup, Service, ServiceNeeds
@@ -50,29 +51,44 @@ class SelfPlaySummary(Written, extra="allow"):
 def self_play(
     problems: Data,
     *,
-    out: str | Path,
+    out: str | Path | None = None,
     model: Model | None = None,
     validation: Data | None = None,
     replay: Data | None = None,
     service: str | None = None,
     overwrite: bool = False,
+    dry_run: bool = False,
     config: TrainingSettings | None = None,
     **settings: Any,
-) -> SelfPlaySummary:
+) -> SelfPlaySummary | MemoryPlan:
     """Train a `policy` on the step rewards of the PRM `model`. The same call goes on after a stop.
 
     `replay` holds earlier labelled traces, to retrain the PRM on. `service` is a URL that serves it.
     """
     config = TrainingSettings.of(config, settings, "selfplay", "sampling", "train", "scorer")
-    job, reader = config.job("Self-play", out, overwrite, data=problems), config.reader(problems)
+    job, reader = config.job("Self-play", out, overwrite, dry_run, data=problems), config.reader(problems)
     files = config.train.deepspeed, config.train.carry_to, (config.selfplay or config.train).deepspeed
-    require_outside(job.out, validation, replay, *files)
+    if not dry_run:
+        require_outside(job.out, validation, replay, *files)
     trained = list(config.for_training(reader.questions()))
+    if dry_run:
+        return _plan(config, model, trained).model_copy(update={"skipped_rows": reader.skipped})
     held_out = [] if validation is None else list(config.reader(validation).problems())
     earlier = () if replay is None else Reader(replay, config.data.but(columns={})).traces()
     summary = play(config, job, model, trained, held_out, earlier, service)
     summary.skipped_rows = reader.skipped
     return summary
+
+
+def _plan(config: TrainingSettings, model: Model | None, problems: Sequence[Problem]) -> MemoryPlan:
+    from prm_train.selfplay.dry_run import plan_play
+
+    playing, prm = config.selfplay or SelfPlayConfig(), None
+    named = model if is_name(model) else model and scorer_folder(model)
+    if named and not is_url(named) and playing.retrains:
+        folder = find_checkpoint(as_name(named), weights=False)
+        prm = folder, _retraining(folder, config)
+    return plan_play(config.require_policy(), problems, playing, config.sampling, prm)
 
 
 def play(
@@ -158,13 +174,17 @@ def _given_service(
 def _own_prm(model: str | Path, replay: Replay, config: TrainingSettings) -> OwnPRM:
     service = config.service
     checkpoint = find_prm(model, service)
+    training = _retraining(checkpoint, config)
+    return OwnPRM(checkpoint, model_version(checkpoint, service), training, replay, service)
+
+
+def _retraining(checkpoint: Path, config: TrainingSettings) -> TrainConfig:
     trained = TrainingFolder(checkpoint).record.get("settings", {})
     head = head_class((read_spec(checkpoint) or ModelSpec()).head.kind)
     if not head.needs_logprobs or trained.get("loss") == "pairwise":
         trained.pop("lm_loss_weight", None)  # format version 1 stored it even where it did nothing
     training = config.train.continuing(trained)
-    training = training.model_copy(update=service.model_dump(include=set(ImportConfig.model_fields)))
-    return OwnPRM(checkpoint, model_version(checkpoint, service), training, replay, service)
+    return training.model_copy(update=config.service.model_dump(include=set(ImportConfig.model_fields)))
 
 
 def _users_service(url: str, config: TrainingSettings, swaps: bool) -> tuple[Service, ModelInfo]:

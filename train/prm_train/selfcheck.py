@@ -73,9 +73,11 @@ def training_errors(folder: Path, ranks: int, precision: str, stages: list[int])
 def _trained(folder: Path, configs: list[EngineConfig]) -> list[list[list[float]]]:
     found = []
     for config in configs:
-        objective = SFTObjective(TrainedPolicy(folder, config, 0, None).backbone)
-        with closing(Engine(objective, config, UPDATES)) as engine:
+        policy = TrainedPolicy(folder, config, 0, None)
+        with closing(Engine(SFTObjective(policy.backbone), config, UPDATES)) as engine:
             rows = [engine.update(_batch()) for _ in range(UPDATES)]
+            engine.loss(_batch())
+            engine.write(partial(policy.save, folder / "trained"))
         found.append([[row["loss"], row["grad_norm"]] for row in rows])
     return found
 

@@ -73,7 +73,7 @@ def paged_attention(
     `memory` holds keys, then values. Slots that the table does not name are never read. It has no gradient.
     `window` and `sinks` are as in `tree_attention`.
     """
-    sizes = query.shape[2], query.shape[1], memory.shape[2]
+    sizes = query.shape[2], query.shape[1], memory.shape[2], sinks is not None
     if choose_backend(backend, query.device, "paged_attention", query.dtype, *sizes) == "triton":
         from prm_kernels.attention.paged_triton import attend
     else:

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -12,10 +13,11 @@ import torch
 from prm.errors import InputError
 from prm.model.precision import PRECISIONS
 from prm.model.saving import FILE_BYTES
-from prm_train.config import FitConfig
+from prm_train.config import EngineConfig, FitConfig
 from prm_train.data.batches import batches
 from prm_train.data.store import Index
 from prm_train.engine.deepspeed_json import deepspeed_json
+from prm_train.engine.engine import training_dtype
 from prm_train.engine.memory import Estimate, Sizes, estimate
 from prm_train.engine.ranks import count_ranks, import_deepspeed
 
@@ -41,20 +43,29 @@ def dry_run(sizes: Sizes, dtype: torch.dtype, index: Index, config: FitConfig, s
         "tokens_in_an_epoch": index.tokens,
         "longest_example": index.longest,
         "updates": updates,
-        "ranks": ranks,
         "precision": precision,
-        "zero": config.zero,
-        **_memory(sizes, config, ranks, index.longest, math.ceil(index.tokens / updates)),
+        **memory_plan(sizes, config, ranks, index.longest, math.ceil(index.tokens / updates)),
     }
 
 
-def _memory(sizes: Sizes, config: FitConfig, ranks: int, longest: int, update_tokens: int) -> dict[str, Any]:
+def planned_dtype(config: EngineConfig, model: str | Path) -> torch.dtype:
+    return torch.bfloat16 if config.gpu_gib and config.precision == "auto" else training_dtype(config, model)
+
+
+def capacity_of(config: EngineConfig) -> float:
+    """The bytes of a rank's device."""
     if config.gpu_gib:
-        capacity = config.gpu_gib * GIB
-    elif torch.cuda.is_available():
-        capacity = torch.cuda.get_device_properties(0).total_memory
-    else:
-        capacity = psutil.virtual_memory().total / config.nproc
+        return config.gpu_gib * GIB
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_properties(0).total_memory
+    return psutil.virtual_memory().total / config.nproc
+
+
+def memory_plan(
+    sizes: Sizes, config: EngineConfig, ranks: int, longest: int, update_tokens: int, retraining: float = 0
+) -> dict[str, Any]:
+    """`retraining` is the bytes that another model takes between two updates."""
+    capacity = capacity_of(config)
 
     def with_changes(changes: dict[str, Any]) -> Estimate:
         changed, count = config.model_copy(update=changes), changes.get("nproc", ranks)
@@ -64,7 +75,8 @@ def _memory(sizes: Sizes, config: FitConfig, ranks: int, longest: int, update_to
             if "lora.rank" in changes
             else sizes
         )
-        return estimate(own, changed, count, tokens, capacity)
+        found = estimate(own, changed, count, tokens, capacity)
+        return found._replace(retraining=max(0, retraining - found.activations))
 
     found, advice = with_changes({}), []
     if not (fits := found.peak <= USABLE_SHARE * capacity):
@@ -83,8 +95,11 @@ def _memory(sizes: Sizes, config: FitConfig, ranks: int, longest: int, update_to
     model = sizes.width * sizes.total
     host = (min(model, FILE_BYTES) if config.zero == 3 else model * ranks) + model * (config.offload == "all")
     parts = {name: getattr(found, name) for name in ("weights", "optimizer", "activations", "cache")}
+    parts |= {"retraining": found.retraining} if retraining else {}
     parts |= {"each_device": found.peak, "all_hosts": host + 16 * sizes.trained * (config.offload != "none")}
     return {
+        "ranks": ranks,
+        "zero": config.zero,
         "parameters": sizes.total,
         "trained_parameters": sizes.trained,
         "gradient_checkpointing": found.checkpoints,
@@ -95,7 +110,7 @@ def _memory(sizes: Sizes, config: FitConfig, ranks: int, longest: int, update_to
     }
 
 
-def _remedies(config: FitConfig, ranks: int, longest: int) -> Iterator[list[dict[str, Any]]]:
+def _remedies(config: EngineConfig, ranks: int, longest: int) -> Iterator[list[dict[str, Any]]]:
     """Kinds of change, each from its mildest form."""
     base = {"gradient_checkpointing": "auto"} if config.gradient_checkpointing is False else {}
     yield [base, base | {"micro_batch_tokens": longest}]

@@ -156,19 +156,36 @@ class Engine(Generic[E]):
 
     def write(self, work: Callable[[Whole], None]) -> None:
         """Rank 0 does `work`, which is given the way to read weights. Every rank must call it."""
+        self._drop_prefetched()
         on_first_rank_reading(list(filter(is_sharded, self.objective.parameters())), work)
 
     @torch.no_grad()
     def copy_weights(self, source: nn.Module, target: nn.Module) -> None:
         """Bring an unsharded copy of a module in training up to date."""
-        for theirs, ours in zip(target.parameters(), source.parameters(), strict=True):
-            if ours.requires_grad:
-                with whole([ours]):
-                    theirs.copy_(ours)
+        copies = (
+            theirs
+            for theirs, ours in zip(target.parameters(), source.parameters(), strict=True)
+            if ours.requires_grad
+        )
+        for ours, theirs in zip(self.trained_weights(source), copies, strict=True):
+            theirs.copy_(ours)
+
+    def trained_weights(self, module: nn.Module) -> Iterator[torch.Tensor]:
+        """Each is whole until the next is taken. Every rank must take them all."""
+        self._drop_prefetched()
+        for weight in module.parameters():
+            if weight.requires_grad:
+                with whole([weight]):
+                    yield weight
 
     def close(self) -> None:
         """DeepSpeed's hooks would otherwise keep the model and its optimiser alive for good."""
         self._engine.destroy()
+
+    def _drop_prefetched(self) -> None:
+        """After a pass without gradients, ZeRO-3 is still fetching weights for a backward one."""
+        if self.config.zero == 3:
+            self._engine.empty_partition_cache()
 
     def _plans(self, batch: Sequence[Example]) -> Iterator[tuple[list[int], TreePlan, bool]]:
         """This rank's micro-batches. Ranks must run the same modules equally often, so some only act busy."""

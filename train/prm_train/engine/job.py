@@ -36,16 +36,8 @@ class FitSummary(Written):
     computed_tokens: int
 
 
-class TrainingPlan(Result, extra="allow"):
-    """What a dry run found, beside the counts that the training's summary would have."""
-
-    examples: int
-    problems: int
-    tokens_in_an_epoch: int
-    longest_example: int
-    updates: int
+class MemoryPlan(Result):
     ranks: int
-    precision: str
     zero: int
     parameters: int
     trained_parameters: int
@@ -55,3 +47,14 @@ class TrainingPlan(Result, extra="allow"):
     fits: bool
     advice: list[str]  # changes with which it would fit
     skipped_rows: int = 0
+
+
+class TrainingPlan(MemoryPlan, extra="allow"):
+    """What a dry run found, beside the counts that the training's summary would have."""
+
+    examples: int
+    problems: int
+    tokens_in_an_epoch: int
+    longest_example: int
+    updates: int
+    precision: str

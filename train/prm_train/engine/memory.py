@@ -6,7 +6,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from prm.model.cache import GPU_SHARE
-from prm.model.families import blocks_of
+from prm.model.families import ATTENTION, blocks_of
 from prm_train.config import EngineConfig
 from prm_train.engine.deepspeed_json import BUCKET_WEIGHTS
 
@@ -45,10 +45,16 @@ def activations(model: Any, width: int | None = None) -> Activations:
         if "Norm" in type(module).__name__
     )
     layer = norms + width * (2 * hidden + 3 * queries + 2 * keys + 4 * inner + 2 * experts * hidden)
+    # Transformers' own gated delta rule keeps some twenty copies of its values, in fp32.
+    linear = 80 * setting("linear_num_value_heads") * setting("linear_value_head_dim")
+    recurrent = sum(kind not in ATTENTION for kind in getattr(config, "layer_types", None) or ())
+    more = (linear or layer) * bool(recurrent)
     backward = width * 2 * inner + 8 * hidden
     if not any(weight.requires_grad for weight in model.parameters()):
         return Activations(*[width * 3 * inner + 8 * hidden] * 2)
-    return Activations(layers * layer + backward, layers * width * hidden + layer + backward)
+    return Activations(
+        layers * layer + recurrent * more + backward, layers * width * hidden + layer + more + backward
+    )
 
 
 class Sizes(NamedTuple):
@@ -79,10 +85,11 @@ class Estimate(NamedTuple):
     activations: float
     cache: float  # of a sampler
     checkpoints: bool
+    retraining: float = 0  # what self-play's PRM takes beyond the activations
 
     @property
     def peak(self) -> float:
-        return sum(self[:4])
+        return sum(self[:4]) + self.retraining
 
 
 def estimate(sizes: Sizes, config: EngineConfig, ranks: int, tokens: int, capacity: float) -> Estimate:

@@ -176,7 +176,9 @@ def _join_launcher() -> None:
     told_its_rank, launch = "RANK" in os.environ, launch_variables()
     _require_devices(int(launch.get("LOCAL_WORLD_SIZE") or int(launch["LOCAL_RANK"]) + 1))
     os.environ.update(launch)
-    if launch["MASTER_ADDR"] in ("127.0.0.1", "localhost", "::1"):
+    # The first of several nodes may call itself localhost too.
+    here = launch.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or launch["WORLD_SIZE"]
+    if launch["MASTER_ADDR"] in ("127.0.0.1", "localhost", "::1") and here == launch["WORLD_SIZE"]:
         _use_loopback()
     try:
         _connect()

@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
-import torch
 from torch import nn
 
 from prm.errors import InputError
@@ -25,8 +24,8 @@ from prm.runtime.resuming import require_outside
 from prm_train.config import FitConfig
 from prm_train.data.store import Store
 from prm_train.engine.deepspeed_json import settled
-from prm_train.engine.dry_run import dry_run
-from prm_train.engine.engine import Engine, as_begun, training_dtype
+from prm_train.engine.dry_run import dry_run, planned_dtype
+from prm_train.engine.engine import Engine, as_begun
 from prm_train.engine.fit import Check, fit
 from prm_train.engine.folder import TrainingFolder
 from prm_train.engine.job import FitSummary, Job, TrainingPlan
@@ -102,8 +101,7 @@ class Training(ABC, Generic[C, S]):
         model = self.skeleton()
         with tempfile.TemporaryDirectory() as folder:
             facts, index = self.encode(records, Path(folder))["facts"], self.examples(Path(folder)).index
-        on_gpus = self.config.gpu_gib and self.config.precision == "auto"
-        dtype = torch.bfloat16 if on_gpus else training_dtype(self.config, self.model)
+        dtype = planned_dtype(self.config, self.model)
         sizes = Sizes.of(model, dtype.itemsize, **self.copies())
         return TrainingPlan(**facts, **dry_run(sizes, dtype, index, self.config, seed))
 

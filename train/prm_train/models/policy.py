@@ -1,6 +1,7 @@
 """A policy in training."""
 
 import logging
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -12,6 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from prm.io.files import follow_umask
 from prm.model.backbone import Backbone
 from prm.model.families import freeze_unused
+from prm.model.folders import find_checkpoint
 from prm.model.loading import default_device, is_nested, load_language_model
 from prm.model.saving import plain_weights, save_weights
 from prm.model.shards import Whole
@@ -131,4 +133,7 @@ class TrainedPolicy:
 
             save_merged(self._adapter, folder, whole)
         self.tokenizer.save_pretrained(folder)
+        if self.model.config.get_text_config() is not self.model.config:  # a server needs these for its tower
+            for path in find_checkpoint(self._name, weights=False).glob("*processor_config.json"):
+                shutil.copyfile(path, folder / path.name)
         follow_umask(folder)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from prm.errors import InputError
 from prm.model.families import freeze_unused
@@ -13,9 +14,20 @@ from prm.model.shards import Whole
 from prm.policies.base import SamplingConfig
 from prm.policies.tokens import PolicyCodec
 from prm.text.messages import Prompt
+from prm_train.config import EngineConfig
 from prm_train.engine.fit import Check
 from prm_train.engine.training import C, S, Training
 from prm_train.models.policy import TrainedPolicy
+
+
+def policy_skeleton(name: str | Path, config: EngineConfig) -> PreTrainedModel:
+    """Without values, and marked as it will train."""
+    freeze_unused(skeleton := load_skeleton(name))
+    if config.lora:
+        from prm.model.lora import add_lora  # peft takes seconds to import
+
+        add_lora(skeleton, config.lora)
+    return skeleton
 
 
 class PolicyTuning(Training[C, S]):
@@ -43,13 +55,7 @@ class PolicyTuning(Training[C, S]):
         return encode
 
     def skeleton(self) -> nn.Module:
-        skeleton = load_skeleton(self.model)
-        freeze_unused(skeleton)
-        if self.config.lora:
-            from prm.model.lora import add_lora  # peft takes seconds to import
-
-            add_lora(skeleton, self.config.lora)
-        return skeleton
+        return policy_skeleton(self.model, self.config)
 
     def save(self, folder: Path, check: Check, whole: Whole) -> None:
         self.policy.save(folder, whole)

@@ -24,7 +24,7 @@ def sampler_gap(
     told = [own for group in groups if (own := [one for one in group if one.logprobs])]
     if not told:
         return {}
-    gap, cause = _compare([group[0] for group in told[:COMPARED]], config, ranks)
+    gap, cause = _compare([max(group, key=_length) for group in told[:COMPARED]], config, ranks)
     if cause:
         gap, cause = _compare([one for group in told for one in group], config, ranks)
     if cause:
@@ -33,6 +33,10 @@ def sampler_gap(
             f"on average. {cause}"
         )
     return {"sampler_gap": gap}
+
+
+def _length(episode: Episode) -> int:
+    return sum(map(len, episode.segments))
 
 
 def _compare(
@@ -58,6 +62,11 @@ def _compare(
     in_fp32 = policy.model.dtype == torch.float32 and (config.precision == "fp32" or not config.on_ray)
     if gap <= (TOLERANCE_FP32 if in_fp32 and not config.sampler_url else TOLERANCE):
         return gap, None
+    if max(map(_length, episodes)) > (limit := policy.backbone.family.rope_limit):
+        return gap, (
+            f"Past {limit} tokens, this model's rotary embedding changes, for the earlier tokens too. "
+            "Lower sampling.max_new_tokens, so that no trace is longer."
+        )
     if config.sampler_url:
         return (
             gap,

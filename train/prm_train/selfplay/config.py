@@ -65,7 +65,6 @@ class SelfPlayConfig(EngineConfig):
     retrain_updates: int = Field(50, ge=0, description="0 freezes the PRM, and labels nothing")
     retrain_lr: float | None = Field(None, gt=0, description="by default `train.lr`")
 
-    nproc: Annotated[int, MAY_CHANGE] = Field(1, ge=1)
     workers: Annotated[int | None, MAY_CHANGE] = Field(
         None, ge=0, description="Ray actors that sample, by default on spare GPUs; 0 samples on the ranks"
     )

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from prm.errors import Diverged, OneSided
 from prm.io.files import writing
-from prm.model.shards import whole
 from prm.policies.base import Completion, Request
 from prm.records import Trace
 from prm_kernels import TreePlan
@@ -81,11 +80,8 @@ class PolicyTrainer:
         return row
 
     def weights(self) -> list[Tensor]:
-        weights = []
-        for weight in self.policy.trained:
-            with whole([weight]):
-                weights += [] if self.engine.rank else [weight.detach().to("cpu", copy=True)]
-        return weights
+        weights = self.engine.trained_weights(self.policy.model)
+        return [weight.detach().to("cpu", copy=True) for weight in weights if self.engine.rank == 0]
 
     def save_adapter(self, folder: Path) -> None:
         self.engine.write(writing(folder)(partial(self.policy.save_adapter, folder)))
