@@ -21,6 +21,9 @@ from prm.runtime.process_state import restoring, showing_gpus
 
 # The processes on this machine without which the Ray in use cannot work.
 _vital: list[psutil.Process] = []
+# Unless it is told this, Ray shows every GPU to an actor that asked for none.
+HIDE_GPUS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1"}
+_PRIVATE = "PRM_PRIVATE_RAY"
 
 
 @contextmanager
@@ -38,6 +41,7 @@ def local_ray(gpus: str | None = None, **options: Any) -> Iterator[None]:
         _own_environment(),
     ):
         _isolate()
+        os.environ.update(HIDE_GPUS | {_PRIVATE: "1"})
         if dashboard := bool(options.get("include_dashboard")):
             # Without this file, the dashboard asks the cloud metadata addresses, whatever its settings.
             Path(private, "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -67,6 +71,10 @@ def local_ray(gpus: str | None = None, **options: Any) -> Iterator[None]:
             finally:
                 # Ray's workers and agents outlive its shutdown by some seconds.
                 kill(started)
+
+
+def is_private() -> bool:
+    return _PRIVATE in os.environ
 
 
 def require_alive() -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from prm.cluster import require_alive
+from prm.cluster import HIDE_GPUS, is_private, require_alive
 from prm.errors import InputError
 
 HOLD_SECONDS = 120
@@ -35,8 +35,8 @@ def can_grow() -> bool:
 
 
 def actor_options(share: float) -> dict[str, Any]:
-    """Unless it is told otherwise, Ray shows every GPU to an actor that asked for none."""
-    hidden = {} if share else {"runtime_env": {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1"}}}
+    """A private Ray hides GPUs by itself. A runtime environment would need bash on the PATH."""
+    hidden = {} if share or is_private() else {"runtime_env": {"env_vars": HIDE_GPUS}}
     return {"num_cpus": 0, "num_gpus": share, **hidden}
 
 

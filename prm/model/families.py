@@ -46,11 +46,8 @@ def usual(config: Any) -> Traits:
 
 def bounded(window: int | None, config: Any) -> int | None:
     """A window that spans the whole context is none."""
-    return (
-        window
-        if window and window < (getattr(config, "max_position_embeddings", None) or sys.maxsize)
-        else None
-    )
+    context = getattr(config, "max_position_embeddings", None) or sys.maxsize
+    return window if window and window < context else None
 
 
 def plain_layers(config: Any) -> Traits:

@@ -59,6 +59,7 @@ def test_self_play_saves_and_leaves_when_its_parts_die(
             one.terminate() if whom == "everyone" else one.name() == "raylet" and one.kill()
     _, err = process.communicate(timeout=90)
     assert process.returncode == status and "Traceback" not in err, err
+    assert "Intact" in err or "Stopped after" in err, err
     (state,) = (tmp_path / "out" / "state").glob("update-*")
     assert json.loads((state / "note.json").read_text())["update"] >= metrics.read_text().count("\n")
     assert survivors(wait=5) == [] and folders and not any(map(os.path.exists, folders))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from prm.cluster import require_alive
 from prm.cluster.actors import count_workers, place, ray_for_workers, results_of
 from prm.model.loading import default_device
 from prm.model.spreading import devices_for, spread
@@ -60,6 +61,7 @@ class RaySamplers:
     def push(self, weights: list[Tensor]) -> None:
         import ray
 
+        require_alive()  # without its raylet, `put` would end this process before it could save
         self._weights = [ray.put(weights)]
 
     def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
