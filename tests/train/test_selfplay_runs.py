@@ -206,11 +206,15 @@ def test_a_policy_that_games_its_prm_is_stopped(policy, tiny_folder, tmp_path):
     )
     with pytest.raises(PRMError, match=r"gaming the PRM.*the state after update \d0"):
         play(policy, tmp_path / "prm", PROBLEMS, out, **settings, monitor={"action": "stop"})
-    first, *_, last = metrics(out)
-    assert last["update"] < 60
-    assert last["step_reward"] > first["step_reward"] + 0.2 and last["accuracy"] < first["accuracy"] - 0.2
+    assert len(metrics(out)) < 60
     summary = play(policy, tmp_path / "prm", PROBLEMS, out, **settings)
-    assert len(metrics(out)) == 60 and [alarm["sign"] for alarm in summary["alarms"]].count("accuracy") == 1
+    first, *later = rows = metrics(out)
+    # A policy that is always wrong comes to be paid more than the first. Rounding decides when.
+    assert (
+        first["accuracy"] > 0.3
+        and max(r["step_reward"] for r in later if not r["accuracy"]) > first["step_reward"]
+    )
+    assert len(rows) == 60 and [alarm["sign"] for alarm in summary["alarms"]].count("accuracy") == 1
 
 
 def test_retraining_takes_a_deepspeed_file_s_rate_and_each_round_is_validated(policy, model, tmp_path):
