@@ -61,7 +61,6 @@ CASES = {
     "moe-lora": Case("Qwen3-30B-A3B", 16384, 1, LORA),
     "gemma-lora": Case("Gemma-3-12B", 8192, 1, LORA | {"head": {"kind": "likelihood"}}),
     "hybrid-lora": Case("Qwen3.5-9B", 1024, 1, LORA),
-    "hybrid-lora-long": Case("Qwen3.5-9B", 8192, 1, LORA),
     "gpt-oss-lora": Case("gpt-oss-20b", 8192, 1, LORA),
     **{f"small-zero{n}": Case("small", 1024, 4, {"zero": n}) for n in range(4)},
     **{f"small-fp32-zero{n}": Case("small", 256, 4, {"zero": n, "precision": "fp32"}) for n in range(4)},
@@ -158,6 +157,7 @@ def serving(name: str, gpus: int, traces: int, tokens: int) -> dict[str, float]:
             for key, one in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
                 values = Pretend(torch.empty(one.shape, dtype=one.dtype), torch.device("pretend", gpus))
                 setattr(module, key, torch.nn.Parameter(values) if one.requires_grad else values)
+        torch.__future__.set_overwrite_module_params_on_conversion(True)  # or their values would stay behind
         spread(model, list(each))
         weights = max(memory.now for memory in each.values())
         cache = PagedCache(Backbone(model), int(GPU_SHARE * gpus * (GPU_GIB * GIB - weights)) // 2**20)

@@ -64,7 +64,7 @@ def padded_forward(
             else:
                 distribution = (output.logits[:, :-1][wanted].float() / temperature).log_softmax(-1)
                 tokens.append(distribution.gather(1, targets[:, None])[:, 0])
-        hidden.append(states[mask.bool()])
+        hidden.append(states[mask.nonzero(as_tuple=True)])
 
     last = (stop - 1 for stop in accumulate(chain.from_iterable(segments)))
     rows_ends = [list(islice(last, len(lengths))) for lengths in segments]

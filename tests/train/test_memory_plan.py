@@ -37,7 +37,7 @@ def test_the_estimate_is_within_a_fifth_of_the_counted_peak():
     assert result.returncode == 0, result.stderr
     *trained, served = map(json.loads, result.stdout.splitlines())
     assert [one["estimate"] for one in trained] == pytest.approx([one["counted"] for one in trained], rel=0.2)
-    assert served["weights"] < 0.6 * 0.2
+    assert served["weights"] == pytest.approx(0.1, abs=0.02)  # half
 
 
 def test_the_defaults_fit_a_7b_model_with_lora_and_8k_traces():

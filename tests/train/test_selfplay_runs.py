@@ -212,7 +212,7 @@ def test_a_policy_that_games_its_prm_is_stopped(policy, tiny_folder, tmp_path):
     # A policy that is always wrong comes to be paid more than the first. Rounding decides when.
     assert (
         first["accuracy"] > 0.3
-        and max(r["step_reward"] for r in later if not r["accuracy"]) > first["step_reward"]
+        and max(r.get("step_reward", 0) for r in later if not r["accuracy"]) > first["step_reward"]
     )
     assert len(rows) == 60 and [alarm["sign"] for alarm in summary["alarms"]].count("accuracy") == 1
 
