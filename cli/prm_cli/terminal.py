@@ -91,10 +91,16 @@ def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
 
 
 # By command; the others get `plain_report`.
+def _selfplay_report(summary: dict[str, Any]) -> RenderableType:
+    if "rounds" not in summary:  # a dry run
+        return plain_report(summary)
+    return Group(_verdict(selfplay_verdict(summary)), _grid(selfplay_facts(summary)))
+
+
 REPORTS: dict[str, Callable[[dict[str, Any]], RenderableType]] = {
     "run": run_report,
     "evaluate": evaluation_report,
     **{f"safety_{name}": evaluation_report for name in ("evaluate", "lock_in", "self_jailbreaks")},
     "search": search_report,
-    "selfplay": lambda summary: Group(_verdict(selfplay_verdict(summary)), _grid(selfplay_facts(summary))),
+    "selfplay": _selfplay_report,
 }

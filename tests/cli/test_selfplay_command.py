@@ -8,7 +8,10 @@ import pytest
 
 from prm import Client
 from prm.tasks import arithmetic
+from prm_cli.main import main
 from prm_serve.server import free_port
+from prm_train.config import TrainConfig
+from prm_train.selfplay.config import SelfPlayConfig
 from tests.cli.words import instead
 from tests.train.plays import assert_same_policy, play
 from tests.train.runs import metrics
@@ -131,3 +134,14 @@ def test_inputs_inside_the_output_are_refused(prm, words, problems_file, tmp_pat
     for flag in ("--problems", "--validation", "--replay"):
         status, _, err = prm(*instead(words, flag, inside, "--overwrite"))
         assert status == 2 and "is in the output folder" in err and inside.exists()
+
+
+def test_a_dry_run_prints_its_plan_and_retrains_at_the_policy_s_stage(
+    tiny_folder, make_prm, tmp_path, capsys
+):
+    (tmp_path / "problems").write_text('{"prompt": "1 + 2", "answer": "3"}')
+    words = ["selfplay", "--problems", tmp_path / "problems", "--policy", tiny_folder, "--model", make_prm()]
+    words += ["--dry-run", "--nproc", 4, "selfplay.zero=3"]
+    assert main(list(map(str, words))) == 0 and "fits" in capsys.readouterr().out.lower()
+    assert SelfPlayConfig(zero=3).sharing_ranks(TrainConfig()).zero == 3
+    assert SelfPlayConfig(zero=3).sharing_ranks(TrainConfig(zero=0)).zero == 0

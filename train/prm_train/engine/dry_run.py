@@ -86,8 +86,10 @@ def memory_plan(
                 advice.append(
                     f"{' '.join(f'{k}={v}' for k, v in changes.items())} needs {peak / GIB:.1f} GiB"
                 )
+        if found.peak - found.retraining <= USABLE_SHARE * capacity:
+            advice.append(f"retrain_updates=0 needs {(found.peak - found.retraining) / GIB:.1f} GiB")
         log.warning(
-            "This needs about %.1f GiB on each device, too much for one of %.1f. %s.",
+            "This needs about %.1f GiB on each device, too much for one of %.1f with a tenth kept free. %s.",
             found.peak / GIB,
             capacity / GIB,
             "; ".join(advice) or "Take a smaller model, or shorter traces",

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from prm.labelling.config import LabelConfig
 from prm.rl.advantages import ADVANTAGES, Advantage
 from prm.settings import MAY_CHANGE, Address, GpuShare, Settings, one_of
-from prm_train.config import EngineConfig
+from prm_train.config import EngineConfig, TrainConfig
 
 AdvantageName = Annotated[str, one_of(ADVANTAGES)]
 
@@ -89,6 +89,12 @@ class SelfPlayConfig(EngineConfig):
     save_every: Annotated[int | None, MAY_CHANGE] = Field(
         None, ge=1, description="and also every so many updates"
     )
+
+    def sharing_ranks(self, training: TrainConfig) -> TrainConfig:
+        """The PRM is retrained on the policy's ranks, and by default at its ZeRO stage."""
+        if training.deepspeed or "zero" in training.model_fields_set:
+            return training
+        return training.model_copy(update={"zero": self.zero})
 
     def verdict_weight(self, advantage: Advantage) -> float:
         """Of the `outcome` advantage, beside one from step rewards. With separate rewards they stay apart."""

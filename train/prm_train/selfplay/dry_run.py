@@ -36,7 +36,7 @@ def plan_play(
     sizes = Sizes.of(model, width, references=references, samplers=not (config.on_ray or config.sampler_url))
     retraining = 0.0
     if prm:
-        training = prm[1].model_copy(update={"gpu_gib": config.gpu_gib, "head": None})
+        training = config.sharing_ranks(prm[1]).model_copy(update={"gpu_gib": config.gpu_gib, "head": None})
         own = Sizes.of(
             Skeleton.of(prm[0], training).parameters(training), planned_dtype(training, prm[0]).itemsize
         )

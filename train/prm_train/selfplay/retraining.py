@@ -192,7 +192,7 @@ class Retrainer:
         return results
 
     def _training(self, checkpoint: Path) -> TrainConfig:
-        training = self._prm.training
+        training = self._config.sharing_ranks(self._prm.training)
         changes: dict[str, object] = {
             "max_steps": self._config.retrain_updates,
             "epochs": None,
