@@ -8,7 +8,7 @@ from prm.job import JobSettings
 from prm.policies.base import AskedModel
 from prm.settings import MAY_CHANGE, Address, GpuShare, Settings
 
-Strategy = Literal["every_step", "bisect", "tree", "positions"]
+Strategy = Literal["every_step", "bisect", "tree", "positions", "outcome"]
 
 
 class LabelConfig(Settings):

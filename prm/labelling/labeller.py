@@ -26,6 +26,7 @@ _STRATEGIES: dict[Strategy, strategies.Strategy] = {
     "bisect": strategies.bisect,
     "tree": tree_search,
     "positions": strategies.positions,
+    "outcome": strategies.outcome,
 }
 
 
@@ -57,7 +58,8 @@ class Labeller:
         self, solver: Solver, config: LabelConfig, seed: int, reviewer: Reviewer | None = None
     ) -> None:
         self.solver, self.config, self.seed, self.reviewer = solver, config, seed, reviewer
-        self._strategy, self._name = _STRATEGIES[config.strategy], f"rollouts by {config.strategy}"
+        self._strategy = _STRATEGIES[config.strategy]
+        self._name = "the verifier" if config.strategy == "outcome" else f"rollouts by {config.strategy}"
 
     def label(
         self, problems: Sequence[NumberedProblem], sampled: Sequence[list[Sample]] = ()

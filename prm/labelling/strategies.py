@@ -59,6 +59,12 @@ def with_evidence(
     return traces
 
 
+def outcome(samples: Sequence[Sample], evidence: Evidence, config: LabelConfig) -> Labelling:
+    """No rollouts: only the verifier's verdicts, which are all that an implicit PRM needs."""
+    yield from ()
+    return [StepLabels.of_outcome(sample) for sample in samples]
+
+
 def every_step(samples: Sequence[Sample], evidence: Evidence, config: LabelConfig) -> Labelling:
     """Math-Shepherd. With `stop_at_error` it goes depth by depth, and spends nothing after a first error."""
     if not config.stop_at_error:

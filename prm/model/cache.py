@@ -97,9 +97,11 @@ class PagedCache:
         megabytes: int | None = None,
         logprobs: bool = False,
         probe: "ProbeHead | None" = None,
+        among: int = 1,
     ) -> None:
-        self.backbone = backbone
-        self.capacity = CPU_BYTES if megabytes is None else megabytes * 2**20
+        """The memory is shared `among` so many caches."""
+        self.backbone, self._among = backbone, among
+        self.capacity = (CPU_BYTES if megabytes is None else megabytes * 2**20) // among
         self._follows_free_memory = megabytes is None and backbone.model.device.type == "cuda"
         self.hits = 0  # tokens that were found here
         self._logprobs, self._probe = logprobs or bool(probe), probe
@@ -124,7 +126,7 @@ class PagedCache:
             if self._follows_free_memory:  # anew, since a trainer or another model may have moved in
                 self._tokens = self._ends = Pool(0)
                 devices = {weight.device for weight in self.backbone.parameters()}
-                self.capacity = int(GPU_SHARE * len(devices) * min(map(free_bytes, devices)))
+                self.capacity = int(GPU_SHARE * len(devices) * min(map(free_bytes, devices)) / self._among)
             share = self.capacity // (len(self.backbone.family.windows) or 1)
             self._tokens, self._ends = Pool(share), Pool(share // PAGE_TOKENS)
 

@@ -1,6 +1,6 @@
 """What defines a PRM besides its weights. Importing this needs no torch."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -18,6 +18,9 @@ class HeadConfig(Settings):
     layer: int | None = Field(
         None, ge=1, exclude_if=is_none, description="that a probe reads, from 1; by default training picks it"
     )
+    reference: bool | None = Field(
+        None, exclude_if=is_none, description="whether an implicit PRM's scores use it; by default as is best"
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -34,7 +37,7 @@ class LoraConfig(Settings):
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
 
 
-PublicFamily = Literal["qwen", "math-shepherd", "rlhflow", "skywork", "trl"]
+PublicFamily = Literal["qwen", "math-shepherd", "rlhflow", "skywork", "trl", "eurus"]
 
 
 class ImportConfig(Settings):
@@ -42,6 +45,7 @@ class ImportConfig(Settings):
 
     family: PublicFamily | None = Field(None, description="by default told from the architecture or the name")
     separator: str | None = Field(None, min_length=1, description="TRL's step_separator; by default its own")
+    reference: str | None = Field(None, min_length=1, description="the model that EurusPRM is compared with")
 
 
 class Template(Settings):
@@ -52,14 +56,21 @@ class Template(Settings):
     prompt_end: str = "\n"
     first_step_start: str = ""
     later_step_start: str = ""
-    step_end: str = Field("\n", min_length=1, description="a step is read at this text's last token")
+    step_end: str = Field("\n", description="a step is read at this text's last token")
     end: str = Field("", description="follows a finished response, and is read like a step; or nothing")
     # apart: users' text and the template's are tokenised separately. joined: as running text.
     # lines: the prompt as running text, and each line of a step apart, with `step_end` after it.
-    tokenise: Literal["apart", "joined", "lines"] = "apart"
+    # sampled: as running text, in the very tokens that a policy would write. It has no `step_end`.
+    tokenise: Literal["apart", "joined", "lines", "sampled"] = "apart"
     numbered: bool = Field(False, description="put `Step k: ` before a step that lacks it")
     trimmed: bool = Field(False, description="as a chat template that trims its messages")
     system: bool = Field(True, description="keep a prompt's system messages")
+
+    @model_validator(mode="after")
+    def _marks_its_steps(self) -> Self:
+        if bool(self.step_end) == (self.tokenise == "sampled"):
+            raise ValueError("step_end must be empty if tokenise is `sampled`, and only then")
+        return self
 
 
 class ModelSpec(Settings):
@@ -72,3 +83,4 @@ class ModelSpec(Settings):
     threshold: float = Field(0.5, ge=0, le=1)
     temperature: float = Field(1.0, gt=0)
     adapter: bool = False
+    stores_reference: bool = Field(False, exclude_if=lambda stores: not stores)

@@ -7,9 +7,11 @@ from transformers import AddedToken, PreTrainedTokenizerBase
 from prm.errors import InputError
 from prm.model.config import HeadConfig, ModelSpec, PublicFamily, Template
 from prm.model.folders import read_spec, trl_separator
+from prm.text.messages import TEMPLATE_DATE
 
 QWEN_SYSTEM = "Please reason step by step, and put your final answer within \\boxed{}."
 QWEN_MARKER = "<extra_0>"
+EURUS_REFERENCE, EURUS_SCALE = "Qwen/Qwen2.5-Math-7B-Instruct", 0.001
 # Stands for a message's content while a chat template is rendered.
 _SLOT = "\ue000"
 
@@ -28,6 +30,14 @@ def public_spec(
         )
     if family == "skywork":
         return ModelSpec(template=Template(prompt_start=start, tokenise="lines", system=False), split="lines")
+    if family == "eurus":
+        template = as_sampled(tokenizer, "\n\n").but(numbered=True)
+        return ModelSpec(
+            head=HeadConfig(kind="implicit", reference=True),
+            template=template,
+            split="paragraphs",
+            stores_reference=True,
+        )
     running = {"tokenise": "joined", "system": False, "prompt_end": "", "first_step_start": " "}
     if family == "math-shepherd":
         parts = {
@@ -46,6 +56,24 @@ def public_spec(
         head=HeadConfig(kind="mlp" if family == "qwen" else "linear"),
         template=Template.model_validate(running | chat | {"leading": False}),
         split="paragraphs",
+    )
+
+
+def as_sampled(tokenizer: PreTrainedTokenizerBase, separator: str, end: str | None = None) -> Template:
+    """As the model itself is prompted, and writes. Log-probabilities of any other form would be noise."""
+    start, between = "", "\n"
+    if tokenizer.chat_template:
+        chat, variables = [{"role": "user", "content": _SLOT}], {"strftime_now": TEMPLATE_DATE.strftime}
+        text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, **variables)
+        start, _, between = str(text).partition(_SLOT)
+    return Template(
+        leading=not tokenizer.chat_template,
+        prompt_start=start,
+        prompt_end=between,
+        later_step_start=separator,
+        step_end="",
+        end=end or tokenizer.eos_token or "",
+        tokenise="sampled",
     )
 
 

@@ -14,6 +14,7 @@ from prm.model.folders import (
     TRAINING_FILE,
     content_hash,
     find_checkpoint,
+    model_identity,
     read_config,
     read_spec,
 )
@@ -23,10 +24,11 @@ _ARCHITECTURES: dict[PublicFamily, str] = {
     "skywork": "Qwen2For(Prm|Reward)Model",
     "trl": r"\w+ForTokenClassification",
 }
-# These two are laid out as any language model is, so only their names tell.
+# These are laid out as any language model is, so only their names tell.
 _NAMES: dict[PublicFamily, str] = {
     "math-shepherd": r"math[-_]shepherd.*prm",
     "rlhflow": r"llama-?3\.1-8b-prm|rlhflow.*prm",
+    "eurus": r"eurusprm",
 }
 
 
@@ -46,8 +48,10 @@ def holds_prm(folder: Path, source: ImportConfig) -> bool:
 def require_prm(folder: Path, source: ImportConfig) -> PublicFamily | None:
     """The public family of a folder's PRM, or None if it is in our own layout."""
     if read_spec(folder):
-        if source.family or source.separator:
-            raise InputError(f"{folder} records its own template, so it takes no `family` or `separator`.")
+        if source.family or source.separator or source.reference:
+            raise InputError(
+                f"{folder} records its own template, so it takes no `family`, `separator` or `reference`."
+            )
         return "trl" if EXPORT_KEY in read_config(folder) and not (folder / SPEC_FILE).exists() else None
     if (folder / TRAINING_FILE).exists() and (folder / STATE_FOLDER).exists():
         best = [f" Its best checkpoint so far is {path}." for path in (folder / STATE_FOLDER).glob("best-*")]
@@ -65,12 +69,15 @@ def require_prm(folder: Path, source: ImportConfig) -> PublicFamily | None:
         )
     if source.separator and family != "trl":
         raise InputError(f"`separator` is for TRL's checkpoints, but {folder} is of the {family} family.")
+    if source.reference and family != "eurus":
+        raise InputError(f"`reference` is for EurusPRM, but {folder} is of the {family} family.")
     return family
 
 
 def model_version(folder: Path, source: ImportConfig) -> str:
     """The same weights give other scores when they are read as another family."""
-    return content_hash(folder, (require_prm(folder, source) or "") + (source.separator or ""))
+    reference = model_identity(source.reference) if source.reference else ""
+    return content_hash(folder, (require_prm(folder, source) or "") + (source.separator or "") + reference)
 
 
 def _detect(folder: Path) -> PublicFamily | None:

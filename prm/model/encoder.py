@@ -56,7 +56,7 @@ class Encoder:
         self._leading = leading_ids(tokenizer) if template.leading else []
         self._step_end = self._template_ids(template.step_end)
         self.end = tuple(self._template_ids(template.end))  # a finished response's last segment
-        running = template.tokenise == "joined"
+        running = template.tokenise in ("joined", "sampled")
         self._prompt = self._frame(template.prompt_start, template.prompt_end, template.tokenise != "apart")
         self._first = self._frame(template.first_step_start, template.step_end, running)
         self._later = self._frame(template.later_step_start, template.step_end, running)
@@ -69,15 +69,19 @@ class Encoder:
         """Of a template that is tokenised apart: the ids before the prompt, after it, and after a step."""
         return self._leading + self._prompt.opening, self._prompt.closing, self._step_end
 
-    def encode(self, prompt: Prompt, segments: Sequence[Segment]) -> list[tuple[int, ...]]:
-        """The prompt's ids, then those of each segment. A step is read at its last token."""
+    def encode(
+        self, prompt: Prompt, segments: Sequence[Segment], finished: bool = False
+    ) -> list[tuple[int, ...]]:
+        """The prompt's ids, those of each segment, and perhaps the end. A step is read at its last token."""
         frames = [self._prompt, self._first, *[self._later] * len(segments)]
         lead_in = _DIGIT if self._lead_in else ""
         pieces = [[self._prompt.before + self._prompt_text(prompt) + self._prompt.after]]
-        numbers = count(1)
+        numbers, held = count(1), ""
         for one, frame in zip(segments, frames[1:], strict=False):
             said = self._step_text(next(numbers), one) if isinstance(one, str) else f"{one.role}: {one.text}"
-            text = lead_in + frame.before + said + frame.after
+            text = lead_in + held + frame.before + said + frame.after
+            if self.template.tokenise == "sampled":
+                text = text.removesuffix(held := self._joining_next(text, lead_in))
             pieces.append(text.split("\n") if self.template.tokenise == "lines" else [text])
         ids = iter(
             self.tokenizer(
@@ -90,10 +94,14 @@ class Encoder:
         )
         # A tree has no empty segment, which an empty prompt in a bare template would be.
         first = (*self._leading, *self._prompt.opening, *next(ids), *self._prompt.closing)
-        encoded = [first or tuple(self._step_end)]
+        blank = self._step_end or self._template_ids("\n")
+        encoded = [first or tuple(blank)]
         for one, texts, frame in zip(segments, pieces[1:], frames[1:], strict=False):
             body = [token for _ in texts for token in (*next(ids)[len(self._lead_in) :], *frame.closing)]
-            encoded.append((tuple if isinstance(one, str) else Context)((*frame.opening, *body)))
+            encoded.append((tuple if isinstance(one, str) else Context)((*frame.opening, *body) or blank))
+        if finished and self.end:
+            closing = text_ids(self.tokenizer, lead_in + held)[len(self._lead_in) :] if held else ()
+            encoded.append((*closing, *self.end))
         require_rows((max(one, default=0) for one in (*encoded, self.end)), self.rows, self.tokenizer)
         return encoded
 
@@ -107,6 +115,17 @@ class Encoder:
             steps.append(response[start:stop] + rest)
             start = stop + len(rest + line_break)
         return steps
+
+    def _joining_next(self, text: str, lead_in: str) -> str:
+        """The end of a step that makes one token with the separator, as a full stop does in many tokenisers.
+
+        It goes to the next segment, so that a step's ids still do not depend on what follows.
+        """
+        alone = text_ids(self.tokenizer, text)
+        followed = text_ids(self.tokenizer, text + self.template.later_step_start)
+        same = next((n for n, (a, b) in enumerate(zip(alone, followed, strict=False)) if a != b), len(alone))
+        tail = str(self.tokenizer.decode(alone[same:], clean_up_tokenization_spaces=False))
+        return tail if text.endswith(tail) and len(tail) < len(text) - len(lead_in) else ""
 
     def _prompt_text(self, prompt: Prompt) -> str:
         if not (self.template.system or isinstance(prompt, str)):

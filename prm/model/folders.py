@@ -18,6 +18,7 @@ from prm.settings import is_local, is_url
 SPEC_FILE = "prm.json"
 HEAD_FILE = "head.safetensors"
 ADAPTER_FOLDER = "adapter"
+REFERENCE_FOLDER = "reference"  # of an implicit PRM
 # Of the training that writes a checkpoint: its settings and summary, and what it resumes from.
 TRAINING_FILE = "training.json"
 STATE_FOLDER = "state"
@@ -30,6 +31,7 @@ _SMALL_FILES = ["*.json", "metrics.jsonl", "README.md", "*.jinja", "*.txt", "*.m
 _NEEDED_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", SPEC_FILE]
 _NEEDED_FILES += [TRAINING_FILE, "seen_problems.txt", f"{ADAPTER_FOLDER}/*.json"]
 _SAFETENSORS = ["model*.safetensors", "model.safetensors.index.json", HEAD_FILE, "adapter*.safetensors"]
+_SAFETENSORS += [f"{REFERENCE_FOLDER}/*"]
 _PICKLES = ["pytorch_model*.bin", "pytorch_model.bin.index.json"]
 # Notes and results that a user keeps in a model's folder do not make it another model.
 _PART_OF_A_MODEL = re.compile(
@@ -155,7 +157,8 @@ def _read_object(path: Path) -> dict[str, Any]:
 def content_hash(folder: Path, settings: str = "") -> str:
     """A checkpoint's `model_version`: it covers weights, tokeniser and settings, not the folder's name."""
     digest = hashlib.sha256(settings.encode())
-    for path in sorted([*folder.glob("*"), *folder.glob(f"{ADAPTER_FOLDER}/*")]):
+    patterns = "*", f"{ADAPTER_FOLDER}/*", f"{REFERENCE_FOLDER}/*"
+    for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
         if _PART_OF_A_MODEL.fullmatch(path.name) and path.is_file():
             with path.open("rb") as file:
                 digest.update(path.relative_to(folder).as_posix().encode())

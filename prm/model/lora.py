@@ -2,11 +2,13 @@
 
 import json
 import warnings
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
 import peft
 import torch
+from peft.helpers import rescale_adapter_scale
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -59,6 +61,12 @@ def is_untrained(model: PreTrainedModel, token: int) -> bool:
             [torch.cosine_similarity(part.float(), rows[token].float()) for part in rows.split(8192)]
         )
     return int((likeness > 0.99).sum()) != 1
+
+
+def adapter_off(model: PreTrainedModel) -> AbstractContextManager[None]:
+    """By its scale, since peft's own switch would skip modules that ZeRO-3 expects to run."""
+    off: AbstractContextManager[None] = rescale_adapter_scale(model, 0)
+    return off
 
 
 def merge(adapter: peft.PeftModel) -> None:

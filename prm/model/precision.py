@@ -32,22 +32,24 @@ def place(model: RewardModel, device: torch.device, precision: Precision, named:
     if precision == "int8":
         if device.type != "cpu":
             raise InputError(f"Precision int8 is for the CPU, but the device is {device}. Use bf16 there.")
-        language_model = model.backbone.model
-        quantize(language_model.base_model, _joins(model.backbone))
-        _unmap(model.backbone)
+        for backbone in model.backbones:
+            quantize(backbone.model.base_model, _joins(backbone))
+            _unmap(backbone)
         try:
             with torch.no_grad():
                 model(TreePlan([[(1,), (2,)]]))
         except AttributeError:
-            name = type(language_model).__name__
+            name = type(model.backbone.model).__name__
             raise InputError(
                 f"Precision int8 does not suit {name}, which reads its layers' weights."
             ) from None
-    spread(model.backbone.model, devices_for(model, device, named))
+    devices = devices_for(model, device, named)
     model.head.to(device)
-    if device.type != "cpu":
-        model.backbone.verify()  # attention and the kernels take other paths here
-    pack_weights(model.backbone, model.backbone.model.base_model)
+    for backbone in model.backbones:
+        spread(backbone.model, devices)
+        if device.type != "cpu":
+            backbone.verify()  # attention and the kernels take other paths here
+        pack_weights(backbone, backbone.model.base_model)
 
 
 def pack_weights(backbone: Backbone, part: torch.nn.Module) -> None:

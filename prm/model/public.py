@@ -13,10 +13,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging as transformers_logging
 
 from prm.errors import InputError
-from prm.model.config import ModelSpec, PublicFamily
-from prm.model.conventions import public_spec
+from prm.model.config import ImportConfig, ModelSpec, PublicFamily
+from prm.model.conventions import EURUS_REFERENCE, EURUS_SCALE, public_spec
 from prm.model.encoder import text_ids
 from prm.model.folders import EXPORT_KEY
+from prm.model.heads.implicit import ImplicitHead
 from prm.model.loading import load_language_model
 from prm.model.reward_model import RewardModel
 from prm.model.shards import whole
@@ -27,8 +28,10 @@ _HEAD_LAYERS = ("score.", "classifier.", "v_head.")
 
 
 def load_public(
-    folder: Path, family: PublicFamily, separator: str | None, dtype: torch.dtype | str
+    folder: Path, family: PublicFamily, source: ImportConfig, dtype: torch.dtype | str
 ) -> tuple[RewardModel, PreTrainedTokenizerBase, ModelSpec]:
+    if family == "eurus":
+        return _load_eurus(folder, source.reference or EURUS_REFERENCE, dtype)
     head, has_output = _scan(folder)
     signs = family in ("math-shepherd", "rlhflow")
     # An output layer that is absent and unused would otherwise be allocated and drawn at random.
@@ -37,7 +40,7 @@ def load_public(
         language_model, tokenizer = load_language_model(folder, dtype, **changes)
     for key in ("auto_map", EXPORT_KEY):  # a checkpoint trained on from here is neither
         vars(language_model.config).pop(key, None)
-    spec = public_spec(folder, family, separator, tokenizer)
+    spec = public_spec(folder, family, source.separator, tokenizer)
     model = RewardModel(language_model, spec.head)
     try:
         model.head.load_state_dict(_sign_rows(language_model, tokenizer) if signs else _head(family, head))
@@ -47,6 +50,23 @@ def load_public(
         raise InputError(f"The head in {folder} is not that of the {family} family: {error}") from None
     if signs:
         log.warning("Reading %s as a PRM of the %s family.", folder, family)
+    return model, tokenizer, spec
+
+
+def _load_eurus(
+    folder: Path, name: str, dtype: torch.dtype | str
+) -> tuple[RewardModel, PreTrainedTokenizerBase, ModelSpec]:
+    log.warning("Reading %s as an implicit PRM, with the reference %s.", folder, name)
+    try:
+        reference, its_tokenizer = load_language_model(name, dtype)
+    except InputError as error:
+        raise InputError(f"{error} That is EurusPRM's reference. To name another, set `reference`.") from None
+    language_model, tokenizer = load_language_model(folder, dtype)
+    if tokenizer.get_vocab() != its_tokenizer.get_vocab():
+        raise InputError(f"{folder} and its reference {name} have different vocabularies.")
+    spec = public_spec(folder, "eurus", None, tokenizer)
+    model = RewardModel(language_model, spec.head, reference)
+    model.head = ImplicitHead(spec.head, weight=EURUS_SCALE)
     return model, tokenizer, spec
 
 

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -11,10 +10,8 @@ from pydantic import TypeAdapter
 
 from prm.errors import InputError
 from prm.text import marks
-from prm.text.messages import Message, Prompt, as_messages, prompt_text
+from prm.text.messages import TEMPLATE_DATE, Message, Prompt, as_messages, prompt_text
 
-# Some templates write today's date, which would give a resumed run other prompts.
-TEMPLATE_DATE = datetime(2025, 1, 1)
 _ASKED, _THOUGHT, _SAID = "\ue000", "\ue001", "\ue002"
 _MESSAGES = TypeAdapter(list[Message])
 

@@ -15,7 +15,7 @@ from typing import Any, Self
 import torch
 
 from prm.errors import InputError, VersionGone
-from prm.model.cache import PagedCache, last_states, logprob_sums, pages_of, probe_sums
+from prm.model.cache import Page, PagedCache, Reading, last_states, logprob_sums, pages_of, probe_sums
 from prm.model.checkpoint import Checkpoint
 from prm.model.detection import find_prm, model_version
 from prm.model.encoder import Encoder
@@ -85,9 +85,14 @@ class Scorer(StepScorer):
         rows = embedding_rows(checkpoint.model.backbone.model)
         self.encoder = Encoder(checkpoint.tokenizer, checkpoint.spec.template, rows)
         self.max_tokens = context_length(checkpoint.model.backbone.model)
-        self.cache = PagedCache(
-            self.model.backbone, config.cache_mb, self.model.head.needs_logprobs, self.model.probe
-        )
+        # The model's own, and any reference's. They share the memory.
+        backbones = [self.model.backbone]
+        backbones += [self.model.backbones[-1]] * bool(self.spec.head.reference)
+        self.caches = [
+            PagedCache(one, config.cache_mb, self.model.head.needs_logprobs, self.model.probe, len(backbones))
+            for one in backbones
+        ]
+        self.cache = self.caches[0]
         self._lock = threading.Lock()
 
     @classmethod
@@ -95,7 +100,7 @@ class Scorer(StepScorer):
         """Load one of our checkpoints or a public PRM, from a folder or the Hub.
 
         The settings are `ScorerConfig`'s: `device`, `precision`, `micro_batch_tokens`, `cache_mb`, `split`,
-        `family` and `separator`.
+        `family`, `separator` and `reference`.
         """
         if isinstance(settings.get("device"), torch.device):
             settings["device"] = str(settings["device"])
@@ -137,14 +142,15 @@ class Scorer(StepScorer):
     def for_threads(self, beats: Sequence[Callable[[], None]]) -> list[StepScorer]:
         scorers = [self, *(self.twin() for _ in beats[1:])]
         for scorer, beat in zip(scorers, beats, strict=True):
-            scorer.model.backbone.on_layer = beat
+            for backbone in scorer.model.backbones:
+                backbone.on_layer = beat
             for layers in scorer.model.modules():
                 for layer in layers if isinstance(layers, torch.nn.ModuleList) else []:
                     layer.register_forward_hook(lambda *_, beat=beat: beat())
         return list(scorers)
 
     def cache_use(self) -> tuple[int, int]:
-        return self.cache.size, self.cache.hits
+        return sum(one.size for one in self.caches), self.cache.hits
 
     def twin(self) -> Self:
         """For another thread, which then need not wait for this one. They share the weights and the cache."""
@@ -153,13 +159,14 @@ class Scorer(StepScorer):
             *self.model.parameters(),
             *self.model.buffers(),
             *filter(torch.is_tensor, plain),
-            self.cache,
+            *self.caches,
         ]
         return copy.deepcopy(self, {id(one): one for one in shared} | {id(self._lock): threading.Lock()})
 
     def forget(self) -> None:
         with self._lock:
-            self.cache.forget()
+            for one in self.caches:
+                one.forget()
 
     def encode(self, item: Item | Tagged) -> Encoded | Failed:
         # Text that is surely too long is not worth tokenising.
@@ -183,13 +190,12 @@ class Scorer(StepScorer):
         if not any(isinstance(step, str) for step in steps):
             return Failed.of("no_steps", "The trace has no steps.")
         "".join([prompt_text(item.prompt), *item.texts]).encode()
-        end = [self.encoder.end] if item.finished and self.encoder.end else []
-        if item.finished and not end:
+        ends = item.finished and bool(self.encoder.end)
+        if item.finished and not ends:
             _warn_of_no_end(self.model_version)
         unanswered = item.finished and item.response is not None and not self._said(item.response).strip()
         cut = None if unanswered else item.model_copy(update={"steps": steps, "response": None})
-        segments = self.encoder.encode(item.prompt, steps) + end
-        return self._tokenised(segments, spans, bool(end), unanswered, cut)
+        return self._tokenised(self.encoder.encode(item.prompt, steps, ends), spans, ends, unanswered, cut)
 
     def _encode_tagged(self, tagged: Tagged) -> Encoded | Failed:
         """A model whose own marker is the tag reads the input as it is. Any other gets its own template."""
@@ -269,20 +275,29 @@ class Scorer(StepScorer):
             ):
                 scores = list(islice(values, len(step_places(entry.content))))
                 if isinstance(result := self._result(scores, total, entry, aggregate), Failed):
-                    self.cache.drop(entry.content)
+                    for one in self.caches:
+                        one.drop(entry.content)
                 outcomes[number] = result, Usage(tokens=entry.tokens, computed_tokens=cost)
         return [outcomes[number] for number in range(len(entries))]
 
     def _cached(self, traces: list[Segments], aggregate: OfScores) -> Iterator[_Batch]:
         for readings in self.cache.read(traces, self.config.micro_batch_tokens, self.model.backbone):
-            rows = [[one.segments[place] for place in step_places(traces[one.number])] for one in readings]
+            rows = [_steps(one, traces) for one in readings]
             steps = [pages for row in rows for pages in row]
             hidden = probe_sums(steps) if self.model.probe else last_states([pages[-1] for pages in steps])
             lengths = [[sum(map(len, pages)) for pages in row] for row in rows]
             states = States(hidden, torch.arange(len(steps), device=hidden.device), lengths)
             logprobs = logprob_sums(steps) if self.model.head.needs_logprobs else None
+            if logprobs is not None and self.spec.head.reference:
+                logprobs = logprobs - self._reference_logprobs([traces[one.number] for one in readings])
             output = self.model.head(states, logprobs, aggregate, self.spec.temperature)
             yield [reading.number for reading in readings], output, [reading.computed for reading in readings]
+
+    def _reference_logprobs(self, traces: list[Segments]) -> torch.Tensor:
+        with self.model.as_reference() as backbone:
+            batches = self.caches[1].read(traces, self.config.micro_batch_tokens, backbone)
+            readings = sorted((one for batch in batches for one in batch), key=lambda one: one.number)
+        return logprob_sums([pages for one in readings for pages in _steps(one, traces)])
 
     def _padded(self, traces: list[Segments], aggregate: OfScores) -> Iterator[_Batch]:
         backbone = self.model.backbone
@@ -304,6 +319,10 @@ class Scorer(StepScorer):
             end=end,
         )
         return result.without_answer() if entry.unanswered else result
+
+
+def _steps(reading: Reading, traces: list[Segments]) -> list[list[Page]]:
+    return [reading.segments[place] for place in step_places(traces[reading.number])]
 
 
 @cache

@@ -5,11 +5,15 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import datetime
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, JsonValue, model_validator
 
 from prm.text import marks
+
+# Some templates write today's date, which would give a resumed run other prompts.
+TEMPLATE_DATE = datetime(2025, 1, 1)
 
 
 def is_none(value: object) -> bool:

@@ -32,7 +32,7 @@ from prm_recipes.tiny import puzzle_tokenizer, tiny_policy, word_tokenizer
 from prm_train.config import TrainConfig, WarmStartConfig
 from prm_train.engine.job import Job
 from prm_train.playing import play
-from prm_train.reward_model import PRMTraining
+from prm_train.reward_model import prm_training
 from prm_train.selfplay.config import SelfPlayConfig
 from prm_train.settings import JobKind
 from prm_train.warm_start import WarmStart
@@ -157,7 +157,7 @@ class Stages:
         def work() -> dict[str, Any]:
             model = config.model or policy
             job = self.job("Train PRM", output, model=model, data=labels)
-            return PRMTraining(model, config).train(Reader(labels).traces(), job).model_dump()
+            return prm_training(model, config).train(Reader(labels).traces(), job).model_dump()
 
         return self.stage(name, {"train": True}, output, work)
 

@@ -28,7 +28,7 @@ from prm.records import Trace
 from prm.text.steps import step_spans
 from prm_train.config import TrainConfig
 from prm_train.engine.job import Job
-from prm_train.reward_model import PRMTraining
+from prm_train.reward_model import prm_training
 
 QUESTION = "Ann has 12 eggs. She eats 3. How many are left?"
 STEPS = ["She has 12 eggs.", "12 - 3 = 9", "(So 9 are left.)\nThe answer is \\boxed{9}, or 9π/π."]
@@ -263,7 +263,7 @@ def test_a_pickle_with_code_in_it_is_refused(public, tmp_path):
 def test_training_goes_on_from_a_public_prm(public, name, tmp_path):
     folder, _, expected = public(name)
     traces = [Trace(prompt=QUESTION, completions=STEPS, labels=[True, True, False])]
-    PRMTraining(folder, TrainConfig(lr=1e-4, precision="fp32")).train(traces, Job("Train", tmp_path / "out"))
+    prm_training(folder, TrainConfig(lr=1e-4, precision="fp32")).train(traces, Job("Train", tmp_path / "out"))
     after = scores(Scorer.load(tmp_path / "out", device="cpu"))
     assert after == pytest.approx(expected, abs=0.1) and after != pytest.approx(expected, abs=1e-4)
 

@@ -6,14 +6,14 @@ from safetensors.torch import load_file
 
 from prm_train.config import TrainConfig
 from prm_train.engine.job import Job
-from prm_train.reward_model import PRMTraining
+from prm_train.reward_model import prm_training
 
 LIKELIHOOD = {"kind": "likelihood"}
 
 
 def train(model, traces, out, overwrite=False, **settings):
     config = TrainConfig(**{"lr": 1e-3, "max_steps": 3, "batch_size": 8, "validation": 0, **settings})
-    return PRMTraining(model, config).train(traces, Job("Train", out, overwrite=overwrite))
+    return prm_training(model, config).train(traces, Job("Train", out, overwrite=overwrite))
 
 
 def train_each(runs):

@@ -26,7 +26,7 @@ from prm_train.engine.job import Job
 from prm_train.models.validation import fit_temperature
 from prm_train.objectives.pairs import pairs
 from prm_train.objectives.steps import StepExample, StepObjective
-from prm_train.reward_model import PRMTraining
+from prm_train.reward_model import prm_training
 from prm_train.warm_start import WarmStart
 from tests.train.runs import LIKELIHOOD, metrics, train, weights
 
@@ -301,7 +301,7 @@ def test_metrics_reach_wandb(tiny_folder, toy_traces, tmp_path, monkeypatch):
 
     for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
         monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
-    PRMTraining(tiny_folder, TrainConfig(max_steps=2)).train(
+    prm_training(tiny_folder, TrainConfig(max_steps=2)).train(
         toy_traces, Job("Train", tmp_path / "out", 0, "project")
     )
     wandb.teardown()

@@ -12,10 +12,10 @@ from prm.records import digest
 from prm.settings import MAY_CHANGE, Address, ByContent, Settings, derive_seed
 from prm.text.messages import problem_key
 
-Loss = Literal["hard", "soft", "pairwise", "outcome"]
+Loss = Literal["hard", "soft", "pairwise", "outcome", "dpo"]
 # What a PRM learns, and not on which machine. Settings that constrain each other go together.
 _OWN_SETTINGS = [
-    ("loss",), ("class_weights",), ("after_error",), ("lm_loss_weight",), ("head_only", "lora"),
+    ("loss",), ("class_weights",), ("after_error",), ("beta",), ("lm_loss_weight",), ("head_only", "lora"),
     ("max_tokens",), ("lr",), ("warmup",), ("schedule",), ("weight_decay",), ("clip_norm",),
     ("batch_size", "batch_tokens"), ("validation",),
 ]  # fmt: skip
@@ -109,6 +109,7 @@ class TrainConfig(FitConfig, ImportConfig):
     class_weights: ClassWeights | Literal["balanced"] = ClassWeights()
     after_error: bool = Field(False, description="after a trace's first error, use its own labels")
     lm_loss_weight: float = Field(1.0, ge=0, description="of the likelihood head, on correct traces")
+    beta: float | None = Field(None, gt=0, description="of an implicit PRM; by default by the traces' length")
     max_tokens: int | None = Field(None, ge=2, description="of a trace; at most the model's context")
     max_truncated: Annotated[float, MAY_CHANGE] = Field(
         0.05, ge=0, le=1, description="share of the labels that may be cut off"
@@ -120,6 +121,10 @@ class TrainConfig(FitConfig, ImportConfig):
     carry_to: Annotated[str | None, ByContent(_data_identity)] = Field(
         None, description="a file of right solutions, in the style to be scored"
     )
+
+    @property
+    def on_outcomes(self) -> bool:
+        return self.loss in ("outcome", "dpo")
 
     def continuing(self, trained: dict[str, Any]) -> Self:
         """For more training of a PRM: the settings that it was `trained` with, unless these name others."""
@@ -133,8 +138,8 @@ class TrainConfig(FitConfig, ImportConfig):
     def _consistent(self) -> Self:
         if self.head_only and self.lora:
             raise ValueError("head_only trains no adapter: set lora=null")
-        if self.loss == "pairwise" and self.class_weights != ClassWeights():
-            raise ValueError("a pair holds one step of each class, so class_weights do not apply")
+        if self.loss in ("pairwise", "dpo") and self.class_weights != ClassWeights():
+            raise ValueError("a pair holds one of each class, so class_weights do not apply")
         return self
 
 

@@ -1,58 +1,22 @@
 """Training a PRM on labelled traces."""
 
-import logging
 import os
-import shutil
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field
-from torch import nn
-
 from prm.errors import InputError
-from prm.evaluation.first_error import FirstErrorMetrics, passing_threshold
 from prm.io.readers import Reader
 from prm.io.rows import Data
-from prm.model.config import ModelSpec
-from prm.model.folders import find_checkpoint, read_spec
-from prm.model.seen import SEEN_FILE, read_seen, write_seen
-from prm.model.shards import Whole
 from prm.records import Trace
-from prm.text.messages import is_none
 from prm.text.steps import split_name
-from prm_train.config import ClassWeights, TrainConfig
-from prm_train.data.steps import StepEncoder, excluding, pair_store
-from prm_train.data.store import Store
-from prm_train.engine.engine import Engine
-from prm_train.engine.fit import Check
-from prm_train.engine.job import FitSummary, Job, TrainingPlan
-from prm_train.engine.ranks import on_first_rank
-from prm_train.engine.training import EXAMPLES_FILE, Training
-from prm_train.models import validation
-from prm_train.models.reward_model import Skeleton, load_reward_model
-from prm_train.objectives.pairs import Pair, PairObjective
-from prm_train.objectives.steps import StepExample, StepObjective
-from prm_train.probing.run import ProbePlan, ProbeTraining
+from prm_train.config import TrainConfig
+from prm_train.engine.job import TrainingPlan
+from prm_train.models.reward_model import head_kind
+from prm_train.on_outcomes import ImplicitTraining
+from prm_train.on_steps import PRMTraining, TrainSummary
+from prm_train.probing.run import ProbePlan
 from prm_train.settings import TrainingSettings
-
-log = logging.getLogger(__name__)
-
-
-class TrainSummary(FitSummary):
-    traces: int
-    validation_traces: int
-    labelled_steps: int  # the validation's too
-    truncated_labels: int  # past the limit on tokens, and so not trained on
-    labels_after_error: int = 0  # the data's own, after a trace's first error, that were not used
-    labelled_by: dict[str, int] = {}  # traces, by what they say of themselves
-    threshold: float
-    temperature: float
-    validation_loss: float | None = None
-    validation: FirstErrorMetrics | None = None  # against the labels that the threshold was fitted to
-    layer: int | None = Field(None, exclude_if=is_none)  # that a probe reads
-    loss_by_layer: dict[int, float] | None = Field(None, exclude_if=is_none)
 
 
 def train_prm(
@@ -78,8 +42,8 @@ def train_prm(
     )
     names = {f"data {number}" if number > 1 else "data": one for number, one in enumerate(files, 1)}
     job = config.job("Train PRM", out, overwrite, dry_run, model=model, **names)
-    training = PRMTraining(model, config.train, split_name(config.own_split or "auto"))
-    outcomes = config.train.loss == "outcome"
+    training = prm_training(model, config.train, split_name(config.own_split or "auto"))
+    outcomes = training.config.on_outcomes
     sources = [_with_outcomes(reader, config) if outcomes else reader.traces() for reader in readers]
     found = training.plan_on(sources, job.seed) if dry_run else training.train_on(sources, job)
     found.skipped_rows = sum(reader.skipped for reader in readers)
@@ -87,7 +51,7 @@ def train_prm(
 
 
 def _with_outcomes(reader: Reader, config: TrainingSettings) -> Iterator[Trace]:
-    """The outcome loss needs no step labels, so solutions marked `correct` will do."""
+    """A loss on outcomes needs no step labels, so solutions marked `correct` will do."""
     for one in reader.records():
         if not isinstance(one, Trace) or (not one.labels and one.correct is None):
             raise InputError(f"A row of {reader.source} has neither step `labels` nor `correct`.")
@@ -95,118 +59,6 @@ def _with_outcomes(reader: Reader, config: TrainingSettings) -> Iterator[Trace]:
             yield one.model_copy(update={"labels": one.labels or [None] * len(steps)})
 
 
-class PRMTraining(Training[TrainConfig, TrainSummary]):
-    """`split` is the rule that cut the traces' steps, if they do not say."""
-
-    summary, method = TrainSummary, "training on labelled steps"
-
-    def __init__(self, model: str | Path, config: TrainConfig, split: str = "auto") -> None:
-        super().__init__(model, config)
-        self.split = split
-
-    def train(self, records: Iterable[Trace], job: Job) -> TrainSummary:
-        return self.train_on([records], job)
-
-    def train_on(self, sources: Sequence[Iterable[Trace]], job: Job) -> TrainSummary:
-        kept = [excluding(source, self.config.exclude) for source in sources]
-        if self._is_probe:
-            on_first_rank(lambda: ProbeTraining(self.model, self.config, self.split).train(kept, job))
-            summary = TrainSummary(**on_first_rank(lambda: self.described(job)), path=job.out.absolute())
-        else:
-            summary = super().train(chain(*kept), job)
-        if summary.validation is None:
-            log.warning("The validation traces cannot set a threshold, so it stays %g.", summary.threshold)
-        return summary
-
-    def plan_on(self, sources: Sequence[Iterable[Trace]], seed: int) -> TrainingPlan | ProbePlan:
-        kept = [excluding(source, self.config.exclude) for source in sources]
-        if self._is_probe:
-            return ProbeTraining(self.model, self.config, self.split).plan(kept)
-        return self.plan(chain(*kept), seed)
-
-    @property
-    def _is_probe(self) -> bool:
-        if self.config.head:
-            return self.config.head.kind == "probe"
-        spec = read_spec(find_checkpoint(self.model, weights=False))
-        return spec is not None and spec.head.kind == "probe"
-
-    def settings(self) -> dict[str, Any]:
-        return {"split": self.split}
-
-    def skeleton(self) -> nn.Module:
-        return Skeleton.of(self.model, self.config).parameters(self.config)
-
-    def encode(self, records: Iterable[Trace], folder: Path) -> dict[str, Any]:
-        config, skeleton = self.config, Skeleton.of(self.model, self.config)
-        encoder = StepEncoder(skeleton.encoder, skeleton.limit(config), config, self.split)
-        encoder.store(records, folder / EXAMPLES_FILE)
-        if config.carry_to:
-            encoder.right_solutions(config.carry_to, folder / "right.arrow")
-        write_seen(folder, chain(encoder.problem_keys(), read_seen(skeleton.folder) or ()))
-        training, held_out = self._parts(folder)
-        if config.loss == "pairwise":
-            pair_store(training, folder / "pairs.arrow")
-        return {
-            "spec": encoder.trained_spec(skeleton.spec).model_dump(),
-            "weights": encoder.class_weights().model_dump(),
-            "facts": {
-                "traces": encoder.traces,
-                "validation_traces": held_out.index.examples,
-                "labelled_steps": encoder.labelled,
-                "truncated_labels": encoder.truncated.total(),
-                "labels_after_error": encoder.after_error,
-                "labelled_by": dict(encoder.labelled_by),
-            },
-        }
-
-    def examples(self, folder: Path) -> Store[Any]:
-        return (
-            Store(folder / "pairs.arrow", Pair) if self.config.loss == "pairwise" else self._parts(folder)[0]
-        )
-
-    def _parts(self, folder: Path) -> tuple[Store[StepExample], Store[StepExample]]:
-        return Store(folder / EXAMPLES_FILE, StepExample).split(
-            self.config.validation, self.config.max_validation
-        )
-
-    def start(self, notes: dict[str, Any], folder: Path, seed: int) -> None:
-        self.spec, self.weights = ModelSpec(**notes["spec"]), ClassWeights(**notes["weights"])
-        self.data, self.held_out = folder, self._parts(folder)[1]
-        self.checkpoint = load_reward_model(self.model, self.spec, self.config, seed)
-        self.objective = (
-            PairObjective(self.checkpoint.model)
-            if self.config.loss == "pairwise"
-            else StepObjective(self.checkpoint.model, self.config.lm_loss_weight, self.weights)
-        )
-
-    def first_check(self, updates: int) -> int:
-        return self.config.eval_every or max(50, updates // 10)
-
-    def check(self, engine: Engine[Any]) -> Check:
-        model, config = self.checkpoint.model, self.config
-        readings = validation.read(engine, model, self.held_out)
-        metrics = validation.losses(readings, config.loss == "pairwise", self.weights)
-        loss = metrics.get("validation_loss")
-        # A threshold belongs to its temperature, so both change or neither does.
-        facts = self.spec.model_dump(include={"threshold", "temperature"}) | {"validation_loss": loss}
-        temperature = validation.fit_temperature(*readings.steps.labelled) or self.spec.temperature
-        if fitted := validation.best_threshold(readings.steps, temperature):
-            threshold, found = fitted
-            if config.carry_to and found.clean_accuracy:
-                scores = validation.read(engine, model, Store(self.data / "right.arrow", StepExample)).scores(
-                    temperature
-                )
-                threshold = passing_threshold(scores, found.clean_accuracy)
-            facts |= {"threshold": threshold, "temperature": temperature, "validation": found.model_dump()}
-            metrics["validation_f1"] = found.f1 or 0.0
-        elif self.spec.threshold == 0.5:  # which means the same at any temperature
-            facts["temperature"] = temperature
-        merits = {"best_loss": None if loss is None else -loss, "best_f1": metrics.get("validation_f1")}
-        return Check(self.first_check(engine.updates), metrics, merits.get(config.keep), facts)
-
-    def save(self, folder: Path, check: Check, whole: Whole) -> None:
-        fitted = {key: check.facts[key] for key in ("threshold", "temperature")}
-        self.checkpoint.spec = self.spec.model_copy(update=fitted)
-        self.checkpoint.save(folder, whole)
-        shutil.copyfile(self.data / SEEN_FILE, folder / SEEN_FILE)
+def prm_training(model: str | Path, config: TrainConfig, split: str = "auto") -> PRMTraining:
+    """The kind that suits the head. `split` is the rule that cut the traces' steps, if they do not say."""
+    return (ImplicitTraining if head_kind(model, config) == "implicit" else PRMTraining)(model, config, split)

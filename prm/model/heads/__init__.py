@@ -7,7 +7,13 @@ if TYPE_CHECKING:  # settings name a head, and must load without torch
     from prm.model.heads.linear import Head
 
 # Each is the class of this name, in the module that has its key's name.
-HEADS = {"linear": "Head", "likelihood": "LikelihoodHead", "mlp": "MLPHead", "probe": "ProbeHead"}
+HEADS = {
+    "linear": "Head",
+    "likelihood": "LikelihoodHead",
+    "implicit": "ImplicitHead",
+    "mlp": "MLPHead",
+    "probe": "ProbeHead",
+}
 
 
 def head_class(kind: str) -> "type[Head]":

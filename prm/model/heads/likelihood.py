@@ -36,10 +36,15 @@ class LikelihoodHead(Head):
         return weights | ({"earlier_scale": torch.zeros(1)} if format_version == 1 else {})
 
 
+def by_trace(values: Tensor, lengths: list[list[int]]) -> tuple[Tensor, Tensor]:
+    """[steps] as a table with a row for each trace, which begins with 0; and their places in it, if flat."""
+    width = max(map(len, lengths)) + 1
+    places = [row * width + step + 1 for row, steps in enumerate(lengths) for step in range(len(steps))]
+    index = upload(torch.tensor(places), values.device)
+    return values.new_zeros(len(lengths) * width).index_put((index,), values).view(-1, width), index
+
+
 def _lowest_before(values: Tensor, lengths: list[list[int]]) -> Tensor:
     """[steps] -> [steps], within each trace. A first step gets 0, which no log-probability exceeds."""
-    width = max(map(len, lengths)) + 1
-    places = [row * width + step for row, steps in enumerate(lengths) for step in range(len(steps))]
-    index = upload(torch.tensor(places), values.device)
-    table = values.new_zeros(len(lengths) * width).index_put((index + 1,), values).view(-1, width)
-    return table.cummin(1).values.flatten()[index]
+    table, index = by_trace(values, lengths)
+    return table.cummin(1).values.flatten()[index - 1]

@@ -22,6 +22,7 @@ from prm.text.steps import split_steps
 from prm_kernels import Context
 from prm_train.config import ClassWeights, Loss, TrainConfig, problem_keys
 from prm_train.data.store import Store, problem_number
+from prm_train.objectives.base import Example
 from prm_train.objectives.pairs import Pair, pairs
 from prm_train.objectives.steps import StepExample
 
@@ -45,7 +46,7 @@ def step_targets(trace: Trace, loss: Loss, after_error: bool = False) -> list[fl
     With `after_error`, the trace's own labels count there too.
     """
     labels, credited = trace.labels, loss == "soft" and trace.credit is not None
-    if loss == "outcome":
+    if loss in ("outcome", "dpo"):
         told = False if False in labels else None if None in labels else True
         correct = told if trace.correct is None else trace.correct
         return [*[None] * (len(labels) - 1), None if correct is None else float(correct)]
@@ -93,6 +94,7 @@ class StepEncoder:
     right: float = 0  # the sum of the targets
     right_ends: int = 0
     steps: int = 0
+    step_tokens: int = 0
     paragraphs: int = 0  # steps of several lines
     labelled_by: Counter[str] = field(default_factory=Counter)
     seen: bytearray = field(default_factory=bytearray)
@@ -196,17 +198,18 @@ class StepEncoder:
 
     def _example(self, trace: Trace) -> StepExample | None:
         targets = step_targets(trace, self.config.loss, self.config.after_error)
-        segments = self.encoder.encode(trace.prompt, trace.segments)
-        tokens, right = sum(map(len, segments)), ends_right(trace)
-        ends = bool(self.encoder.end) and right is not None
-        ends = ends and tokens + len(self.encoder.end) <= self.limit
+        right = ends_right(trace)
+        segments = self.encoder.encode(trace.prompt, trace.segments, finished=right is not None)
+        end = segments.pop() if self.encoder.end and right is not None else ()
+        tokens = sum(map(len, segments))
+        ends = bool(end) and tokens + len(end) <= self.limit
         # A target that only follows from an earlier error is not the data's own, and so is no loss.
         own = [
-            None if t is None else bool(t) if self.config.loss == "outcome" else label
+            None if t is None else bool(t) if self.config.on_outcomes else label
             for t, label in zip(targets, trace.labels, strict=True)
         ]
         self.given.update(label for label in own if label is not None)
-        if self.config.loss != "outcome" and False in trace.labels:
+        if not self.config.on_outcomes and False in trace.labels:
             later = list(zip(trace.labels, targets, strict=True))[trace.labels.index(False) + 1 :]
             self.after_error += sum(
                 label is not None and (t is None or (label and not t)) for label, t in later
@@ -224,18 +227,19 @@ class StepEncoder:
         if not targets:
             return None
         self.labelled += sum(target is not None for target in targets)
+        self.step_tokens += Example(segments).step_tokens
         self.right += sum(filter(None, targets))
         error = trace.first_error
         if error is None:
             known = NO_ERROR if len(targets) == len(trace.labels) else None
         else:
             known = error if error != "unknown" and error < len(targets) else None
-        correct = targets[-1] == 1 if self.config.loss == "outcome" else error is None
+        correct = targets[-1] == 1 if self.config.on_outcomes else error is None
         if not ends:
             return StepExample(segments, targets, correct, known)
         self.right_ends += bool(right)
         targets.append(trace.credit if trace.credit and self.config.loss == "soft" else float(bool(right)))
-        return StepExample([*segments, self.encoder.end], targets, correct and bool(right), known, True)
+        return StepExample([*segments, end], targets, correct and bool(right), known, True)
 
     def _tricks(self, trace: Trace, example: StepExample) -> Iterator[StepExample]:
         """A right trace, spoiled twice. A policy's own traces seldom show what it will try under RL."""
@@ -246,7 +250,7 @@ class StepEncoder:
         for trick in (stop_early, rng.choice([one for one in TRICKS.values() if one is not stop_early])):
             if spoiled := trick(trace.problem, trace.steps, rng):
                 steps, wrong_from = spoiled
-                segments = [*self.encoder.encode(trace.prompt, trace.with_steps(steps)), self.encoder.end]
+                segments = self.encoder.encode(trace.prompt, trace.with_steps(steps), finished=True)
                 unjudged = len(steps) if wrong_from is None else wrong_from
                 targets = [None if step < unjudged else 0.0 for step in range(len(steps) + 1)]
                 if sum(map(len, segments)) <= self.limit:

@@ -27,6 +27,7 @@ _COLUMNS = {
     "ends": pa.bool_(),
     "trick": pa.bool_(),
     "first_error": pa.int32(),
+    "wrong_from": pa.int32(),
 }
 
 

@@ -59,11 +59,13 @@ class Engine(Generic[E]):
         self.objective, self.config, self.updates = objective, config, updates
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
         self.updates_done = 0
-        self._backbone = next(module for module in objective.modules() if isinstance(module, Backbone))
+        backbones = [module for module in objective.modules() if isinstance(module, Backbone)]
+        self._backbone = backbones[0]
         if (device := default_device()).type != "cpu":
             torch.cuda.reset_peak_memory_stats()
             objective.to(device)
-            self._backbone.verify()  # attention and the kernels take other paths here
+            for backbone in backbones:
+                backbone.verify()  # attention and the kernels take other paths here
         self._precision = (
             PRECISIONS[self._backbone.model.dtype] if config.precision == "auto" else config.precision
         )

@@ -93,10 +93,9 @@ class TrainedPolicy:
     @contextmanager
     def reading(self, reference: bool) -> Iterator[Backbone]:
         if reference and self._adapter:
-            from peft.helpers import rescale_adapter_scale
+            from prm.model.lora import adapter_off
 
-            # Turning the adapter off would skip modules that ZeRO-3 expects to run.
-            with rescale_adapter_scale(self.model, 0):
+            with adapter_off(self.model):
                 yield self.backbone
         else:
             assert self.has_reference or not reference, "built without a reference"

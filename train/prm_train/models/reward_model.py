@@ -10,9 +10,10 @@ from jinja2 import TemplateError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from prm.errors import InputError
+from prm.model.backbone import Backbone
 from prm.model.checkpoint import Checkpoint
 from prm.model.config import HeadConfig, ModelSpec, Template
-from prm.model.conventions import public_spec
+from prm.model.conventions import as_sampled, public_spec
 from prm.model.detection import holds_prm, require_prm
 from prm.model.encoder import Encoder
 from prm.model.families import freeze_unused
@@ -27,10 +28,14 @@ from prm.model.loading import (
 )
 from prm.model.reward_model import RewardModel
 from prm.model.saving import narrowest_dtype
-from prm.policies.chat_template import TEMPLATE_DATE
+from prm.policies.tokens import PolicyCodec
+from prm.text.messages import TEMPLATE_DATE
 from prm_train.config import TrainConfig
 from prm_train.engine.engine import training_dtype
 from prm_train.engine.sharding import loading_shards
+
+_STEP_LOSSES = "hard", "soft", "pairwise", "outcome"
+_LOSSES = {"probe": ("hard", "soft"), "implicit": ("outcome", "dpo")}
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,9 @@ class Skeleton:
             raise InputError(f"train.separator is for TRL's checkpoints, and {model} is not one.")
         else:
             spec = read_spec(folder) or ModelSpec(head=config.head or HeadConfig())
+        implicit = spec.head.kind == "implicit"
+        if implicit:  # each training chooses anew
+            spec = spec.but(head=spec.head.but(reference=config.head and config.head.reference))
         if config.head not in (None, spec.head, spec.head.but(layer=None)):
             raise InputError(f"train.head is ({config.head}), but {model} has ({spec.head}).")
         likelihood, probe = spec.head.kind == "likelihood", spec.head.kind == "probe"
@@ -63,14 +71,24 @@ class Skeleton:
             "states": not probe and config.states,
             "precision=int8": not probe and config.precision == "int8",
             "lora": probe and config.lora,
-            f"loss={config.loss}": probe and config.loss not in ("hard", "soft"),
+            f"loss={config.loss}": config.loss not in _LOSSES.get(spec.head.kind, _STEP_LOSSES),
+            "head.reference": not implicit and spec.head.reference is not None,
+            "beta": not implicit and config.beta,
+            "carry_to": implicit and config.carry_to,
+            "keep=best_f1": implicit and config.keep == "best_f1",
+            "head_only": implicit and config.head_only,
+            "after_error": implicit and config.after_error,
             "head.logprob": not likelihood and spec.head.logprob != "sum",
-            "lm_loss_weight": config.lm_loss_weight != 1 and (not likelihood or config.loss == "pairwise"),
+            "lm_loss_weight": config.lm_loss_weight != 1
+            and (not (likelihood or implicit) or config.loss == "pairwise"),
         }
         for key in filter(unused.get, unused):
             raise InputError(f"train.{key} has no effect with this head and loss. Leave it at its default.")
         if probe and not is_prm:
             spec = spec.but(template=_as_chat(tokenizer))
+        if implicit and not is_prm:
+            ends = PolicyCodec.of(skeleton, tokenizer, None).ends
+            spec = spec.but(template=as_sampled(tokenizer, "\n", *tokenizer.convert_ids_to_tokens(ends[:1])))
         # The pairwise loss learns only an order, which cannot tell whether a response is complete.
         end = "" if config.loss == "pairwise" else spec.template.end or tokenizer.eos_token or ""
         template = spec.template.but(end=end)
@@ -93,6 +111,16 @@ class Skeleton:
                 self.spec.head, self.model.get_output_embeddings().in_features
             )
         return torch.nn.ModuleList([self.model, head])
+
+
+def head_kind(model: str | Path, config: TrainConfig) -> str:
+    """As the settings ask, or else as the checkpoint has it."""
+    if config.head:
+        return config.head.kind
+    folder = find_checkpoint(model, weights=False)
+    if spec := read_spec(folder):
+        return spec.head.kind
+    return "implicit" if holds_prm(folder, config) and require_prm(folder, config) == "eurus" else "linear"
 
 
 def _as_chat(tokenizer: PreTrainedTokenizerBase) -> Template:
@@ -123,6 +151,10 @@ def load_reward_model(model: str | Path, spec: ModelSpec, config: TrainConfig, s
         else:
             language_model, tokenizer = load_language_model(model, dtype)
             checkpoint = Checkpoint(RewardModel(language_model, spec.head), tokenizer, spec)
+        if spec.head.kind == "implicit" and not (
+            checkpoint.model.reference or checkpoint.adapter or config.lora
+        ):
+            checkpoint.model.reference = Backbone(load_language_model(model, dtype)[0].requires_grad_(False))
     checkpoint.adapter = choose_weights(checkpoint.model.backbone.model, checkpoint.adapter, spec, config)
     if dtype == torch.float32 and (checkpoint.adapter or config.head_only):
         checkpoint.stored_dtype = narrowest_dtype(checkpoint.model.backbone.model)

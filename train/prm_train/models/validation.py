@@ -63,7 +63,7 @@ class Readings:
 
 def read(engine: Engine[Any], model: RewardModel, store: Store[StepExample]) -> Readings:
     readings = Readings()
-    for examples in _chunks(store):
+    for examples in chunks(store):
         logits = engine.read(examples, partial(_step_logits, model))
         if not all(math.isfinite(logit) for row in logits for logit in row):
             raise Diverged(
@@ -120,7 +120,7 @@ def best_threshold(readings: Readings, temperature: float) -> tuple[float, First
     return threshold, first_error_metrics([first_below(row, threshold) for row in scores], true)
 
 
-def _chunks(store: Store[StepExample]) -> Iterator[list[StepExample]]:
+def chunks(store: Store[StepExample]) -> Iterator[list[StepExample]]:
     """Of whole problems, so that siblings meet."""
     chunk: list[StepExample] = []
     for problem in store.problems():

@@ -23,7 +23,8 @@ from prm_train.models.policy import TrainedPolicy
 from prm_train.objectives.base import Example, Objective
 from prm_train.objectives.dpo import DPOObjective, as_read
 from prm_train.objectives.policy_gradient import PolicyGradientObjective
-from prm_train.reward_model import PRMTraining, TrainSummary
+from prm_train.on_steps import TrainSummary
+from prm_train.reward_model import prm_training
 from prm_train.selfplay.setup import SelfPlaySetup
 
 log = logging.getLogger(__name__)
@@ -100,7 +101,7 @@ class PolicyTrainer:
         self, start: Path, traces: Sequence[Trace], config: TrainConfig, job: Job
     ) -> TrainSummary | None:
         try:
-            return PRMTraining(start, config).train(traces, job)
+            return prm_training(start, config).train(traces, job)
         except (Diverged, OneSided) as error:
             log.warning("The retrained PRM is not used. %s", error)
             return None

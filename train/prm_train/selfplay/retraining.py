@@ -15,6 +15,7 @@ from prm.io.files import remove, write_records
 from prm.labelling.labeller import Labelled, Labeller, NumberedProblem
 from prm.labelling.summary import LabelSummary
 from prm.model.card import CARD_FILE, IGNORE_FILE
+from prm.model.config import ImportConfig
 from prm.model.folders import read_spec
 from prm.records import Problem, Trace
 from prm.runtime.progress import progress
@@ -29,7 +30,7 @@ from prm_train.data.store import KEYS, problem_number
 from prm_train.engine.folder import TrainingFolder
 from prm_train.engine.job import Job
 from prm_train.engine.ranks import count_ranks
-from prm_train.reward_model import TrainSummary
+from prm_train.on_steps import TrainSummary
 from prm_train.selfplay.episodes import Rewarded, pull_rewards
 from prm_train.selfplay.policy_trainer import PolicyTrainer
 from prm_train.selfplay.rank_group import RankGroup
@@ -206,7 +207,7 @@ class Retrainer:
         if self._config.retrain_lr:
             changes["lr"] = self._config.retrain_lr
         if checkpoint != self._prm.checkpoint:
-            changes |= {"family": None, "separator": None}  # one that we trained records them
+            changes |= dict.fromkeys(ImportConfig.model_fields)  # one that we trained records them
         return training.model_copy(update=changes)
 
     def _seed(self, *purpose: object) -> int:
