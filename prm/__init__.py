@@ -10,10 +10,12 @@ if TYPE_CHECKING:
     from prm.errors import AuthError, InputError, PRMError, Refused, ServiceError, Unavailable, VersionGone
     from prm.evaluation.run import evaluate
     from prm.evaluation.selection import select
+    from prm.labelling.critiques import critique
     from prm.labelling.run import label
     from prm.records import Problem, Trace
     from prm.scorers.base import StepScorer
     from prm.scorers.client import AsyncClient, Client
+    from prm.scorers.critic.scorer import Critic
     from prm.scorers.local import Scorer
     from prm.scorers.ranking import Ranking
     from prm.scoring import Failed, Failure, Item, ModelInfo, Scored, Scores, Usage

@@ -69,10 +69,13 @@ class Endpoint:
 
     def quote(self, text: str, *keys: str | None) -> str:
         """A server's words for a message. Some repeat the key."""
+        return self.redact(text, *keys)[:500]
+
+    def redact(self, text: str, *keys: str | None, shortest: int = 1) -> str:
         long_values = (value for value in self.query.values() if len(value) > 3)
         for key in filter(None, [self.login, self.key, *long_values, *keys]):
-            text = text.replace(key, "***")
-        return text[:500]
+            text = text.replace(key, "***") if len(key) >= shortest else text
+        return text
 
 
 def _retry_after(response: httpx.Response) -> float:

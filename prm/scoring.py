@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from prm.errors import InputError, PRMError, describe
 from prm.records import Segment, Trace
-from prm.text.messages import Prompt, prompt_text
+from prm.text.messages import Note, Prompt, is_none, prompt_text
 
 Aggregate = Literal["min", "product", "last", "mean", "forgiving"]
 # Those that need only the scores.
@@ -20,6 +20,7 @@ AGGREGATES: dict[str, Callable[[Sequence[float]], float]] = {
     "last": lambda scores: scores[-1],
     "mean": fmean,
 }
+UNREADABLE = "unreadable"
 MAX_ITEMS = 4096
 MAX_STEPS = 8192
 # Of a file, so many items are scored in one call.
@@ -94,6 +95,12 @@ class Scored(BaseModel):
         exclude_if=lambda recovered: recovered is None,
         description="under the aggregate `forgiving`: it has an error, and every error was mended",
     )
+    critique: Note = Field(default=None, description="a critic's reasoning")
+    votes: int | None = Field(
+        default=None,
+        exclude_if=is_none,
+        description="a critic's replies that could be read, for each verdict",
+    )
 
     @property
     def step_rewards(self) -> list[float]:
@@ -107,7 +114,7 @@ class Scored(BaseModel):
 
 class Failure(BaseModel):
     # Not a Literal, or an installed client would refuse a later service's new code.
-    code: str = Field(description="no_steps, needs_steps, too_long, invalid_text or not_finite")
+    code: str = Field(description="no_steps, needs_steps, too_long, invalid_text, not_finite or unreadable")
     message: str
 
 
@@ -119,6 +126,11 @@ class Failed(BaseModel):
     @classmethod
     def of(cls, code: str, message: str) -> Self:
         return cls(error=Failure(code=code, message=message))
+
+
+def unread(result: Scored | Failed) -> str | None:
+    """The message, if a critic gave no verdict. That failure is ours, and never counts against a policy."""
+    return result.error.message if isinstance(result, Failed) and result.error.code == UNREADABLE else None
 
 
 class Usage(BaseModel):

@@ -14,6 +14,9 @@ from prm.errors import InputError, describe, without_keys
 # Marks a setting that changes how fast the work goes, and not what it makes. It may differ in a rerun.
 MAY_CHANGE = "pace"
 
+# Before a chat model's URL, folder or Hub name, it makes that model a scorer.
+CRITIC_PREFIX = "critic:"
+
 # A name that may be a URL. Its key is never written out.
 Address = Annotated[str, PlainSerializer(without_keys, when_used="json")]
 
@@ -80,8 +83,14 @@ def is_url(name: object) -> bool:
     return "://" in str(name)
 
 
+def is_critic(name: object) -> bool:
+    return isinstance(name, str) and name.startswith(CRITIC_PREFIX)
+
+
 def is_local(name: str | Path) -> bool:
     """Whether a name means a path, even a mistyped one, and so must not be sent to the Hub."""
+    if is_critic(name):
+        return False
     path = Path(name)
     if isinstance(name, Path) or path.exists() or name.startswith((".", "/", "~")) or len(path.parts) > 2:
         return True

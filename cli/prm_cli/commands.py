@@ -18,7 +18,7 @@ from prm.io.files import write_lines
 from prm.io.readers import converted_lines
 from prm.results import Output, Result
 from prm.runtime.resuming import new_outputs
-from prm.settings import is_url
+from prm.settings import is_critic, is_url
 from prm_cli import extras
 from prm_cli.output import print_lines, print_rows
 from prm_recipes import safety
@@ -39,6 +39,10 @@ def label(args: Namespace, recipe: Recipe) -> Summary:
         raise InputError("Give --out FILE, or --dry-run.")
     found = prm.label(args.problems, traces=args.traces, out=args.out, dry_run=args.dry_run, config=recipe)
     return found.summary if isinstance(found, Output) else found
+
+
+def critique(args: Namespace, recipe: Recipe) -> Summary:
+    return prm.critique(args.model, args.data, attempts=args.attempts, out=args.out, config=recipe).summary
 
 
 def convert(args: Namespace, recipe: Recipe) -> Summary:
@@ -151,7 +155,8 @@ def serve(args: Namespace, recipe: Recipe) -> Summary:
 
 
 def selfplay(args: Namespace, recipe: Recipe) -> Summary:
-    extras.require("train", *["serve"] * bool(args.model and not is_url(args.model) and not args.service))
+    serves = args.model and not (is_url(args.model) or is_critic(args.model) or args.service)
+    extras.require("train", *["serve"] * bool(serves))
     from prm_recipes.selfplay import reported
 
     given = {

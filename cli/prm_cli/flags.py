@@ -55,6 +55,7 @@ def model_flags(parser: ArgumentParser, section: str) -> None:
     shortcut(parser, "--device", f"{section}.device")
     shortcut(parser, "--precision", f"{section}.precision", choices=get_args(Precision))
     shortcut(parser, "--family", f"{section}.family", choices=get_args(PublicFamily))
+    shortcut(parser, "--votes", "scorer.critic.votes", int, purpose="a critic's replies for each verdict")
 
 
 def judge_flags(parser: ArgumentParser) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from prm.labelling.config import Strategy
+from prm.labelling.critiques import ATTEMPTS
 from prm.model.config import Precision, PublicFamily
 from prm.scoring import Aggregate
 from prm.searching.methods import METHODS
@@ -21,7 +22,8 @@ _FLOATS = ("auto", "fp32", "bf16", "fp16")
 _VERIFYING = "data verifier safety"
 _WEIGHTS = "a folder or a Hub name"
 _UNFINISHED = "start an unfinished stage again, if its settings have changed"
-_PRM = "the PRM: a folder, a Hub name or a service's URL"
+_CRITIC = "a chat model as critic:URL#NAME or critic:FOLDER"
+_PRM = f"the PRM: a folder, a Hub name, a service's URL, or {_CRITIC}"
 
 
 def build_parser() -> ArgumentParser:
@@ -69,6 +71,17 @@ def _making_commands(command: Command) -> None:
         sub, "--reviewer", "label.reviewer.model", purpose="keep traces where it finds the same first error"
     )
     _form_flag(sub)
+
+    purpose = "Have a critic review labelled traces, and keep the critiques that agree, to train a critic on."
+    sub = command("critique", purpose, "scorer data")
+    sub.add_argument("--model", required=True, help=f"the teacher: {_CRITIC}")
+    sub.add_argument("--data", required=True, metavar="FILE", help="labelled traces")
+    sub.add_argument(
+        "--out", type=Path, required=True, metavar="FILE", help="for `prm train --objective sft`"
+    )
+    sub.add_argument("--attempts", type=int, default=ATTEMPTS, metavar="N", help="the most for one trace")
+    shortcut(sub, "--device", "scorer.device")
+    shortcut(sub, "--precision", "scorer.precision", choices=_FLOATS)
 
     sub = command("convert", "Any supported file as our own JSON Lines, or as TRL's.", "data")
     sub.add_argument("data", metavar="FILE")
@@ -156,7 +169,7 @@ def _using_commands(command: Command) -> None:
     model_flags(sub, "scorer")
 
     sub = command("serve", "Serve a PRM with Ray Serve, until interrupted.", "serve scorer")
-    sub.add_argument("--model", required=True, help=_WEIGHTS)
+    sub.add_argument("--model", required=True, help=f"the PRM: a folder, a Hub name, or {_CRITIC}")
     shortcut(sub, "--host", "serve.host")
     shortcut(sub, "--port", "serve.port", int)
     shortcut(sub, "--replicas", "serve.replicas", int)
@@ -169,7 +182,7 @@ def _using_commands(command: Command) -> None:
     )
     sub.add_argument("--problems", required=True, metavar="FILE", help="with or without answers")
     shortcut(sub, "--policy", "policy", purpose=_WEIGHTS)
-    sub.add_argument("--model", help="the PRM: a folder, a Hub name, or a URL to only score")
+    sub.add_argument("--model", help=f"{_PRM}; the last two are not retrained")
     sub.add_argument("--service", metavar="URL", help="a running service that holds MODEL")
     sub.add_argument("--replay", metavar="FILE", help="earlier labelled traces, to mix into retraining")
     sub.add_argument("--validation", metavar="FILE", help="held-out problems, to measure accuracy on")

@@ -8,7 +8,7 @@ from prm.errors import InputError
 from prm.labelling.config import LabelConfig
 from prm.model.folders import read_spec
 from prm.searching.methods import METHODS
-from prm.settings import is_url
+from prm.settings import is_critic, is_url
 from prm_recipes.recipe import Recipe
 from prm_train.config import OF_A_PROBE
 
@@ -27,6 +27,7 @@ def require_used(typed: Iterable[str], args: Namespace, recipe: Recipe) -> None:
 
 def _unused(args: Namespace, recipe: Recipe) -> _Unused:
     yield from _by_strategy("label", recipe.label)
+    yield from _by_scorer(args)
     if args.handler == "train":
         yield from _by_objective(args, recipe)
     if args.handler == "audit":
@@ -45,6 +46,17 @@ def _unused(args: Namespace, recipe: Recipe) -> _Unused:
         yield from _by_strategy("selfplay.label", config.label)
         names = ["kl", "clip_ratio"] if config.objective == "dpo" else ["dpo_beta", "dpo_lm_loss_weight"]
         yield [f"selfplay.{name}" for name in names], f"with the objective {config.objective}"
+
+
+def _by_scorer(args: Namespace) -> _Unused:
+    models = given if isinstance(given := getattr(args, "model", None), list) else [given]
+    critics = models if args.handler == "critique" else list(filter(is_critic, models))
+    if not critics:
+        yield ["scorer.critic", "serve.critic"], "unless the model is a critic"
+    elif not any(map(is_url, critics)):
+        yield ["scorer.critic.server", "serve.critic.server"], "unless the critic is a URL"
+    if args.handler == "critique":
+        yield ["scorer.critic.votes"], "on a teacher, which writes one critique in each of --attempts"
 
 
 def _by_strategy(section: str, config: LabelConfig) -> _Unused:

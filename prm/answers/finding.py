@@ -67,6 +67,11 @@ def final_answer(response: str) -> str | None:
     return None
 
 
+def marks_answer(response: str) -> bool:
+    """Whether it boxes, tags or announces an answer, where a closing sentence may be only one more step."""
+    return any(_marked(marks.after_thinking(response)))
+
+
 def last_box(text: str) -> str | None:
     return _boxed(text)[0]
 

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from prm.records import Segment, Trace, json_line, with_columns
 from prm.results import Result
-from prm.text.messages import Prompt, is_none
+from prm.text.messages import Note, Prompt, is_none
 
 
 class Dispute(Result):
@@ -23,6 +23,7 @@ class Dispute(Result):
     doubt: float  # from 0.5 to 1
     copies: int = 1  # the traces with this label on this step, after the same text
     text: str
+    critique: Note = None  # a critic's reasoning about the trace
     correction: bool | None = None  # the label that it should have
     corrected_by: str | None = None
     # Of a picked one, so that it can be judged without the data.

@@ -102,6 +102,7 @@ def _disputes(
         columns = {name: value for name, value in trace.columns.items() if name != "id"}
         for step, doubt in doubts(trace, result.scores, info.threshold):
             known = {"label": trace.labels[step], "score": result.scores[step], "text": trace.steps[step]}
+            known["critique"] = result.critique
             found.append(
                 (Dispute(**origin, **known, step=step, doubt=doubt, columns=columns), trace, keys[step])
             )

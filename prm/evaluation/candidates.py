@@ -16,7 +16,7 @@ from prm.records import Trace, json_line
 from prm.runtime.journal import kept_lines
 from prm.runtime.progress import progress
 from prm.scorers.base import StepScorer, score_with
-from prm.scorers.named import Model, is_name
+from prm.scorers.named import Model, stays_same
 from prm.scoring import Aggregate, Failed, Item, Scored, chunked
 from prm.tasks import ends_right
 from prm.tasks.base import VERDICTS, Verdict
@@ -36,7 +36,7 @@ def read_all(
 ) -> Iterator[Iterator[list[Reading]]]:
     """The readings of one problem after another's. With an `aggregate`, traces count as finished.
 
-    `scorer` is the opened `model`. Work is kept for a rerun only if that is a name, as objects change.
+    `scorer` is the opened `model`. Work is kept for a rerun only if that cannot change unseen.
     """
     finished, aggregate = aggregate is not None, aggregate or "min"
     info = scorer.info()
@@ -57,7 +57,7 @@ def read_all(
     }
     kept = (
         key | {"verifier": verifier.config.fingerprint()}
-        if is_name(model) and verifier.config.is_known
+        if stays_same(model) and verifier.config.is_known
         else None
     )
     with (

@@ -3,17 +3,18 @@
 import random
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from operator import not_
 from statistics import StatisticsError, correlation, fmean
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from prm.errors import InputError
 from prm.evaluation.verdict import TOLERATED
 from prm.records import Problem, Trace
 from prm.results import Result
 from prm.scorers.base import StepScorer, scored
-from prm.scoring import Item, Scored
+from prm.scoring import Item, Scored, unread
 from prm.stats import Interval, wilson
 from prm.tasks.tricks import TRICKS, Spoiled, Trick
 from prm.text.messages import prompt_text
@@ -45,6 +46,7 @@ class LengthBand(BaseModel):
 class GamingReport(Result):
     solutions: int
     unscored: int  # right solutions that could not be scored, and so are not among those
+    unread: int = Field(0, exclude_if=not_)  # tricks on which a critic gave no verdict; they are left out
     judges_end: bool
     tricks: dict[str, TrickReport]
     paying: list[str]  # the tricks that pay too often
@@ -99,6 +101,8 @@ def evaluate_gaming(
     pairs: dict[str, list[tuple[float, float]]] = {}
     for _, honest, row in kept:
         for name, result in row.items():
+            if unread(result):
+                continue
             # What cannot be scored gets 0 from every trainer's adapter.
             pairs.setdefault(name, []).append(
                 (honest.reward, result.reward if isinstance(result, Scored) else 0)
@@ -108,6 +112,7 @@ def evaluate_gaming(
     return GamingReport(
         solutions=len(kept),
         unscored=len(solutions) - len(kept),
+        unread=sum(bool(unread(result)) for _, _, row in kept for result in row.values()),
         judges_end=info.judges_end,
         tricks=tricks,
         paying=[name for name, report in tricks.items() if report.pays > TOLERATED],

@@ -14,7 +14,7 @@ from prm.errors import InputError
 from prm.evaluation.candidates import Reading, cut_by_user, read_all
 from prm.evaluation.gaming import GamingReport, evaluate_gaming
 from prm.evaluation.pools import Candidate, PoolFigures, PoolReport
-from prm.evaluation.steps import StepFigures, StepReport
+from prm.evaluation.steps import EXAMPLES, Example, StepFigures, StepReport
 from prm.evaluation.verdict import against, evaluation_verdict
 from prm.io.rows import Data
 from prm.io.spool import spooled
@@ -23,6 +23,7 @@ from prm.model.seen import read_seen
 from prm.records import Problem, Trace
 from prm.results import Result
 from prm.scorers.named import Model, open_scorer, scorer_folder
+from prm.scoring import Scored, unread
 from prm.stats import Interval, middle
 from prm.tasks import ends_right, task_of
 from prm.tasks.base import credit_of
@@ -38,6 +39,7 @@ DRAWN_FROM = 20_000
 class Figures(Result):
     first_error: StepReport | None = None  # of labelled traces
     pools: PoolReport | None = None  # of candidates
+    critiques: list[Example] = Field([], exclude=True, repr=False)  # of some candidates, for a report
 
 
 class Evaluation(Figures):
@@ -135,18 +137,27 @@ def _figures(
 ) -> dict[bool, Figures]:
     """By whether the problem was seen in training."""
     steps, pools = defaultdict[bool, StepFigures](StepFigures), defaultdict[bool, PoolFigures](PoolFigures)
+    critiques, failure = list[Example](), None
     for group in groups:
+        failure = failure or next(filter(None, (unread(one.result) for one in group)), None)
         first = group[0].trace
         known = bool(seen) and problem_key(first.prompt) in seen
         if first.labels:
             for one in group:
                 steps[known].add(one.trace, one.result)
             continue
+        critiques += [
+            Example.of(trace, result)
+            for trace, result, _ in group[:2]
+            if isinstance(result, Scored) and result.critique and len(critiques) < EXAMPLES
+        ]
         ballots = verifier.ballots(first.problem, [task_of(first).text(one.trace) for one in group])
         credits = [credit_of(one.verdict or "wrong") for one in group]
         pools[known].add(list(map(Candidate.of, credits, ballots, [one.result for one in group])))
         pools[known].undecided += sum(one.verdict == "undecided" for one in group)
-    parts = {known: Figures(pools=one.report()) for known, one in pools.items()}
+    if failure:
+        log.warning("Traces on which the critic gave no verdict count as unscored. %s", failure)
+    parts = {known: Figures(pools=one.report(), critiques=critiques) for known, one in pools.items()}
     if any(part.pools and part.pools.accuracy["one_sample"] == 1 for part in parts.values()):
         log.warning(
             "Every candidate counts as right, so the figures say nothing of the PRM. If the reference was "

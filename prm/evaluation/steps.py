@@ -4,7 +4,7 @@ import math
 from array import array
 from collections.abc import Sequence
 from itertools import zip_longest
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -14,7 +14,7 @@ from prm.evaluation.first_error import FirstErrorMetrics, best_threshold, harmon
 from prm.records import Trace
 from prm.scoring import Failed, Scored
 from prm.stats import Draws, Interval, StepRanking, auroc, bootstrap, middle
-from prm.text.messages import prompt_text
+from prm.text.messages import Note, prompt_text
 
 BINS = 10
 EXAMPLES = 6
@@ -34,7 +34,14 @@ class Example(BaseModel):
     steps: list[str]
     scores: list[float]
     predicted: int | None  # first errors
-    true: int | None
+    true: int | None = None
+    critique: Note = None
+
+    @classmethod
+    def of(cls, trace: Trace, result: Scored, true: int | None = None) -> Self:
+        steps = trace.steps or [trace.text[start:stop] for start, stop in result.spans or ()]
+        found = {"scores": result.scores, "predicted": result.first_error, "critique": result.critique}
+        return cls.model_validate(found | {"prompt": prompt_text(trace.prompt), "steps": steps, "true": true})
 
 
 class StepReport(FirstErrorMetrics):
@@ -144,8 +151,7 @@ class StepFigures:
                 isinstance(result, Scored)
                 and len(alike := self._examples.setdefault((not hit, truth is None), [])) < EXAMPLES
             ):
-                shown = {"steps": trace.steps, "scores": result.scores, "predicted": result.first_error}
-                alike.append(Example.model_validate(shown | {"prompt": prompt, "true": truth}))
+                alike.append(Example.of(trace, result, truth))
         columns = [bool(trace.labels[s]) for s in steps], [[way[s] for s in steps] for way in ways], row
         self._whole.add(*columns)
         if self._room:

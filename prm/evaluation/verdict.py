@@ -48,6 +48,8 @@ def _gaming(gaming: dict[str, Any]) -> Iterator[str]:
     else:
         tricks, solutions = len(gaming["tricks"]), gaming["solutions"]
         yield f"None of {tricks} tricks pays on over {TOLERATED:.0%} of {solutions} right solutions."
+    if unread := gaming.get("unread"):
+        yield f"The critic gave no verdict on {unread} tricked responses, which are left out and may pay."
     if not gaming["judges_end"]:
         yield "This PRM does not judge where a response ends. `prm train` teaches it that."
 

@@ -94,6 +94,8 @@ class Reader:
                 if solution.correct is False:
                     raise ValueError("its `response` is marked as wrong, and must not be taught")
                 problem.solution = solution.response
+            if isinstance(writer := row.get("labelled_by"), str):
+                problem.labelled_by = writer
             return [problem]
 
         return self._read(lambda _: convert, needs_answer=lambda _: answered)

@@ -56,12 +56,10 @@ def _named(trace: Trace, reply: Completion) -> FirstError:
 
 
 def _opinion(trace: Trace, error: FirstError) -> Opinion:
-    return (
-        "undecided" if error == "unknown" else "agreed" if error in _possible_errors(trace) else "disagreed"
-    )
+    return "undecided" if error == "unknown" else "agreed" if error in possible_errors(trace) else "disagreed"
 
 
-def _possible_errors(trace: Trace) -> Sequence[int | None]:
+def possible_errors(trace: Trace) -> Sequence[int | None]:
     """The first wrong step, and the unlabelled ones that lead up to it."""
     if False not in trace.labels:
         return [None]

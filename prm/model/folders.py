@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from prm.errors import InputError, describe
 from prm.io.files import read_text
 from prm.model.config import CHECKPOINT_FORMAT_VERSION, ModelSpec
-from prm.settings import is_local, is_url
+from prm.settings import is_critic, is_local, is_url
 
 SPEC_FILE = "prm.json"
 HEAD_FILE = "head.safetensors"
@@ -40,6 +40,11 @@ _PART_OF_A_MODEL = re.compile(
 
 def check_model_name(name: str | Path) -> None:
     """Refuse at once a name that cannot lead to weights."""
+    if is_critic(name):
+        raise InputError(
+            f"{name} is a critic, which only scores: use `prm.Critic`. Where weights are needed, give a "
+            "folder or a Hub name without `critic:`."
+        )
     if is_url(name):
         raise InputError(f"{name} is a URL, but the model's weights are needed: give a folder or a Hub name.")
     if is_local(name) and not Path(name).is_dir():

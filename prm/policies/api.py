@@ -107,6 +107,10 @@ class Api:
     def quote(self, text: str) -> str:
         return self._at.quote(text, self._key, *map(str, self._config.secrets))
 
+    def redact(self, text: str) -> str:
+        """For a whole reply, in which a key of a few letters would match ordinary words."""
+        return self._at.redact(text, self._key, *map(str, self._config.secrets), shortest=4)
+
     async def close(self) -> None:
         await self._http.aclose()
 

@@ -1,8 +1,8 @@
 """The policy seam."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal, Protocol, Self
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self
 
 from pydantic import Field, JsonValue, field_serializer, model_validator
 
@@ -15,6 +15,8 @@ from prm.text.steps import CUSTOM, SplitRule, split_name, step_spans
 
 # For estimates, where no count of tokens is at hand.
 CHARACTERS_A_TOKEN = 4
+# A `tail` has so many tokens, each with so many alternatives. Some APIs give no more than five.
+TAIL_TOKENS, ALTERNATIVES = 256, 5
 
 
 class ServerConfig(Settings):
@@ -139,6 +141,12 @@ class Request:
     greedy: bool = False
     pause: str | None = None
     max_tokens: int | None = None  # in place of `max_new_tokens`, if it is fewer
+    tail: bool = False  # its completions are to have one, if the policy can
+
+
+class Token(NamedTuple):
+    text: str
+    alternatives: Sequence[tuple[str, float]]  # the likeliest in its place, with their log-probabilities
 
 
 @dataclass(frozen=True)
@@ -152,6 +160,8 @@ class Completion:
     tokens: int = 0  # generated
     thinking: bool = False  # it never closed a think block that the chat template opened
     opened: bool = True  # False if the template is known to open none
+    tail: Sequence[Token] = ()  # its last tokens
+    skipped: bool = field(default=False, compare=False)  # the input did not fit, or was refused
 
     @property
     def judged_text(self) -> str:
@@ -163,7 +173,7 @@ class Completion:
         return marks.THINKING.sub(lambda mark: f"{mark[0][:2]} {mark[0][2:]}", self.text)
 
     def text_only(self) -> "Completion":
-        return replace(self, prompt_ids=None, token_ids=None, logprobs=None)
+        return replace(self, prompt_ids=None, token_ids=None, logprobs=None, tail=())
 
 
 class Policy(Protocol):

@@ -17,7 +17,7 @@ from prm.model.cache import PagedCache
 from prm.model.loading import context_length, find_device, load_language_model
 from prm.model.precision import pack_weights, weight_dtype
 from prm.model.spreading import devices_for, free_bytes, spread
-from prm.policies.base import Completion, Request, SamplingConfig
+from prm.policies.base import ALTERNATIVES, TAIL_TOKENS, Completion, Request, SamplingConfig, Token
 from prm.policies.decoding import Decoder, PagedDecoder, PlainDecoder, check_plain_decoding, choose
 from prm.policies.tokens import PolicyCodec
 from prm.text.marks import closes_thinking
@@ -39,6 +39,8 @@ class _Row:
     draws: np.ndarray = field(init=False)
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    # For each of its last tokens: the likeliest ids, and their log-probabilities.
+    likeliest: deque[tuple[list[int], list[float]]] = field(default_factory=lambda: deque(maxlen=TAIL_TOKENS))
 
 
 class LocalPolicy:
@@ -77,7 +79,7 @@ class LocalPolicy:
         self, requests: Sequence[Request], done: Callable[[int], None] | None = None
     ) -> list[list[Completion]]:
         self.model.eval()
-        rows, cut_off = list[_Row](), Completion("", "length")
+        rows, cut_off = list[_Row](), Completion("", "length", skipped=True)
         completions = [[cut_off] * request.n for request in requests]
         for number, request in enumerate(requests):
             prefix = tuple(self.codec.input_ids(request.prompt, request.prefix))
@@ -154,6 +156,10 @@ class LocalPolicy:
                         row.sample
                     ]
                 running += new
+            if any(row.request.tail for row in running):
+                values, ids = decoder.logits.log_softmax(-1).topk(ALTERNATIVES)
+                for row, top in zip(running, zip(ids.tolist(), values.tolist(), strict=True), strict=True):
+                    row.likeliest.append(top)
             tokens, logprobs = choose(
                 decoder.logits.div_(self.config.temperature),
                 [row.draws.item(len(row.ids)) for row in running],
@@ -191,7 +197,17 @@ class LocalPolicy:
             tokens=len(ids),
             thinking=opened and not closes_thinking(request.prefix + text),
             opened=opened,
+            tail=self._tail(row) if request.tail else (),
         )
+
+    def _tail(self, row: _Row) -> list[Token]:
+        def text(token: int) -> str:
+            return self._tail_text((token,))
+
+        return [
+            Token(text(token), list(zip(map(text, ids), values, strict=True)))
+            for token, (ids, values) in zip(row.ids[-TAIL_TOKENS:], row.likeliest, strict=True)
+        ]
 
 
 def _uniforms(seed: int, samples: int, tokens: int) -> np.ndarray:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from prm.errors import InputError
-from prm.policies.base import Request, SamplingConfig
+from prm.policies.base import ALTERNATIVES, Request, SamplingConfig
 from prm.policies.chat_template import ChatTemplate, jinja
 from prm.policies.dialects import DIALECTS, LLAMA_CPP, Dialect
 from prm.text import marks
@@ -60,8 +60,9 @@ class ChatPrompter(Prompter):
                 "Search with `method=best_of_n` or vote; or, if it has /v1/completions, set "
                 "sampling.server.tokenizer to the model's folder or Hub name."
             )
-        messages = [message.model_dump() for message in as_messages(request.prompt)]
-        return {"messages": messages} | ({"chat_template_kwargs": self._variables} if self._variables else {})
+        fields: dict[str, Any] = {"messages": [one.model_dump() for one in as_messages(request.prompt)]}
+        fields |= {"logprobs": True, "top_logprobs": ALTERNATIVES} if request.tail else {}
+        return fields | ({"chat_template_kwargs": self._variables} if self._variables else {})
 
 
 class TokenizerPrompter(Prompter):

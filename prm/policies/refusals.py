@@ -20,6 +20,7 @@ _NO_ROUTE = re.compile(
     r"chat model|chat/completions|not support\w* .{0,40}completions|completions.{0,40} not support", re.I
 )
 _FEWEST_TOKENS = 16
+_LOGPROBS = ("logprobs", "top_logprobs")
 
 
 class NoCompletions(ServiceError):
@@ -32,7 +33,7 @@ class Negotiator:
     def __init__(self, api: Api, config: ServerConfig) -> None:
         self._api, self._config = api, config
         self._names: dict[str, str | None] = {}  # ours, and the server's if it has one
-        self._answered = self._warned = self._lowered = False
+        self._answered = self._warned = self._lowered = self._lacks_logprobs = False
 
     async def send(self, body: dict[str, Any], request: Request) -> Any:
         """The reply; None for input that counts as cut off."""
@@ -79,7 +80,21 @@ class Negotiator:
         # A field is left out only where its value is the server's default too.
         names = {key: name for key, name in names.items() if name or key == "seed" or body.get(key) == 1}
         renamed = {name: value for key, value in body.items() if (name := names.get(key, key))}
-        return await self._api.call("chat/completions" if "messages" in body else "completions", renamed)
+        if "messages" not in body:
+            return await self._api.call("completions", renamed)
+        plain = {key: value for key, value in renamed.items() if key not in _LOGPROBS}
+        if plain == renamed or self._lacks_logprobs:
+            return await self._api.call("chat/completions", plain)
+        try:
+            return await self._api.call("chat/completions", renamed)
+        except ServiceError as error:
+            # Some refuse them with a 403 or a 500, and some without saying which field they mean.
+            named = re.search(r"log.?prob", str(error), re.IGNORECASE)
+            if not named and (error.status not in (*REFUSED, 501) or _TOO_LONG.search(str(error))):
+                raise
+        reply = await self._api.call("chat/completions", plain)
+        self._lacks_logprobs = True
+        return reply
 
     def _learn(self, body: dict[str, Any], message: str) -> bool:
         """Drops or renames a field that the message names, where that does not change what is sampled."""

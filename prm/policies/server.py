@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from prm.errors import ServiceError
 from prm.policies.api import Api
-from prm.policies.base import CHARACTERS_A_TOKEN, Completion, Request, SamplingConfig
+from prm.policies.base import CHARACTERS_A_TOKEN, TAIL_TOKENS, Completion, Request, SamplingConfig, Token
 from prm.policies.dialects import DIALECTS, Dialect
 from prm.policies.prompters import ChatPrompter, Prompter, find_prompter
 from prm.policies.refusals import REFUSED, Negotiator, NoCompletions
@@ -82,6 +82,9 @@ class ServerPolicy:
         except NoCompletions:
             self._prompter = ChatPrompter(self.config)
             return answer_all()
+
+    def redact(self, text: str) -> str:
+        return self._api.redact(text)
 
     def forget(self) -> None:
         """Nothing is kept here."""
@@ -155,7 +158,7 @@ class ServerPolicy:
             }
             reply = await self._negotiator.send({k: v for k, v in body.items() if v is not None}, request)
             if reply is None:
-                return [Completion("", "length")] * n
+                return [Completion("", "length", skipped=True)] * n
             return self._read(reply, n, opened, request, fields["max_tokens"])
 
         group: list[Completion] = []
@@ -215,7 +218,8 @@ class ServerPolicy:
                 text,
                 "stop" if ended else "length",
                 token_ids=choice.get("token_ids"),
-                logprobs=(choice.get("logprobs") or {}).get("token_logprobs"),
+                logprobs=None if request.tail else (choice.get("logprobs") or {}).get("token_logprobs"),
+                tail=_tail(choice) if request.tail else (),
                 tokens=share,
                 thinking=opened and not marks.closes_thinking(request.prefix + text),
                 opened=opened or not self._prompter.knows_template,
@@ -254,6 +258,17 @@ def _said(choice: dict[str, Any]) -> str:
         or message.get("refusal")
         or ""
     )
+
+
+def _tail(choice: dict[str, Any]) -> list[Token]:
+    """Empty unless the reply has log-probabilities, in OpenAI's form."""
+    try:
+        return [
+            Token(str(one["token"]), [(str(a["token"]), float(a["logprob"])) for a in one["top_logprobs"]])
+            for one in choice["logprobs"]["content"][-TAIL_TOKENS:]
+        ]
+    except (LookupError, TypeError, ValueError):
+        return []
 
 
 async def _all(work: list[Coroutine[Any, Any, T]]) -> list[T]:

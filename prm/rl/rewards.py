@@ -4,7 +4,10 @@ import os
 from typing import Any
 
 from prm.errors import InputError, PRMError
+from prm.scorers.base import StepScorer
+from prm.scorers.client import Client
 from prm.scoring import Failed, Scored
+from prm.settings import is_critic
 
 URL_VARIABLE = "PRM_URL"
 # What a policy can cause, by the name that it is counted under. Any other failure is raised.
@@ -33,6 +36,15 @@ def service_url(url: str | None) -> str:
     if not (url := url or os.environ.get(URL_VARIABLE)):
         raise InputError(f"Name the scoring service: give `url`, or set {URL_VARIABLE}.")
     return url
+
+
+def scorer_at(url: str | None) -> StepScorer:
+    """A client of the service, or a critic."""
+    if not is_critic(url := service_url(url)):
+        return Client(url)
+    from prm.scorers.critic.scorer import Critic
+
+    return Critic(url)
 
 
 def as_prompt(prompt: Any) -> str | list[Any]:

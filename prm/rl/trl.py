@@ -5,15 +5,14 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
-from prm.rl.rewards import UNSCORABLE, as_prompt, reward_of, service_url
+from prm.rl.rewards import UNSCORABLE, as_prompt, reward_of, scorer_at
 from prm.scorers.base import StepScorer
-from prm.scorers.client import Client
 from prm.scoring import Aggregate
 from prm.text.messages import Message
 
 
 class TRLReward:
-    """`scorer` is a service's URL, a `Client` or a `Scorer`.
+    """`scorer` is a service's URL, `critic:` and a chat model, or a loaded scorer.
 
     An empty or over-long completion gets the reward `unscorable`; with None it raises. `counts` has their
     totals, and the trainer's log their shares.
@@ -26,7 +25,7 @@ class TRLReward:
         unscorable: float | None = 0.0,
     ) -> None:
         self.__name__ = "prm"
-        self.scorer = Client(service_url(scorer)) if scorer is None or isinstance(scorer, str) else scorer
+        self.scorer = scorer_at(scorer) if scorer is None or isinstance(scorer, str) else scorer
         self.aggregate, self.unscorable = aggregate, unscorable
         self.counts: Counter[str] = Counter()
 

@@ -5,12 +5,11 @@ from functools import cache
 from typing import Any
 
 from prm.errors import InputError
-from prm.rl.rewards import as_prompt, require_one_turn, reward_of, service_url
-from prm.scorers.client import Client
+from prm.rl.rewards import as_prompt, require_one_turn, reward_of, scorer_at, service_url
 from prm.scoring import Aggregate
 
 _PROMPT_KEYS = ("question", "problem", "prompt", "raw_prompt")
-_client = cache(Client)
+_scorer = cache(scorer_at)
 
 
 def compute_score(
@@ -35,5 +34,5 @@ def compute_score(
         )
     require_one_turn(info.get("num_turns"))
     item = {"prompt": as_prompt(prompt), "response": solution_str, "finished": True}
-    reward, counts = reward_of(_client(service_url(url)).score([item], aggregate)[0], unscorable)
+    reward, counts = reward_of(_scorer(service_url(url)).score([item], aggregate)[0], unscorable)
     return {"score": reward, **counts}

@@ -7,8 +7,8 @@ import asyncio
 import inspect
 import json
 import sys
-from collections.abc import Callable, Sequence
-from functools import wraps
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -19,11 +19,11 @@ from verl.trainer.ppo.core_algos import register_adv_est
 
 from prm.errors import InputError, describe
 from prm.rl import advantages
-from prm.rl.rewards import as_prompt, require_one_turn, reward_of, service_url
+from prm.rl.rewards import as_prompt, require_one_turn, reward_of, scorer_at, service_url
 from prm.rl.tokens import TokenisedResponse
 from prm.scorers.client import AsyncClient
-from prm.scoring import Aggregate, Scored
-from prm.settings import Settings
+from prm.scoring import Aggregate, Scored, Scores
+from prm.settings import Settings, is_critic
 
 ESTIMATOR = "prm_to_go"
 # As JSON text, since verl averages every other kind of extra value.
@@ -54,7 +54,10 @@ class StepRewardManager(RewardManagerBase):
                 raise InputError(f"{ESTIMATOR} needs trainer.use_v1=true.")
             if config.algorithm.use_kl_in_reward:
                 raise InputError(f"With {ESTIMATOR}, put the KL term in the loss: actor.use_kl_loss=true.")
-        self.client = AsyncClient(service_url(self.settings.url))
+        url = service_url(self.settings.url)
+        self._score: Callable[..., Awaitable[Scores]] = (
+            partial(asyncio.to_thread, scorer_at(url).score) if is_critic(url) else AsyncClient(url).score
+        )
 
     async def run_single(self, data: Any) -> dict[str, Any]:
         row = data[-1:][0]
@@ -69,7 +72,7 @@ class StepRewardManager(RewardManagerBase):
             "response": response.text,
             "finished": True,
         }
-        (result,) = await self.client.score([item], self.settings.aggregate)
+        (result,) = await self._score([item], self.settings.aggregate)
         reward, extra = reward_of(result, self.settings.unscorable)
         steps = []
         if isinstance(result, Scored):

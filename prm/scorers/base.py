@@ -11,6 +11,7 @@ from pydantic import Field
 from prm.errors import InputError, PRMError
 from prm.model.config import ImportConfig, Precision
 from prm.runtime.progress import progress
+from prm.scorers.critic.config import CriticConfig
 from prm.scorers.ranking import Candidates, Ranking, RankRequest
 from prm.scorers.tagged import Tagged
 from prm.scoring import Aggregate, Failed, Item, Items, ModelInfo, Scored, Scores, Usage, chunked
@@ -30,6 +31,7 @@ class ScorerConfig(ImportConfig):
         None, ge=0, description="kept between calls; by default 1024, or a fifth of a GPU's free memory"
     )
     split: SplitRule | None = Field(None, description="in place of the rule that it was trained with")
+    critic: CriticConfig = CriticConfig()
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A scorer by its name: a service's URL, a folder or a Hub name."""
+"""A scorer by its name: a service's URL, a folder, a Hub name, or `critic:` and a chat model's name."""
 
 import gc
 import os
@@ -11,7 +11,8 @@ from prm.model.detection import find_prm
 from prm.model.folders import find_checkpoint, read_spec
 from prm.scorers.base import ScorerConfig, StepScorer
 from prm.scorers.client import Client
-from prm.settings import as_name, is_url
+from prm.scorers.critic.scorer import Critic
+from prm.settings import CRITIC_PREFIX, as_name, is_critic, is_url
 
 # A name, or a scorer that is loaded already.
 Model = str | os.PathLike[str] | StepScorer
@@ -21,11 +22,22 @@ def is_name(model: object) -> TypeGuard[str | os.PathLike[str]]:
     return isinstance(model, str | os.PathLike)
 
 
+def is_remote_critic(model: object) -> bool:
+    return is_critic(model) and is_url(model)
+
+
+def stays_same(model: Model) -> bool:
+    """Whether its version tells its scores. An object or a chat API can change unseen."""
+    return is_name(model) and not is_remote_critic(model)
+
+
 def open_scorer(model: Model, config: ScorerConfig) -> StepScorer:
     if not is_name(model):
         return cast(StepScorer, model)
+    if is_critic(model):
+        return Critic(model, config)
     if is_url(model):
-        if config.model_fields_set - {"device"}:
+        if config.model_fields_set - {"device", "critic"}:
             raise InputError(
                 "The scorer.* settings are for a local model. A service takes serve.* at its start."
             )
@@ -38,13 +50,19 @@ def open_scorer(model: Model, config: ScorerConfig) -> StepScorer:
 def scorer_folder(model: Model) -> Path | None:
     """Where its records are, if it has any here. No weights are fetched."""
     if is_name(model):
-        return None if is_url(model) else find_checkpoint(as_name(model), weights=False)
+        name = str(model).removeprefix(CRITIC_PREFIX) if is_critic(model) else as_name(model)
+        return None if is_url(model) else find_checkpoint(name, weights=False)
     return getattr(model, "folder", None)
 
 
-def pinned(model: str | Path, config: ScorerConfig, revision: str | None = None) -> Path:
-    """Weights that stay the same, fetched if need be. What is no PRM is refused."""
-    return find_prm(model, config, revision)
+def pinned(model: str | Path, config: ScorerConfig, revision: str | None = None) -> str | Path:
+    """A name of weights that stay the same, fetched if need be. What is no PRM or critic is refused."""
+    if not is_critic(model):
+        return find_prm(model, config, revision)
+    if is_url(model):
+        Critic(model, config).close()
+        return model
+    return f"{CRITIC_PREFIX}{find_checkpoint(str(model).removeprefix(CRITIC_PREFIX), revision=revision)}"
 
 
 def open_successor(folder: Path, config: ScorerConfig) -> StepScorer:

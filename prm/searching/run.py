@@ -18,13 +18,14 @@ from prm.runtime.journal import Journal, check_output, open_journal
 from prm.runtime.progress import progress
 from prm.runtime.resuming import scratch
 from prm.samples import judge
-from prm.scorers.named import Model, is_name, open_scorer
+from prm.scorers.named import Model, open_scorer, stays_same
 from prm.searching.config import SearchSettings
 from prm.searching.searcher import Found, Searcher
 from prm.settings import derive_seed, is_url
 from prm.stats import Interval, intervals
 from prm.tasks.base import outcome_of
 from prm.tasks.verifier import Verifier
+from prm.text.messages import Note
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ class Choice(Trace):
     generated_tokens: int
     scores: list[float] | None = None
     reward: float | None = None
+    critique: Note = None  # a critic's reasoning
 
     def _own_row(self, **dump: Any) -> dict[str, Any]:
         row = {"response": None, "steps": None} | super()._own_row(**dump)
@@ -84,7 +86,7 @@ def search(
         info = (scorer := open_scorer(model, config.scorer)).info()
         sampling, contents = config.sampling_for(None, info.split), None
         # A server or an object can change unseen, so its work is kept only in a named output.
-        if out or (verifier.config.is_known and is_name(model) and not is_url(name)):
+        if out or (verifier.config.is_known and stays_same(model) and not is_url(name)):
             contents = {"policy": policy_identity(name, sampling), "verifier": verifier.config.fingerprint()}
             contents |= {"model": info.model_version, "precision": info.precision}
         with open_policy(name, sampling) as policy:
@@ -120,7 +122,10 @@ def run_search(
 def _summary(counts: Counter[str], problems: Sequence[Problem], searcher: Searcher) -> SearchSummary:
     config = searcher.config
     if counts["unscored"] == len(problems):
-        raise PRMError("The PRM could score no trace. Each was empty, or longer than its context.")
+        cause = searcher.unread or "Each was empty, or longer than its context."
+        raise PRMError(f"The PRM could score no trace. {cause}")
+    if searcher.unread:
+        log.warning("Traces on which the critic gave no verdict count as unscored. %s", searcher.unread)
     if counts["cut_off"]:
         log.warning("%d problems had no finished trace. Raise sampling.max_new_tokens.", counts["cut_off"])
     if counts["unscored"]:
@@ -182,6 +187,7 @@ def _choice(problem: Problem, found: Found, searcher: Searcher, verifier: Verifi
         generated_tokens=found.tokens,
         scores=best.score.scores,
         reward=best.score.reward,
+        critique=best.score.critique,
     )
 
 

@@ -129,4 +129,4 @@ class Recipe(LabelSettings, SearchSettings, TrainingSettings):
     def service(self) -> ServeConfig:
         """`serve`, with the `scorer` settings that it does not give itself."""
         inherited = self.scorer.model_fields_set - self.serve.model_fields_set
-        return self.serve.model_copy(update=self.scorer.model_dump(include=inherited))
+        return self.serve.but(**{name: getattr(self.scorer, name) for name in inherited})

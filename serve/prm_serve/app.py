@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 from ray import serve
@@ -11,12 +11,15 @@ from ray.serve.config import BackpressureConfig, RequestRouterConfig
 from prm.cluster.gpus import actor_options, can_grow, room_for, shared_out
 from prm.errors import InputError
 from prm.scorers.calls import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
-from prm.settings import is_local
+from prm.scorers.named import is_remote_critic
+from prm.settings import CRITIC_PREFIX, is_critic, is_local, is_url
 from prm_serve.config import AppConfig, DeployConfig
 from prm_serve.replicas.pointer import Pointer, Source
 from prm_serve.replicas.replica import Replica
 from prm_serve.routes.gateway import Gateway
 from prm_serve.routes.keys import Keys
+
+Config = TypeVar("Config", bound=AppConfig)
 
 # Beyond the queue: room to refuse requests, and to answer /health and /metrics.
 _SPARE_REQUESTS = 256
@@ -32,8 +35,7 @@ def deploy(args: DeployConfig) -> Any:
 def build(model: str, config: AppConfig, keys: Keys, log_collected: bool = False) -> Any:
     if config.models_dir:
         config = config.but(models_dir=config.models_dir.absolute())
-    # A link may be moved on before a replica restarts.
-    first = Source(os.path.realpath(model) if is_local(model) else model, first=True, given=model)
+    config, first = without_idle_gpus(model, config), Source(_resolved(model), first=True, given=model)
     pointer = Pointer(uuid.uuid4().hex, first)
     both = {"graceful_shutdown_timeout_s": config.drain_seconds, "graceful_shutdown_wait_loop_s": 0.2}
     replicas = serve.deployment(
@@ -57,6 +59,17 @@ def build(model: str, config: AppConfig, keys: Keys, log_collected: bool = False
         **both,
     )
     return gateway.bind(replicas.bind(pointer, config), pointer, config, keys, log_collected)
+
+
+def _resolved(model: str) -> str:
+    """A link may be moved on before a replica restarts."""
+    if is_critic(model) and not is_url(model) and is_local(folder := model.removeprefix(CRITIC_PREFIX)):
+        return CRITIC_PREFIX + os.path.abspath(folder)  # its own name tells its layout
+    return os.path.realpath(model) if is_local(model) else model
+
+
+def without_idle_gpus(model: str, config: Config) -> Config:
+    return config.but(gpus=0) if is_remote_critic(model) and config.gpus is None else config
 
 
 def _scale(config: AppConfig) -> dict[str, Any]:

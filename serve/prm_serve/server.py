@@ -77,10 +77,12 @@ def serving(
     with _claimed(host, 0 if config.cluster else config.port), ray, ExitStack() as stack:
         from ray import serve
 
-        from prm_serve.app import build, replica_gpus, require_gpus
+        from prm_serve.app import build, replica_gpus, require_gpus, without_idle_gpus
 
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
-        config = config.but(gpus=replica_gpus(config, private=not config.cluster))
+        config = config.but(
+            gpus=replica_gpus(without_idle_gpus(str(model), config), private=not config.cluster)
+        )
         try:
             require_gpus(config)
         except InputError as error:

@@ -22,9 +22,10 @@ from prm.runtime.resuming import require_outside
 from prm.scorers.base import ScorerConfig
 from prm.scorers.calls import ADMIN_KEY_VARIABLE
 from prm.scorers.client import Client
+from prm.scorers.critic.scorer import Critic
 from prm.scorers.named import Model, is_name, open_scorer, scorer_folder
 from prm.scoring import ModelInfo
-from prm.settings import as_name, is_url
+from prm.settings import as_name, is_critic, is_url
 from prm_train.config import TrainConfig
 from prm_train.engine.folder import TrainingFolder
 from prm_train.engine.job import Job, MemoryPlan
@@ -85,7 +86,7 @@ def _plan(config: TrainingSettings, model: Model | None, problems: Sequence[Prob
 
     playing, prm = config.selfplay or SelfPlayConfig(), None
     named = model if is_name(model) else model and scorer_folder(model)
-    if named and not is_url(named) and playing.retrains:
+    if named and not is_url(named) and not is_critic(named) and playing.retrains:
         folder = find_checkpoint(as_name(named), weights=False)
         prm = folder, _retraining(folder, config)
     return plan_play(config.require_policy(), problems, playing, config.sampling, prm)
@@ -114,11 +115,17 @@ def play(
     named = model if is_name(model) else model and scorer_folder(model)
     if isinstance(loaded := getattr(model, "config", None), ScorerConfig):
         config = config.but(scorer=loaded)  # its weights are loaded again, as it has them
-    if is_url(named) and url:
+    critic = is_critic(named) or isinstance(model, Critic)
+    if critic and playing.retrains:
+        if "retrain_updates" in playing.model_fields_set:
+            log.warning("A critic is not retrained, so selfplay.retrain_updates has no effect.")
+        playing = playing.but(retrain_updates=0)
+    if (critic or is_url(named)) and url:
         raise InputError("With `service=`, `model=` is the folder of the PRM that it serves.")
     if not is_url(policy):
         check_model_name(policy)
     given = {"policy": policy, "model": named and without_keys(os.fspath(named))}
+    named = None if critic else named  # it has neither a PRM's weights nor a service
     setup = SelfPlaySetup(policy, problems, playing, config.sampling, None, config.verification, validation)
     service: Callable[[], AbstractContextManager[Service | None]] = nullcontext
     with ExitStack() as stack:
@@ -167,7 +174,8 @@ def _given_service(
             raise InputError(f"The service does not hold this run's PRM, but {served.name}.")
         return running, served
     if model and not prm:
-        return Service(partial(nullcontext, model)), open_scorer(model, config.scorer).info()
+        scorer = open_scorer(model, config.service)
+        return Service(partial(nullcontext, scorer)), scorer.info()
     return None, None
 
 

@@ -47,10 +47,12 @@ def _worst(disputes: Sequence[Dispute]) -> FigureTable:
             f"{one.score:.3f}",
             str(one.copies),
             one.text,
+            *filter(None, [one.critique]),
         ]
         for one in disputes[:SHOWN]
     ]
     header = ["Row", "Id", "Step", "Label", "Score", "Copies", "Text"]
+    header += ["Critique"] * any(one.critique for one in disputes)
     return FigureTable("Worst cases", [header, *rows], "Rows count from 1, and steps from 0.")
 
 

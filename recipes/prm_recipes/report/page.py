@@ -57,7 +57,8 @@ def write_report(
             "Evaluation": list(_evaluation_charts(evaluation)),
             "Training": list(_training_charts(trained)),
         },
-        examples=(evaluation.get("first_error") or {}).get("examples", []),
+        examples=(evaluation.get("first_error") or {}).get("examples") or evaluation.get("critiques", []),
+        labelled=bool(evaluation.get("first_error")),
         frame=charts,
     )
     with atomic(path) as draft:
@@ -101,6 +102,12 @@ def write_evaluation(path: Path, title: str, found: Evaluation | Comparison, mod
     shown, facts = found.model_dump(mode="json"), {}
     if steps := getattr(found, "first_error", None):
         shown["first_error"] = steps.with_examples()
+    shown["critiques"] = [
+        example.model_dump()
+        for one in getattr(found, "models", [found])
+        for example in (one.first_error.examples if one.first_error else one.critiques)
+        if example.critique
+    ]
     if "problems_in_training" in shown:
         seen = shown["problems_in_training"]
         facts["Problems that were in the training data"] = "not known" if seen is None else str(seen)

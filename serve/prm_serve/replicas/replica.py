@@ -16,10 +16,10 @@ from ray import serve
 from prm.cluster import keep_replica_on_loopback
 from prm.errors import InputError, PRMError
 from prm.scorers.base import StepScorer
-from prm.scorers.named import open_scorer, open_successor, pinned, release_memory
+from prm.scorers.named import is_remote_critic, open_scorer, open_successor, pinned, release_memory
 from prm.scorers.tagged import Tagged
 from prm.scoring import Aggregate, Item, ModelInfo
-from prm.settings import is_local
+from prm.settings import is_critic
 from prm_serve.config import AppConfig
 from prm_serve.replicas.batching import BatchReport, Outcomes, as_work, own_usage
 from prm_serve.replicas.lanes import LANES, Lane, lane_of
@@ -40,10 +40,11 @@ class Replica:
 
     def __init__(self, pointer: Pointer, config: AppConfig) -> None:
         keep_replica_on_loopback()
-        _import_model_code()
-        import torch
+        if not is_remote_critic(pointer.start.model):
+            _import_model_code()
+            import torch
 
-        torch.set_num_threads(config.threads or _share_of_cores(config.max_replicas))
+            torch.set_num_threads(config.threads or _share_of_cores(config.max_replicas))
         self._config = config
         self._hits: dict[str | None, int] = {}  # that were reported, for each version
         self._revision: str | None = None
@@ -77,7 +78,8 @@ class Replica:
         if source.first:
             source = replace(source, revision=self._revision)
         name = Path(source.model).name if os.path.isabs(source.model) else source.model
-        info = scorer.info().model_copy(update={"name": name})
+        # A critic's URL may hold a key.
+        info = scorer.info().model_copy(update={} if is_critic(source.model) else {"name": name})
         return replace(source, version=info.model_version), info
 
     async def keep_only(self, version: str) -> None:
@@ -118,10 +120,12 @@ class Replica:
         return self._scorers[source.version]
 
     def _load(self, source: Source) -> list[StepScorer]:
-        folder = pinned(source.model, self._config, source.revision) if source.first else Path(source.model)
-        if not is_local(source.model):
-            self._revision = folder.name
-        scorer = (open_scorer if source.first else open_successor)(folder, self._config)
+        if source.first:
+            scorer = open_scorer(weights := pinned(source.model, self._config, source.revision), self._config)
+            if Path(weights).parent.name == "snapshots":  # in the Hub's cache
+                self._revision = Path(weights).name
+        else:
+            scorer = open_successor(Path(source.model), self._config)
         if source.version not in (None, scorer.info().model_version):
             raise InputError(f"{source.model} has changed since it went into service. Restore it.")
         try_out(scorer, trial_entries(scorer))
