@@ -11,7 +11,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"  # for nodes played here
 os.environ["WANDB_MODE"] = "offline"
 
-pytest_plugins = ["tests.pace", "tests.model_server"]
+pytest_plugins = ["tests.pace", "tests.model_server", "tests.critics"]
 TESTS = Path(__file__).parent
 
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}

@@ -218,7 +218,9 @@ class ServerPolicy:
                 text,
                 "stop" if ended else "length",
                 token_ids=choice.get("token_ids"),
-                logprobs=None if request.tail else (choice.get("logprobs") or {}).get("token_logprobs"),
+                logprobs=None
+                if self._prompter.chat
+                else (choice.get("logprobs") or {}).get("token_logprobs"),
                 tail=_tail(choice) if request.tail else (),
                 tokens=share,
                 thinking=opened and not marks.closes_thinking(request.prefix + text),

@@ -7,8 +7,8 @@ import asyncio
 import inspect
 import json
 import sys
-from collections.abc import Awaitable, Callable, Sequence
-from functools import partial, wraps
+from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any
 
 import torch
@@ -55,9 +55,7 @@ class StepRewardManager(RewardManagerBase):
             if config.algorithm.use_kl_in_reward:
                 raise InputError(f"With {ESTIMATOR}, put the KL term in the loss: actor.use_kl_loss=true.")
         url = service_url(self.settings.url)
-        self._score: Callable[..., Awaitable[Scores]] = (
-            partial(asyncio.to_thread, scorer_at(url).score) if is_critic(url) else AsyncClient(url).score
-        )
+        self.client = scorer_at(url) if is_critic(url) else AsyncClient(url)
 
     async def run_single(self, data: Any) -> dict[str, Any]:
         row = data[-1:][0]
@@ -72,7 +70,7 @@ class StepRewardManager(RewardManagerBase):
             "response": response.text,
             "finished": True,
         }
-        (result,) = await self._score([item], self.settings.aggregate)
+        (result,) = await self._score(item)
         reward, extra = reward_of(result, self.settings.unscorable)
         steps = []
         if isinstance(result, Scored):
@@ -87,6 +85,11 @@ class StepRewardManager(RewardManagerBase):
                 [end, lowest + weight * extra["acc"]] for end, _ in steps[-1:]
             ]
         return {"reward_score": reward, "reward_extra_info": {**extra, STEPS_KEY: json.dumps(steps)}}
+
+    async def _score(self, item: dict[str, Any]) -> Scores:
+        if isinstance(self.client, AsyncClient):
+            return await self.client.score([item], self.settings.aggregate)
+        return await asyncio.to_thread(self.client.score, [item], self.settings.aggregate)
 
     async def _outcome(self, columns: dict[str, Any], text: str) -> float:
         outcome = await asyncio.to_thread(

@@ -1,4 +1,4 @@
-"""Labelling and search against a real llama.cpp server, which holds SmolLM2-135M under a name of its own."""
+"""Labelling, search and a critic on a real llama.cpp server, which holds SmolLM2-135M under its own name."""
 
 import json
 import re
@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from benchmarks.llama_cpp import serving
+from prm import Critic
 from prm.io.readers import Reader
 from prm.policies.base import Request, SamplingConfig
 from prm.policies.local import LocalPolicy
@@ -98,3 +99,29 @@ def test_search(prm, server, sums, make_prm, route, method):
     assert status == 0, err
     assert summaries[0]["generated_tokens"] == generated(server) - before
     assert summaries[0]["outcomes"]["correct"] + summaries[0]["outcomes"]["wrong"] > 0
+
+
+SOLUTIONS = [{"prompt": "What is 2 + 3?", "steps": ["We add.", f"2 + 3 = {total}"]} for total in (5, 6)]
+
+
+def test_a_prompted_critic_is_read_or_fails(prm, server, tmp_path):
+    """So small a model seldom gives a verdict; `benchmarks/prompted_critic.py` counts how often."""
+    (data := tmp_path / "solutions.json").write_text(json.dumps(SOLUTIONS))
+    before, model = generated(server), f"critic:{server.base_url}"
+    status, rows, err = prm(
+        "score", "--model", model, "--data", data, "--votes", 2, "scorer.critic.max_new_tokens=24"
+    )
+    assert status == 0 and len(rows) == 2 and generated(server) > before, err
+    for row in rows:
+        assert "boxed" in row["critique"] if "scores" in row else row["error"]["code"] == "unreadable"
+
+
+def test_a_critic_s_verdict_has_a_probability(server):
+    """A grammar makes it give a verdict, and leaves the reported probabilities as they were."""
+    grammar = r'root ::= "The index is \\boxed{" ("-1" | "0" | "1") "}"'
+    with Critic(str(server.base_url), server={"extra": {"grammar": grammar}}, max_new_tokens=24) as critic:
+        results = critic.score(SOLUTIONS).require()
+    for result in results:
+        assert result.critique.startswith("The index is") and result.votes == 1
+        assert any(0 < score < 1 for score in result.scores)
+    assert results[0].scores != results[1].scores

@@ -25,6 +25,7 @@ ADDRESS = "http://127.0.0.1:8000"
 # These take a minute or more, or need a GPU or someone's API. They are parsed here, and run by other tests.
 ONLY_PARSED = re.compile(
     r"^prm (quickstart|run|serve|selfplay) |\.\.\.|https://|--config (qwen|game24|processbench)|xstest/"
+    r"|critic:"
 )
 BRIEF = {
     "label": [
@@ -93,7 +94,7 @@ def desk(tmp_path, monkeypatch, policy, models, toy_traces):
         **dict.fromkeys(["my-prm", "old-prm", "new-prm"], models / "a"),
         "my-judge": "offline",
         "labels.jsonl": tmp_path / "held-out.jsonl",
-        "traces.jsonl": tmp_path / "train.jsonl",
+        **dict.fromkeys(["traces.jsonl", "critiques.jsonl"], tmp_path / "train.jsonl"),
     }
 
 

@@ -14,7 +14,6 @@ from prm.policies.base import Completion
 from prm.records import Segment
 from prm.scorers.critic.verdicts import Judged, Said, chances, disarmed
 from prm.scoring import first_below
-from prm.text.marks import after_thinking
 from prm.text.messages import Message, Prompt, prompt_text
 
 THRESHOLD = 0.5
@@ -111,9 +110,8 @@ def processbench(case: Case) -> Reviewing:
     find = case.judged(verdicts).last_box
 
     def read(reply: Completion) -> Vote | None:
-        if reply.thinking or not (said := find(after_thinking(reply.text))):
-            return None
-        return _weighed(said, reply, lambda tail: find(_without_thinking(tail)), verdicts)
+        said = None if reply.thinking else find(reply.text)
+        return _weighed(said, reply, find, verdicts) if said else None
 
     return _by_first_error(case, (yield Question(first_error_prompt(case), read)))
 
@@ -128,12 +126,11 @@ _YES_NO = ("yes", "no")
 
 def genprm(case: Case) -> Reviewing:
     """Each step is a turn of one chat, and gets a Yes or a No. Code that the model writes is never run."""
-    find = case.judged(_YES_NO).last_box
+    # It never closes a think block that its chat template opens.
+    find = partial(case.judged(_YES_NO).last_box, in_thinking=True)
 
     def read(reply: Completion) -> Vote | None:
-        # It never closes the think block that its template may open, so its verdict can lie inside that.
-        said = find(after_thinking(reply.text))
-        return said and _weighed(said, reply, lambda tail: find(_without_thinking(tail)), _YES_NO)
+        return _weighed(said, reply, find, _YES_NO) if (said := find(reply.text)) else None
 
     chat, answers = [Message(role="system", content=_GENPRM_SYSTEM)], list[Answer]()
     problem = f"Question: {disarmed(prompt_text(case.prompt), _YES_NO)}\n\n"
@@ -204,12 +201,6 @@ def _read_thinkprm(judged: Judged, steps: int, reply: Completion) -> Vote | None
 
 def _indices(case: Case) -> set[str]:
     return set(map(str, range(-1, len(case.steps))))
-
-
-def _without_thinking(text: str) -> str:
-    """With every character in its place."""
-    said = after_thinking(text)
-    return " " * max(0, text.rfind(said)) + said
 
 
 def _weighed(

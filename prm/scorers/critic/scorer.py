@@ -90,7 +90,7 @@ class Critic(StepScorer):
             outcomes = self._score(items, "min")
             mendable = [
                 item.model_copy(update={"steps": self.case(item).segments, "response": None})
-                if isinstance(result, Scored) and result.end != 0
+                if isinstance(item, Item) and isinstance(result, Scored) and result.end != 0
                 else None
                 for item, (result, _) in zip(items, outcomes, strict=True)
             ]

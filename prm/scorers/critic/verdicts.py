@@ -85,16 +85,23 @@ class Judged:
     def closings(self, reply: str) -> list[Said]:
         return self._own(CLOSING.finditer(reply), reply)
 
-    def last_box(self, reply: str) -> Said | None:
+    def last_box(self, reply: str, in_thinking: bool = False) -> Said | None:
         """None unless it holds a verdict that is surely the reply's own."""
-        if not (boxes := self.boxes(reply)) or (last := boxes[-1]).word not in self._verdicts:
+        said = reply if in_thinking else marks.after_thinking(reply)
+        start = reply.rfind(said)
+        boxes = [one for one in self.boxes(reply) if start <= one.start < start + len(said)]
+        if not boxes or (last := boxes[-1]).word not in self._verdicts:
             return None
         # A second thought that agrees with the judged text may be a quotation.
         rivals = {one.word for one in boxes if one.word in self._verdicts} - {last.word}
         return None if rivals and last.word in self._words else last
 
     def _own(self, candidates: Iterable[re.Match[str]], reply: str) -> list[Said]:
-        return [Said(_word(one), *one.span("word")) for one in candidates if not self._quoted(one, reply)]
+        return [
+            Said(_word(one), *one.span("word" if one["word"] else 0))
+            for one in candidates
+            if not self._quoted(one, reply)
+        ]
 
     def _quoted(self, found: re.Match[str], reply: str) -> bool:
         if (word := _word(found)) not in self._words:
