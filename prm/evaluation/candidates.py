@@ -17,7 +17,7 @@ from prm.runtime.journal import kept_lines
 from prm.runtime.progress import progress
 from prm.scorers.base import StepScorer, score_with
 from prm.scorers.named import Model, stays_same
-from prm.scoring import Aggregate, Failed, Item, Scored, chunked
+from prm.scoring import Aggregate, Failed, Item, Scored, chunked, unread
 from prm.tasks import ends_right
 from prm.tasks.base import VERDICTS, Verdict
 from prm.tasks.verifier import Verifier
@@ -67,8 +67,20 @@ def read_all(
         readings = (
             Reading(trace, *_LINE.validate_json(line)) for trace, line in zip(traces, lines, strict=True)
         )
-        groups = (list(group) for _, group in groupby(readings, lambda one: prompt_text(one.trace.prompt)))
+        groups = (
+            list(group)
+            for _, group in groupby(_telling_of_unread(readings), lambda one: prompt_text(one.trace.prompt))
+        )
         yield chain.from_iterable(map(_by_reference, groups))
+
+
+def _telling_of_unread(readings: Iterable[Reading]) -> Iterator[Reading]:
+    count, first = 0, None
+    for one in readings:
+        count, first = count + bool(message := unread(one.result)), first or message
+        yield one
+    if count:
+        _warn(f"The critic gave no verdict on {count} traces, which count as unscored. {first}")
 
 
 def _by_reference(group: list[Reading]) -> list[list[Reading]]:

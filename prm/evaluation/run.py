@@ -23,7 +23,7 @@ from prm.model.seen import read_seen
 from prm.records import Problem, Trace
 from prm.results import Result
 from prm.scorers.named import Model, open_scorer, scorer_folder
-from prm.scoring import Scored, unread
+from prm.scoring import Scored
 from prm.stats import Interval, middle
 from prm.tasks import ends_right, task_of
 from prm.tasks.base import credit_of
@@ -137,9 +137,8 @@ def _figures(
 ) -> dict[bool, Figures]:
     """By whether the problem was seen in training."""
     steps, pools = defaultdict[bool, StepFigures](StepFigures), defaultdict[bool, PoolFigures](PoolFigures)
-    critiques, failure = list[Example](), None
+    critiques = list[Example]()
     for group in groups:
-        failure = failure or next(filter(None, (unread(one.result) for one in group)), None)
         first = group[0].trace
         known = bool(seen) and problem_key(first.prompt) in seen
         if first.labels:
@@ -155,8 +154,6 @@ def _figures(
         credits = [credit_of(one.verdict or "wrong") for one in group]
         pools[known].add(list(map(Candidate.of, credits, ballots, [one.result for one in group])))
         pools[known].undecided += sum(one.verdict == "undecided" for one in group)
-    if failure:
-        log.warning("Traces on which the critic gave no verdict count as unscored. %s", failure)
     parts = {known: Figures(pools=one.report(), critiques=critiques) for known, one in pools.items()}
     if any(part.pools and part.pools.accuracy["one_sample"] == 1 for part in parts.values()):
         log.warning(

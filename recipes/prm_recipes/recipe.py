@@ -129,4 +129,5 @@ class Recipe(LabelSettings, SearchSettings, TrainingSettings):
     def service(self) -> ServeConfig:
         """`serve`, with the `scorer` settings that it does not give itself."""
         inherited = self.scorer.model_fields_set - self.serve.model_fields_set
-        return self.serve.but(**{name: getattr(self.scorer, name) for name in inherited})
+        critic = self.scorer.critic.but(**self.serve.critic.given())
+        return self.serve.but(**{name: getattr(self.scorer, name) for name in inherited} | {"critic": critic})

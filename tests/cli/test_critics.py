@@ -74,7 +74,9 @@ def test_eval_counts_unreadable_replies_and_keeps_none_for_a_rerun(prm, chat, la
     status, _, err = prm(*words, labels)
     assert status and "No verdict could be read" in err
     chat.says = lambda body: "Lovely." if "<paragraph_0>\n0\n" in asked(body) else honest(body)
-    figures = prm(*words, labels)[1][0]["first_error"]
+    _, (found,), err = prm(*words, labels)
+    figures = found["first_error"]
+    assert "no verdict on 2 traces" in err
     assert (figures["unscored"], figures["flawed_accuracy"], figures["clean_accuracy"]) == (2, 0.75, 1)
     chat.says = lambda body: "Lovely." if "Let us check" in asked(body) else honest(body)
     gaming = prm(*words, candidates, "--gaming")[1][0]["gaming"]

@@ -109,7 +109,15 @@ def test_a_prompted_critic_is_read_or_fails(prm, server, tmp_path):
     (data := tmp_path / "solutions.json").write_text(json.dumps(SOLUTIONS))
     before, model = generated(server), f"critic:{server.base_url}"
     status, rows, err = prm(
-        "score", "--model", model, "--data", data, "--votes", 2, "scorer.critic.max_new_tokens=24"
+        "score",
+        "--model",
+        model,
+        "--data",
+        data,
+        "--votes",
+        2,
+        "scorer.critic.max_new_tokens=16",
+        "scorer.critic.server.concurrency=1",
     )
     assert status == 0 and len(rows) == 2 and generated(server) > before, err
     for row in rows:
@@ -119,7 +127,9 @@ def test_a_prompted_critic_is_read_or_fails(prm, server, tmp_path):
 def test_a_critic_s_verdict_has_a_probability(server):
     """A grammar makes it give a verdict, and leaves the reported probabilities as they were."""
     grammar = r'root ::= "The index is \\boxed{" ("-1" | "0" | "1") "}"'
-    with Critic(str(server.base_url), server={"extra": {"grammar": grammar}}, max_new_tokens=24) as critic:
+    with Critic(
+        str(server.base_url), server={"extra": {"grammar": grammar}, "concurrency": 1}, max_new_tokens=24
+    ) as critic:
         results = critic.score(SOLUTIONS).require()
     for result in results:
         assert result.critique.startswith("The index is") and result.votes == 1

@@ -54,6 +54,7 @@ class Vote(NamedTuple):
 
 class Question(NamedTuple):
     prompt: Prompt
+    judged: Judged
     read: Callable[[Completion], Vote | None]
     opening: str = ""  # of the reply. A chat API cannot be given it, and the model then writes it itself.
 
@@ -107,13 +108,13 @@ def first_error_prompt(case: Case) -> str:
 def processbench(case: Case) -> Reviewing:
     """One reply names the first wrong step."""
     verdicts = _indices(case)
-    find = case.judged(verdicts).last_box
+    judged = case.judged(verdicts)
 
     def read(reply: Completion) -> Vote | None:
-        said = None if reply.thinking else find(reply.text)
-        return _weighed(said, reply, find, verdicts) if said else None
+        said = None if reply.thinking else judged.last_box(reply.text)
+        return _weighed(said, reply, judged.last_box, verdicts) if said else None
 
-    return _by_first_error(case, (yield Question(first_error_prompt(case), read)))
+    return _by_first_error(case, (yield Question(first_error_prompt(case), judged, read)))
 
 
 # A checkpoint must get its authors' words. These are quoted from RyanLiu112/GenPRM (MIT).
@@ -126,8 +127,9 @@ _YES_NO = ("yes", "no")
 
 def genprm(case: Case) -> Reviewing:
     """Each step is a turn of one chat, and gets a Yes or a No. Code that the model writes is never run."""
+    judged = case.judged(_YES_NO)
     # It never closes a think block that its chat template opens.
-    find = partial(case.judged(_YES_NO).last_box, in_thinking=True)
+    find = partial(judged.last_box, in_thinking=True)
 
     def read(reply: Completion) -> Vote | None:
         return _weighed(said, reply, find, _YES_NO) if (said := find(reply.text)) else None
@@ -136,7 +138,7 @@ def genprm(case: Case) -> Reviewing:
     problem = f"Question: {disarmed(prompt_text(case.prompt), _YES_NO)}\n\n"
     for number, (context, step) in enumerate(case.shown(_YES_NO), 1):
         chat = [*chat, Message(role="user", content=problem * (number == 1) + context + step)]
-        answers.append((yield Question(chat, read, _GENPRM_OPENING.format(number=number))))
+        answers.append((yield Question(chat, judged, read, _GENPRM_OPENING.format(number=number))))
         chat = [*chat, Message(role="assistant", content=answers[-1].critique)]
     scores = [answer.chances.get("yes", 0.0) for answer in answers]
     critique = "\n\n".join(answer.critique.strip() for answer in answers)
@@ -168,8 +170,9 @@ def thinkprm(case: Case) -> Reviewing:
         for number, (context, step) in enumerate(case.shown(_THINKPRM_WORDS), 1)
     )
     prompt = _THINKPRM.format(problem=disarmed(prompt_text(case.prompt), _THINKPRM_WORDS), steps=steps)
-    read = partial(_read_thinkprm, case.judged(_THINKPRM_WORDS), len(case.steps))
-    return _by_first_error(case, (yield Question(prompt, read, _THINKPRM_OPENING)))
+    judged = case.judged(_THINKPRM_WORDS)
+    read = partial(_read_thinkprm, judged, len(case.steps))
+    return _by_first_error(case, (yield Question(prompt, judged, read, _THINKPRM_OPENING)))
 
 
 def _unnumbered(step: str) -> str:

@@ -58,12 +58,13 @@ def vote(
         more = _ballots(model, [questions[n] for n in unsure], Request("", n=VOTES - 1, seed=1))
         for number, others in zip(unsure, more, strict=True):
             ballots[number] += others
-    return [_counted(group, model) for group in ballots]
+    return [_counted(*pair, model) for pair in zip(questions, ballots, strict=True)]
 
 
 def sample(model: ChatModel, seed: int, questions: Sequence[Question]) -> list[tuple[Answer | Failed, int]]:
     """One sampled reply each, taken at its word."""
-    return [_counted(group, model) for group in _ballots(model, questions, Request("", seed=seed))]
+    ballots = _ballots(model, questions, Request("", seed=seed))
+    return [_counted(*pair, model) for pair in zip(questions, ballots, strict=True)]
 
 
 def _key(question: Question) -> str:
@@ -82,7 +83,7 @@ def _ballots(model: ChatModel, questions: Sequence[Question], like: Request) -> 
     ]
 
 
-def _counted(ballots: Sequence[_Ballot], model: ChatModel) -> tuple[Answer | Failed, int]:
+def _counted(question: Question, ballots: Sequence[_Ballot], model: ChatModel) -> tuple[Answer | Failed, int]:
     tokens = sum(reply.tokens for reply, _ in ballots)
     if not (read := [(reply, one) for reply, one in ballots if one]):
         return _failure([reply for reply, _ in ballots], model), tokens
@@ -91,6 +92,12 @@ def _counted(ballots: Sequence[_Ballot], model: ChatModel) -> tuple[Answer | Fai
         totals.update(one.chances or {one.verdict: 1})
     # A tie goes to the later error, as it does at the threshold.
     verdict = max(totals, key=lambda word: (totals[word], word in (NO_ERROR, "yes"), len(word), word))
+    # Or a text that quotes the critic's way of finding fault would leave only the votes that pass it.
+    if {question.judged.silenced(reply.text) for reply, one in ballots if not one} - {None, verdict}:
+        message = (
+            "No verdict could be read: some of the critic's cannot be told from the text that it judged."
+        )
+        return Failed.of(UNREADABLE, message), tokens
     critique = next((reply for reply, one in read if one.verdict == verdict), read[0][0]).text
     chances = {word: total / len(read) for word, total in totals.items()}
     return Answer(chances, verdict, model.redact(critique), len(read)), tokens

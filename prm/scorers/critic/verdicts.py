@@ -26,6 +26,7 @@ _QUOTING = re.compile(
 )
 # So many characters beside a box, the same as in the judged text, make it a quotation.
 _QUOTED_CHARACTERS = 16
+_PASSING = ("-1", "yes", "correct")
 
 
 class Said(NamedTuple):
@@ -95,6 +96,11 @@ class Judged:
         # A second thought that agrees with the judged text may be a quotation.
         rivals = {one.word for one in boxes if one.word in self._verdicts} - {last.word}
         return None if rivals and last.word in self._words else last
+
+    def silenced(self, reply: str) -> str | None:
+        """The fault that a reply ends by finding, if the judged text has the same box."""
+        word = next(map(_word, reversed(list(_boxes(reply)))), None)
+        return word if word in self._words and word in self._verdicts and word not in _PASSING else None
 
     def _own(self, candidates: Iterable[re.Match[str]], reply: str) -> list[Said]:
         return [
