@@ -19,7 +19,7 @@ def main():
     parser.add_argument("--server", required=True, help="the llama-server program")
     parser.add_argument("--data", required=True, help="labelled traces, such as ProcessBench's gsm8k.json")
     parser.add_argument("--traces", type=int, default=20)
-    parser.add_argument("--sizes", nargs="+", default=["135M", "360M"])
+    parser.add_argument("--sizes", nargs="+", default=["135M"], help="of SmolLM2")
     args = parser.parse_args()
     traces = random.Random(0).sample(list(Reader(args.data).traces()), args.traces)
     header("Critic", "Replies", "Read", "Read and right", "Ended with no verdict", "Cut off")
@@ -27,7 +27,7 @@ def main():
         model, counts = f"HuggingFaceTB/SmolLM2-{size}-Instruct", Counter()
         with (
             tempfile.TemporaryDirectory() as folder,
-            serving(args.server, model, Path(folder), torch.float16, "-c 8192 -np 4 -t 1") as http,
+            serving(args.server, model, Path(folder), torch.float32, "-c 8192 -np 4 -t 1") as http,
             Critic(str(http.base_url), votes=1, max_new_tokens=256, server={"concurrency": 4}) as critic,
         ):
             for trace, result in zip(traces, critic.score(traces), strict=True):

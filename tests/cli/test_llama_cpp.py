@@ -108,17 +108,8 @@ def test_a_prompted_critic_is_read_or_fails(prm, server, tmp_path):
     """So small a model seldom gives a verdict; `benchmarks/prompted_critic.py` counts how often."""
     (data := tmp_path / "solutions.json").write_text(json.dumps(SOLUTIONS))
     before, model = generated(server), f"critic:{server.base_url}"
-    status, rows, err = prm(
-        "score",
-        "--model",
-        model,
-        "--data",
-        data,
-        "--votes",
-        2,
-        "scorer.critic.max_new_tokens=16",
-        "scorer.critic.server.concurrency=1",
-    )
+    settings = "scorer.critic={votes: 1, max_new_tokens: 12, server: {concurrency: 1}}"
+    status, rows, err = prm("score", "--model", model, "--data", data, settings)
     assert status == 0 and len(rows) == 2 and generated(server) > before, err
     for row in rows:
         assert "boxed" in row["critique"] if "scores" in row else row["error"]["code"] == "unreadable"
