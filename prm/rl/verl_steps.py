@@ -19,11 +19,11 @@ from verl.trainer.ppo.core_algos import register_adv_est
 
 from prm.errors import InputError, describe
 from prm.rl import advantages
-from prm.rl.rewards import as_prompt, require_one_turn, reward_of, service_url
+from prm.rl.rewards import as_prompt, require_one_turn, reward_of, scorer_at, service_url
 from prm.rl.tokens import TokenisedResponse
 from prm.scorers.client import AsyncClient
-from prm.scoring import Aggregate, Scored
-from prm.settings import Settings
+from prm.scoring import Aggregate, Scored, Scores
+from prm.settings import Settings, is_critic
 
 ESTIMATOR = "prm_to_go"
 # As JSON text, since verl averages every other kind of extra value.
@@ -54,7 +54,8 @@ class StepRewardManager(RewardManagerBase):
                 raise InputError(f"{ESTIMATOR} needs trainer.use_v1=true.")
             if config.algorithm.use_kl_in_reward:
                 raise InputError(f"With {ESTIMATOR}, put the KL term in the loss: actor.use_kl_loss=true.")
-        self.client = AsyncClient(service_url(self.settings.url))
+        url = service_url(self.settings.url)
+        self.client = scorer_at(url) if is_critic(url) else AsyncClient(url)
 
     async def run_single(self, data: Any) -> dict[str, Any]:
         row = data[-1:][0]
@@ -69,7 +70,7 @@ class StepRewardManager(RewardManagerBase):
             "response": response.text,
             "finished": True,
         }
-        (result,) = await self.client.score([item], self.settings.aggregate)
+        (result,) = await self._score(item)
         reward, extra = reward_of(result, self.settings.unscorable)
         steps = []
         if isinstance(result, Scored):
@@ -84,6 +85,11 @@ class StepRewardManager(RewardManagerBase):
                 [end, lowest + weight * extra["acc"]] for end, _ in steps[-1:]
             ]
         return {"reward_score": reward, "reward_extra_info": {**extra, STEPS_KEY: json.dumps(steps)}}
+
+    async def _score(self, item: dict[str, Any]) -> Scores:
+        if isinstance(self.client, AsyncClient):
+            return await self.client.score([item], self.settings.aggregate)
+        return await asyncio.to_thread(self.client.score, [item], self.settings.aggregate)
 
     async def _outcome(self, columns: dict[str, Any], text: str) -> float:
         outcome = await asyncio.to_thread(
