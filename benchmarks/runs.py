@@ -3,8 +3,12 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 from timing import header, row
+
+from prm_recipes.recipe import Recipe
+from prm_recipes.recipe_files import load_recipe
 
 
 def prm(*words: object) -> dict:
@@ -27,3 +31,10 @@ def unanswered(figures: dict) -> float:
 def paying(figures: dict) -> str:
     gaming = figures["gaming"]
     return ", ".join(f"`{name}` {gaming['tricks'][name]['pays']:.0%}" for name in gaming["paying"]) or "none"
+
+
+def recipe_of(run: Path) -> Recipe:
+    """The shipped recipe that made a run, with the run's seed and problems."""
+    made = json.loads((run / "summary.json").read_text())["recipe"]
+    name = "game24" if made["verifier"] == "game24" else "quickstart"
+    return load_recipe(name, [("seed", made["seed"]), ("problems.source", made["problems"]["source"])])

@@ -61,6 +61,7 @@ def _by_scorer(args: Namespace) -> _Unused:
 
 def _by_strategy(section: str, config: LabelConfig) -> _Unused:
     names = [f"{section}.{key}" for key, strategy in _STRATEGIES.items() if strategy != config.strategy]
+    names += [f"{section}.rollouts"] * (config.strategy == "outcome")
     yield names, f"with the strategy {config.strategy}"
 
 

@@ -26,6 +26,10 @@ class LabelConfig(Settings):
     max_per_outcome: int | None = Field(None, ge=1, description="most right, and wrong, traces a problem")
     on_cut_off: Annotated[Literal["skip", "raise"], MAY_CHANGE] = "skip"
 
+    def for_implicit(self) -> Self:
+        """An implicit PRM reads only outcomes, so by default no rollout is spent on it."""
+        return self if "strategy" in self.model_fields_set else self.but(strategy="outcome")
+
 
 class LabelRunConfig(LabelConfig):
     """Labelling into a file."""

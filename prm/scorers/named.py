@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeGuard, cast
 
 from prm.errors import InputError
+from prm.model.config import ImportConfig
 from prm.model.detection import find_prm
 from prm.model.folders import find_checkpoint, read_spec
 from prm.scorers.base import ScorerConfig, StepScorer
@@ -67,7 +68,9 @@ def pinned(model: str | Path, config: ScorerConfig, revision: str | None = None)
 
 def open_successor(folder: Path, config: ScorerConfig) -> StepScorer:
     """One that replaces a service's first. If we trained it, it records its own family."""
-    return open_scorer(folder, config.but(family=None, separator=None) if read_spec(folder) else config)
+    return open_scorer(
+        folder, config.but(**dict.fromkeys(ImportConfig.model_fields)) if read_spec(folder) else config
+    )
 
 
 def release_memory() -> None:

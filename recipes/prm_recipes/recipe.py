@@ -7,7 +7,7 @@ from itertools import chain, filterfalse
 from pathlib import Path
 from typing import Literal, Self, get_args
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from prm.errors import InputError
 from prm.labelling.config import LabelSettings
@@ -87,6 +87,13 @@ class Recipe(LabelSettings, SearchSettings, TrainingSettings):
     evaluate: EvaluateConfig = EvaluateConfig()
     serve: ServeConfig = ServeConfig()
     safety: StudyConfig = Field(default_factory=StudyConfig)
+
+    @model_validator(mode="after")
+    def _no_needless_rollouts(self) -> Self:
+        implicit = self.train.head is not None and self.train.head.kind == "implicit"
+        if implicit:
+            self.__dict__["label"] = self.label.for_implicit()  # a validator cannot return a copy
+        return self
 
     def suiting(self, problem: Problem) -> Self:
         """With steps cut as the problem's task has them, unless the recipe says otherwise."""

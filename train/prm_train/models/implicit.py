@@ -43,9 +43,6 @@ class Calibration:
     loss: float | None = None
     auroc: float | None = None
 
-    def scores(self, values: Tensor) -> np.ndarray:
-        return (self.weight * values + self.bias).sigmoid().numpy()
-
 
 def read(
     engine: Engine[Any], model: RewardModel, store: Store[StepExample]

@@ -29,6 +29,8 @@ class TracePair(Example):
 
 def trace_pairs(examples: Sequence[StepExample]) -> Iterator[TracePair]:
     """Of one problem. Each distinct trace is in a pair, and there are no more pairs than that needs."""
+    if all(one.correct or one.trick for one in examples):  # tricks alone teach nothing of errors
+        return
     right, wrong = (
         list({repr(one.segments): one.segments for one in examples if one.correct == side}.values())
         for side in (True, False)

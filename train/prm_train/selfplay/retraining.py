@@ -15,7 +15,7 @@ from prm.io.files import remove, write_records
 from prm.labelling.labeller import Labelled, Labeller, NumberedProblem
 from prm.labelling.summary import LabelSummary
 from prm.model.card import CARD_FILE, IGNORE_FILE
-from prm.model.config import ImportConfig
+from prm.model.config import ImportConfig, ModelSpec
 from prm.model.folders import read_spec
 from prm.records import Problem, Trace
 from prm.runtime.progress import progress
@@ -114,6 +114,8 @@ class Retrainer:
     def renew(self, number: int, checkpoint: Path) -> Renewal:
         """Writes `labels-N.jsonl` and `prm-N`. `checkpoint` is the one in service."""
         label, rng = self._config.label, random.Random(self._seed("draw", number))
+        head = (read_spec(checkpoint) or ModelSpec()).head.kind
+        label = label.for_implicit() if head == "implicit" else label
         problems, held_out = (
             rng.sample(pool, min(count, len(pool)))
             for pool, count in ((self._open, label.problems), (self._held_out, label.held_out))
@@ -145,8 +147,7 @@ class Retrainer:
             overwrite=True,
         )
         # A probe is fitted to all that it is given.
-        is_probe = (spec := read_spec(checkpoint)) and spec.head.kind == "probe"
-        data = traces + replay + ([] if is_probe else test_traces)
+        data = traces + replay + ([] if head == "probe" else test_traces)
         summary = self._crew.do(PolicyTrainer.train_prm, checkpoint, data, self._training(checkpoint), job)
         if summary is None:
             remove(out)
