@@ -8,6 +8,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import solver_labels
 from runs import recipe_of
 from timing import header, row
 
@@ -17,7 +18,6 @@ from prm.samples import Sample, open_solver
 from prm.scorers.base import scored
 from prm.stats import intervals
 from prm.tasks import arithmetic
-from prm.tasks.game24 import solver
 from prm.tasks.game24.verifier import puzzle_numbers
 from prm_recipes.problems import load_splits
 from prm_train import train_prm
@@ -27,17 +27,9 @@ GROUPS = 500
 
 
 def first_error(sample: Sample) -> int | None:
-    """In the Game of 24, the first move that is miscalculated, or after which no whole numbers make 24."""
-    if (numbers := puzzle_numbers(sample.problem)) is None:
-        return arithmetic.first_error(sample.problem.prompt, sample.steps)
-    if sample.correct:
-        return None
-    state = tuple(numbers)
-    for number, step in enumerate(sample.steps[:3]):
-        if not (move := next((one for one in solver.winning_moves(state) if str(one) == step), None)):
-            return number
-        state = move.left
-    return len(sample.steps) - 1
+    if puzzle_numbers(sample.problem):
+        return solver_labels.first_error(sample.problem, sample.steps)
+    return arithmetic.first_error(sample.problem.prompt, sample.steps)
 
 
 def measure(model: Path, groups: list[list[Sample]]) -> tuple[float, np.ndarray]:

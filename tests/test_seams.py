@@ -54,7 +54,8 @@ def test_a_head(kind, tiny_folder, toy_traces, tmp_path):
     )
     cached, fresh = prm.Scorer.load(trained), prm.Scorer.load(trained, cache_mb=0)
     assert cached.info().head == kind
-    assert prm.evaluate(cached, toy_traces).in_training.first_error.auroc > 0.9
+    least = 0.85 if kind == "implicit" else 0.9  # which is not told where the error is
+    assert prm.evaluate(cached, toy_traces).in_training.first_error.auroc > least
     items = [{"prompt": "7 + 5", "steps": ["7 + 5 = 12", TOOL, "0", "#### 12"][:n]} for n in (3, 4)]
     (short, whole), (_, same) = cached.score(items), fresh.score(items)
     assert len(whole.scores) == 3 and whole.scores == pytest.approx(same.scores, abs=1e-5)

@@ -46,6 +46,7 @@ def _unused(args: Namespace, recipe: Recipe) -> _Unused:
         yield from _by_strategy("selfplay.label", config.label)
         names = ["kl", "clip_ratio"] if config.objective == "dpo" else ["dpo_beta", "dpo_lm_loss_weight"]
         yield [f"selfplay.{name}" for name in names], f"with the objective {config.objective}"
+        yield ["selfplay.prime"] * (not config.prime_training), f"with the advantage {config.advantage}"
 
 
 def _by_scorer(args: Namespace) -> _Unused:

@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 from statistics import fmean, median, pstdev
 from typing import Literal
 
-Rows = list[list[float]]
+from prm.rl.prime import Rows, TokenAdvantage, blame, rloo
 
 # Scores that barely differ would otherwise have their noise scaled up to full-size advantages.
 MIN_SPREAD = 0.05
@@ -127,6 +127,8 @@ class Advantage:
     outcome_weight: float | None = 0.0
     # From a trace's advantages to one number, by which DPO compares it with the others.
     merit: Callable[[Sequence[float]], float] = lambda values: values[0]
+    # If set, self-play learns an implicit PRM as it goes, and this takes the place of `compute`.
+    of_tokens: TokenAdvantage | None = None
 
 
 ADVANTAGES = {
@@ -137,6 +139,8 @@ ADVANTAGES = {
     "last": Advantage(last, reads="last"),
     "outcome": Advantage(outcome, reads="nothing", outcome_weight=None),
     "rft": Advantage(rft, reads="nothing", outcome_weight=None),
+    "prime": Advantage(rft, reads="nothing", outcome_weight=None, of_tokens=blame),
+    "prime_rloo": Advantage(outcome, reads="nothing", outcome_weight=None, of_tokens=rloo),
 }
 
 

@@ -1,6 +1,7 @@
 """Whole self-play runs on a tiny policy."""
 
 import json
+import math
 import shutil
 import signal
 import threading
@@ -38,7 +39,12 @@ def model(make_prm):
 
 @pytest.mark.parametrize(
     "method",
-    [{"advantage": "outcome"}, {"advantage": "outcome", "objective": "dpo"}, {"advantage": "rft"}],
+    [
+        {"advantage": "outcome"},
+        {"advantage": "outcome", "objective": "dpo"},
+        {"advantage": "rft"},
+        {"advantage": "prime"},
+    ],
     ids=str,
 )
 def test_it_learns_from_the_verifier(policy, model, tmp_path, method):
@@ -91,8 +97,9 @@ def test_a_second_pass_is_clipped(policy, model, tmp_path):
         {"zero": 3, **RETRAINING, "recovery": {"share": 0.5}},
         {"zero": 3, "lora": {"rank": 4}, "objective": "dpo"},
         {"zero": 2, "lora": {"rank": 4}, "advantage": "to_go", "problems": 1},
+        {"zero": 3, "advantage": "prime"},
     ],
-    ids=["full", "dpo", "an idle rank"],
+    ids=["full", "dpo", "an idle rank", "prime"],
 )
 def test_two_ranks_make_the_policy_of_one(forked_ranks, policy, model, tmp_path, settings):
     one = play(policy, model, PROBLEMS, tmp_path / "one", **settings | {"zero": 0, "lr": 1e-4})
@@ -190,6 +197,35 @@ def test_a_run_resumes_to_the_same_end_from_every_state(policy, model, tmp_path,
         assert {path.name for path in copy.iterdir()} == {path.name for path in out.iterdir()}
     with pytest.raises(InputError, match=r"kl was 0\.01 and is now 0"):
         play(policy, model, PROBLEMS, out, **settings, kl=0)
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["full", "lora"])
+def test_prime_s_prm_learns_and_is_resumed_with_the_policy(policy, model, tmp_path, monkeypatch, lora):
+    settings = {"advantage": "prime_rloo", "updates": 4, "save_every": 2, "lr": 1e-4, "lora": lora}
+    out, save = tmp_path / "unbroken", loop.SelfPlay._save
+
+    def copying(self):
+        save(self)
+        if self.state.update == 2:
+            shutil.copytree(out, tmp_path / "resumed")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(loop.SelfPlay, "_save", copying)
+        play(policy, model, PROBLEMS, out, **settings)
+    play(policy, model, PROBLEMS, tmp_path / "resumed", **settings)
+    first, again = ([row["prm_loss"] for row in metrics(path)] for path in (out, tmp_path / "resumed"))
+    assert first[0] == pytest.approx(math.log(2), abs=1e-4) and first == pytest.approx(again, abs=1e-6)
+    assert_same_policy(tmp_path / "resumed", out, 1e-6)
+    play(policy, model, PROBLEMS, tmp_path / "frozen", **settings, prime={"lr": 1e-12})
+    assert metrics(tmp_path / "frozen")[1]["prm_loss"] != pytest.approx(first[1], abs=1e-5)
+
+
+def test_an_implicit_prm_is_retrained_without_rollouts(policy, toy_traces, tmp_path):
+    train(policy, toy_traces, tmp_path / "prm", head="implicit")
+    summary = play(policy, tmp_path / "prm", PROBLEMS, tmp_path / "out", **RETRAINING | {"rounds": 1})
+    (played,) = summary["rounds"]
+    assert played["labels"]["traces"] and not played["labels"]["rollout_tokens"] and played["comparison"]
+    assert Scorer.load(tmp_path / "out/prm-1").info().head == "implicit"
 
 
 def test_a_policy_that_games_its_prm_is_stopped(policy, tiny_folder, tmp_path):

@@ -21,11 +21,9 @@ from prm_train.engine.engine import Engine
 from prm_train.engine.fit import Check
 from prm_train.models import implicit
 from prm_train.models.reward_model import Skeleton, load_reward_model
-from prm_train.objectives.implicit import ImplicitObjective, TracePair, trace_pairs
+from prm_train.objectives.implicit import BETA_TOKENS, ImplicitObjective, TracePair, trace_pairs
 from prm_train.on_steps import PAIRS_FILE, PRMTraining
 
-# Beta is this over a response's mean tokens, and at most 1. That gives the paper's 0.05 at 500 tokens.
-BETA_TOKENS = 25
 # So many of the first traces show whether a blank line parts the steps.
 SHOWN_TRACES = 100
 

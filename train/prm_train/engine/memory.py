@@ -67,6 +67,7 @@ class Sizes(NamedTuple):
     each_token: Activations
     references: int = 0  # frozen copies
     samplers: int = 0  # copies that no stage shares out
+    learners: int = 1  # copies that train, one after another
 
     @classmethod
     def of(cls, model: nn.Module, width: int, **copies: int) -> Self:
@@ -96,7 +97,7 @@ def estimate(sizes: Sizes, config: EngineConfig, ranks: int, tokens: int, capaci
     """For micro-batches of so many `tokens`, on a device of `capacity` bytes."""
     width, trained, stage = sizes.width, sizes.trained, config.zero
     own = trained / ranks if stage else trained
-    weights: float = width * sizes.total * (1 + sizes.references)
+    weights: float = width * sizes.total * (sizes.learners + sizes.references)
     # Adam's two moments, and a copy of the weights unless the model's own serve.
     states = own * (8 if width == 4 and stage in (0, 3) else 12)
     gradients = 4 * own if stage >= 2 else width * trained
@@ -109,6 +110,7 @@ def estimate(sizes: Sizes, config: EngineConfig, ranks: int, tokens: int, capaci
         weights = 0 if config.offload == "all" else weights / ranks
     if config.offload != "none":
         states, stepping, gradients = 0, 0, gradients - 4 * own * (stage >= 2)
+    states, gradients = states * sizes.learners, gradients * sizes.learners
     weights += width * sizes.total * sizes.samplers
     free = max(0, capacity - weights - states - gradients)
     tight = tokens * sizes.each_token.kept > ACTIVATIONS_SHARE * free

@@ -15,6 +15,9 @@ from prm_train.config import ClassWeights
 from prm_train.objectives.base import Example, Losses, Objective, Totals
 from prm_train.objectives.steps import StepExample, weighted
 
+# By default, beta is this over a response's mean tokens. That gives the paper's 0.05 at 500 tokens.
+BETA_TOKENS = 25
+
 
 @dataclass(frozen=True)
 class TracePair(Example):

@@ -12,15 +12,18 @@ from prm_train.selfplay.policy_trainer import PolicyTrainer
 from prm_train.selfplay.rank_group import RankGroup
 
 
+def with_own_logprobs(groups: list[list[Episode]], ranks: RankGroup[PolicyTrainer]) -> list[list[Episode]]:
+    """In place of a server's, which are before temperature, and of other kernels."""
+    rows = iter(ranks.do(PolicyTrainer.logprobs, [one for group in groups for one in group], reference=False))
+    return [[replace(one, logprobs=next(rows)) for one in group] for group in groups]
+
+
 def training_batch(
     groups: list[list[Episode]], config: SelfPlayConfig, ranks: RankGroup[PolicyTrainer]
 ) -> Sequence[Example]:
     if config.objective == "dpo":
         return _preferences([one for group in groups for one in best_and_worst(group)], ranks)
     batch = [one for group in groups for one in group if config.kl or any(one.advantages)]
-    if batch and config.sampler_url:  # a server's are before temperature, and of other kernels
-        values = ranks.do(PolicyTrainer.logprobs, batch, reference=False)
-        batch = [replace(one, logprobs=row) for one, row in zip(batch, values, strict=True)]
     if batch and config.kl:
         values = ranks.do(PolicyTrainer.logprobs, batch, reference=True)
         batch = [replace(one, reference=row) for one, row in zip(batch, values, strict=True)]

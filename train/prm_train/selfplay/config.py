@@ -30,6 +30,11 @@ class RecoveryConfig(Settings):
     keep_error: bool = Field(False, description="go on after the bad step, and not in its place")
 
 
+class PrimeConfig(Settings):
+    lr: float | None = Field(None, gt=0, description="of the PRM; by default a quarter of the policy's")
+    beta: float | None = Field(None, gt=0, description="by default by the samples' length")
+
+
 class MonitorConfig(Settings):
     action: Literal["warn", "stop", "ignore"] = "warn"
     window: int = Field(10, ge=2, description="updates that are averaged")
@@ -57,6 +62,7 @@ class SelfPlayConfig(EngineConfig):
     kl: float = Field(0.01, ge=0, description="weight of the distance from the first policy")
     dpo_beta: float = Field(0.1, gt=0)
     dpo_lm_loss_weight: float = Field(0.2, ge=0, description="weight of the better trace's own loss")
+    prime: PrimeConfig = PrimeConfig()
     recovery: RecoveryConfig = RecoveryConfig()
     monitor: Annotated[MonitorConfig, MAY_CHANGE] = MonitorConfig()
 
@@ -128,6 +134,14 @@ class SelfPlayConfig(EngineConfig):
         return any(advantage.reads != "nothing" for advantage in self.advantages)
 
     @property
+    def prime_training(self) -> Self | None:
+        """The settings of the PRM that learns beside the policy, if there is one."""
+        if not self.advantages[0].of_tokens:
+            return None
+        # A DeepSpeed file's optimiser has one rate for both.
+        return self.but(lr=self.prime.lr or (self.lr if self.deepspeed else self.lr / 4))
+
+    @property
     def takes_verdicts(self) -> bool:
         return any(map(self.takes_verdict, self.advantages))
 
@@ -148,6 +162,10 @@ class SelfPlayConfig(EngineConfig):
             raise ValueError(f"{self.advantage} weighs the outcome itself: set outcome_weight=null")
         if self.gpus is not None and not self.on_ray:
             raise ValueError("gpus is each worker's share: set workers")
+        if any(one.of_tokens for one in self.advantages) and (
+            self.answer_advantage or self.objective == "dpo"
+        ):
+            raise ValueError("PRIME rewards each token, so it goes with neither dpo nor an answer_advantage")
         if self.answer_advantage and self.objective == "dpo":
             raise ValueError("dpo compares whole traces, so it takes no answer_advantage")
         return self

@@ -34,6 +34,7 @@ def plan_play(
     tokens = config.problems * (prompt + config.group_size * (longest - prompt))
     references = not config.lora and (config.kl > 0 or config.objective == "dpo")
     sizes = Sizes.of(model, width, references=references, samplers=not (config.on_ray or config.sampler_url))
+    sizes = sizes._replace(learners=2 if config.prime_training else 1)
     retraining = 0.0
     if prm:
         training = config.sharing_ranks(prm[1]).model_copy(update={"gpu_gib": config.gpu_gib, "head": None})

@@ -21,12 +21,14 @@ from prm_train.engine.job import Job
 from prm_train.engine.metrics import Log, metrics_log, read_metrics
 from prm_train.engine.stopping import deferred_signals, stopped_by
 from prm_train.objectives.base import Example
+from prm_train.objectives.prime import Graded
 from prm_train.selfplay import monitor
 from prm_train.selfplay.agreement import sampler_gap
-from prm_train.selfplay.batches import training_batch
+from prm_train.selfplay.batches import training_batch, with_own_logprobs
 from prm_train.selfplay.checks import Checker, copy_policy
 from prm_train.selfplay.episodes import episode, group_advantages, pull_rewards, usable
 from prm_train.selfplay.policy_trainer import PolicyTrainer
+from prm_train.selfplay.prime import with_prime_rewards
 from prm_train.selfplay.rank_group import RankGroup
 from prm_train.selfplay.recovery import RecoveryQueue
 from prm_train.selfplay.retraining import Retrainer
@@ -161,16 +163,18 @@ class SelfPlay:
 
     def _update(self, number: int) -> dict[str, Any]:
         with self._droppable():
-            batch, sampled = self._collect(number)
+            batch, graded, sampled = self._collect(number)
         row: dict[str, Any] = {}
+        if graded:
+            sampled["prm_loss"] = self.ranks.do(PolicyTrainer.update_prm, graded)
         if batch:
             for _ in range(self.config.passes):
                 row = self.ranks.do(PolicyTrainer.update, batch)
             self.solver.policy.forget()
         return row | sampled
 
-    def _collect(self, number: int) -> tuple[Sequence[Example], dict[str, Any]]:
-        """A batch to train on, and the metrics of its samples."""
+    def _collect(self, number: int) -> tuple[Sequence[Example], Sequence[Graded], dict[str, Any]]:
+        """A batch for the policy, any for PRIME's PRM, and the metrics of the samples."""
         config, rng = self.config, random.Random(self._seed("draw", number))
         queued = self.queue.take(config.problems)
         count = config.problems - len(queued)
@@ -188,22 +192,34 @@ class SelfPlay:
             self.queue.offer(group)
 
         done = number / max(1, config.rounds * config.updates - 1)
+        used = [members for group in groups if (members := usable(group, config))]
         episodes = [
             [episode(*pair, self.codec) for pair in zip(g, group_advantages(g, config, done), strict=True)]
-            for group in groups
-            if (g := usable(group, config))
+            for g in used
         ]
         every = [sample for group in samples for sample in group]
-        gap = sampler_gap(episodes, config, self.ranks)
-        return training_batch(episodes, config, self.ranks), {
-            **gap,
-            **monitor.signs([member for group in groups[:count] for member in group], config.advantages[0]),
-            **count_outcomes(sample.outcome for sample in every),
-            "unused_samples": len(every) - sum(map(len, episodes)),
-            "generated_tokens": sum(sample.completion.tokens for sample in every),
-            "recovery_groups": len(queued),
-            "model_version": self.rewards.version,
-        }
+        measured, graded = sampler_gap(episodes, config, self.ranks), list[Graded]()
+        if episodes and config.sampler_url and config.objective != "dpo":
+            episodes = with_own_logprobs(episodes, self.ranks)
+        if episodes and (of_tokens := config.advantages[0].of_tokens):
+            credits = [[member.sample.credit for member in members] for members in used]
+            episodes, graded, foresight = with_prime_rewards(episodes, credits, of_tokens, self.ranks)
+            measured |= foresight
+        return (
+            training_batch(episodes, config, self.ranks),
+            graded,
+            {
+                **measured,
+                **monitor.signs(
+                    [member for group in groups[:count] for member in group], config.advantages[0]
+                ),
+                **count_outcomes(sample.outcome for sample in every),
+                "unused_samples": len(every) - sum(map(len, episodes)),
+                "generated_tokens": sum(sample.completion.tokens for sample in every),
+                "recovery_groups": len(queued),
+                "model_version": self.rewards.version,
+            },
+        )
 
     def _require_samples(self) -> None:
         rows = self.rows[-BARREN_UPDATES:]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from prm.errors import Diverged, OneSided
 from prm.io.files import writing
+from prm.model.backbone import Backbone
 from prm.policies.base import Completion, Request
 from prm.records import Trace
 from prm_kernels import TreePlan
@@ -23,6 +24,7 @@ from prm_train.models.policy import TrainedPolicy
 from prm_train.objectives.base import Example, Objective
 from prm_train.objectives.dpo import DPOObjective, as_read
 from prm_train.objectives.policy_gradient import PolicyGradientObjective
+from prm_train.objectives.prime import Graded, PrimeObjective
 from prm_train.on_steps import TrainSummary
 from prm_train.reward_model import prm_training
 from prm_train.selfplay.setup import SelfPlaySetup
@@ -46,6 +48,15 @@ class PolicyTrainer:
             )
         )
         self.engine = Engine(objective, config, config.rounds * config.updates * config.passes)
+        self.engines: dict[str, Engine[Any]] = {"": self.engine}  # by their states' folders
+        if training := config.prime_training:
+            self._prm = TrainedPolicy(setup.policy, training, seed, None).backbone
+            learning = PrimeObjective(self._prm, config.prime.beta, self._temperature)
+            self.engines["prm"] = Engine(learning, training, config.rounds * config.updates)
+
+    def close(self) -> None:
+        for engine in self.engines.values():
+            engine.close()
 
     def refresh_sampler(self) -> None:
         self.policy.refresh_sampler(self.engine)
@@ -61,10 +72,17 @@ class PolicyTrainer:
 
         def reading(plan: TreePlan) -> list[list[float]]:
             with self.policy.reading(reference) as backbone:
-                values = iter(backbone(plan, logprobs=True, temperature=temperature)[1].tokens.tolist())
-            return [list(islice(values, sum(lengths))) for lengths in plan.step_lengths()]
+                return _token_logprobs(backbone, temperature, plan)
 
         return self.engine.read(traces, reading)
+
+    def prm_logprobs(self, traces: Sequence[Example]) -> list[list[float]]:
+        """The same under PRIME's PRM."""
+        return self.engines["prm"].read(traces, partial(_token_logprobs, self._prm, self._temperature))
+
+    def update_prm(self, batch: Sequence[Graded]) -> float:
+        self.policy.rest_sampler()
+        return self.engines["prm"].update(batch)["loss"]
 
     def update(self, batch: Sequence[Example]) -> dict[str, float]:
         self.policy.rest_sampler()
@@ -92,10 +110,12 @@ class PolicyTrainer:
 
     def save_state(self, folder: Path) -> None:
         with writing(folder):
-            self.engine.save_state(folder)
+            for name, engine in self.engines.items():
+                engine.save_state(folder / name)
 
     def load_state(self, folder: Path) -> None:
-        self.engine.load_state(folder)
+        for name, engine in self.engines.items():
+            engine.load_state(folder / name)
 
     def train_prm(
         self, start: Path, traces: Sequence[Trace], config: TrainConfig, job: Job
@@ -105,3 +125,8 @@ class PolicyTrainer:
         except (Diverged, OneSided) as error:
             log.warning("The retrained PRM is not used. %s", error)
             return None
+
+
+def _token_logprobs(backbone: Backbone, temperature: float, plan: TreePlan) -> list[list[float]]:
+    values = iter(backbone(plan, logprobs=True, temperature=temperature)[1].tokens.tolist())
+    return [list(islice(values, sum(lengths))) for lengths in plan.step_lengths()]

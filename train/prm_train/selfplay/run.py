@@ -86,7 +86,7 @@ def _finish(setup: SelfPlaySetup, job: Job, played: dict[str, Any] | None) -> di
 
 def _play(setup: SelfPlaySetup, job: Job, service: Service | None) -> dict[str, Any]:
     folder, ranks = TrainingFolder(job.out), RankGroup(PolicyTrainer(setup, job.seed))
-    with closing(ranks.member.engine), advising(folder):
+    with closing(ranks.member), advising(folder):
         if ranks.member.engine.rank:
             ranks.follow()
             return {}
@@ -107,6 +107,8 @@ def _play(setup: SelfPlaySetup, job: Job, service: Service | None) -> dict[str, 
 
 def _checked(setup: SelfPlaySetup, out: Path) -> SelfPlaySetup:
     config = settled(setup.config, ranks := count_ranks(setup.config.nproc))
+    if prime := config.prime_training:
+        settled(prime, ranks)
     if is_url(setup.policy):
         raise InputError(
             "The policy is trained, so give its folder or Hub name. A URL is selfplay.sampler_url."
@@ -122,7 +124,7 @@ def _checked(setup: SelfPlaySetup, out: Path) -> SelfPlaySetup:
     setup = replace(setup, validation=held_out)
     answered = sum(problem.verifiable for problem in setup.problems)
     if any(one.reads == "nothing" for one in config.advantages) and not answered:
-        raise InputError("The advantages `outcome` and `rft` need problems with answers.")
+        raise InputError(f"The advantage `{config.advantage}` needs problems with answers.")
     if not answered:
         log.warning("No problem has an answer, so nothing checks the PRM's rewards against the truth.")
     if setup.prm is None or not answered:
