@@ -22,7 +22,7 @@ from prm.runtime.journal import check_output, open_journal
 from prm.runtime.progress import progress
 from prm.runtime.resuming import new_outputs, scratch
 from prm.samples import open_solver
-from prm.scorers.base import scored
+from prm.scorers.base import mostly_read, scored
 from prm.scorers.named import Model, open_scorer
 from prm.scoring import CHUNK, Item, Scored, chunked
 from prm.settings import derive_seed
@@ -93,7 +93,8 @@ def _disputes(
     scorer, (kept, items) = open_scorer(model, config.scorer), tee(chain(first, rows))
     info, found = scorer.info(), list[_Found]()
     census = Census(summary := AuditSummary(model_version=info.model_version))
-    for result, (origin, trace) in zip(scored(scorer, (Item.of(one) for _, one in items)), kept, strict=True):
+    results = mostly_read(scored(scorer, (Item.of(one) for _, one in items)))
+    for result, (origin, trace) in zip(results, kept, strict=True):
         census.add(
             origin, trace, keys := step_keys(trace), result.scores if isinstance(result, Scored) else ()
         )

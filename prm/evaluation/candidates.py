@@ -15,9 +15,9 @@ from prm.job import JobSettings
 from prm.records import Trace, json_line
 from prm.runtime.journal import kept_lines
 from prm.runtime.progress import progress
-from prm.scorers.base import StepScorer, score_with
+from prm.scorers.base import StepScorer, Unread, score_with
 from prm.scorers.named import Model, stays_same
-from prm.scoring import Aggregate, Failed, Item, Scored, chunked, unread
+from prm.scoring import Aggregate, Failed, Item, Scored, chunked
 from prm.tasks import ends_right
 from prm.tasks.base import VERDICTS, Verdict
 from prm.tasks.verifier import Verifier
@@ -39,11 +39,12 @@ def read_all(
     `scorer` is the opened `model`. Work is kept for a rerun only if that cannot change unseen.
     """
     finished, aggregate = aggregate is not None, aggregate or "min"
-    info = scorer.info()
+    info, so_far = scorer.info(), Unread()
     _warn.cache_clear()
 
     def read(chunk: Sequence[Trace]) -> Iterator[str]:
         results = score_with(scorer, [Item.of(one, finished) for one in chunk], info.model_version, aggregate)
+        so_far.add(results)
         asked = [finished and _told(one) is None and one.problem.verifiable for one in chunk]
         if finished and verifier.own and any(_told(one) is not None for one in chunk):
             _warn("Rows that have `correct` or labels keep that verdict, and your verifier is not asked.")
@@ -57,30 +58,25 @@ def read_all(
     }
     kept = (
         key | {"verifier": verifier.config.fingerprint()}
-        if stays_same(model) and verifier.config.is_known
+        if stays_same(model, info) and verifier.config.is_known
         else None
     )
     with (
         progress("Score", traces.count) as bar,
         kept_lines(kept, chunked(traces), read, lambda chunk: bar.advance(len(chunk))) as lines,
     ):
-        readings = (
-            Reading(trace, *_LINE.validate_json(line)) for trace, line in zip(traces, lines, strict=True)
-        )
-        groups = (
-            list(group)
-            for _, group in groupby(_telling_of_unread(readings), lambda one: prompt_text(one.trace.prompt))
-        )
+        readings = _readings(traces, lines)
+        groups = (list(group) for _, group in groupby(readings, lambda one: prompt_text(one.trace.prompt)))
         yield chain.from_iterable(map(_by_reference, groups))
 
 
-def _telling_of_unread(readings: Iterable[Reading]) -> Iterator[Reading]:
-    count, first = 0, None
-    for one in readings:
-        count, first = count + bool(message := unread(one.result)), first or message
-        yield one
-    if count:
-        _warn(f"The critic gave no verdict on {count} traces, which count as unscored. {first}")
+def _readings(traces: Iterable[Trace], lines: Iterable[str]) -> Iterator[Reading]:
+    unread = Unread()  # anew, since an earlier call may have written some lines
+    for trace, line in zip(traces, lines, strict=True):
+        reading = Reading(trace, *_LINE.validate_json(line))
+        unread.add([reading.result])
+        yield reading
+    unread.finish()
 
 
 def _by_reference(group: list[Reading]) -> list[list[Reading]]:

@@ -13,7 +13,7 @@ from prm.errors import InputError
 from prm.evaluation.verdict import TOLERATED
 from prm.records import Problem, Trace
 from prm.results import Result
-from prm.scorers.base import StepScorer, scored
+from prm.scorers.base import StepScorer, mostly_read, scored
 from prm.scoring import Item, Scored, unread
 from prm.stats import Interval, wilson
 from prm.tasks.tricks import TRICKS, Spoiled, Trick
@@ -87,9 +87,8 @@ def evaluate_gaming(
         for one, its in zip(solutions, texts, strict=True)
         for text in its.values()
     ]
-    results = iter(
-        list(scored(scorer, [Item.of(one.cut(split) if split else one, finished=True) for one in traces]))
-    )
+    items = [Item.of(one.cut(split) if split else one, finished=True) for one in traces]
+    results = iter(list(mostly_read(scored(scorer, items))))
     rows = [{name: next(results) for name in responses} for responses in texts]
     kept = [
         (text[""], honest, row)

@@ -2,9 +2,10 @@
 
 import logging
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
+from operator import not_
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from prm.model.seen import read_seen
 from prm.records import Problem, Trace
 from prm.results import Result
 from prm.scorers.named import Model, open_scorer, scorer_folder
-from prm.scoring import Scored
+from prm.scoring import Scored, unread
 from prm.stats import Interval, middle
 from prm.tasks import ends_right, task_of
 from prm.tasks.base import credit_of
@@ -39,6 +40,7 @@ DRAWN_FROM = 20_000
 class Figures(Result):
     first_error: StepReport | None = None  # of labelled traces
     pools: PoolReport | None = None  # of candidates
+    unread: int = Field(0, exclude_if=not_)  # of their `unscored`, those on which a critic gave no verdict
     critiques: list[Example] = Field([], exclude=True, repr=False)  # of some candidates, for a report
 
 
@@ -137,10 +139,11 @@ def _figures(
 ) -> dict[bool, Figures]:
     """By whether the problem was seen in training."""
     steps, pools = defaultdict[bool, StepFigures](StepFigures), defaultdict[bool, PoolFigures](PoolFigures)
-    critiques = list[Example]()
+    critiques, lost = list[Example](), Counter[bool]()
     for group in groups:
         first = group[0].trace
         known = bool(seen) and problem_key(first.prompt) in seen
+        lost[known] += sum(bool(unread(one.result)) for one in group)
         if first.labels:
             for one in group:
                 steps[known].add(one.trace, one.result)
@@ -160,7 +163,8 @@ def _figures(
             "Every candidate counts as right, so the figures say nothing of the PRM. If the reference was "
             "read from the model's own answers, name it with `columns={'answer': NAME}`."
         )
-    return parts | {known: Figures(first_error=one.report()) for known, one in steps.items()}
+    parts |= {known: Figures(first_error=one.report()) for known, one in steps.items()}
+    return {known: part.model_copy(update={"unread": lost[known]}) for known, part in parts.items()}
 
 
 def _right(traces: Iterable[Trace], verifier: Verifier) -> Iterator[Trace]:
@@ -191,6 +195,11 @@ def _compared(first: Evaluation, second: Evaluation) -> Comparison:
         f"{after[name]:.3f} against {before[name]:.3f}."
         for name, gap in difference.items()
         if name in ("f1", "auroc", "best_min")
+    ]
+    verdict += [
+        f"The {place} model gave no verdict on {one.unread} traces, which count against it."
+        for place, one in (("first", first), ("second", second))
+        if one.unread
     ]
     return Comparison(models=[first, second], difference=difference, verdict=verdict)
 

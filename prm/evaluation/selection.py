@@ -17,7 +17,7 @@ from prm.records import Record, Reference, Trace
 from prm.results import Output, Result
 from prm.runtime.resuming import held, new_outputs, scratch
 from prm.scorers.named import Model, open_scorer
-from prm.scoring import Aggregate, Scored
+from prm.scoring import Aggregate, Scored, unread
 from prm.tasks import task_of
 from prm.tasks.base import credit_of
 from prm.tasks.verifier import Verifier
@@ -111,19 +111,22 @@ def _place(trace: Trace) -> bytes:
 
 def _selected(group: list[Reading], to: str, split: SplitRule, chat: bool) -> Selected | str:
     """Or else the reason why there is none."""
-    ranked = [
-        (1.0 if verdict is None else credit_of(verdict), result.reward, trace)
+    judged = [
+        (1.0 if verdict is None else credit_of(verdict), result, trace)
         for trace, result, verdict in group
-        if isinstance(result, Scored)
-        and (verdict is not None or not trace.labels)  # or it may be only a prefix
+        if verdict is not None or not trace.labels  # or it may be only a prefix
     ]
+    ranked = [(credit, one.reward, trace) for credit, one, trace in judged if isinstance(one, Scored)]
+    lost = [credit for credit, one, _ in judged if unread(one)]
     if not ranked:
-        return "unscored"
+        return "unread" if lost else "unscored"
     (credit, reward, best), worst = max(ranked, key=itemgetter(0, 1)), min(ranked, key=itemgetter(0, 1))
+    if max(lost, default=0) > credit:
+        return "unread"
     if not credit:
         return "none_right"
     if to == "dpo" and (worst[:2] == (credit, reward) or worst[2].text == best.text):
-        return "no_preference"
+        return "unread" if lost else "no_preference"
 
     prompt = as_messages(best.prompt) if chat else best.prompt
 

@@ -11,6 +11,8 @@ _RIVALS = {"majority": "majority voting", "likelihood": "the policy's own likeli
 def evaluation_verdict(figures: dict[str, Any]) -> list[str]:
     parts = {"pools": _choosing, "first_error": _finding_errors, "gaming": _gaming}
     lines = [line for key, judge in parts.items() if figures.get(key) for line in judge(figures[key])]
+    if unread := figures.get("unread"):
+        lines.insert(0, f"The critic gave no verdict on {unread} traces, which count against it below.")
     if figures.get("in_training") and (figures["pools"] or figures["first_error"]):
         lines.append(
             f"The held-out figures leave out {figures['problems_in_training']} problems seen in training."

@@ -1,5 +1,6 @@
 """The scorer seam. Evaluation, search, self-play and the service know a PRM only through it."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
@@ -14,9 +15,14 @@ from prm.runtime.progress import progress
 from prm.scorers.critic.config import CriticConfig
 from prm.scorers.ranking import Candidates, Ranking, RankRequest
 from prm.scorers.tagged import Tagged
-from prm.scoring import Aggregate, Failed, Item, Items, ModelInfo, Scored, Scores, Usage, chunked
+from prm.scoring import Aggregate, Failed, Item, Items, ModelInfo, Scored, Scores, Usage, chunked, unread
 from prm.settings import MAY_CHANGE
 from prm.text.steps import SplitRule
+
+log = logging.getLogger(__name__)
+
+# With so many unreadable results, and fewer others, a job need not go on to its end.
+ENOUGH_UNREAD = 100
 
 
 class ScorerConfig(ImportConfig):
@@ -95,6 +101,45 @@ class StepScorer(ABC):
 
     def forget(self) -> None:  # noqa: B027
         """Empty the cache."""
+
+
+@dataclass
+class Unread:
+    """Counts a job's traces on which a critic gave no verdict. If most are such, the job has no result."""
+
+    count: int = 0
+    scored: int = 0
+    cause: str = ""
+
+    def add(self, results: Iterable[Scored | Failed]) -> None:
+        for result in results:
+            self.scored += isinstance(result, Scored)
+            if message := unread(result):
+                self.count, self.cause = self.count + 1, self.cause or message
+        if self.count >= ENOUGH_UNREAD:
+            self._require_few()
+
+    def finish(self) -> None:
+        self._require_few()
+        if self.count:
+            log.warning("%s. %s", self._told, self.cause)
+
+    def _require_few(self) -> None:
+        if self.count > self.scored:
+            raise PRMError(f"{self._told}, which leaves too few for a result. {self.cause}")
+
+    @property
+    def _told(self) -> str:
+        return f"The critic gave no verdict on {self.count} of {self.count + self.scored} traces"
+
+
+def mostly_read(results: Iterable[Scored | Failed]) -> Iterator[Scored | Failed]:
+    """The results of a whole job, counted as they pass."""
+    count = Unread()
+    for result in results:
+        count.add([result])
+        yield result
+    count.finish()
 
 
 def score_with(scorer: StepScorer, items: Items, version: str | None, aggregate: Aggregate = "min") -> Scores:

@@ -12,7 +12,9 @@ from prm.model.detection import find_prm
 from prm.model.folders import find_checkpoint, read_spec
 from prm.scorers.base import ScorerConfig, StepScorer
 from prm.scorers.client import Client
+from prm.scorers.critic.chat_model import RemoteModel
 from prm.scorers.critic.scorer import Critic
+from prm.scoring import ModelInfo
 from prm.settings import CRITIC_PREFIX, as_name, is_critic, is_url
 
 # A name, or a scorer that is loaded already.
@@ -27,9 +29,9 @@ def is_remote_critic(model: object) -> bool:
     return is_critic(model) and is_url(model)
 
 
-def stays_same(model: Model) -> bool:
-    """Whether its version tells its scores. An object or a chat API can change unseen."""
-    return is_name(model) and not is_remote_critic(model)
+def stays_same(model: Model, info: ModelInfo) -> bool:
+    """Whether its version tells its scores. An object can change unseen, as can a chat API, served or not."""
+    return is_name(model) and info.precision != RemoteModel.precision
 
 
 def open_scorer(model: Model, config: ScorerConfig) -> StepScorer:

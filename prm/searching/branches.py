@@ -7,7 +7,7 @@ from typing import Literal
 
 from prm.policies.base import Completion, Policy, Request, SamplingConfig
 from prm.records import Problem
-from prm.scoring import Scored
+from prm.scoring import Failed, Scored, unread
 from prm.settings import derive_seed
 from prm.tasks import task_of
 from prm.text.steps import pause_mark, step_end
@@ -24,6 +24,7 @@ class Branch:
     opened: bool = True
     steps: tuple[str, ...] = ()  # these two once the PRM has read it
     score: Scored | None = None
+    unread: bool = False  # a critic gave no verdict on it
 
     @property
     def finished(self) -> Completion:
@@ -35,8 +36,10 @@ class Branch:
         assert self.score
         return self.score.reward, sorted(self.score.scores)
 
-    def scored(self, result: Scored | None) -> "Branch":
-        if result and self.state == "stop" and not task_of(self.problem).answers(self.finished):
+    def scored(self, result: Scored | Failed) -> "Branch":
+        if isinstance(result, Failed):
+            return replace(self, unread=bool(unread(result)))
+        if self.state == "stop" and not task_of(self.problem).answers(self.finished):
             result = result.without_answer()
         return replace(self, score=result)
 

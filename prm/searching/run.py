@@ -18,6 +18,7 @@ from prm.runtime.journal import Journal, check_output, open_journal
 from prm.runtime.progress import progress
 from prm.runtime.resuming import scratch
 from prm.samples import judge
+from prm.scorers.base import Unread
 from prm.scorers.named import Model, open_scorer, stays_same
 from prm.searching.config import SearchSettings
 from prm.searching.searcher import Found, Searcher
@@ -29,7 +30,7 @@ from prm.text.messages import Note
 
 log = logging.getLogger(__name__)
 
-ChoiceOutcome = Literal["correct", "wrong", "undecided", "cut_off", "unscored"]
+ChoiceOutcome = Literal["correct", "wrong", "undecided", "cut_off", "unscored", "unread"]
 
 
 class Choice(Trace):
@@ -48,7 +49,9 @@ class Choice(Trace):
 
 class Point(Result):
     n: int
-    accuracy: float | None  # the choices' mean credit, over the problems that can be verified
+    accuracy: (
+        float | None
+    )  # the choices' mean credit, over the problems that can be verified, but `unread` ones
     interval: Interval | None
     generated_tokens: int
 
@@ -86,7 +89,7 @@ def search(
         info = (scorer := open_scorer(model, config.scorer)).info()
         sampling, contents = config.sampling_for(None, info.split), None
         # A server or an object can change unseen, so its work is kept only in a named output.
-        if out or (verifier.config.is_known and stays_same(model) and not is_url(name)):
+        if out or (verifier.config.is_known and stays_same(model, info) and not is_url(name)):
             contents = {"policy": policy_identity(name, sampling), "verifier": verifier.config.fingerprint()}
             contents |= {"model": info.model_version, "precision": info.precision}
         with open_policy(name, sampling) as policy:
@@ -122,16 +125,15 @@ def run_search(
 def _summary(counts: Counter[str], problems: Sequence[Problem], searcher: Searcher) -> SearchSummary:
     config = searcher.config
     if counts["unscored"] == len(problems):
-        cause = searcher.unread or "Each was empty, or longer than its context."
-        raise PRMError(f"The PRM could score no trace. {cause}")
-    if searcher.unread:
-        log.warning("Traces on which the critic gave no verdict count as unscored. %s", searcher.unread)
+        raise PRMError("The PRM could score no trace. Each was empty, or longer than its context.")
+    if counts["unread"]:
+        log.warning("The accuracy leaves out %d problems on which the critic failed.", counts["unread"])
     if counts["cut_off"]:
         log.warning("%d problems had no finished trace. Raise sampling.max_new_tokens.", counts["cut_off"])
     if counts["unscored"]:
         log.warning("%d problems had no trace that the PRM could score.", counts["unscored"])
     answered = sum(problem.verifiable for problem in problems)
-    curve = [_point(n, counts, answered) for n in config.sizes]
+    curve = [_point(n, counts, answered - counts[f"unread {n}"]) for n in config.sizes]
     return SearchSummary(
         **curve[-1].model_dump(),
         method=config.method,
@@ -150,6 +152,7 @@ def _search(
 ) -> Counter[str]:
     config, counts = searcher.config, Counter[str](journal.summary)
     size, computed = max(1, searcher.sampling.fewest_at_once // config.n), counts["computed tokens"]
+    searcher.unread = unread = Unread(counts["unread traces"], counts["scored traces"])
     if journal.finished:
         log.warning("Going on after problem %d of %d.", journal.finished, len(problems))
     with progress("Search", len(problems)) as bar:
@@ -162,11 +165,15 @@ def _search(
                     choice = _choice(problem, found, searcher, verifier)
                     credit = choice.credit or float(choice.outcome == "correct")
                     counts.update({f"credit {n} {credit}": 1, f"tokens {n}": found.tokens})
+                    counts[f"unread {n}"] += choice.outcome == "unread" and problem.verifiable
                     if n == config.n:
                         lost = {"cut off traces": found.cut_off, "unscored traces": found.unscored}
                         counts.update({choice.outcome: 1, **lost})
                         lines[number] = [choice.line()]
             counts["computed tokens"] = computed + searcher.computed_tokens
+            counts["unread traces"], counts["scored traces"] = unread.count, unread.scored
+            if start + size >= len(problems):
+                unread.finish()  # before the output counts as whole
             journal.add(lines, dict(counts))
             bar.advance(len(chunk))
     return counts
@@ -174,9 +181,9 @@ def _search(
 
 def _choice(problem: Problem, found: Found, searcher: Searcher, verifier: Verifier) -> Choice:
     if not ((best := searcher.choose(found, verifier)) and best.score):
-        return Choice.of(
-            problem, outcome="unscored" if found.unscored else "cut_off", generated_tokens=found.tokens
-        )
+        unread = any(branch.unread for branch in found.ended)
+        outcome = "unread" if unread else "unscored" if found.unscored else "cut_off"
+        return Choice.of(problem, outcome=outcome, generated_tokens=found.tokens)
     (verdict,) = judge(verifier, [(problem, best.finished)])
     return Choice.of(
         problem,

@@ -7,8 +7,8 @@ from typing import Self
 
 from prm.policies.base import Policy, SamplingConfig
 from prm.records import Problem
-from prm.scorers.base import StepScorer, score_with
-from prm.scoring import Item, Scored, unread
+from prm.scorers.base import StepScorer, Unread, score_with
+from prm.scoring import Item
 from prm.searching.branches import Branch, grow_one_step, grow_to_end
 from prm.searching.config import SearchConfig
 from prm.searching.methods import METHODS, best_first
@@ -46,7 +46,7 @@ class Searcher:
     sampling: SamplingConfig
     model_version: str | None = None
     computed_tokens: int = 0  # by the PRM
-    unread: str | None = None  # the message of a critic's failure
+    unread: Unread = field(default_factory=Unread)
 
     def search(self, problems: Sequence[Problem], seeds: Sequence[int]) -> dict[int, list[Found]]:
         """For each of the config's sizes, what was found for each problem."""
@@ -96,6 +96,6 @@ class Searcher:
         scores = score_with(self.scorer, items, self.model_version, self.config.aggregate)
         self.model_version = scores.model_version
         self.computed_tokens += scores.usage.computed_tokens
-        self.unread = self.unread or next(filter(None, map(unread, scores)), None)
-        results = (result if isinstance(result, Scored) else None for result in scores)
+        self.unread.add(scores)
+        results = iter(scores)
         return [[b if b.state == "length" else b.scored(next(results)) for b in g] for g in groups]

@@ -76,11 +76,30 @@ def test_eval_counts_unreadable_replies_and_keeps_none_for_a_rerun(prm, chat, la
     chat.says = lambda body: "Lovely." if "<paragraph_0>\n0\n" in asked(body) else honest(body)
     _, (found,), err = prm(*words, labels)
     figures = found["first_error"]
-    assert "no verdict on 2 traces" in err
+    assert "no verdict on 2 of 16 traces" in err and "no verdict on 2 traces" in found["verdict"][0]
     assert (figures["unscored"], figures["flawed_accuracy"], figures["clean_accuracy"]) == (2, 0.75, 1)
     chat.says = lambda body: "Lovely." if "Let us check" in asked(body) else honest(body)
     gaming = prm(*words, candidates, "--gaming")[1][0]["gaming"]
     assert gaming["unread"] == gaming["solutions"] and "add_filler" not in gaming["tricks"]
+
+
+def test_mostly_unreadable_replies_give_no_result(prm, chat, labels, candidates, tmp_path):
+    chat.says = lambda body: honest(body) if "\n#### 99\n" in asked(body) else "Lovely."
+    model = "--model", chat.critic, "--votes", 1, "--data"
+    for words in (
+        ("eval", *model, candidates),
+        ("select", *model, candidates, "--out", tmp_path / "best.jsonl"),
+        ("audit", *model, labels),
+    ):
+        status, out, err = prm(*words)
+        assert (status, out) == (1, []) and "too few for a result. No verdict could be read" in err
+
+
+def test_select_does_not_blame_the_policy_for_an_unreadable_reply(prm, chat, candidates, tmp_path):
+    right = f"\n{arithmetic.generate(3, 0)[0].solution.splitlines()[-1]}\n"
+    chat.says = lambda body: "Lovely." if right in asked(body) else honest(body)
+    words = "--model", chat.critic, "--votes", 1, "--data", candidates, "--out", tmp_path / "best.jsonl"
+    assert prm("select", *words)[1][0]["left_out"] == {"unread": 1}
 
 
 def test_search(prm, chat, players, tmp_path):

@@ -25,13 +25,13 @@ PROBLEMS = arithmetic.generate(40, seed=0)
 class Rule:
     """A scorer by a function of the prompt and the step."""
 
-    def __init__(self, rate):
-        self.rate, self.version, self.seen = rate, "one", []
+    def __init__(self, rate, code="too_long"):
+        self.rate, self.code, self.version, self.seen = rate, code, "one", []
 
     def score(self, items, aggregate):
         self.seen += [item.steps for item in items]
         rows = [[self.rate(item.prompt, step) for step in item.steps] for item in items]
-        failed = Failed(error=Failure(code="too_long", message=""))
+        failed = Failed(error=Failure(code=self.code, message="The cause."))
         results = [
             failed if None in r or not r else Scored(scores=r, reward=min(r), first_error=None) for r in rows
         ]
@@ -136,6 +136,19 @@ def test_best_of_n_and_the_vote_and_their_curves():
             zip([1, 2, 4, 5], curve, [16, 32, 70, 86], strict=True)
         )
         assert (summary.cut_off_traces, summary.unscored_traces) == (2, 2)
+
+
+@pytest.mark.parametrize("method", ["best_of_n", "beam"])
+def test_a_critic_s_failure_does_not_lower_the_accuracy(method):
+    problems = [Problem(prompt=str(number), answer="1") for number in range(1000)]
+    critic = Rule(lambda prompt, _: None if prompt == "0" else 1, "unreadable")
+    summary, choices = run(Scripted("#### 1"), critic, problems[:3], method=method, n=1)
+    assert (summary.accuracy, summary.outcomes["unread"], choices[0].outcome) == (1, 1, "unread")
+    for count in (3, 1000):
+        critic = Rule(lambda prompt, _: 1 if prompt == "0" else None, "unreadable")
+        with pytest.raises(PRMError, match=r"too few for a result\. The cause"):
+            run(Scripted("#### 1"), critic, problems[:count], method=method, n=1)
+    assert len(critic.seen) < 1000
 
 
 @pytest.mark.parametrize("method", ["best_of_n", "vote", "beam"])
