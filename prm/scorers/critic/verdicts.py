@@ -93,13 +93,17 @@ class Judged:
         boxes = [one for one in self.boxes(reply) if start <= one.start < start + len(said)]
         if not boxes or (last := boxes[-1]).word not in self._verdicts:
             return None
+        # An earlier box must not stand in for a fault that only looks like a quotation.
+        if self.silenced(said) not in (None, last.word):
+            return None
         # A second thought that agrees with the judged text may be a quotation.
         rivals = {one.word for one in boxes if one.word in self._verdicts} - {last.word}
         return None if rivals and last.word in self._words else last
 
     def silenced(self, reply: str) -> str | None:
         """The fault that a reply ends by finding, if the judged text has the same box."""
-        word = next(map(_word, reversed(list(_boxes(reply)))), None)
+        words = [None, *map(_word, _boxes(reply))]
+        word = "incorrect" if "incorrect" in words else words[-1]  # ThinkPRM goes on after a fault
         return word if word in self._words and word in self._verdicts and word not in _PASSING else None
 
     def _own(self, candidates: Iterable[re.Match[str]], reply: str) -> list[Said]:
