@@ -87,6 +87,11 @@ def is_critic(name: object) -> bool:
     return isinstance(name, str) and name.startswith(CRITIC_PREFIX)
 
 
+def chat_model(critic: str) -> str:
+    """The name after `critic:`, where a shell leaves `~` as it is."""
+    return os.path.expanduser(critic.removeprefix(CRITIC_PREFIX))
+
+
 def is_local(name: str | Path) -> bool:
     """Whether a name means a path, even a mistyped one, and so must not be sent to the Hub."""
     if is_critic(name):

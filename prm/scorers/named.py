@@ -15,7 +15,7 @@ from prm.scorers.client import Client
 from prm.scorers.critic.chat_model import RemoteModel
 from prm.scorers.critic.scorer import Critic
 from prm.scoring import ModelInfo
-from prm.settings import CRITIC_PREFIX, as_name, is_critic, is_url
+from prm.settings import CRITIC_PREFIX, as_name, chat_model, is_critic, is_url
 
 # A name, or a scorer that is loaded already.
 Model = str | os.PathLike[str] | StepScorer
@@ -53,7 +53,7 @@ def open_scorer(model: Model, config: ScorerConfig) -> StepScorer:
 def scorer_folder(model: Model) -> Path | None:
     """Where its records are, if it has any here. No weights are fetched."""
     if is_name(model):
-        name = str(model).removeprefix(CRITIC_PREFIX) if is_critic(model) else as_name(model)
+        name = chat_model(str(model)) if is_critic(model) else as_name(model)
         return None if is_url(model) else find_checkpoint(name, weights=False)
     return getattr(model, "folder", None)
 
@@ -65,7 +65,7 @@ def pinned(model: str | Path, config: ScorerConfig, revision: str | None = None)
     if is_url(model):
         Critic(model, config).close()
         return model
-    return f"{CRITIC_PREFIX}{find_checkpoint(str(model).removeprefix(CRITIC_PREFIX), revision=revision)}"
+    return f"{CRITIC_PREFIX}{find_checkpoint(chat_model(str(model)), revision=revision)}"
 
 
 def open_successor(folder: Path, config: ScorerConfig) -> StepScorer:

@@ -12,7 +12,7 @@ from prm.cluster.gpus import actor_options, can_grow, room_for, shared_out
 from prm.errors import InputError
 from prm.scorers.calls import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
 from prm.scorers.named import is_remote_critic
-from prm.settings import CRITIC_PREFIX, is_critic, is_local, is_url
+from prm.settings import CRITIC_PREFIX, chat_model, is_critic, is_local, is_url
 from prm_serve.config import AppConfig, DeployConfig
 from prm_serve.replicas.pointer import Pointer, Source
 from prm_serve.replicas.replica import Replica
@@ -63,7 +63,7 @@ def build(model: str, config: AppConfig, keys: Keys, log_collected: bool = False
 
 def _resolved(model: str) -> str:
     """A link may be moved on before a replica restarts."""
-    if is_critic(model) and not is_url(model) and is_local(folder := model.removeprefix(CRITIC_PREFIX)):
+    if is_critic(model) and not is_url(model) and is_local(folder := chat_model(model)):
         return CRITIC_PREFIX + os.path.abspath(folder)  # its own name tells its layout
     return os.path.realpath(model) if is_local(model) else model
 

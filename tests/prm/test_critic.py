@@ -309,12 +309,14 @@ def test_a_chat_api_needs_no_torch(chat):
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "1\n"
 
 
-def test_mistakes_are_named(make_prm, tiny_folder, tmp_path):
+def test_mistakes_are_named(make_prm, tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     shutil.copytree(make_prm(), tmp_path / "prm")
     for call, message in [
         (lambda: Critic("critic:"), "critic:URL#NAME"),
         (lambda: Critic("critic:./nowhere"), "no model folder"),
-        (lambda: Critic(tmp_path / "prm"), "is a PRM"),
+        (lambda: Critic("critic:~/prm"), "is a PRM"),
+        (lambda: Critic(tiny_folder, reference="other"), "no `reference`"),
         (lambda: Critic("ftp://host#name"), "URL looks like"),
         (lambda: Critic(tiny_folder, vots=2), "vots"),
         (lambda: Critic(tiny_folder, precision="int8"), "int8"),

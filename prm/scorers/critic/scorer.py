@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from prm.answers.finding import final_answer, marks_answer
 from prm.errors import InputError, VersionGone
+from prm.model.config import ImportConfig
 from prm.policies.base import CHARACTERS_A_TOKEN, SamplingConfig
 from prm.policies.named import policy_name
 from prm.policies.reply_cache import cache_key
@@ -20,7 +21,7 @@ from prm.scorers.critic.config import CriticConfig
 from prm.scorers.critic.layouts import LAYOUTS, THRESHOLD, Case, Review, layout_named
 from prm.scorers.forgiving import Outcome, forgive
 from prm.scoring import Aggregate, Failed, Item, Items, ModelInfo, Scored, Scores, Usage, as_items, reward
-from prm.settings import CRITIC_PREFIX, as_name, is_url
+from prm.settings import CRITIC_PREFIX, as_name, chat_model, is_url
 from prm.text.marks import after_thinking
 from prm.text.messages import prompt_text
 from prm.text.steps import split_name, step_spans
@@ -40,7 +41,7 @@ class Critic(StepScorer):
     def __init__(
         self, model: str | os.PathLike[str], config: ScorerConfig | None = None, **settings: Any
     ) -> None:
-        name = model.removeprefix(CRITIC_PREFIX) if isinstance(model, str) else as_name(model)
+        name = chat_model(model) if isinstance(model, str) else as_name(model)
         if not name:
             raise InputError("A critic is named as critic:URL#NAME or critic:FOLDER.")
         self._name, self.config = name, _configured(config or ScorerConfig(), settings)
@@ -180,8 +181,11 @@ def _configured(config: ScorerConfig, settings: dict[str, Any]) -> ScorerConfig:
     own = {key: value for key, value in settings.items() if key in CriticConfig.model_fields}
     others = {key: value for key, value in settings.items() if key not in own}
     config = ScorerConfig.checked({key: getattr(config, key) for key in ScorerConfig.model_fields} | others)
-    if config.family or config.separator or config.precision == "int8":
-        raise InputError("A critic takes no `family`, `separator` or int8. Its kind is scorer.critic.layout.")
+    for name in ImportConfig.model_fields:
+        if getattr(config, name):
+            raise InputError(f"A critic takes no `{name}`. Its kind is scorer.critic.layout.")
+    if config.precision == "int8":
+        raise InputError("A critic cannot run in int8.")
     return config.but(critic=CriticConfig.checked(config.critic.given() | own))
 
 
