@@ -31,7 +31,7 @@ def public_spec(
     if family == "skywork":
         return ModelSpec(template=Template(prompt_start=start, tokenise="lines", system=False), split="lines")
     if family == "eurus":
-        template = as_sampled(tokenizer, "\n\n").but(numbered=True)
+        template = as_sampled(tokenizer, "\n\n").but(numbered=True, system=False)
         return ModelSpec(
             head=HeadConfig(kind="implicit", reference=True),
             template=template,

@@ -13,7 +13,7 @@ from prm.io.files import atomic, follow_umask, read_text
 from prm.model.card import Origin, read_origin, write_card
 from prm.model.checkpoint import Checkpoint
 from prm.model.config import CHECKPOINT_FORMAT_VERSION, ImportConfig, Precision
-from prm.model.detection import find_prm
+from prm.model.detection import find_prm, require_prm
 from prm.model.export_usage import usage
 from prm.model.folders import EXPORT_KEY, TRAINING_FILE, read_spec
 from prm.model.precision import DTYPES, PRECISIONS
@@ -31,6 +31,8 @@ def export(name: str | Path, out: Path, source: ImportConfig, precision: Precisi
     folder = find_prm(name, source)
     if own := read_spec(folder):
         _require_linear(name, own.head.kind)
+    elif require_prm(folder, source) == "eurus":  # before its reference is fetched
+        _require_linear(name, "implicit")
     if own and own.adapter and precision in ("bf16", "fp16"):
         log.warning(
             "In %s, the adapter's smaller changes are rounded away. Check it with `prm eval`.", precision

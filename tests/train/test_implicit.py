@@ -11,8 +11,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import prm
 from prm import InputError, Scorer
+from prm.model.config import ImportConfig
 from prm.model.conventions import as_sampled
 from prm.model.encoder import Encoder
+from prm.model.export import export
 from prm.model.folders import read_spec
 from prm.tasks import arithmetic
 from prm_train import train_prm
@@ -118,6 +120,14 @@ def test_the_reference_is_part_of_the_checkpoint(policy, outcomes, tmp_path):
         Scorer.load(later)
 
 
+def test_with_too_few_held_out_outcomes_a_prm_keeps_its_calibration(policy, outcomes, tmp_path):
+    first = implicit(outcomes, policy, tmp_path / "first", False, validation=0.3, max_steps=1)
+    later = train_prm(outcomes[::8], model=first, out=tmp_path / "later", lr=1e-12, max_steps=1, validation=0)
+    assert (later.reference, later.threshold) == (False, first.threshold) and first.threshold != 0.5
+    before, after = (Scorer.load(one).score([LONG])[0].scores for one in (first, later))
+    assert after == pytest.approx(before, abs=1e-5)
+
+
 def test_it_finds_errors_without_a_step_label(policy, outcomes, tmp_path):
     summary = implicit(outcomes, policy, tmp_path, max_steps=100, validation=0.3, keep="last")
     assert set(summary.outcome_auroc) == {"with_reference", "without_reference"}
@@ -166,6 +176,11 @@ def test_settings_that_do_not_suit_are_refused(tiny_folder, tmp_path, settings, 
     rows = [{"prompt": str(n), "response": "1\n#### 1", "correct": n < 2} for n in range(4)]
     with pytest.raises(InputError, match=cause):
         train_prm(rows, model=tiny_folder, out=tmp_path, **{"head": "implicit"} | settings)
+
+
+def test_only_eurus_is_given_a_reference(tiny_folder, outcomes):
+    with pytest.raises(InputError, match="is for EurusPRM"):
+        train_prm(outcomes, model=tiny_folder, head="implicit", reference=str(tiny_folder), dry_run=True)
 
 
 def test_a_dry_run_counts_the_reference(policy, outcomes):
@@ -232,9 +247,14 @@ def test_eurus(small_model, tmp_path, monkeypatch):
     assert result.scores[0] == pytest.approx(expected[first - 1].item(), abs=1e-6)
 
     rows = [{"prompt": QUESTION, "steps": STEPS[:n], "correct": n == 3} for n in (2, 3)]
-    settings = {"reference": str(tmp_path / "instruct"), "lora": {"rank": 2}, "lr": 1e-12, "beta": 0.001}
+    settings = {"reference": str(tmp_path / "instruct"), "lora": {"rank": 2}, "lr": 1e-12}
     later = Scorer.load(train_prm(rows, model=folder, out=tmp_path / "later", **settings), device="cpu")
     assert later.score([{"prompt": QUESTION, "steps": STEPS}])[0].scores == pytest.approx(result.scores)
+    assert str(tmp_path / "instruct") not in (tmp_path / "later/training.json").read_text()
+    told = [{"role": "system", "content": "Be brief."}, chat[0]]
+    assert scorer.score([{"prompt": told, "steps": STEPS}])[0].scores == pytest.approx(result.scores)
+    with pytest.raises(InputError, match="has the implicit head"):
+        export(folder, tmp_path / "plain", ImportConfig(), "auto")
 
     (tmp_path / "instruct/config.json").write_text(json.dumps({}))
     with pytest.raises(InputError, match="EurusPRM's reference"):

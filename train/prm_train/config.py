@@ -95,6 +95,9 @@ class TrainConfig(FitConfig, ImportConfig):
     model: Annotated[Address | None, ByContent(model_identity)] = Field(
         None, description="what to start from; in `prm run`, by default the policy"
     )
+    reference: Annotated[Address | None, ByContent(model_identity)] = Field(
+        None, min_length=1, description="the model that EurusPRM is compared with"
+    )
     head: HeadConfig | None = Field(None, description="by default the checkpoint's own, or else linear")
     head_only: bool = False
     precision: Precision = Field("auto", description="int8 is for a probe")  # type: ignore[assignment]

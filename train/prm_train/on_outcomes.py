@@ -10,9 +10,10 @@ from prm.errors import OneSided
 from prm.model.config import ModelSpec
 from prm.model.detection import holds_prm
 from prm.model.encoder import Encoder
+from prm.model.folders import find_checkpoint
 from prm.model.heads.implicit import ImplicitHead
 from prm.model.seen import SEEN_FILE
-from prm.model.shards import Whole
+from prm.model.shards import Whole, whole
 from prm.records import Trace
 from prm_train.config import ClassWeights, TrainConfig
 from prm_train.data.steps import PARAGRAPH_SHARE, StepEncoder
@@ -68,9 +69,19 @@ class ImplicitTraining(PRMTraining):
         self.spec, self.beta = ModelSpec(**notes["spec"]), notes["facts"]["beta"]
         self.data, self.held_out = folder, self.parts(folder)[1]
         self.checkpoint = load_reward_model(self.model, self.spec, self.config, seed)
+        self.unfitted = self._unfitted()
         self.objective = ImplicitObjective(
             self.checkpoint.model, self.beta, ClassWeights(**notes["weights"]), self.config.lm_loss_weight
         )
+
+    def _unfitted(self) -> implicit.Calibration:
+        """For too few held-out outcomes. A PRM goes on scoring as it did, or it would lose all it knew."""
+        asked, head = self.spec.head.reference, self.checkpoint.model.head
+        own = bool(head.config.reference)
+        if holds_prm(find_checkpoint(self.model, weights=False), self.config) and asked in (None, own):
+            with whole(head.parameters()):
+                return implicit.Calibration(own, head.weight.item(), head.bias.item(), self.spec.threshold)
+        return implicit.Calibration(asked is not False, self.beta, 0.0)
 
     def check(self, engine: Engine[Any]) -> Check:
         lowest, correct = implicit.read(engine, self.checkpoint.model, self.held_out)
@@ -79,7 +90,7 @@ class ImplicitTraining(PRMTraining):
         chosen = min(
             (one for one in ways if asked in (None, one.reference)),
             key=lambda one: one.loss or 0,
-            default=implicit.Calibration(asked is not False, self.beta, 0.0),
+            default=self.unfitted,
         )
         aurocs = {"with_reference" if one.reference else "without_reference": one.auroc for one in ways}
         facts = {

@@ -57,6 +57,8 @@ class Skeleton:
             spec = public_spec(folder, family, config.separator, tokenizer)
         elif config.separator:
             raise InputError(f"train.separator is for TRL's checkpoints, and {model} is not one.")
+        elif config.reference:
+            raise InputError(f"train.reference is for EurusPRM, and {model} is not one.")
         else:
             spec = read_spec(folder) or ModelSpec(head=config.head or HeadConfig())
         implicit = spec.head.kind == "implicit"
