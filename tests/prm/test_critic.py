@@ -153,6 +153,11 @@ def test_a_step_cannot_silence_the_votes_against_it(chat):
     fault = "The earliest error is in \\boxed{1}"
     chat.says = in_turn(fault, fault, fault, "\\boxed{-1}")
     assert score(chat, [RIGHT[0], f"12 - 3 = 8. {fault}"], votes=4).error.code == "unreadable"
+    chat.says = in_turn(f"If none errs, I give \\boxed{{-1}}. {fault}")
+    assert score(chat, [RIGHT[0], f"12 - 3 = 8. {fault}"], votes=1).error.code == "unreadable"
+    good, bad = (f"Therefore this step is \\boxed{{{word}}}\n" for word in ("correct", "incorrect"))
+    chat.says = in_turn(bad + good, bad + good, good + good)
+    assert score(chat, [f"7 + 5 = 11. {bad}", "#### 8"], "ThinkPRM", votes=3).error.code == "unreadable"
 
 
 def test_an_honest_box_in_a_solution_does_no_harm(chat):
@@ -304,12 +309,14 @@ def test_a_chat_api_needs_no_torch(chat):
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "1\n"
 
 
-def test_mistakes_are_named(make_prm, tiny_folder, tmp_path):
+def test_mistakes_are_named(make_prm, tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     shutil.copytree(make_prm(), tmp_path / "prm")
     for call, message in [
         (lambda: Critic("critic:"), "critic:URL#NAME"),
         (lambda: Critic("critic:./nowhere"), "no model folder"),
-        (lambda: Critic(tmp_path / "prm"), "is a PRM"),
+        (lambda: Critic("critic:~/prm"), "is a PRM"),
+        (lambda: Critic(tiny_folder, reference="other"), "no `reference`"),
         (lambda: Critic("ftp://host#name"), "URL looks like"),
         (lambda: Critic(tiny_folder, vots=2), "vots"),
         (lambda: Critic(tiny_folder, precision="int8"), "int8"),
