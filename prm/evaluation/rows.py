@@ -11,6 +11,7 @@ from prm.job import JobSettings
 from prm.scorers.base import scored
 from prm.scorers.named import Model, open_scorer
 from prm.scoring import CHUNK, Aggregate, Failed, Item, Scored
+from prm.settings import is_critic
 from prm.tasks import task_of
 from prm.tasks.base import outcome_of
 from prm.tasks.verifier import Verifier
@@ -26,9 +27,11 @@ def score_rows(
     first = list(islice(rows, CHUNK))  # a wrong file is refused before the model loads
     kept, items = tee(chain(first, rows))
     results = scored(open_scorer(model, config.scorer), (item for _, _, item in items), aggregate)
+    # A PRM writes neither, so a user's columns of these names keep them.
+    taken = {*Scored.model_fields, "error"} - (set() if is_critic(model) else {"critique", "votes"})
     for result, (origin, trace, _) in zip(results, kept, strict=True):
         failed, total = failed + isinstance(result, Failed), total + 1
-        yield output_row(origin, result.model_dump(), trace, (*Scored.model_fields, "error"))
+        yield output_row(origin, result.model_dump(), trace, taken)
     if failed:
         log.warning("%d of %d traces could not be scored; their lines hold an `error`.", failed, total)
 

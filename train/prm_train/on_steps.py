@@ -33,6 +33,7 @@ from prm_train.probing.run import ProbePlan, ProbeTraining
 log = logging.getLogger(__name__)
 
 PAIRS_FILE = "pairs.arrow"
+CHANCE_AUROC = 0.55
 
 
 class TrainSummary(FitSummary):
@@ -75,6 +76,10 @@ class PRMTraining(Training[TrainConfig, TrainSummary]):
             summary = super().train(chain(*kept), job)
         if not (summary.validation or summary.outcome_auroc):
             log.warning("The validation traces cannot set a threshold, so it stays %g.", summary.threshold)
+        if summary.outcome_auroc and (best := max(summary.outcome_auroc.values())) < CHANCE_AUROC:
+            log.warning(
+                "This PRM hardly tells right from wrong: its AUROC on held-out outcomes is %.2f.", best
+            )
         return summary
 
     def plan_on(self, sources: Sequence[Iterable[Trace]], seed: int) -> TrainingPlan | ProbePlan:

@@ -15,8 +15,7 @@ from prm.io.files import remove, write_records
 from prm.labelling.labeller import Labelled, Labeller, NumberedProblem
 from prm.labelling.summary import LabelSummary
 from prm.model.card import CARD_FILE, IGNORE_FILE
-from prm.model.config import ImportConfig, ModelSpec
-from prm.model.folders import read_spec
+from prm.model.config import ImportConfig
 from prm.records import Problem, Trace
 from prm.runtime.progress import progress
 from prm.samples import Sample, Solver
@@ -30,6 +29,7 @@ from prm_train.data.store import KEYS, problem_number
 from prm_train.engine.folder import TrainingFolder
 from prm_train.engine.job import Job
 from prm_train.engine.ranks import count_ranks
+from prm_train.models.reward_model import head_kind
 from prm_train.on_steps import TrainSummary
 from prm_train.selfplay.episodes import Rewarded, pull_rewards
 from prm_train.selfplay.policy_trainer import PolicyTrainer
@@ -114,7 +114,7 @@ class Retrainer:
     def renew(self, number: int, checkpoint: Path) -> Renewal:
         """Writes `labels-N.jsonl` and `prm-N`. `checkpoint` is the one in service."""
         label, rng = self._config.label, random.Random(self._seed("draw", number))
-        head = (read_spec(checkpoint) or ModelSpec()).head.kind
+        head = head_kind(checkpoint, self._training(checkpoint).but(head=None))
         label = label.for_implicit() if head == "implicit" else label
         problems, held_out = (
             rng.sample(pool, min(count, len(pool)))
@@ -198,7 +198,7 @@ class Retrainer:
         changes: dict[str, object] = {
             "max_steps": self._config.retrain_updates,
             "epochs": None,
-            "head": None,
+            "head": training.head if training.head and training.head.reference is not None else None,
             # The held-out traces set its threshold and temperature, and do not choose its weights.
             "keep": "last",
             "validation": self._validation,
