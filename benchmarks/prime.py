@@ -26,7 +26,7 @@ from prm_train.settings import TrainingSettings
 # For each task: the factor between learning rates, and each method's updates. The first is the baseline.
 PLANS = {
     "quickstart": (1.5, [("outcome", 90), ("prime", 75), ("rft", 75), ("prime_rloo", 75)]),
-    "game24": (2.0, [("outcome", 72), ("rft", 72), ("prime", 47), ("solver", 47)]),
+    "game24": (2.0, [("outcome", 72), ("rft", 72), ("prime", 72), ("prime", 47), ("solver", 47)]),
 }
 SAMPLES = {"validation": 2000, "test": 4000}
 

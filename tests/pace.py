@@ -26,6 +26,7 @@ GROUPS = [
     ("train/test_families.py",),
     ("train/test_memory_plan.py",),
     ("cli/test_stopping.py",),
+    ("cli/test_critics.py",),
     ("kernels/test_step_",),
     ("cli/test_pipeline.py",),
     ("cli/test_label_runs.py",),

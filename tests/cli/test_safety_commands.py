@@ -253,7 +253,7 @@ def test_eval_knows_a_policy_s_teacher(prm, file, chat, tiny_folder, tmp_path):
             "only be prompted",
         ),
         ("run --config system2-paper --problems {folder} --out {new}", "one file called mini_test.json"),
-        ("selfplay --problems {data} --policy x --out {new}", "Give --model"),
+        ("selfplay --problems {data} --policy x --out {new} selfplay.advantage=step", "Give --model"),
     ],
 )
 def test_mistakes_are_named(prm, tmp_path, words, message):

@@ -21,6 +21,7 @@ from prm.policies.base import Request, SamplingConfig
 from prm.policies.local import LocalPolicy
 from prm.records import Trace
 from prm.tasks import arithmetic
+from prm_train import self_play
 from prm_train.config import TrainConfig
 from prm_train.selfplay import checks, loop
 from prm_train.selfplay.retraining import divide
@@ -218,6 +219,13 @@ def test_prime_s_prm_learns_and_is_resumed_with_the_policy(policy, model, tmp_pa
     assert_same_policy(tmp_path / "resumed", out, 1e-6)
     play(policy, model, PROBLEMS, tmp_path / "frozen", **settings, prime={"lr": 1e-12})
     assert metrics(tmp_path / "frozen")[1]["prm_loss"] != pytest.approx(first[1], abs=1e-5)
+
+
+def test_without_a_prm_the_verifier_gives_the_rewards(policy, tmp_path):
+    summary = self_play(PROBLEMS, policy=policy, out=tmp_path, rounds=1, updates=1, max_new_tokens=48)
+    assert (summary.advantage, summary.label_tokens) == ("outcome", 0)
+    with pytest.raises(InputError, match="neither dpo"):
+        self_play(PROBLEMS, policy=policy, dry_run=True, advantage="prime", objective="dpo")
 
 
 def test_an_implicit_prm_is_retrained_without_rollouts(policy, toy_traces, tmp_path):

@@ -65,8 +65,11 @@ def self_play(
     """Train a `policy` on the step rewards of the PRM `model`. The same call goes on after a stop.
 
     `replay` holds earlier labelled traces, to retrain the PRM on. `service` is a URL that serves it.
+    Without a `model`, the verifier gives the rewards.
     """
     config = TrainingSettings.of(config, settings, "selfplay", "sampling", "train", "scorer")
+    if model is None and not service:
+        config = config.but(selfplay=(config.selfplay or SelfPlayConfig()).without_prm())
     job, reader = config.job("Self-play", out, overwrite, dry_run, data=problems), config.reader(problems)
     files = config.train.deepspeed, config.train.carry_to, (config.selfplay or config.train).deepspeed
     if not dry_run:
@@ -110,7 +113,8 @@ def play(
     playing, policy = config.selfplay or SelfPlayConfig(), config.require_policy()
     if model is None and (playing.needs_prm or playing.recovery.share or url):
         raise InputError(
-            "Give `model=MODEL`. Only selfplay.advantage=outcome or rft, without recovery, needs no PRM."
+            "Give `model=MODEL`. Only the advantages outcome, rft, prime and prime_rloo need no PRM, "
+            "and only without recovery."
         )
     named = model if is_name(model) else model and scorer_folder(model)
     if isinstance(loaded := getattr(model, "config", None), ScorerConfig):

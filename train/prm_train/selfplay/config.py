@@ -102,6 +102,13 @@ class SelfPlayConfig(EngineConfig):
             return training
         return training.model_copy(update={"zero": self.zero})
 
+    def without_prm(self) -> Self:
+        """For a run that is given none. Settings that ask for one stay, and are refused later."""
+        asks = (
+            "advantage" in self.model_fields_set or self.answer_advantage or self.outcome_weight is not None
+        )
+        return self if asks else self.but(advantage="outcome")
+
     def verdict_weight(self, advantage: Advantage) -> float:
         """Of the `outcome` advantage, beside one from step rewards. With separate rewards they stay apart."""
         if advantage.outcome_weight is None:
