@@ -62,6 +62,17 @@ def test_self_play_plans_for_its_sampler_and_for_retraining(tiny_folder, make_pr
     assert apart["cache"] == 0 and "retraining" not in apart
 
 
+def test_prime_s_prm_is_planned_for(small_model, tmp_path):
+    for part in (tiny_tokenizer(), small_model(vocab_size=20_000, hidden_size=128)):
+        part.save_pretrained(tmp_path)
+    problems, apart = [{"prompt": "1 + 2", "answer": "3"}], {"dry_run": True, "workers": 1, "kl": 0}
+    alone, both = (
+        self_play(problems, policy=tmp_path, advantage=name, **apart).memory_estimate_gib
+        for name in ("outcome", "prime")
+    )
+    assert [both[key] / alone[key] for key in ("weights", "optimizer")] == pytest.approx([2, 2], rel=0.15)
+
+
 def held(model, out):
     """The most that each rank holds while loading, and then adds while saving."""
     saving.FILE_BYTES, config = 1, EngineConfig(zero=3, precision="fp32")
