@@ -116,6 +116,7 @@ def test_commands(page, desk, capsys):
         if not ONLY_PARSED.search(line):
             words = ["my-policy" if word == ADDRESS else word for word in words]
             brief = [] if "probe" in line else BRIEF.get(args.handler, [])
+            brief = [word for word in brief if not ("rollouts" in word and "--strategy outcome" in line)]
             assert main([*words, *brief]) == 0, (line, capsys.readouterr().err)
 
 
