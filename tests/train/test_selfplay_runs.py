@@ -128,7 +128,7 @@ def test_problems_without_answers(policy, model, tmp_path):
     assert (played["updates"], played["accuracy"], played["retraining"]) == (3, None, None)
     (played,) = play(policy, model, pool, tmp_path / "one", advantage="outcome")["rounds"]
     assert played["samples"]["correct"] + played["samples"]["wrong"] > 40
-    with pytest.raises(InputError, match="need problems with answers"):
+    with pytest.raises(InputError, match="needs problems with answers"):
         play(policy, model, pool[1:], tmp_path / "refused", advantage="outcome")
 
 
