@@ -11,6 +11,7 @@ from prm.policies.base import Completion, Request, SamplingConfig
 from prm.policies.tokens import PolicyCodec
 from prm.records import Problem, Trace
 from prm.rl.advantages import ADVANTAGES
+from prm.rl.prime import Tokens
 from prm.samples import Sample, Solver
 from prm.scoring import Failed, Failure, Scored, Scores, Usage
 from prm.tasks.verifier import Verifier, VerifierConfig
@@ -120,6 +121,8 @@ def test_the_policy_s_failures_count_against_it(make_prm, advantage, failure):
         member = replace(member, result=scored(0.9).model_copy(update={"end": 0.01}))
     group = usable([member, rewarded("2\n#### 2", "correct", 0.9, 0.9)], config)
     bad, good = group_advantages(group, config, 0.5)
+    if of_tokens := ADVANTAGES[advantage].of_tokens:  # which replaces those
+        ((bad, good),) = of_tokens([[Tokens([-1.0], [-1.0], one.sample.credit) for one in group]])
     assert max(bad) <= 0 < min(good) and (advantage == "rft" or max(bad) < 0)
 
 
