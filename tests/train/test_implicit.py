@@ -21,6 +21,7 @@ from prm_train import train_prm
 from prm_train.models.implicit import Lowest, calibrate
 from prm_train.objectives.implicit import trace_pairs
 from prm_train.objectives.steps import StepExample
+from prm_train.selfplay.setup import LocalService
 from tests.prm.test_public import CHATML, QUESTION, STEPS, qwen_tokenizer
 from tests.train.runs import metrics, weights
 
@@ -140,6 +141,15 @@ def test_it_finds_errors_without_a_step_label(policy, outcomes, tmp_path):
         for error in [arithmetic.first_error(prompt, steps)]
     ]
     assert prm.evaluate(tmp_path, traces).in_training.first_error.auroc > 0.9
+
+
+def test_it_is_searched_with_and_swapped_in(policy, outcomes, tmp_path):
+    first, second = (implicit(outcomes, policy, tmp_path / str(way), way) for way in (True, False))
+    found, _ = prm.search(PROBLEMS[:2], policy=policy, model=first, method="beam", n=4, max_new_tokens=48)
+    assert all(0 < len(one.scores) == len(one.steps) for one in found)
+    with LocalService(first.path, tmp_path) as service:
+        version = service.swap(second.path.name)
+        assert service.score([LONG], "min", version)[0] == Scorer.load(second).score([LONG])[0]
 
 
 def test_calibration_recovers_a_known_chance_and_never_turns_scores_round():
