@@ -205,21 +205,15 @@ class SelfPlay:
             credits = [[member.sample.credit for member in members] for members in used]
             episodes, graded, foresight = with_prime_rewards(episodes, credits, of_tokens, self.ranks)
             measured |= foresight
-        return (
-            training_batch(episodes, config, self.ranks),
-            graded,
-            {
-                **measured,
-                **monitor.signs(
-                    [member for group in groups[:count] for member in group], config.advantages[0]
-                ),
-                **count_outcomes(sample.outcome for sample in every),
-                "unused_samples": len(every) - sum(map(len, episodes)),
-                "generated_tokens": sum(sample.completion.tokens for sample in every),
-                "recovery_groups": len(queued),
-                "model_version": self.rewards.version,
-            },
-        )
+        of_samples = {
+            **monitor.signs([member for group in groups[:count] for member in group], config.advantages[0]),
+            **count_outcomes(sample.outcome for sample in every),
+            "unused_samples": len(every) - sum(map(len, episodes)),
+            "generated_tokens": sum(sample.completion.tokens for sample in every),
+            "recovery_groups": len(queued),
+            "model_version": self.rewards.version,
+        }
+        return training_batch(episodes, config, self.ranks), graded, measured | of_samples
 
     def _require_samples(self) -> None:
         rows = self.rows[-BARREN_UPDATES:]
