@@ -137,7 +137,15 @@ def select(args: Namespace, recipe: Recipe) -> Summary:
 
 
 def search(args: Namespace, recipe: Recipe) -> Summary:
-    return prm.search(args.problems, model=args.model, out=args.out, config=recipe).summary
+    _require_apart(args)
+    with new_outputs(args.report):
+        summary = prm.search(args.problems, model=args.model, out=args.out, config=recipe).summary
+        if args.report:
+            from prm_recipes.report.page import write_report
+
+            with keeping(shown := summary.model_dump(mode="json")):
+                write_report(args.report, f"Search on {Path(args.problems).name}", {}, {"search": shown}, {})
+    return summary
 
 
 def serve(args: Namespace, recipe: Recipe) -> Summary:
@@ -145,8 +153,10 @@ def serve(args: Namespace, recipe: Recipe) -> Summary:
     from prm_serve.routes.keys import Keys
     from prm_serve.server import serving
 
+    if not (config := recipe.service).model:
+        raise InputError("No PRM is named. Give --model MODEL, or serve.model in the config file.")
     with (
-        serving(args.model, recipe.service, Keys.from_environment(), sys.stderr) as service,
+        serving(config.model, config, Keys.from_environment(config.keys), sys.stderr) as service,
         suppress(KeyboardInterrupt, SystemExit),  # a signal is the normal way to stop
     ):
         print(json.dumps({"url": service.url}) if args.json else f"Serving at {service.url}", flush=True)

@@ -162,14 +162,19 @@ def _using_commands(command: Command) -> None:
     sub.add_argument("--problems", required=True, metavar="FILE")
     shortcut(sub, "--policy", "policy", purpose="a folder, a Hub name or a model server's URL")
     sub.add_argument("--model", required=True, help=_PRM)
-    shortcut(sub, "--method", "search.method", choices=METHODS)
+    shortcut(
+        sub, "--method", "search.method", purpose="repeat it to compare", choices=METHODS, action="append"
+    )
     shortcut(sub, "--n", "search.n", int)
     shortcut(sub, "--aggregate", "search.aggregate", choices=get_args(Aggregate))
     sub.add_argument("--out", type=Path, metavar="FILE", help="keep the chosen traces")
+    _report_flag(sub)
     model_flags(sub, "scorer")
 
-    sub = command("serve", "Serve a PRM with Ray Serve, until interrupted.", "serve scorer")
-    sub.add_argument("--model", required=True, help=f"the PRM: a folder, a Hub name, or {_CRITIC}")
+    sub = command("serve", "Serve a PRM with Ray Serve, until interrupted.", "serve scorer sampling search")
+    shortcut(sub, "--model", "serve.model", purpose=f"the PRM: a folder, a Hub name, or {_CRITIC}")
+    purpose = "also answer chats, by searching with this folder, Hub name or model server's URL"
+    shortcut(sub, "--policy", "serve.policy", purpose=purpose)
     shortcut(sub, "--host", "serve.host")
     shortcut(sub, "--port", "serve.port", int)
     shortcut(sub, "--replicas", "serve.replicas", int)

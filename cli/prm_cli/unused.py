@@ -14,6 +14,8 @@ from prm_train.config import OF_A_PROBE
 
 _STRATEGIES = {"stop_at_error": "every_step", "doubt": "bisect", "searches": "tree", "positions": "positions"}
 
+_OF_CHATS = "sampling", "search", "methods", "max_candidates", "max_completion_tokens", "max_searches"
+
 # Keys or whole sections, and when they do nothing.
 _Unused = Iterator[tuple[Iterable[str], str]]
 
@@ -27,7 +29,7 @@ def require_used(typed: Iterable[str], args: Namespace, recipe: Recipe) -> None:
 
 def _unused(args: Namespace, recipe: Recipe) -> _Unused:
     yield from _by_strategy("label", recipe.label)
-    yield from _by_scorer(args)
+    yield from _by_scorer(args, recipe)
     if args.handler == "train":
         yield from _by_objective(args, recipe)
     if args.handler == "audit":
@@ -35,11 +37,13 @@ def _unused(args: Namespace, recipe: Recipe) -> _Unused:
         yield [f"label.{name}" for name in type(recipe.label).model_fields.keys() - used], "in this audit"
         yield ["sampling"] * (not args.policy), "without --policy"
     if args.handler == "run":
-        yield ["search.method", "search.n", "search.curve"], "in a run, whose beam has the size evaluate.n"
+        names = "method", "n", "sure", "curve", "compare"
+        yield [f"search.{name}" for name in names], "in a run, whose beam has the size evaluate.n"
         if recipe.policy != "tiny":
             yield ["tiny"], "unless the policy is `tiny`"
-    elif not METHODS[recipe.search.method].stepwise:
-        yield ["search.width"], f"with the method {recipe.search.method}"
+    elif args.handler == "search":
+        yield from _by_method(recipe)
+    yield from _by_service(args, recipe)
     if args.handler in ("label", "search") and recipe.policy and not is_url(recipe.policy):
         yield ["sampling.server"], "unless the policy is a URL"
     if config := recipe.selfplay:
@@ -49,8 +53,31 @@ def _unused(args: Namespace, recipe: Recipe) -> _Unused:
         yield ["selfplay.prime"] * (not config.prime_training), f"with the advantage {config.advantage}"
 
 
-def _by_scorer(args: Namespace) -> _Unused:
-    models = given if isinstance(given := getattr(args, "model", None), list) else [given]
+def _by_service(args: Namespace, recipe: Recipe) -> _Unused:
+    chat = [f"serve.{name}" for name in _OF_CHATS]
+    if args.handler != "serve":
+        yield ["serve.model", "serve.policy", "serve.keys", *chat], "outside `prm serve`"
+        return
+    config = recipe.service
+    if not config.policy:
+        yield ["sampling", "search", *chat], "without --policy"
+    if config.has_local_policy:
+        yield ["sampling.server", "serve.sampling.server"], "unless the policy is a URL"
+    yield (
+        [f"{start}search.{name}" for start in ("", "serve.") for name in ("curve", "compare")],
+        "in a service",
+    )
+
+
+def _by_method(recipe: Recipe) -> _Unused:
+    methods = recipe.search.methods
+    read = {name for method in methods for name in METHODS[method].settings}
+    yield [f"search.{name}" for name in {"width", "sure"} - read], f"with the method {' or '.join(methods)}"
+
+
+def _by_scorer(args: Namespace, recipe: Recipe) -> _Unused:
+    given = recipe.serve.model if args.handler == "serve" else getattr(args, "model", None)
+    models = given if isinstance(given, list) else [given]
     critics = models if args.handler == "critique" else list(filter(is_critic, models))
     if not critics:
         yield ["scorer.critic", "serve.critic"], "unless the model is a critic"

@@ -32,6 +32,10 @@ class ContextFull(ServiceError):
     """The server's context does not hold this request, even alone."""
 
 
+class Unreachable(ServiceError):
+    """The server gave no answer at all, in any try."""
+
+
 class Api:
     def __init__(self, url: str, config: ServerConfig) -> None:
         at = self._at = Endpoint.of(url, _EXAMPLE)
@@ -140,7 +144,7 @@ class Api:
                 if not response.is_success and response.status_code not in RETRIED:
                     break
             except httpx.RequestError as cause:
-                error = ServiceError(f"{self.name} could not be reached: {self.quote(repr(cause))}")
+                error = Unreachable(f"{self.name} could not be reached: {self.quote(repr(cause))}")
             except ValueError:
                 assert response is not None
                 error = ServiceError(f"{self.name} did not answer in JSON: {self.quote(response.text)}")

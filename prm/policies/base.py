@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self
 from pydantic import Field, JsonValue, field_serializer, model_validator
 
 from prm.addresses import without_secrets
-from prm.errors import InputError
+from prm.errors import InputError, ServiceError
 from prm.settings import MAY_CHANGE, Address, Settings
 from prm.text import marks
-from prm.text.messages import Prompt
+from prm.text.messages import Message, Prompt
 from prm.text.steps import CUSTOM, SplitRule, split_name, step_spans
 
 # For estimates, where no count of tokens is at hand.
@@ -142,6 +142,12 @@ class Request:
     pause: str | None = None
     max_tokens: int | None = None  # in place of `max_new_tokens`, if it is fewer
     tail: bool = False  # its completions are to have one, if the policy can
+    temperature: float | None = None  # in place of the policy's own
+    top_p: float = 1
+    stop: tuple[str, ...] = ()  # a sample may end once it holds one of these, and the caller cuts it there
+    # Only for a server: further fields of the request, and whether it must go to the chat API.
+    extra: dict[str, Any] = field(default_factory=dict, hash=False)
+    chat: bool = False
 
 
 class Token(NamedTuple):
@@ -162,6 +168,9 @@ class Completion:
     opened: bool = True  # False if the template is known to open none
     tail: Sequence[Token] = ()  # its last tokens
     skipped: bool = field(default=False, compare=False)  # the input did not fit, or was refused
+    prompt_tokens: int = field(default=0, compare=False)  # read for it; those that a group shares count once
+    message: Message | None = None  # as the chat API gave it, if the request asked for `chat`
+    failure: ServiceError | None = None  # of the server, where a caller goes on without this sample
 
     @property
     def judged_text(self) -> str:

@@ -133,6 +133,13 @@ class PlainDecoder:
         return output.logits[:, -1].float()
 
 
+def nucleus(logits: Tensor, top_p: Sequence[float]) -> Tensor:
+    """Each row keeps the fewest of its likeliest tokens whose probabilities reach its `top_p`."""
+    ordered = logits.sort(descending=True).values
+    kept = (ordered.softmax(-1).cumsum(-1) < logits.new_tensor(top_p)[:, None]).sum(-1, keepdim=True)
+    return logits.masked_fill(logits < ordered.gather(1, kept.clamp(max=logits.shape[1] - 1)), -math.inf)
+
+
 def choose(logits: Tensor, draws: Sequence[float], greedy: Sequence[bool]) -> tuple[list[int], list[float]]:
     """Each row's token and its log-probability, found by inverting the distribution at a uniform draw.
 

@@ -18,7 +18,7 @@ from prm.model.loading import context_length, find_device, load_language_model
 from prm.model.precision import pack_weights, weight_dtype
 from prm.model.spreading import devices_for, free_bytes, spread
 from prm.policies.base import ALTERNATIVES, TAIL_TOKENS, Completion, Request, SamplingConfig, Token
-from prm.policies.decoding import Decoder, PagedDecoder, PlainDecoder, check_plain_decoding, choose
+from prm.policies.decoding import Decoder, PagedDecoder, PlainDecoder, check_plain_decoding, choose, nucleus
 from prm.policies.tokens import PolicyCodec
 from prm.text.marks import closes_thinking
 from prm.text.messages import prompt_text
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 MOST_AT_ONCE = 256
 ROWS_SHARE = 0.4  # of the free memory
+SKIPPED = Completion("", "length", skipped=True)
 
 
 @dataclass(eq=False)
@@ -79,12 +80,11 @@ class LocalPolicy:
         self, requests: Sequence[Request], done: Callable[[int], None] | None = None
     ) -> list[list[Completion]]:
         self.model.eval()
-        rows, cut_off = list[_Row](), Completion("", "length", skipped=True)
-        completions = [[cut_off] * request.n for request in requests]
+        rows = list[_Row]()
+        completions = [[SKIPPED] * request.n for request in requests]
         for number, request in enumerate(requests):
-            prefix = tuple(self.codec.input_ids(request.prompt, request.prefix))
-            if (room := min(self.config.limit(request), self._context - len(prefix))) > 0:
-                rows += [_Row(request, number, sample, prefix, room) for sample in range(request.n)]
+            if own := self._rows(request, number):
+                rows += own
             elif not self._warned:
                 self._warned = True
                 log.warning(
@@ -94,24 +94,20 @@ class LocalPolicy:
                 )
         paged, plain = list[_Row](), list[_Row]()
         for row in rows:
-            (paged if self._backbone.takes_tree(len(row.prefix) + row.room) else plain).append(row)
+            (paged if self._is_paged(row) else plain).append(row)
         paged.sort(key=lambda row: row.prefix)  # relatives together; a request's rows stay in order
-        plain.sort(key=lambda row: len(row.prefix))  # less padding
-        # Where the rotary embedding depends on the length, the longest row would set it for all.
-        alone = any(len(row.prefix) + row.room > self._backbone.family.rope_limit for row in plain)
-        plain_size = 1 if alone else self._plain_size(plain)
         size = self._paged_size(paged)
         try:
             # Rows join once a quarter of the places are free, since reading their prefixes takes a pass.
-            for decoder, waiting, most, fewest in (
-                (PagedDecoder(self.cache), paged, size, 3 * size // 4),
-                (PlainDecoder(self.model), plain, plain_size, 0),
+            for batches in (
+                (PagedDecoder(self.cache), deque(paged), size, 3 * size // 4),
+                self._plain_batches(plain),
             ):
                 self._backbone.release()
-                for finished in self._sample(decoder, deque(waiting), most, fewest):
+                for finished in self._sample(*batches):
                     for row in finished:
                         completions[row.number][row.sample] = self._completion(row)
-                    if done:
+                    if done and finished:
                         done(len(finished))
         finally:
             self._backbone.release()
@@ -119,6 +115,21 @@ class LocalPolicy:
 
     def forget(self) -> None:
         self.cache.forget()
+
+    def _rows(self, request: Request, number: int) -> list[_Row]:
+        """None if its input does not fit."""
+        prefix = tuple(self.codec.input_ids(request.prompt, request.prefix))
+        room = min(self.config.limit(request), self._context - len(prefix))
+        return [_Row(request, number, sample, prefix, room) for sample in range(request.n) if room > 0]
+
+    def _is_paged(self, row: _Row) -> bool:
+        return self._backbone.takes_tree(len(row.prefix) + row.room)
+
+    def _plain_batches(self, rows: list[_Row]) -> tuple[Decoder, deque[_Row], int, int]:
+        rows = sorted(rows, key=lambda row: len(row.prefix))  # less padding
+        # Where the rotary embedding depends on the length, the longest row would set it for all.
+        alone = any(len(row.prefix) + row.room > self._backbone.family.rope_limit for row in rows)
+        return PlainDecoder(self.model), deque(rows), 1 if alone else self._plain_size(rows), 0
 
     def _paged_size(self, rows: list[_Row]) -> int:
         """As many rows as would fit twice the cache, if none ended early, and no more than fit memory."""
@@ -143,7 +154,7 @@ class LocalPolicy:
 
     @torch.inference_mode()
     def _sample(self, decoder: Decoder, waiting: deque[_Row], most: int, fewest: int) -> Iterator[list[_Row]]:
-        """The rows as they finish. Those that wait join when at most `fewest` are running."""
+        """After each token, the rows that it finished. Others join when at most `fewest` are running."""
         running: list[_Row] = []
         stream = lru_cache(maxsize=1)(_uniforms)
         while waiting or running:
@@ -161,7 +172,7 @@ class LocalPolicy:
                 for row, top in zip(running, zip(ids.tolist(), values.tolist(), strict=True), strict=True):
                     row.likeliest.append(top)
             tokens, logprobs = choose(
-                decoder.logits.div_(self.config.temperature),
+                self._tempered(decoder.logits, [row.request for row in running]),
                 [row.draws.item(len(row.ids)) for row in running],
                 [row.request.greedy for row in running],
             )
@@ -176,13 +187,24 @@ class LocalPolicy:
                     kept.append(place)
             running = [running[place] for place in kept]
             decoder.advance(kept, [tokens[place] for place in kept])
-            if finished:
-                yield finished
+            yield finished
+
+    def _tempered(self, logits: torch.Tensor, requests: Sequence[Request]) -> torch.Tensor:
+        temperatures = [request.temperature or self.config.temperature for request in requests]
+        if len(set(temperatures)) == 1:
+            logits.div_(temperatures[0])
+        else:
+            logits.div_(logits.new_tensor(temperatures)[:, None])
+        if narrowed := [place for place, request in enumerate(requests) if request.top_p < 1]:
+            logits[narrowed] = nucleus(logits[narrowed], [requests[place].top_p for place in narrowed])
+        return logits
 
     def _paused(self, row: _Row) -> bool:
         """A mark has no more tokens than bytes."""
-        mark = row.request.pause
-        return bool(mark and mark in self._tail_text(tuple(row.ids[-len(mark.encode()) :])))
+        for mark in (row.request.pause, *row.request.stop):
+            if mark and mark in self._tail_text(tuple(row.ids[-len(mark.encode()) :])):
+                return True
+        return False
 
     def _completion(self, row: _Row) -> Completion:
         request, ids = row.request, row.ids
@@ -198,6 +220,7 @@ class LocalPolicy:
             thinking=opened and not closes_thinking(request.prefix + text),
             opened=opened,
             tail=self._tail(row) if request.tail else (),
+            prompt_tokens=0 if row.sample else len(row.prefix),
         )
 
     def _tail(self, row: _Row) -> list[Token]:

@@ -47,7 +47,7 @@ class Negotiator:
                 if error.status not in REFUSED and not isinstance(error, ContextFull):
                     raise
                 too_long = isinstance(error, ContextFull) or _TOO_LONG.search(str(error))
-                if not too_long and (self._learn(body, str(error)) or names != self._names):
+                if not too_long and (self._learn(body, str(error), request) or names != self._names):
                     continue
                 if too_long and body.get("max_tokens", 0) > _FEWEST_TOKENS:
                     # Some refuse a limit that passes the context, where others stop at its end.
@@ -96,9 +96,11 @@ class Negotiator:
         self._lacks_logprobs = True
         return reply
 
-    def _learn(self, body: dict[str, Any], message: str) -> bool:
+    def _learn(self, body: dict[str, Any], message: str, request: Request) -> bool:
         """Drops or renames a field that the message names, where that does not change what is sampled."""
         harmless = ["seed", *(name for name in ("top_p", "temperature") if body.get(name) == 1)]
+        if request.extra:  # one caller's bad field, echoed with the whole body, must not cost all their seeds
+            harmless = []
         found: dict[str, str | None] = {name: None for name in harmless if name in body and name in message}
         if "max_completion_tokens" in message and "max_tokens" in body:
             found["max_tokens"] = "max_completion_tokens"

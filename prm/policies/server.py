@@ -57,6 +57,20 @@ class ServerPolicy:
         """The model and its template; the address may change."""
         return f"{self.model} prompted as {self._prompter.identity}"
 
+    @property
+    def continues(self) -> bool:
+        """Whether it can go on from a prefix."""
+        return not self._prompter.chat
+
+    def listed(self) -> list[str]:
+        """The names of all the server's models."""
+        return self._run(self._api.listed("id"))
+
+    async def sample(self, request: Request) -> list[Completion]:
+        """For a caller on an event loop. If that is cancelled, so are its requests."""
+        work = self._group(request, *await asyncio.to_thread(self._prompt, request))
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+
     def generate(
         self,
         requests: Sequence[Request],
@@ -133,15 +147,18 @@ class ServerPolicy:
         """The request's fields, and whether the template opens a think block."""
         limit, dialect = self.config.limit(request), self._dialect
         with self._rendering:
-            fields, opened = (
-                self._prompter.fields(request, dialect),
-                self._prompter.opens_thinking(request.prompt),
-            )
+            prompter = self._prompter_for(request)
+            fields, opened = prompter.fields(request, dialect), prompter.opens_thinking(request.prompt)
         if request.pause and dialect.stop_field and "stop" not in self.config.server.extra:
             fields["stop"] = [request.pause]
         elif request.pause:
             limit = min(limit, self.config.server.pause_tokens)
-        return dialect.plain_sampling | fields | {"max_tokens": limit}, opened
+        if request.stop:
+            fields["stop"] = [*fields.get("stop", ()), *request.stop]
+        return dialect.plain_sampling | fields | request.extra | {"max_tokens": limit}, opened
+
+    def _prompter_for(self, request: Request) -> Prompter:
+        return ChatPrompter(self.config) if request.chat else self._prompter
 
     async def _group(self, request: Request, fields: dict[str, Any], opened: bool) -> list[Completion]:
         """Sample i has one seed, whether or not it is known yet that the server takes no `n`."""
@@ -149,8 +166,8 @@ class ServerPolicy:
         async def ask(first: int, n: int) -> list[Completion]:
             body = {
                 "model": self.model,
-                "temperature": 0 if request.greedy else self.config.temperature,
-                "top_p": 1,
+                "temperature": 0 if request.greedy else request.temperature or self.config.temperature,
+                "top_p": request.top_p,
                 "seed": derive_seed(request.seed, first) % 2**30,
                 **({"n": n} if n > 1 else {}),
                 **fields,
@@ -187,9 +204,11 @@ class ServerPolicy:
         return group
 
     def _read(self, reply: Any, n: int, opened: bool, request: Request, asked: int) -> list[Completion]:
+        prompter = self._prompter_for(request)
         try:
             choices = sorted(reply["choices"], key=lambda choice: choice.get("index") or 0)[:n]
-            texts = [_said(choice) if self._prompter.chat else choice["text"] for choice in choices]
+            texts = [_said(choice).text if prompter.chat else choice["text"] for choice in choices]
+            read = int((reply.get("usage") or {}).get("prompt_tokens") or 0)
             sizes = [len(text.encode(errors="replace")) + 1 for text in texts]
             # Servers count a reply's tokens as a whole, if at all.
             total = int(
@@ -207,24 +226,25 @@ class ServerPolicy:
                 self._negotiator.skip(
                     ServiceError(f"{self._api.name} withheld a reply: content_filter."), request
                 )
-            text = self._prompter.own_turn(whole).encode(errors="replace").decode()
+            text = prompter.own_turn(whole).encode(errors="replace").decode()
             ended = len(text) < len(whole) or choice.get("finish_reason") in (
                 "stop",
                 "eos",
                 "eos_token",
                 "end_turn",
+                "tool_calls",
             )
             one = Completion(
                 text,
                 "stop" if ended else "length",
                 token_ids=choice.get("token_ids"),
-                logprobs=None
-                if self._prompter.chat
-                else (choice.get("logprobs") or {}).get("token_logprobs"),
+                logprobs=None if prompter.chat else (choice.get("logprobs") or {}).get("token_logprobs"),
                 tail=_tail(choice) if request.tail else (),
                 tokens=share,
                 thinking=opened and not marks.closes_thinking(request.prefix + text),
-                opened=opened or not self._prompter.knows_template,
+                opened=opened or not prompter.knows_template,
+                prompt_tokens=0 if completions else read,
+                message=_said(choice) if request.chat else None,
             )
             paused = (
                 request.pause
@@ -253,13 +273,10 @@ class ServerPolicy:
                 )
 
 
-def _said(choice: dict[str, Any]) -> str:
-    message = choice["message"] or {}
-    return (
-        Message.model_validate({"content": None, **message, "role": "assistant"}).text
-        or message.get("refusal")
-        or ""
-    )
+def _said(choice: dict[str, Any]) -> Message:
+    given = choice["message"] or {}
+    message = Message.model_validate({"content": None, **given, "role": "assistant"})
+    return message if message.text else Message(role="assistant", content=given.get("refusal") or "")
 
 
 def _tail(choice: dict[str, Any]) -> list[Token]:

@@ -1,16 +1,15 @@
-"""Solutions under way, and how a policy lengthens them."""
+"""Solutions under way, and what a search method may ask for."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Protocol
 
-from prm.policies.base import Completion, Policy, Request, SamplingConfig
+from prm.errors import PRMError
+from prm.policies.base import Completion
 from prm.records import Problem
-from prm.scoring import Failed, Scored, unread
-from prm.settings import derive_seed
+from prm.scoring import Failed, Failure, Scored, unread
 from prm.tasks import task_of
-from prm.text.steps import pause_mark, step_end
+from prm.text.messages import Message
 
 
 @dataclass(frozen=True)
@@ -22,13 +21,24 @@ class Branch:
     spent: int = 0  # generated since it left its parent, and perhaps not all kept
     thinking: bool = False
     opened: bool = True
-    steps: tuple[str, ...] = ()  # these two once the PRM has read it
+    skipped: bool = False  # the policy could not read its input
+    message: Message | None = None  # if a chat API wrote it
+    failure: PRMError | None = None  # of the policy's server, which is no fault of the policy
+    number: int = 0  # in the order of sampling, from 1; the root is 0
+    parent: int = 0
+    steps: tuple[str, ...] = ()  # these once the PRM has read it
     score: Scored | None = None
+    error: Failure | None = None  # why it has no score
     unread: bool = False  # a critic gave no verdict on it
 
     @property
     def finished(self) -> Completion:
         return Completion(self.text, "stop", thinking=self.thinking, opened=self.opened)
+
+    @property
+    def reward(self) -> float:
+        assert self.score
+        return self.score.reward
 
     @property
     def merit(self) -> tuple[float, list[float]]:
@@ -38,7 +48,7 @@ class Branch:
 
     def scored(self, result: Scored | Failed) -> "Branch":
         if isinstance(result, Failed):
-            return replace(self, unread=bool(unread(result)))
+            return replace(self, error=result.error, unread=bool(unread(result)))
         if self.state == "stop" and not task_of(self.problem).answers(self.finished):
             result = result.without_answer()
         return replace(self, score=result)
@@ -52,50 +62,40 @@ class Branch:
             self.spent + completion.tokens,
             completion.thinking,
             completion.opened,
+            completion.skipped,
+            completion.message,
+            completion.failure,
         )
 
 
 @dataclass(frozen=True)
 class Fork:
+    """Asks for `n` children. With none, it says that the method may yet come back to this branch."""
+
     parent: Branch
     n: int
-    seed: int
+    seed: int = 0
 
 
-def grow_to_end(policy: Policy, forks: Sequence[Fork]) -> list[list[Branch]]:
-    groups = policy.generate([Request(f.parent.problem.prompt, f.parent.text, f.n, f.seed) for f in forks])
-    return [list(map(fork.parent.extended, group)) for fork, group in zip(forks, groups, strict=True)]
+class Budget(Protocol):
+    """What a method reads of the search's settings."""
+
+    @property
+    def n(self) -> int: ...
+    @property
+    def width(self) -> int: ...
+    @property
+    def sure(self) -> float: ...
 
 
-def grow_one_step(policy: Policy, forks: Sequence[Fork], sampling: SamplingConfig) -> list[list[Branch]]:
-    """Each fork's children. A policy may pause inside a step, or past its end, so some take several calls."""
-    children: list[list[Branch]] = [[] for _ in forks]
-    waiting = [(number, replace(f, parent=replace(f.parent, spent=0))) for number, f in enumerate(forks)]
-    while waiting:
-        groups = policy.generate([_request(fork, sampling) for _, fork in waiting])
-        asked, waiting = waiting, []
-        for (number, fork), group in zip(asked, groups, strict=True):
-            for sample, completion in enumerate(group):
-                child = fork.parent.extended(completion)
-                if whole := _at_step_end(child, forks[number].parent, sampling):
-                    children[number].append(whole)
-                else:
-                    waiting.append((number, Fork(child, 1, derive_seed(fork.seed, sample))))
-    return children
+# A method at work: it yields forks, and is sent their scored children, in the forks' order.
+Searching = Generator[list[Fork], list[Branch], None]
 
 
-def _request(fork: Fork, sampling: SamplingConfig) -> Request:
-    parent, pause = fork.parent, pause_mark(sampling.split)
-    room = sampling.max_new_tokens - parent.tokens
-    return Request(parent.problem.prompt, parent.text, fork.n, fork.seed, pause=pause, max_tokens=room)
+def best_first(branches: Iterable[Branch]) -> list[Branch]:
+    """Those that have a score."""
+    return sorted((one for one in branches if one.score), key=lambda one: one.merit, reverse=True)
 
 
-def _at_step_end(child: Branch, parent: Branch, sampling: SamplingConfig) -> Branch | None:
-    start = len(parent.text)
-    end = step_end(child.text, start, sampling.split, more=child.state != "stop")
-    if end is not None:
-        kept = math.ceil(child.spent * (end - start) / (len(child.text) - start))
-        child = replace(child, text=child.text[:end], state="pause", tokens=parent.tokens + kept)
-    if child.state == "pause" and child.tokens >= sampling.max_new_tokens:
-        return replace(child, state="length")
-    return None if end is None and child.state == "pause" else child
+def distinct(branches: Iterable[Branch]) -> list[Branch]:
+    return list({(one.state, one.steps): one for one in branches if one.score}.values())

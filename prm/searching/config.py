@@ -1,25 +1,39 @@
 """Settings of a search."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from prm.job import JobSettings
 from prm.scoring import Aggregate, smaller_sizes
 from prm.searching.methods import METHODS
 from prm.settings import Settings, one_of
 
+MethodName = Annotated[str, one_of(METHODS)]
+
 
 class SearchConfig(Settings):
-    method: Annotated[str, one_of(METHODS)] = "beam"
-    n: int = Field(8, ge=1, le=4096, description="solutions; or, in a beam, next steps in each round")
-    width: int = Field(4, ge=1, description="next steps for each trace that a beam keeps")
+    method: MethodName = "adaptive"
+    n: int = Field(8, ge=1, le=4096, description="solutions; or next steps in each round")
+    width: int = Field(4, ge=1, description="next steps for each trace that `beam` or `dvts` keeps")
+    sure: float = Field(0.9, gt=0, le=1, description="the score at which `adaptive` looks no further")
     aggregate: Aggregate = "min"
-    curve: bool = Field(False, description="also run a beam at 1, 2, 4 and so on; the others always are")
+    curve: bool = Field(False, description="also run a search by steps at 1, 2, 4 and so on")
+    compare: tuple[MethodName, ...] = Field((), description="further methods, which give only their curves")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_several(cls, given: Any) -> Any:
+        if isinstance(given, dict) and isinstance(names := given.get("method"), list | tuple) and names:
+            return given | {"method": names[0]} | ({"compare": names[1:]} if names[1:] else {})
+        return given
 
     @property
-    def sizes(self) -> list[int]:
-        curve = self.curve or not METHODS[self.method].stepwise
+    def methods(self) -> list[str]:
+        return list(dict.fromkeys([self.method, *self.compare]))
+
+    def sizes(self, method: str) -> list[int]:
+        curve = self.curve or self.compare or not METHODS[method].stepwise
         return [*smaller_sizes(self.n), self.n] if curve else [self.n]
 
 

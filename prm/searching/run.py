@@ -4,10 +4,12 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
+from operator import not_
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import numpy as np
+from pydantic import Field
 
 from prm.errors import PRMError
 from prm.io.rows import Data
@@ -21,7 +23,8 @@ from prm.samples import judge
 from prm.scorers.base import Unread
 from prm.scorers.named import Model, open_scorer, stays_same
 from prm.searching.config import SearchSettings
-from prm.searching.searcher import Found, Searcher
+from prm.searching.searcher import Searcher, choose
+from prm.searching.tree import Found
 from prm.settings import derive_seed, is_url
 from prm.stats import Interval, intervals
 from prm.tasks.base import outcome_of
@@ -65,6 +68,7 @@ class SearchSummary(Point):
     computed_tokens: int  # that the PRM computed
     model_version: str | None
     curve: list[Point]
+    compared: dict[str, list[Point]] = Field({}, exclude_if=not_)  # the curves of the other methods
     skipped_rows: int = 0
 
 
@@ -78,6 +82,7 @@ def search(
 ) -> Output[Choice, SearchSummary]:
     """Solve each problem with a `policy`, and let the PRM `model` choose, by a `method` with `n` samples.
 
+    With a list of methods, the first gives the traces, and the summary has a curve for each.
     The same call goes on where an earlier one stopped.
     """
     config = SearchSettings.of(config, settings, "search", "sampling", "scorer")
@@ -133,7 +138,11 @@ def _summary(counts: Counter[str], problems: Sequence[Problem], searcher: Search
     if counts["unscored"]:
         log.warning("%d problems had no trace that the PRM could score.", counts["unscored"])
     answered = sum(problem.verifiable for problem in problems)
-    curve = [_point(n, counts, answered - counts[f"unread {n}"]) for n in config.sizes]
+    curves = {
+        method: [_point(method, n, counts, answered) for n in config.sizes(method)]
+        for method in config.methods
+    }
+    curve = curves.pop(config.method)
     return SearchSummary(
         **curve[-1].model_dump(),
         method=config.method,
@@ -144,6 +153,7 @@ def _summary(counts: Counter[str], problems: Sequence[Problem], searcher: Search
         computed_tokens=counts["computed tokens"],
         model_version=searcher.model_version,
         curve=curve,
+        compared=curves,
     )
 
 
@@ -160,13 +170,13 @@ def _search(
         for start in range(journal.finished, len(problems), size):
             chunk, lines = problems[start : start + size], {}
             seeds = [derive_seed(seed, start + number) for number in range(len(chunk))]
-            for n, row in searcher.search(chunk, seeds).items():
+            for (method, n), row in searcher.search(chunk, seeds).items():
                 for number, (problem, found) in enumerate(zip(chunk, row, strict=True), start):
-                    choice = _choice(problem, found, searcher, verifier)
+                    choice = _choice(problem, found, method, verifier)
                     credit = choice.credit or float(choice.outcome == "correct")
-                    counts.update({f"credit {n} {credit}": 1, f"tokens {n}": found.tokens})
-                    counts[f"unread {n}"] += choice.outcome == "unread" and problem.verifiable
-                    if n == config.n:
+                    counts.update({f"credit {method} {n} {credit}": 1, f"tokens {method} {n}": found.tokens})
+                    counts[f"unread {method} {n}"] += choice.outcome == "unread" and problem.verifiable
+                    if (method, n) == (config.method, config.n):
                         lost = {"cut off traces": found.cut_off, "unscored traces": found.unscored}
                         counts.update({choice.outcome: 1, **lost})
                         lines[number] = [choice.line()]
@@ -179,8 +189,8 @@ def _search(
     return counts
 
 
-def _choice(problem: Problem, found: Found, searcher: Searcher, verifier: Verifier) -> Choice:
-    if not ((best := searcher.choose(found, verifier)) and best.score):
+def _choice(problem: Problem, found: Found, method: str, verifier: Verifier) -> Choice:
+    if not ((best := choose(found, method, verifier)) and best.score):
         unread = any(branch.unread for branch in found.ended)
         outcome = "unread" if unread else "unscored" if found.unscored else "cut_off"
         return Choice.of(problem, outcome=outcome, generated_tokens=found.tokens)
@@ -198,8 +208,8 @@ def _choice(problem: Problem, found: Found, searcher: Searcher, verifier: Verifi
     )
 
 
-def _point(n: int, counts: Counter[str], answered: int) -> Point:
-    prefix = f"credit {n} "
+def _point(method: str, n: int, counts: Counter[str], verifiable: int) -> Point:
+    prefix, answered = f"credit {method} {n} ", verifiable - counts[f"unread {method} {n}"]
     earned = Counter(
         {float(key.removeprefix(prefix)): counts[key] for key in counts if key.startswith(prefix)}
     )
@@ -207,5 +217,8 @@ def _point(n: int, counts: Counter[str], answered: int) -> Point:
     spread = intervals(lambda drawn: {"accuracy": drawn @ hits / len(hits)}, len(hits))
     accuracy = float(hits.mean()) if answered else None
     return Point(
-        n=n, accuracy=accuracy, interval=spread.get("accuracy"), generated_tokens=counts[f"tokens {n}"]
+        n=n,
+        accuracy=accuracy,
+        interval=spread.get("accuracy"),
+        generated_tokens=counts[f"tokens {method} {n}"],
     )

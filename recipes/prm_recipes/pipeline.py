@@ -75,7 +75,7 @@ class Pipeline(Stages):
         with self._held_out(policy) as (solver, groups, greedy, contents):
             scorer = open_scorer(prm, recipe.scorer)
             figures = on_samples(scorer, groups, solver, recipe.problems.source == ARITHMETIC)
-            config = recipe.search.but(method="beam", n=recipe.evaluate.n, curve=False)
+            config = recipe.search.but(method="beam", n=recipe.evaluate.n, curve=False, compare=())
             searcher = Searcher(solver.policy, scorer, config, recipe.sampling)
             contents |= {"model": scorer.info().model_version, "scorer": recipe.scorer.fingerprint()}
             seed = derive_seed(recipe.seed, "search")

@@ -134,7 +134,11 @@ class Recipe(LabelSettings, SearchSettings, TrainingSettings):
 
     @property
     def service(self) -> ServeConfig:
-        """`serve`, with the `scorer` settings that it does not give itself."""
+        """`serve`, with the `scorer`, `sampling` and `search` settings that it does not give itself."""
         inherited = self.scorer.model_fields_set - self.serve.model_fields_set
-        critic = self.scorer.critic.but(**self.serve.critic.given())
-        return self.serve.but(**{name: getattr(self.scorer, name) for name in inherited} | {"critic": critic})
+        sections = {
+            "critic": self.scorer.critic.but(**self.serve.critic.given()),
+            "sampling": self.sampling.but(**self.serve.sampling.given()),
+            "search": self.search.but(**self.serve.search.given()),
+        }
+        return self.serve.but(**{name: getattr(self.scorer, name) for name in inherited} | sections)

@@ -1,4 +1,4 @@
-"""The Ray Serve application: a gateway before the model's replicas."""
+"""The Ray Serve application: a gateway before the PRM's replicas and any policy."""
 
 import os
 import uuid
@@ -10,12 +10,12 @@ from ray.serve.config import BackpressureConfig, RequestRouterConfig
 
 from prm.cluster.gpus import actor_options, can_grow, room_for, shared_out
 from prm.errors import InputError
-from prm.scorers.calls import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
 from prm.scorers.named import is_remote_critic
 from prm.settings import CRITIC_PREFIX, chat_model, is_critic, is_local, is_url
 from prm_serve.config import AppConfig, DeployConfig
 from prm_serve.replicas.pointer import Pointer, Source
 from prm_serve.replicas.replica import Replica
+from prm_serve.replicas.sampler import Sampler
 from prm_serve.routes.gateway import Gateway
 from prm_serve.routes.keys import Keys
 
@@ -27,9 +27,9 @@ _SPARE_REQUESTS = 256
 
 def deploy(args: DeployConfig) -> Any:
     """For a `serve deploy` file. The keys come from the cluster's environment."""
-    return build(
-        args.model, args, Keys.of(os.environ.get(API_KEY_VARIABLE), os.environ.get(ADMIN_KEY_VARIABLE))
-    )
+    if args.policy:
+        args.require_usual_search()
+    return build(args.model, args, Keys.read(os.environ, args.keys))
 
 
 def build(model: str, config: AppConfig, keys: Keys, log_collected: bool = False) -> Any:
@@ -58,7 +58,21 @@ def build(model: str, config: AppConfig, keys: Keys, log_collected: bool = False
         backpressure_config=BackpressureConfig(retry_after_s=1),
         **both,
     )
-    return gateway.bind(replicas.bind(pointer, config), pointer, config, keys, log_collected)
+    sampler = None
+    if policy := config.policy:
+        sampler = serve.deployment(
+            Sampler,
+            ray_actor_options=actor_options(replica_gpus(config) * _policy_needs_gpu(config)),
+            max_ongoing_requests=config.max_searches + config.max_candidates + _SPARE_REQUESTS,
+            max_constructor_retry_count=1,
+            **both,
+        ).bind(policy if is_url(policy) or not is_local(policy) else os.path.abspath(policy), config)
+    return gateway.bind(replicas.bind(pointer, config), sampler, pointer, config, keys, log_collected)
+
+
+def _policy_needs_gpu(config: AppConfig) -> bool:
+    """It then gets the same share as a replica."""
+    return config.has_local_policy and config.sampling.device in (None, "cuda")
 
 
 def _resolved(model: str) -> str:
@@ -69,7 +83,8 @@ def _resolved(model: str) -> str:
 
 
 def without_idle_gpus(model: str, config: Config) -> Config:
-    return config.but(gpus=0) if is_remote_critic(model) and config.gpus is None else config
+    idle = is_remote_critic(model) and config.gpus is None and not _policy_needs_gpu(config)
+    return config.but(gpus=0) if idle else config
 
 
 def _scale(config: AppConfig) -> dict[str, Any]:
@@ -85,11 +100,13 @@ def _scale(config: AppConfig) -> dict[str, Any]:
 
 def require_gpus(config: AppConfig) -> None:
     """Ray would wait for ever to place a replica."""
-    if (share := replica_gpus(config)) and room_for(share) < config.replicas:
+    policy = _policy_needs_gpu(config)
+    if (share := replica_gpus(config)) and room_for(share) < config.replicas + policy:
         present = ray.cluster_resources().get("GPU", 0)
         rule = " A replica has all of its GPUs on one node." if share > 1 else ""
         raise InputError(
-            f"{config.replicas} replicas with serve.gpus={share:g} do not fit {present:g} GPUs.{rule}"
+            f"{config.replicas} replicas{' and the policy' * policy} with serve.gpus={share:g} "
+            f"do not fit {present:g} GPUs.{rule}"
         )
 
 
@@ -98,17 +115,17 @@ def replica_gpus(config: AppConfig, private: bool = False) -> float:
 
     Nothing else runs on a `private` Ray, so there the replicas share out all its GPUs.
     """
-    if config.device not in (None, "cpu", "cuda", "mps"):
-        raise InputError(
-            f"On a cluster, Ray chooses the GPU: the device is cuda or cpu, not {config.device}."
-        )
+    for device in (config.device, config.sampling.device if config.has_local_policy else None):
+        if device not in (None, "cpu", "cuda", "mps"):
+            raise InputError(f"On a cluster, Ray chooses the GPU: the device is cuda or cpu, not {device}.")
     if config.gpus is not None:
         return config.gpus
     if config.device not in (None, "cuda"):
         return 0
-    present = ray.cluster_resources().get("GPU", 0)
+    present, policy = ray.cluster_resources().get("GPU", 0), _policy_needs_gpu(config)
     if private:
-        return present // config.max_replicas or (present and shared_out(config.max_replicas, present))
+        most = config.max_replicas + policy
+        return present // most or (present and shared_out(most, present))
     if not present:  # only a request for a GPU makes an autoscaler start a node with one
         return int(config.device == "cuda" or can_grow())
-    return shared_out(config.replicas if can_grow() else config.max_replicas, present)
+    return shared_out((config.replicas if can_grow() else config.max_replicas) + policy, present)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from prm.cluster.processes import descendants, kill
 from prm.errors import InputError, PRMError
-from prm.scorers.calls import API_KEY_VARIABLE
+from prm.scorers.calls import ADMIN_KEY_VARIABLE
 from prm_serve.config import ServeConfig
 from prm_serve.routes.keys import Keys
 from prm_serve.server import serving
@@ -34,7 +34,7 @@ def background_service(
     model: str | Path, config: ServeConfig, gpus: str | None = None
 ) -> Iterator[RunningService]:
     """Ray changes its process's environment, so a caller with other work to do keeps it apart."""
-    api_key, admin_key = os.environ.get(API_KEY_VARIABLE, ""), secrets.token_urlsafe(32)
+    admin_key = secrets.token_urlsafe(32)
     with subprocess.Popen(
         [sys.executable, "-P", "-m", __name__],
         stdin=subprocess.PIPE,
@@ -47,8 +47,8 @@ def background_service(
         try:
             order = {
                 "model": str(model),
-                "config": config.model_dump(mode="json"),
-                "keys": [api_key, admin_key],
+                "config": config.model_dump(mode="json", exclude_unset=True) | {"policy": config.policy},
+                "admin_key": admin_key,
                 "gpus": gpus,
             }
             print(json.dumps(order), file=child.stdin, flush=True)
@@ -77,7 +77,8 @@ def _child() -> None:
         signal.signal(number, _stop)
     threading.Thread(target=_stop_when_input_closes, daemon=True).start()
     try:
-        config, keys = ServeConfig(**order["config"]), Keys.of(*order["keys"])
+        config, os.environ[ADMIN_KEY_VARIABLE] = ServeConfig(**order["config"]), order["admin_key"]
+        keys = Keys.from_environment(config.keys)
         with serving(order["model"], config, keys, gpus=order["gpus"]) as service:
             print(json.dumps({"url": service.url}), file=replies)
             service.watch()

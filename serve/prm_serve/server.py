@@ -16,6 +16,7 @@ from typing import Any, NoReturn, TextIO
 from prm.cluster import joined_ray, local_ray, require_alive
 from prm.errors import InputError, PRMError
 from prm.scorers.named import pinned
+from prm.settings import is_local
 from prm_serve.config import ServeConfig
 from prm_serve.routes.keys import Keys
 
@@ -67,12 +68,16 @@ def serving(
     At its end, requests in flight are answered first. A private Ray has only the `gpus`, if any are named.
     """
     host = _host(config, keys)
+    if config.policy:
+        config.require_usual_search()
     if config.cluster:
         ray = joined_ray(config.cluster)
     else:
         pinned(model, config)
         if config.models_dir and not config.models_dir.is_dir():
             raise InputError(f"serve.models_dir: there is no folder {config.models_dir}.")
+        if config.has_local_policy and is_local(policy := str(config.policy)) and not Path(policy).is_dir():
+            raise InputError(f"The policy {policy} is no folder.")
         ray, config = local_ray(_visible_gpu(config.device) or gpus), _on_this_machine(config, host)
     with _claimed(host, 0 if config.cluster else config.port), ray, ExitStack() as stack:
         from ray import serve
@@ -160,6 +165,8 @@ def _start_failure(name: str, error: Exception) -> PRMError:
     # Ray hands back the replica's failure only as the text of a traceback.
     if mistake := re.search(r"InputError: (.*)", cause):
         return InputError(mistake[1])
+    if refusal := re.search(r"(?:ServiceError|Unreachable): (.*)", cause):  # of the policy's server
+        return PRMError(refusal[1])
     return PRMError(f"The service did not start: {error} {cause}")
 
 
@@ -198,7 +205,7 @@ def _on_this_machine(config: ServeConfig, host: str) -> ServeConfig:
     except OSError as error:
         raise InputError(f"Cannot listen on {host}, port {config.port}: {error.strerror}.") from None
     if not config.threads and (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
-        changes["threads"] = max(1, int(asked) // config.max_replicas)
+        changes["threads"] = max(1, int(asked) // (config.max_replicas + config.has_local_policy))
     if _visible_gpu(config.device):
         changes["device"] = "cuda"
     return config.model_copy(update=changes)

@@ -4,8 +4,9 @@ import asyncio
 import posixpath
 import zlib
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from prm.errors import InputError, PRMError, Unavailable, VersionGone
@@ -15,12 +16,18 @@ from prm.text.messages import prompt_text
 from prm_serve.replicas.batching import Outcomes
 from prm_serve.replicas.pointer import Pointer, Source
 from prm_serve.routes.metrics import Metrics
-from prm_serve.routes.request_log import RequestLog, details
+from prm_serve.routes.request_log import RequestLog, details, tokens_used
 
 if TYPE_CHECKING:
     from prm_serve.replicas.calls import ReplicaCalls
 
 TIDY_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Held:
+    source: Source
+    info: ModelInfo
 
 
 class Fleet:
@@ -36,13 +43,26 @@ class Fleet:
         self._adopt(*await self._calls.ask("load", 0, self._source))
         self._tidying = asyncio.create_task(self._keep_tidy())
 
+    @contextmanager
+    def holding(self) -> Iterator[Held]:
+        """The model in service, which a swap leaves loaded until the block ends."""
+        held = Held(self._source, self.info)
+        self._in_flight[held.info.model_version] += 1
+        try:
+            yield held
+        finally:
+            self._in_flight -= Counter([held.info.model_version])
+
     async def score(
         self, items: Sequence[Item | Tagged], aggregate: Aggregate = "min", pinned: str | None = None
     ) -> Scores:
-        source, version = self._source, self.info.model_version
-        if pinned not in (None, version):
-            raise VersionGone(f"That model_version is gone; the service now has {version}.")
-        self._in_flight[version] += 1
+        if pinned not in (None, self.info.model_version):
+            raise VersionGone(f"That model_version is gone; the service now has {self.info.model_version}.")
+        with self.holding() as held:
+            return await self.score_with(held, aggregate, items)
+
+    async def score_with(self, held: Held, aggregate: Aggregate, items: Sequence[Item | Tagged]) -> Scores:
+        source, version = held.source, held.info.model_version
         try:
             groups = await asyncio.to_thread(self._group, items)
             async with asyncio.TaskGroup() as tasks:
@@ -54,16 +74,15 @@ class Fleet:
                 }
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
-        finally:
-            self._in_flight -= Counter([version])
         outcomes = {
             i: one for g, numbers in groups.items() for i, one in zip(numbers, parts[g].result(), strict=True)
         }
         scores = Scores.collect(version, [outcomes[number] for number in range(len(items))])
         failed = sum(isinstance(result, Failed) for result in scores)
-        details.get({}).update(
-            model_version=version, items=len(items), failed=failed, tokens=scores.usage.tokens
-        )
+        known = details.get({})  # a search scores many times
+        known |= {"model_version": version, "items": known.get("items", 0) + len(items)}
+        known["failed"] = known.get("failed", 0) + failed
+        tokens_used.get(Counter())["scored"] += scores.usage.tokens
         return scores
 
     def serves(self, name: str) -> bool:

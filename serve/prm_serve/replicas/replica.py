@@ -41,10 +41,7 @@ class Replica:
     def __init__(self, pointer: Pointer, config: AppConfig) -> None:
         keep_replica_on_loopback()
         if not is_remote_critic(pointer.start.model):
-            _import_model_code()
-            import torch
-
-            torch.set_num_threads(config.threads or _share_of_cores(config.max_replicas))
+            prepare_torch(config)
         self._config = config
         self._hits: dict[str | None, int] = {}  # that were reported, for each version
         self._revision: str | None = None
@@ -130,6 +127,13 @@ class Replica:
             raise InputError(f"{source.model} has changed since it went into service. Restore it.")
         try_out(scorer, trial_entries(scorer))
         return scorer.for_threads([lane.heartbeat.beat for lane in self._lanes])
+
+
+def prepare_torch(config: AppConfig) -> None:
+    _import_model_code()
+    import torch
+
+    torch.set_num_threads(config.threads or _share_of_cores(config.max_replicas + config.has_local_policy))
 
 
 def _import_model_code() -> None:

@@ -4,6 +4,8 @@ import asyncio
 import ipaddress
 import re
 import time
+from collections import Counter
+from collections.abc import Mapping
 
 import numpy as np
 from fastapi import HTTPException
@@ -11,10 +13,11 @@ from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from prm.scorers.calls import ADMIN_KEY_VARIABLE
+from prm_serve.chat.errors import error_body
 from prm_serve.config import AppConfig
 from prm_serve.routes.keys import Keys
 from prm_serve.routes.metrics import Metrics
-from prm_serve.routes.request_log import RequestLog, details
+from prm_serve.routes.request_log import RequestLog, details, tokens_used
 
 MAX_NESTING = 32
 MAX_VALUES = 2**22
@@ -28,7 +31,7 @@ UPLOAD_PATIENCE_SECONDS, SLOWEST_BYTES_A_SECOND = 15, 2**14
 
 
 class Queue:
-    """The scoring requests in flight."""
+    """The requests in flight."""
 
     def __init__(self, config: AppConfig, metrics: Metrics) -> None:
         self.config, self.requests, self.bytes, self.draining = config, 0, 0, False
@@ -57,46 +60,57 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        route = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
-        start, status = time.monotonic(), 499  # if the client leaves first
+        route, start = route_of(scope), time.monotonic()
+        begun, status, caller = 0, 499, None  # 499 if the client leaves before the reply's end
         details.set(known := dict[str, object]())
+        tokens_used.set(tokens := Counter[str]())
 
         async def noting(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
+            nonlocal begun, status
+            begun = message.get("status", begun)
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                status = begun
             await send(message)
 
+        async def refuse(code: int, message: str, headers: Mapping[str, str] | None = None) -> None:
+            await JSONResponse(error_body(route, code, message), code, headers)(scope, receive, noting)
+
         try:
-            self._admit(scope, route)
+            caller = self._admit(scope, route)
             if scope["method"] == "POST":
                 await self._post(scope, receive, noting, counted=route != ADMIN_ROUTE)
             else:
                 await self.app(scope, receive, noting)
         except HTTPException as refusal:
-            await JSONResponse({"detail": refusal.detail}, refusal.status_code, refusal.headers)(
-                scope, receive, noting
-            )
+            await refuse(refusal.status_code, refusal.detail, refusal.headers)
         except Exception as error:
-            await JSONResponse({"detail": ascii(error)}, 500)(scope, receive, noting)
+            await refuse(500, ascii(error))
         finally:
             label = route if route in self.routes else "other"
             self.metrics.requests.labels(label, status).inc()
             self.metrics.seconds.labels(label).observe(seconds := time.monotonic() - start)
+            self.metrics.used(caller or "", label, status, tokens)
+            known |= {"key": caller} if caller else {}
+            known |= {"tokens" if kind == "scored" else f"{kind}_tokens": n for kind, n in tokens.items()}
             event = "refusal" if 400 <= status < 499 or status == 503 else "request"
             self.log.write(event, route=label, status=status, seconds=round(seconds, 4), **known)
 
-    def _admit(self, scope: Scope, route: str) -> None:
+    def _admit(self, scope: Scope, route: str) -> str | None:
+        """The name of the caller's key, if it needs one."""
         if route in OPEN_ROUTES:
-            return
-        key = self.keys.admin if route == ADMIN_ROUTE else self.keys.api
-        if route == ADMIN_ROUTE and not (key and self.config.models_dir):
+            return None
+        keys = self.keys.admin if route == ADMIN_ROUTE else self.keys.api
+        if route == ADMIN_ROUTE and not (keys and self.config.models_dir):
             raise HTTPException(403, f"Swapping is off. It needs {ADMIN_KEY_VARIABLE} and serve.models_dir.")
-        if key and not key.opens(dict(scope["headers"]).get(b"authorization", b"")):
+        given = dict(scope["headers"]).get(b"authorization", b"")
+        name = next((name for name, key in keys.items() if key.opens(given)), None)
+        if keys and not name:
             which = "admin" if route == ADMIN_ROUTE else "API"
             raise HTTPException(401, f"The {which} key is missing or wrong.", {"WWW-Authenticate": "Bearer"})
         # On another's Ray, the address that is listened on is not ours to choose.
-        if not (key or self.config.public or is_loopback((scope.get("server") or [""])[0])):
+        if not (keys or self.config.public or is_loopback((scope.get("server") or [""])[0])):
             raise HTTPException(403, "Beyond loopback, the service needs PRM_API_KEY or serve.public=true.")
+        return name
 
     async def _post(self, scope: Scope, receive: Receive, send: Send, counted: bool) -> None:
         length = dict(scope["headers"]).get(b"content-length", b"")
@@ -132,6 +146,10 @@ class Guard:
     def _limit_size(self, size: int) -> None:
         if size > self.config.max_body_mb * _MB:
             raise HTTPException(413, f"The body is over serve.max_body_mb, {self.config.max_body_mb:g} MiB.")
+
+
+def route_of(scope: Scope) -> str:
+    return str(scope["path"].removeprefix(scope.get("root_path", "")) or "/")
 
 
 async def _next_part(receive: Receive, late: float) -> Message:

@@ -1,14 +1,18 @@
-"""Who may score, and who may swap the model."""
+"""Who may use the service, under which name, and who may swap the model."""
 
 import base64
 import hashlib
 import hmac
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Self
 
 from prm.errors import InputError
 from prm.scorers.calls import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
+
+# What the logs and the metrics call the two keys that have variables of their own.
+DEFAULT, ADMIN = "default", "admin"
 
 
 class Key:
@@ -31,19 +35,27 @@ class Key:
 
 @dataclass(frozen=True)
 class Keys:
-    api: Key | None = None
-    admin: Key | None = None
+    api: dict[str, Key] = field(default_factory=dict)  # by name
+    admin: dict[str, Key] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, api: str | None, admin: str | None) -> Self:
-        api, admin = (key.strip() if key else None for key in (api, admin))
-        if api and api == admin:
-            raise InputError(
-                f"{ADMIN_KEY_VARIABLE} must differ from {API_KEY_VARIABLE}, which every client holds."
-            )
-        return cls(*(Key(os.fsencode(key)) if key else None for key in (api, admin)))
+    def read(cls, environment: Mapping[str, str], named: Mapping[str, str]) -> Self:
+        """`named` gives each name's variable. No message repeats one, since a key may stand in its place."""
+        sources = {DEFAULT: API_KEY_VARIABLE, ADMIN: ADMIN_KEY_VARIABLE}
+        keys, holders = {}, dict[str, str]()
+        for name, variable in (sources | dict(named)).items():
+            key, where = environment.get(variable, "").strip(), sources.get(name, f"serve.keys.{name}")
+            if name in named and not key:
+                raise InputError(f"{where} names a variable that is not set. It takes a name, not the key.")
+            if key in holders:
+                raise InputError(f"The key of {where} must differ from that of {holders[key]}.")
+            if key:
+                keys[name], holders[key] = Key(os.fsencode(key)), where
+        admin = {ADMIN: keys.pop(ADMIN)} if ADMIN in keys else {}
+        return cls(keys, admin)
 
     @classmethod
-    def from_environment(cls) -> Self:
+    def from_environment(cls, named: Mapping[str, str]) -> Self:
         """They are taken out of it, so that no process that we start inherits them."""
-        return cls.of(os.environ.pop(API_KEY_VARIABLE, None), os.environ.pop(ADMIN_KEY_VARIABLE, None))
+        variables = {API_KEY_VARIABLE, ADMIN_KEY_VARIABLE, *named.values()} & os.environ.keys()
+        return cls.read({variable: os.environ.pop(variable) for variable in variables}, named)

@@ -1,6 +1,6 @@
 """Prometheus metrics. Every request passes the gateway, so its counts cover all replicas and outlive them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
@@ -25,6 +25,12 @@ class Metrics:
         )
         self.retries = Counter("replica_retries", "Calls sent again because a replica was lost", **own)
         self.swaps = Counter("swaps", "Models swapped in", **own)
+        self.searches = Gauge("searches", "Searches under way", **own)
+        self.samples = Gauge(
+            "policy_samples", "Samples that the policy is writing, or that wait for it", **own
+        )
+        self._key_requests = Counter("key_requests", "Requests, by key", ["key", "route", "status"], **own)
+        self._key_tokens = Counter("key_tokens", "Tokens, by key", ["key", "kind"], **own)
         self._errors = Counter("item_errors", "Items that could not be scored", ["code"], **own)
         self._tokens = Counter("tokens", "Tokens in the items", **each)
         self._computed = Counter("computed_tokens", "Those neither shared nor cached", **each)
@@ -39,6 +45,12 @@ class Metrics:
         self._cache = Gauge("cache_bytes", "Memory of the cache", **each)
         self._replicas = Gauge("replicas", "Replicas that answer", **own)
         self._model = Gauge("model_info", "The model in service", ["model_version"], **own)
+
+    def used(self, key: str, route: str, status: int, tokens: Mapping[str, int]) -> None:
+        """`key` is its name, which is empty if the request had none."""
+        self._key_requests.labels(key, route, status).inc()
+        for kind, count in tokens.items():
+            self._key_tokens.labels(key, kind).inc(count)
 
     def scored(self, replica: int, outcomes: Outcomes, batches: Sequence[BatchReport], hits: int) -> None:
         self._tokens.labels(replica).inc(sum(usage.tokens for _, usage in outcomes))

@@ -139,13 +139,3 @@ async def pooling(body: PoolingRequest, request: Request) -> Pooling | JSONRespo
 def _vllm_error(status: int, message: str) -> JSONResponse:
     kind = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}[status]
     return JSONResponse({"error": {"message": message, "type": kind, "param": None, "code": status}}, status)
-
-
-@router.get("/v1/models")
-async def models(request: Request) -> dict[str, Any]:
-    """vLLM's clients ask for the model's name first."""
-    info = request.app.state.fleet.info
-    return {
-        "object": "list",
-        "data": [{"id": info.name, "object": "model", "max_model_len": info.max_tokens}],
-    }

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections import deque
+from collections import Counter, deque
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
@@ -11,6 +11,8 @@ MOST_WAITING = 100_000
 
 # The fields that the routes add to the line of the request in hand.
 details: ContextVar[dict[str, Any]] = ContextVar("details")
+# Its tokens so far, by kind: `scored` by the PRM, and the policy's `prompt` and `completion`.
+tokens_used: ContextVar[Counter[str]] = ContextVar("tokens_used")
 
 
 class RequestLog:

@@ -93,6 +93,7 @@ async def health(request: Request) -> Health:
 async def metrics(request: Request) -> Any:
     """For Prometheus."""
     state = request.app.state
+    state.metrics.samples.set(await state.policy.samples() if state.policy else 0)
     page = state.metrics.page(state.fleet.info.model_version, await state.fleet.statuses())
     return PlainTextResponse(page, media_type="text/plain; version=0.0.4")
 

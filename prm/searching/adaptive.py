@@ -1,0 +1,2 @@
+def adaptive(root, budget, seed):
+    yield []

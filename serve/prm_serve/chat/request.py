@@ -1,0 +1,206 @@
+"""A chat request: which of its fields we honour, which go on to the policy's server, and which are refused."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, StrictInt, field_validator
+
+from prm.policies.base import Request, SamplingConfig
+from prm.records import Problem
+from prm.scoring import Aggregate
+from prm.searching.config import MethodName, SearchConfig
+from prm.searching.methods import METHODS
+from prm.text.messages import Message
+from prm_serve.chat.errors import ChatError, refusal
+from prm_serve.config import AppConfig
+
+_Count = Annotated[StrictInt, Field(ge=1)]
+_Stop = Annotated[str, Field(max_length=256)]
+
+# With one of these values a field asks for nothing, as many clients send it by default.
+_NEUTRAL: dict[str, list[JsonValue]] = {
+    **{name: [False] for name in ("logprobs", "store", "echo")},
+    **{name: [0] for name in ("top_logprobs", "frequency_penalty", "presence_penalty")},
+    "best_of": [1],
+    "logit_bias": [{}],
+    "modalities": [["text"]],
+    "response_format": [{"type": "text"}],
+}
+# No search can honour these: they ask for what a reply does not hold, or would get round the limits.
+_NEVER = {
+    *("logprobs", "top_logprobs", "prompt_logprobs", "audio", "modalities", "store", "web_search_options"),
+    *(
+        "functions",
+        "function_call",
+        "prompt",
+        "prompt_embeds",
+        "suffix",
+        "echo",
+        "best_of",
+        "use_beam_search",
+    ),
+    *("n_predict", "n_cmpl", "max_new_tokens", "continue_final_message", "add_generation_prompt"),
+}
+# These say who is asking, and change no sample.
+_NOTES = {"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"}
+# These shape a whole message, so only a server's chat API can apply them.
+_OF_A_MESSAGE = re.compile(
+    r"response_format|chat_template.*|reasoning.*|.*thinking.*|verbosity|prediction|documents"
+    r"|guided_.*|structur.*|grammar.*|json_schema|regex|ebnf|min_tokens"
+)
+
+
+class SearchRequest(BaseModel):
+    """Whatever is left out is as the operator has set it."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    method: MethodName | None = None
+    n: _Count | None = None
+    aggregate: Aggregate | None = None
+    candidates: bool = Field(False, description="also give every candidate, its scores and its fate")
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class ChatRequest(BaseModel):
+    """OpenAI's request. Further fields go to the policy's server."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = None
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    max_tokens: _Count | None = None
+    max_completion_tokens: _Count | None = None
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_p: float | None = Field(None, ge=0, le=1)
+    stop: list[_Stop] | None = Field(None, max_length=16)
+    seed: StrictInt | None = None
+    n: _Count | None = Field(None, description="choices, each from a search of its own")
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    tools: list[dict[str, JsonValue]] | None = None
+    tool_choice: Literal["none", "auto", "required"] | dict[str, JsonValue] | None = None
+    parallel_tool_calls: bool | None = None
+    search: SearchRequest | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _as_list(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("messages")
+    @classmethod
+    def _known_roles(cls, messages: list[Message]) -> list[Message]:
+        for message in messages:
+            message.role = "system" if message.role == "developer" else message.role  # as templates call it
+            if message.role not in ("system", "user", "assistant", "tool"):
+                raise ValueError("a role is system, developer, user, assistant or tool")
+        if not any(message.text.strip() for message in messages):
+            raise ValueError("they are all blank")
+        return messages
+
+
+@dataclass(frozen=True)
+class PolicyInfo:
+    name: str
+    is_server: bool
+    continues: bool  # from a prefix, so that it can be searched step by step
+    others: list[str]  # the other models of its server
+
+
+@dataclass(frozen=True)
+class Order:
+    """A request that has passed every check, in the terms of a search."""
+
+    problem: Problem
+    asked: Request  # what every call to the policy shares
+    search: SearchConfig
+    sampling: SamplingConfig
+    stepwise: bool  # whether the policy can be asked for single steps
+
+
+def order_of(body: ChatRequest, config: AppConfig, policy: PolicyInfo, split: str) -> Order:
+    """`split` is how the PRM cuts steps."""
+    _require_encodable(body)
+    if body.model in policy.others:
+        message = f"This service searches with {policy.name}, and not with the other models of its server."
+        raise ChatError(message, 404, "model", "model_not_found")
+    extra, greedy = _passed_on(body, config, policy), body.temperature == 0 or body.top_p == 0
+    whole = [name for name in extra if name == "tools" or _OF_A_MESSAGE.fullmatch(name)]
+    asked = Request(
+        body.messages,
+        greedy=greedy,
+        temperature=body.temperature,
+        top_p=body.top_p or 1,
+        stop=tuple(filter(None, body.stop or ())),
+        extra=extra,
+        chat=bool(whole) or not policy.continues,
+    )
+    search = _search(body, config, greedy, whole[0] if whole else None, policy)
+    sampling = config.cutting_as(split).but(max_new_tokens=_most_tokens(body, config))
+    return Order(Problem(prompt=body.messages), asked, search, sampling, not asked.chat)
+
+
+def _require_encodable(body: ChatRequest) -> None:
+    for name, value in body.model_dump().items():
+        try:
+            json.dumps({name: value}, ensure_ascii=False, allow_nan=False).encode()
+        except ValueError:
+            raise refusal(
+                ascii(name)[1:-1], "holds half a character, or a number that is not finite."
+            ) from None
+
+
+def _most_tokens(body: ChatRequest, config: AppConfig) -> int:
+    for name in ("max_completion_tokens", "max_tokens"):
+        if (tokens := getattr(body, name)) and tokens > config.max_completion_tokens:
+            raise refusal(name, f"is over serve.max_completion_tokens, {config.max_completion_tokens}.")
+    usual = min(config.sampling.max_new_tokens, config.max_completion_tokens)
+    return body.max_completion_tokens or body.max_tokens or usual
+
+
+def _passed_on(body: ChatRequest, config: AppConfig, policy: PolicyInfo) -> dict[str, Any]:
+    given = (body.model_extra or {}).items()
+    extra = {k: v for k, v in given if v is not None and v not in _NEUTRAL.get(k, []) and k not in _NOTES}
+    for name in extra:
+        if name in _NEVER:
+            raise refusal(name, "cannot be honoured in a search.")
+        if not policy.is_server:
+            raise refusal(
+                name, "cannot be honoured by a local policy. With a server as the policy, it is passed on."
+            )
+    if not body.tools and body.tool_choice not in (None, "none", "auto"):
+        raise refusal("tool_choice", "needs `tools`.")
+    if body.tools:
+        extra |= body.model_dump(include={"tools", "tool_choice", "parallel_tool_calls"}, exclude_none=True)
+    sent = extra | body.model_dump(include={"temperature", "top_p", "stop", "seed"}, exclude_none=True)
+    for name, fixed in config.sampling.server.extra.items():
+        if sent.get(name, fixed) != fixed:
+            raise refusal(name, "is fixed by this service, in sampling.server.extra.")
+    return extra
+
+
+def _search(
+    body: ChatRequest, config: AppConfig, greedy: bool, whole: str | None, policy: PolicyInfo
+) -> SearchConfig:
+    """`whole` is a field because of which the policy must write whole messages."""
+    given = body.search.model_dump(exclude={"candidates"}, exclude_none=True) if body.search else {}
+    search = config.search.but(**given)
+    if search.method not in config.methods:
+        raise refusal("search.method", f"must be one of {', '.join(config.methods)}, as serve.methods says.")
+    if METHODS[search.method].needs_steps and (whole or not policy.continues):
+        if "method" in given:
+            cause = f"a request with `{whole[:100]}`" if whole else "a server that has only a chat API"
+            raise refusal(
+                "search.method", f"{search.method} goes step by step, which {cause} does not allow."
+            )
+        search = search.but(method="best_of_n")
+    if (total := search.n * (body.n or 1)) > config.max_candidates:
+        reason = f"asks for {total} candidates in all, and serve.max_candidates is {config.max_candidates}."
+        raise refusal("search.n" if search.n > config.max_candidates else "n", reason)
+    return search.but(n=1) if greedy else search  # its samples would all be the same
