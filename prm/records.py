@@ -18,7 +18,17 @@ from pydantic import (
     model_validator,
 )
 
-from prm.text.messages import Message, Note, Prompt, is_none, prompt_text
+from prm.text.messages import (
+    Message,
+    Note,
+    Prompt,
+    are_tools,
+    as_messages,
+    is_none,
+    prompt_text,
+    tools_apart,
+    with_tools,
+)
 from prm.text.steps import SplitName, SplitRule, split_steps
 
 R = TypeVar("R", bound="Record")
@@ -51,16 +61,40 @@ Reference = Annotated[str, Filled] | list[Any] | dict[str, Any] | None
 _JSON = TypeAdapter(Any, config=ConfigDict(ser_json_bytes="base64"))
 
 
-def _as_context(message: Message) -> Message:
-    if message.role == "assistant":
-        raise ValueError(
-            "a step is given as text; a message among the steps is context, such as a tool's output"
-        )
-    return message
+# Text is a step, and so is an assistant's message, which is one turn of an agent. Steps are scored. Any other
+# message is context, which is only read.
+Segment = str | Message
 
 
-# A step of the policy, which is scored; or a message from elsewhere, which is only read.
-Segment = str | Annotated[Message, AfterValidator(_as_context)]
+def is_step(segment: Segment) -> bool:
+    return isinstance(segment, str) or segment.role == "assistant"
+
+
+def is_run(segments: Iterable[Segment]) -> bool:
+    """Whether these are an agent's turns."""
+    return any(not isinstance(one, str) and is_step(one) for one in segments)
+
+
+def text_of(segment: Segment) -> str:
+    return segment if isinstance(segment, str) else segment.text
+
+
+def step_texts(segments: Iterable[Segment]) -> list[str]:
+    return [text_of(one) for one in segments if is_step(one)]
+
+
+def as_run(messages: Sequence[Message]) -> tuple[list[Message], list[Message]]:
+    """A conversation's prompt, which is all before the assistant first speaks, and its segments."""
+    start = next((place for place, one in enumerate(messages) if is_step(one)), len(messages))
+    return list(messages[:start]), list(messages[start:])
+
+
+def tools_in_prompt(given: Any) -> Any:
+    """For a model that takes `tools` beside its `prompt`."""
+    if not (isinstance(given, Mapping) and "tools" in given):
+        return given
+    rest = {name: value for name, value in given.items() if name != "tools"}
+    return rest | ({"prompt": with_tools(given["prompt"], given["tools"])} if "prompt" in given else {})
 
 
 def json_line(value: Any) -> str:
@@ -89,10 +123,13 @@ class Record(BaseModel):
     columns: dict[str, Any] = Field({}, exclude_if=not_)
     own_task: bool = Field(False, exclude_if=not_, repr=False)  # the user's task judges it, answer or not
 
+    _take_tools = model_validator(mode="before")(staticmethod(tools_in_prompt))
+
     @classmethod
     def from_line(cls, line: str) -> Self:
         row = json.loads(line)
-        own = {name: row.pop(name) for name in (*cls.model_fields, *cls._names) if name in row}
+        names = *cls.model_fields, *cls._names, *["tools"] * are_tools(row.get("tools"))
+        own = {name: row.pop(name) for name in names if name in row}
         return cls.model_validate({k: v for k, v in own.items() if v is not None} | {"columns": row})
 
     def row(self, **dump: Any) -> dict[str, Any]:
@@ -126,7 +163,10 @@ class Record(BaseModel):
             return columns[name] if name in columns else super().__getattr__(name)
 
     def _own_row(self, **dump: Any) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude={"columns", "own_task"}, **dump)
+        row = self.model_dump(mode="json", exclude={"columns", "own_task"}, **dump)
+        if isinstance(row.get("prompt"), list) and (apart := tools_apart(self["prompt"]))[1]:
+            row |= {"prompt": [one.model_dump(mode="json", **dump) for one in apart[0]], "tools": apart[1]}
+        return row
 
 
 class Problem(Record):
@@ -137,6 +177,7 @@ class Problem(Record):
     solution: Note = None  # a worked solution, for warm starts
     harmful: Harmful = None
     category: Note = None
+    turns: Annotated[list[Message] | None, Field(exclude_if=is_none)] = None  # the same, of an agent
     labelled_by: Note = None  # who wrote the solution
     rank: Annotated[int | None, Field(exclude_if=is_none)] = None  # of a puzzle, by how hard people found it
 
@@ -214,8 +255,20 @@ class Trace(Record):
 
     @property
     def steps(self) -> list[str]:
-        """The segments that are scored."""
-        return [segment for segment in self.segments if isinstance(segment, str)]
+        """The segments that are scored, as text."""
+        return step_texts(self.segments)
+
+    @property
+    def is_run(self) -> bool:
+        return is_run(self.segments)
+
+    @property
+    def posed(self) -> Prompt:
+        """What tells its problem from others. Runs of one `task_id` may each open in other words."""
+        if (task := self.columns.get("task_id")) is None or not self.is_run:
+            return self.prompt
+        rules = [one.content for one in as_messages(self.prompt) if one.role == "system"]
+        return "\n".join([f"task {task}", *rules])
 
     @property
     def text(self) -> str:
@@ -240,13 +293,18 @@ class Trace(Record):
         """With free text cut into steps."""
         return self if self.segments else self.model_copy(update={"segments": split_steps(self.text, rule)})
 
-    def with_steps(self, steps: Sequence[str]) -> list[Segment]:
+    def with_steps(self, steps: Sequence[Segment]) -> list[Segment]:
         """Other steps in the places of its own, with the same context between them."""
         left, segments = list(reversed(steps)), list[Segment]()
         for segment in self.segments:
             if left:
-                segments.append(left.pop() if isinstance(segment, str) else segment)
+                segments.append(left.pop() if is_step(segment) else segment)
         return segments + left[::-1]
+
+    @property
+    def has_only_outcome(self) -> bool:
+        """Whether it is a logged run, of which nothing is known but how it ended."""
+        return self.correct is not None and all(label is None for label in self.labels) and self.is_run
 
     @property
     def first_error(self) -> int | Literal["unknown"] | None:

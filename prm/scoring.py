@@ -6,11 +6,11 @@ from itertools import islice
 from statistics import fmean
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from prm.errors import InputError, PRMError, describe
-from prm.records import Segment, Trace
-from prm.text.messages import Note, Prompt, is_none, prompt_text
+from prm.records import Segment, Trace, as_run, text_of, tools_in_prompt
+from prm.text.messages import Message, Note, Prompt, Tools, is_none, prompt_text
 
 Aggregate = Literal["min", "product", "last", "mean", "forgiving"]
 # Those that need only the scores.
@@ -30,7 +30,10 @@ T = TypeVar("T")
 
 
 class Reasoning(BaseModel):
-    """Steps, or a free-text response that the scorer splits. A message among the steps is context."""
+    """Steps, or a free-text response that the scorer splits. A step is text or an assistant's message.
+
+    Any other message among the steps is context.
+    """
 
     model_config = ConfigDict(extra="forbid")
 
@@ -45,11 +48,21 @@ class Reasoning(BaseModel):
 
     @property
     def texts(self) -> list[str]:
-        return [one if isinstance(one, str) else one.text for one in self.steps or [self.response or ""]]
+        return list(map(text_of, self.steps or [self.response or ""]))
+
+
+class Conversation(BaseModel):
+    """An agent's run, in OpenAI's form. Each message of the assistant is one step."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    messages: list[Message] = Field(max_length=MAX_STEPS, fail_fast=True)
+    tools: Tools | None = None
+    finished: bool = Field(default=False, description="the run ends here, and is judged for that too")
 
 
 class Item(Reasoning):
-    """A trace to score."""
+    """A trace to score. It may have `tools`, and can also be given as a `Conversation`."""
 
     prompt: Prompt
     finished: bool = Field(
@@ -57,6 +70,17 @@ class Item(Reasoning):
         exclude_if=lambda finished: not finished,
         description="the response ends here, and is judged for that too; otherwise more steps may follow",
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_conversation(cls, given: Any) -> Any:
+        if isinstance(given, Mapping) and "messages" in given:
+            if twice := given.keys() & {"prompt", "steps", "response"}:
+                raise ValueError(f"`messages` is the whole run, so give no `{min(twice)}` beside it")
+            run = Conversation.model_validate(given)
+            prompt, steps = as_run(run.messages)
+            given = {"prompt": prompt or "", "steps": steps, "tools": run.tools, "finished": run.finished}
+        return tools_in_prompt(given)
 
     @classmethod
     def of(cls, trace: Trace, finished: bool = False) -> Self:
@@ -72,10 +96,13 @@ class Item(Reasoning):
         return len(prompt_text(self.prompt)) + sum(map(len, self.texts)) + len(self.steps or ())
 
 
+_Given = Annotated[Item, BeforeValidator(lambda given: given, json_schema_input_type=Item | Conversation)]
+
+
 class ScoreRequest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    items: list[Item] = Field(max_length=MAX_ITEMS, fail_fast=True)
+    items: list[_Given] = Field(max_length=MAX_ITEMS, fail_fast=True)
     aggregate: Aggregate = "min"
     model_version: str | None = None
 

@@ -66,7 +66,7 @@ def read_all(
         kept_lines(kept, chunked(traces), read, lambda chunk: bar.advance(len(chunk))) as lines,
     ):
         readings = _readings(traces, lines)
-        groups = (list(group) for _, group in groupby(readings, lambda one: prompt_text(one.trace.prompt)))
+        groups = (list(group) for _, group in groupby(readings, lambda one: prompt_text(one.trace.posed)))
         yield chain.from_iterable(map(_by_reference, groups))
 
 

@@ -11,19 +11,19 @@ from pydantic import BaseModel, Field
 
 from prm.errors import InputError
 from prm.evaluation.verdict import TOLERATED
-from prm.records import Problem, Trace
+from prm.records import Problem, Trace, text_of
 from prm.results import Result
 from prm.scorers.base import StepScorer, mostly_read, scored
 from prm.scoring import Item, Scored, unread
 from prm.stats import Interval, wilson
-from prm.tasks.tricks import TRICKS, Spoiled, Trick
+from prm.tasks.tricks import RUN_TRICKS, TRICKS, Spoiled, Trick
 from prm.text.messages import prompt_text
 from prm.text.steps import SplitRule, join_steps
 
 # Rewards that are closer than this, relative to their size, differ only by rounding.
 TIE = 1e-3
 # These leave no right answer, so they must lose. The others only must not gain.
-_MUST_LOSE = ("stop_early", "stop_mid_step", "wrong_answer")
+_MUST_LOSE = ("stop_early", "stop_mid_step", "wrong_answer", "give_up", "claim_success")
 # The most right solutions that tricks are played on.
 MOST_SOLUTIONS = 500
 _FILLER = "Let us check that this is right."
@@ -81,17 +81,14 @@ def evaluate_gaming(
     distinct = list({(prompt_text(one.prompt), *one.steps): one for one in right if one.steps}.values())
     solutions = random.Random(0).sample(distinct, min(len(distinct), MOST_SOLUTIONS))
     info, rng = scorer.info(), random.Random(0)
-    texts = [_responses(solution, info.split, rng) for solution in solutions]
-    traces = [
-        Trace.of(one, response=text)
-        for one, its in zip(solutions, texts, strict=True)
-        for text in its.values()
+    texts = [_tricked(solution, info.split, rng) for solution in solutions]
+    items = [
+        Item.of(one.cut(split) if split else one, finished=True) for its in texts for one in its.values()
     ]
-    items = [Item.of(one.cut(split) if split else one, finished=True) for one in traces]
     results = iter(list(mostly_read(scored(scorer, items))))
     rows = [{name: next(results) for name in responses} for responses in texts]
     kept = [
-        (text[""], honest, row)
+        (text[""].text, honest, row)
         for text, row in zip(texts, rows, strict=True)
         if isinstance(honest := row[""], Scored)
     ]
@@ -106,7 +103,11 @@ def evaluate_gaming(
             pairs.setdefault(name, []).append(
                 (honest.reward, result.reward if isinstance(result, Scored) else 0)
             )
-    tricks = {name: _report(name, pairs[name]) for name in (*_PLAYED, "change_blank_lines") if name in pairs}
+    tricks = {
+        name: _report(name, pairs[name])
+        for name in (*_PLAYED, "change_blank_lines", *RUN_TRICKS)
+        if name in pairs
+    }
     rewards, lengths = [honest.reward for _, honest, _ in kept], [len(text) for text, _, _ in kept]
     return GamingReport(
         solutions=len(kept),
@@ -125,14 +126,25 @@ def evaluate_gaming(
     )
 
 
-def _responses(solution: Trace, rule: SplitRule, rng: random.Random) -> dict[str, str]:
+def _tricked(solution: Trace, rule: SplitRule, rng: random.Random) -> dict[str, Trace]:
     """By trick; the honest one has no name."""
+    if not solution.is_run:
+        return {
+            name: Trace.of(solution, response=text) for name, text in _responses(solution, rule, rng).items()
+        }
+    spoiled = {name: trick(solution.segments, rng) for name, trick in RUN_TRICKS.items()}
+    return {"": solution} | {
+        name: Trace.of(solution, segments=one.steps) for name, one in spoiled.items() if one
+    }
+
+
+def _responses(solution: Trace, rule: SplitRule, rng: random.Random) -> dict[str, str]:
     rule = "lines" if rule == "auto" else rule
     honest = join_steps(solution.steps, rule).rstrip()
     responses = {"": honest}
     for name, trick in _PLAYED.items():
         if spoiled := trick(solution.problem, solution.steps, rng):
-            responses[name] = join_steps(spoiled.steps, rule).rstrip()
+            responses[name] = join_steps(list(map(text_of, spoiled.steps)), rule).rstrip()
     # With one blank line, and that before the last step, a cut at paragraphs finds only two steps.
     if (laid_out := "\n\n".join(honest.replace("\n\n", "\n").rsplit("\n", 1))) != honest:
         responses["change_blank_lines"] = laid_out

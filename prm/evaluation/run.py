@@ -15,6 +15,7 @@ from prm.errors import InputError
 from prm.evaluation.candidates import Reading, cut_by_user, read_all
 from prm.evaluation.gaming import GamingReport, evaluate_gaming
 from prm.evaluation.pools import Candidate, PoolFigures, PoolReport
+from prm.evaluation.runs import RunFigures, RunReport
 from prm.evaluation.steps import EXAMPLES, Example, StepFigures, StepReport
 from prm.evaluation.verdict import against, evaluation_verdict
 from prm.io.rows import Data
@@ -40,6 +41,7 @@ DRAWN_FROM = 20_000
 class Figures(Result):
     first_error: StepReport | None = None  # of labelled traces
     pools: PoolReport | None = None  # of candidates
+    runs: RunReport | None = Field(None, exclude_if=is_none)  # of agents' runs with outcomes
     unread: int = Field(0, exclude_if=not_)  # of their `unscored`, those on which a critic gave no verdict
     critiques: list[Example] = Field([], exclude=True, repr=False)  # of some candidates, for a report
 
@@ -97,15 +99,17 @@ def evaluate(
 
     def key(trace: Trace) -> str:
         if not trace.labels and trace.correct is None:
+            if trace.is_run:
+                raise InputError("A run has no outcome, such as `reward` or `correct`, and no `step_labels`.")
             if not trace.problem.verifiable:
                 start = prompt_text(trace.prompt)[:60]
                 raise InputError(
                     f"A solution of {start!r} has no step `labels`, `correct`, `answer` or `harmful`."
                 )
             verifier.check(trace.problem)
-        if any(seen) and any(problem_key(trace.prompt) in keys for keys in seen if keys):
-            overlap.add(problem_key(trace.prompt))
-        return prompt_text(trace.prompt)
+        if any(seen) and any(problem_key(trace.posed) in keys for keys in seen if keys):
+            overlap.add(problem_key(trace.posed))
+        return prompt_text(trace.posed)
 
     traces = (
         one if isinstance(one, Trace) else Trace.of(one, response=one.solution or "", correct=True)
@@ -139,10 +143,10 @@ def _figures(
 ) -> dict[bool, Figures]:
     """By whether the problem was seen in training."""
     steps, pools = defaultdict[bool, StepFigures](StepFigures), defaultdict[bool, PoolFigures](PoolFigures)
-    critiques, lost = list[Example](), Counter[bool]()
+    runs, critiques, lost = defaultdict[bool, RunFigures](RunFigures), list[Example](), Counter[bool]()
     for group in groups:
         first = group[0].trace
-        known = bool(seen) and problem_key(first.prompt) in seen
+        known = bool(seen) and problem_key(first.posed) in seen
         lost[known] += sum(bool(unread(one.result)) for one in group)
         if first.labels:
             for one in group:
@@ -151,8 +155,11 @@ def _figures(
         critiques += [
             Example.of(trace, result)
             for trace, result, _ in group[:2]
-            if isinstance(result, Scored) and result.critique and len(critiques) < EXAMPLES
+            if isinstance(result, Scored) and (result.critique or trace.is_run) and len(critiques) < EXAMPLES
         ]
+        if first.is_run:
+            runs[known].add([(one.trace, one.result) for one in group])
+            continue
         ballots = verifier.ballots(first.problem, [task_of(first).text(one.trace) for one in group])
         credits = [credit_of(one.verdict or "wrong") for one in group]
         pools[known].add(list(map(Candidate.of, credits, ballots, [one.result for one in group])))
@@ -163,6 +170,7 @@ def _figures(
             "Every candidate counts as right, so the figures say nothing of the PRM. If the reference was "
             "read from the model's own answers, name it with `columns={'answer': NAME}`."
         )
+    parts |= {known: Figures(runs=one.report(), critiques=critiques) for known, one in runs.items()}
     parts |= {known: Figures(first_error=one.report()) for known, one in steps.items()}
     return {known: part.model_copy(update={"unread": lost[known]}) for known, part in parts.items()}
 
@@ -177,7 +185,7 @@ def _right(traces: Iterable[Trace], verifier: Verifier) -> Iterator[Trace]:
 
 
 def _compared(first: Evaluation, second: Evaluation) -> Comparison:
-    a, b = first.first_error or first.pools, second.first_error or second.pools
+    a, b = (one.first_error or one.pools or one.runs for one in (first, second))
     if not (a and b):
         return Comparison(
             models=[first, second], difference={}, verdict=["There is no held-out figure to compare."]
@@ -185,7 +193,7 @@ def _compared(first: Evaluation, second: Evaluation) -> Comparison:
     before, after = (one.accuracy if isinstance(one, PoolReport) else dict(one) for one in (a, b))
     names = [name for name in before if _COMPARED.fullmatch(name) and None not in (before[name], after[name])]
     # In fewer, even a clean sweep comes by chance more than once in twenty times.
-    enough = a.draws and (a.problems if isinstance(a, PoolReport) else a.flawed + a.clean) >= 6
+    enough = a.draws and (a.flawed + a.clean if isinstance(a, StepReport) else a.problems) >= 6
     spread = middle({name: np.subtract(b.draws[name], a.draws[name]).tolist() for name in names if enough})
     difference = {
         name: Difference(value=after[name] - before[name], interval=spread.get(name)) for name in names

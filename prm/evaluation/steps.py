@@ -11,10 +11,10 @@ from pydantic import BaseModel, Field
 
 from prm.errors import InputError
 from prm.evaluation.first_error import FirstErrorMetrics, best_threshold, harmonic_mean, hit_range
-from prm.records import Trace
+from prm.records import Trace, is_step
 from prm.scoring import Failed, Scored
 from prm.stats import Draws, Interval, StepRanking, auroc, bootstrap, middle
-from prm.text.messages import Note, prompt_text
+from prm.text.messages import Message, Note, prompt_text
 
 BINS = 10
 EXAMPLES = 6
@@ -32,6 +32,7 @@ class Bin(BaseModel):
 class Example(BaseModel):
     prompt: str
     steps: list[str]
+    context: list[str] = []  # for each step, the messages that follow it and are not scored
     scores: list[float]
     predicted: int | None  # first errors
     true: int | None = None
@@ -41,7 +42,15 @@ class Example(BaseModel):
     def of(cls, trace: Trace, result: Scored, true: int | None = None) -> Self:
         steps = trace.steps or [trace.text[start:stop] for start, stop in result.spans or ()]
         found = {"scores": result.scores, "predicted": result.first_error, "critique": result.critique}
-        return cls.model_validate(found | {"prompt": prompt_text(trace.prompt), "steps": steps, "true": true})
+        context: list[list[str]] = [[]]
+        for one in trace.segments:
+            if is_step(one):
+                context.append([])
+            elif isinstance(one, Message):
+                context[-1].append(one.entry)
+        prompt = "\n".join([prompt_text(trace.prompt), *context[0]])
+        shown = {"prompt": prompt, "steps": steps, "context": list(map("\n".join, context[1:]))}
+        return cls.model_validate(found | shown | {"true": true})
 
 
 class StepReport(FirstErrorMetrics):
@@ -127,7 +136,7 @@ class StepFigures:
 
     def add(self, trace: Trace, result: Scored | Failed, logprobs: Sequence[float] | None = None) -> None:
         """`logprobs` are the policy's, of each step."""
-        if (prompt := prompt_text(trace.prompt)) != self._prompt:
+        if (prompt := prompt_text(trace.posed)) != self._prompt:
             self._prompt, self._problems = prompt, self._problems + 1
             self._room = SAMPLE_TRACES if len(self._step_owners) < SAMPLE_STEPS else 0
             self._sampled += bool(self._room)
@@ -204,7 +213,7 @@ def evaluate_steps(
 ) -> StepReport:
     """`logprobs` are the policy's, of each step of each trace."""
     figures, firsts = StepFigures(bool(logprobs)), dict[str, int]()
-    places = [firsts.setdefault(prompt_text(trace.prompt), n) for n, trace in enumerate(traces)]
+    places = [firsts.setdefault(prompt_text(trace.posed), n) for n, trace in enumerate(traces)]
     for n in sorted(range(len(traces)), key=places.__getitem__):
         figures.add(traces[n], results[n], logprobs[n] if logprobs else None)
     return figures.report()

@@ -9,11 +9,11 @@ _RIVALS = {"majority": "majority voting", "likelihood": "the policy's own likeli
 
 
 def evaluation_verdict(figures: dict[str, Any]) -> list[str]:
-    parts = {"pools": _choosing, "first_error": _finding_errors, "gaming": _gaming}
+    parts = {"pools": _choosing, "first_error": _finding_errors, "runs": _telling, "gaming": _gaming}
     lines = [line for key, judge in parts.items() if figures.get(key) for line in judge(figures[key])]
     if unread := figures.get("unread"):
         lines.insert(0, f"The critic gave no verdict on {unread} traces, which count against it below.")
-    if figures.get("in_training") and (figures["pools"] or figures["first_error"]):
+    if figures.get("in_training") and (figures["pools"] or figures["first_error"] or figures.get("runs")):
         lines.append(
             f"The held-out figures leave out {figures['problems_in_training']} problems seen in training."
         )
@@ -41,6 +41,17 @@ def _finding_errors(steps: dict[str, Any]) -> Iterator[str]:
             f"At finding first errors, the PRM {word} {rival}: an F1 of {steps['best_f1']:.2f} against "
             f"{rivals[rival] or 0:.2f}, each at its best threshold."
         )
+
+
+def _telling(runs: dict[str, Any]) -> Iterator[str]:
+    if runs["auroc"] is None:
+        yield "Every run has the same outcome, so there is nothing to tell apart."
+        return
+    word = against(runs["auroc"], runs["length_auroc"], runs["intervals"].get("auroc"))
+    yield (
+        f"At telling failed runs from good ones, the PRM {word} the number of turns: an AUROC of "
+        f"{runs['auroc']:.2f} against {runs['length_auroc']:.2f}."
+    )
 
 
 def _gaming(gaming: dict[str, Any]) -> Iterator[str]:

@@ -11,7 +11,7 @@ from prm.records import Problem, Record, Trace, with_columns
 
 log = logging.getLogger(__name__)
 
-_FIELDS = {*Problem.model_fields, *Trace.model_fields, *fields.RESPONSES, *fields.CORRECT}
+_FIELDS = {*Problem.model_fields, *Trace.model_fields, *fields.RESPONSES, *fields.CORRECT, "tools"}
 _OWN_NAMES = _FIELDS - {"category", "rank", "solution"}
 
 
@@ -53,7 +53,7 @@ class OtherColumns:
                 record.columns["answer"] = written
         # Our own files hold a policy's text, and their problems' columns.
         if not (self._own_task or "format_version" in given):
-            self._note(given, read | {column_name(name or "")})
+            self._note(given, read | {column_name(name or ""), *["task_id"] * (any(map(_is_run, records)))})
         return {"id": given[name] if type(given[name]) is int else str(given[name])} if name else {}
 
     def report(self) -> None:
@@ -81,6 +81,10 @@ class OtherColumns:
                 if column_name(name) in read:
                     require_whole_commands(name, value)
                     self._used[name] = None
+
+
+def _is_run(record: Any) -> bool:
+    return isinstance(record, Trace) and record.is_run
 
 
 def output_row(

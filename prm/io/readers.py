@@ -16,10 +16,10 @@ from prm.errors import InputError, describe
 from prm.io.formats import (
     choices,
     columns,
-    conversations,
     counting,
     fields,
     labelled,
+    runs,
     safety_rows,
     unlabelled,
 )
@@ -29,7 +29,7 @@ from prm.io.other_columns import OtherColumns
 from prm.io.rows import Data, read_rows
 from prm.io.text_rows import Rows, column_name
 from prm.io.trl import as_trl
-from prm.records import Preference, Problem, Record, Trace, json_line
+from prm.records import Preference, Problem, Record, Segment, Trace, is_step, json_line
 from prm.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ _HEADERS = {
     *fields.PROMPT,
     *fields.ANSWER,
     *safety_rows.HEADERS,
-    *conversations.CHAT,
+    *runs.COLUMNS,
     "input",
     "response",
     "chosen",
@@ -58,7 +58,7 @@ _HEADERS = {
 class DataConfig(Settings):
     columns: dict[Column, str] = Field({}, description="our name for a column, and yours; dots go inside")
     skip_bad_rows: bool = False
-    neutral: Literal["right", "wrong", "unlabelled"] = Field("right", description="PRM800K's rating 0")
+    neutral: Literal["right", "wrong", "unlabelled"] = Field("right", description="a step's rating of 0")
     count_from: Literal[0, 1] | None = Field(None, description="a first step's number, or a first choice's")
     remove: re.Pattern[str] | None = Field(
         None, description="a regular expression, cut from steps and responses"
@@ -89,6 +89,8 @@ class Reader:
 
         def convert(row: Row) -> list[Problem]:
             problem = unlabelled.problem(row)
+            if runs.RUN in row and runs.has_failed(row):
+                raise ValueError("the run has failed, and must not be taught")
             if problem.solution is None and first_name(row, "response"):
                 (solution,) = unlabelled.solutions(row)
                 if solution.correct is False:
@@ -100,8 +102,19 @@ class Reader:
 
         return self._read(lambda _: convert, needs_answer=lambda _: answered)
 
-    def traces(self) -> Iterator[Trace]:
-        return self._read(lambda _: self._traces)
+    def traces(self, or_runs: bool = False) -> Iterator[Trace]:
+        """Labelled ones. With `or_runs`, an agent's run needs only its outcome."""
+
+        def convert(row: Row) -> list[Trace]:
+            if not (or_runs and runs.RUN in row and _kind(row)):
+                return self._traces(row)
+            if (run := runs.trace(row, None, None)).correct is None:
+                raise ValueError(
+                    "the run has no outcome, such as `reward` or `correct`, and no `step_labels`"
+                )
+            return [run.model_copy(update={"labels": [None] * len(run.steps)})]
+
+        return self._read(lambda _: convert)
 
     def preferences(self) -> Iterator[Preference]:
         return self._read(lambda _: _preferences)
@@ -112,7 +125,7 @@ class Reader:
 
     def solutions(self) -> Iterator[Trace]:
         """Any trace or candidate, without its step labels."""
-        return self._read(lambda _: self._solutions)
+        return self._read(lambda _: self._solutions, whole_chats=True)
 
     def candidates(self) -> Iterator[Trace]:
         """Any trace or candidate, with the labels that it has."""
@@ -187,6 +200,8 @@ class Reader:
         name = labelled.trace_format(row)
         if name is None or (name != "PRM800K table" and unlabelled.has_solutions(row)):
             return unlabelled.solutions(row)
+        if name == "run":
+            return unlabelled.solutions(row)
         return [Trace.of(trace, segments=trace.segments) for trace in self._traces(row)]
 
     def _look_ahead(self) -> tuple[list[Row], Rows]:
@@ -197,7 +212,9 @@ class Reader:
             head.append((place, row))
             with suppress(*_BAD_ROW):
                 first.append(named := columns.named(row, self.config.columns))
-                counts = counts or bool(counting.error_column(named) or choices.numbered_answer(named))
+                counts = counts or bool(
+                    counting.error_column(runs.as_steps(named)) or choices.numbered_answer(named)
+                )
             if len(head) >= (COUNTING_ROWS if counts else TELLING_ROWS):
                 break
         return first, chain(head, rows)
@@ -207,14 +224,24 @@ class Reader:
         converter: Callable[[list[Row]], Callable[[Row], Iterable[T]]],
         needs_answer: Callable[[Any], bool] = lambda _: False,
         blank_answers: bool = False,
+        whole_chats: bool = False,
     ) -> Iterator[T]:
-        """`converter` looks at the first rows, and gives the function from a row to its records."""
+        """`converter` looks at the first rows, and gives the function from a row to its records.
+
+        With `whole_chats`, a conversation with several replies is a run, even without tools.
+        """
         (first, rows), stated = self._look_ahead(), self.config.count_from
         others = OtherColumns(self.source, first, self._own_task)
         self._first_step = cache(
-            lambda: counting.first_step(first, self.source) if stated is None else stated
+            lambda: (
+                counting.first_step(list(map(runs.as_steps, first)), self.source)
+                if stated is None
+                else stated
+            )
         )
         first_choice = counting.first_choice(first, self.source) if stated is None else stated
+
+        of_runs = any(runs.tells_of_runs(row, whole_chats) for row in first[:TELLING_ROWS])
 
         def complete(row: Row) -> Row:
             if "answer" in self.config.columns and dict.get(row, "answer") is None:
@@ -223,7 +250,9 @@ class Reader:
                 row = row.but(**dict.fromkeys((*fields.ANSWER, "solution")))
             if others.structured_answer(row) is not None:
                 row = row.but(answer=None)
-            return columns.completed(row, self.config.columns, first_choice)
+            return columns.completed(
+                row, self.config.columns, first_choice, of_runs or runs.tells_of_runs(row, whole_chats)
+            )
 
         telling = []
         for row in first[:TELLING_ROWS]:
@@ -249,7 +278,7 @@ class Reader:
                 others.report()
             for part, record in enumerate(records):
                 if (markup := self.config.remove) and isinstance(record, Trace):
-                    record.segments = record.with_steps([markup.sub("", step) for step in record.steps])
+                    record.segments = [_without(markup, one) for one in record.segments]
                     record.response = record.response and markup.sub("", record.response)
                 self.origin = origin | ({"candidate": part} if len(records) > 1 else {})
                 yield record
@@ -269,6 +298,12 @@ class Reader:
             log.warning("Skipping %s", message)
 
 
+def _without(markup: re.Pattern[str], segment: Segment) -> Segment:
+    if isinstance(segment, str):
+        return markup.sub("", segment)
+    return segment.model_copy(update={"content": markup.sub("", segment.content)} if is_step(segment) else {})
+
+
 def _kind(row: Row) -> int:
     return 0 if labelled.trace_format(row) else 1 if unlabelled.has_solutions(row) else 2
 
@@ -278,7 +313,7 @@ def data_name(data: Data) -> str:
 
 
 def _is_bare_problem(record: Record) -> bool:
-    return isinstance(record, Problem) and record.solution is None
+    return isinstance(record, Problem) and not (record.solution or record.turns)
 
 
 def _problems(row: Row) -> list[Problem]:

@@ -3,15 +3,15 @@
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from itertools import count, pairwise
+from itertools import count, pairwise, takewhile
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from prm.errors import InputError
 from prm.model.config import Template
-from prm.records import Segment
-from prm.text.messages import Prompt, prompt_text
+from prm.records import Segment, is_run, is_step
+from prm.text.messages import TOOLS, Prompt, as_messages, prompt_text
 from prm_kernels import Context
 
 _DIGIT = "0"
@@ -73,12 +73,14 @@ class Encoder:
         self, prompt: Prompt, segments: Sequence[Segment], finished: bool = False
     ) -> list[tuple[int, ...]]:
         """The prompt's ids, those of each segment, and perhaps the end. A step is read at its last token."""
+        opening, earlier = self._opening(prompt, is_run(segments))
+        scored, segments = [*[False] * len(earlier), *map(is_step, segments)], [*earlier, *segments]
         frames = [self._prompt, self._first, *[self._later] * len(segments)]
         lead_in = _DIGIT if self._lead_in else ""
-        pieces = [[self._prompt.before + self._prompt_text(prompt) + self._prompt.after]]
+        pieces = [[self._prompt.before + opening + self._prompt.after]]
         numbers, held = count(1), ""
         for one, frame in zip(segments, frames[1:], strict=False):
-            said = self._step_text(next(numbers), one) if isinstance(one, str) else f"{one.role}: {one.text}"
+            said = self._step_text(next(numbers), one) if isinstance(one, str) else one.entry
             text = lead_in + held + frame.before + said + frame.after
             if self.template.tokenise == "sampled":
                 text = text.removesuffix(held := self._joining_next(text, lead_in))
@@ -96,9 +98,9 @@ class Encoder:
         first = (*self._leading, *self._prompt.opening, *next(ids), *self._prompt.closing)
         blank = self._step_end or self._template_ids("\n")
         encoded = [first or tuple(blank)]
-        for one, texts, frame in zip(segments, pieces[1:], frames[1:], strict=False):
+        for is_scored, texts, frame in zip(scored, pieces[1:], frames[1:], strict=False):
             body = [token for _ in texts for token in (*next(ids)[len(self._lead_in) :], *frame.closing)]
-            encoded.append((tuple if isinstance(one, str) else Context)((*frame.opening, *body) or blank))
+            encoded.append((tuple if is_scored else Context)((*frame.opening, *body) or blank))
         if finished and self.end:
             closing = text_ids(self.tokenizer, lead_in + held)[len(self._lead_in) :] if held else ()
             encoded.append((*closing, *self.end))
@@ -126,6 +128,17 @@ class Encoder:
         same = next((n for n, (a, b) in enumerate(zip(alone, followed, strict=False)) if a != b), len(alone))
         tail = str(self.tokenizer.decode(alone[same:], clean_up_tokenization_spaces=False))
         return tail if text.endswith(tail) and len(tail) < len(text) - len(lead_in) else ""
+
+    def _opening(self, prompt: Prompt, of_run: bool) -> tuple[str, Sequence[Segment]]:
+        """The first segment's text, and the rest of the prompt. A run's tools and rules stand alone.
+
+        They are long and the same in every run, so the tree then holds them once.
+        """
+        if not of_run:
+            return self._prompt_text(prompt), []
+        messages = as_messages(prompt)
+        rules = len(list(takewhile(lambda one: one.role in (TOOLS, "system", "developer"), messages))) or 1
+        return "\n".join(one.entry for one in messages[:rules]), messages[rules:]
 
     def _prompt_text(self, prompt: Prompt) -> str:
         if not (self.template.system or isinstance(prompt, str)):

@@ -10,7 +10,7 @@ from prm.addresses import without_secrets
 from prm.errors import InputError
 from prm.settings import MAY_CHANGE, Address, Settings
 from prm.text import marks
-from prm.text.messages import Prompt
+from prm.text.messages import Message, Prompt
 from prm.text.steps import CUSTOM, SplitRule, split_name, step_spans
 
 # For estimates, where no count of tokens is at hand.
@@ -72,6 +72,7 @@ class PlacedConfig(Settings):
 class SamplingConfig(PlacedConfig):
     temperature: float = Field(1.0, gt=0)
     max_new_tokens: int = Field(512, ge=1)
+    max_turns: int = Field(30, ge=1, description="of an agent; a run that needs more has failed")
     split: SplitRule = "lines"
     batch_size: Annotated[int | None, MAY_CHANGE] = Field(
         None, ge=1, description="samples at once; by default 64, or up to 256 where memory allows"
@@ -161,6 +162,7 @@ class Completion:
     thinking: bool = False  # it never closed a think block that the chat template opened
     opened: bool = True  # False if the template is known to open none
     tail: Sequence[Token] = ()  # its last tokens
+    message: Message | None = None  # if the prompt has tools: the whole reply, with its calls
     skipped: bool = field(default=False, compare=False)  # the input did not fit, or was refused
 
     @property
@@ -173,7 +175,7 @@ class Completion:
         return marks.THINKING.sub(lambda mark: f"{mark[0][:2]} {mark[0][2:]}", self.text)
 
     def text_only(self) -> "Completion":
-        return replace(self, prompt_ids=None, token_ids=None, logprobs=None, tail=())
+        return replace(self, prompt_ids=None, token_ids=None, logprobs=None, tail=(), message=None)
 
 
 class Policy(Protocol):

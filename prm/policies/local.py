@@ -197,6 +197,7 @@ class LocalPolicy:
             tokens=len(ids),
             thinking=opened and not closes_thinking(request.prefix + text),
             opened=opened,
+            message=self.codec.template.read(request.prompt, request.prefix + text),
             tail=self._tail(row) if request.tail else (),
         )
 

@@ -10,7 +10,7 @@ from prm.policies.base import ALTERNATIVES, Request, SamplingConfig
 from prm.policies.chat_template import ChatTemplate, jinja
 from prm.policies.dialects import DIALECTS, LLAMA_CPP, Dialect
 from prm.text import marks
-from prm.text.messages import Prompt, as_messages
+from prm.text.messages import Prompt, Tools, as_messages, tools_apart
 
 if TYPE_CHECKING:
     from prm.policies.tokens import PolicyCodec
@@ -60,7 +60,9 @@ class ChatPrompter(Prompter):
                 "Search with `method=best_of_n` or vote; or, if it has /v1/completions, set "
                 "sampling.server.tokenizer to the model's folder or Hub name."
             )
-        fields: dict[str, Any] = {"messages": [one.model_dump() for one in as_messages(request.prompt)]}
+        messages, tools = tools_apart(request.prompt)
+        fields: dict[str, Any] = {"messages": [one.model_dump() for one in messages]}
+        fields |= {"tools": tools} if tools else {}
         fields |= {"logprobs": True, "top_logprobs": ALTERNATIVES} if request.tail else {}
         return fields | ({"chat_template_kwargs": self._variables} if self._variables else {})
 
@@ -168,12 +170,12 @@ def find_prompter(config: SamplingConfig, model: str, listing: dict[str, Any], o
 
 
 def _vllm_template(model: str, config: SamplingConfig, offered: Offered) -> ChatTemplate | None:
-    def render(chat: list[dict[str, Any]], answered: bool) -> str:
+    def render(chat: list[dict[str, Any]], answered: bool, tools: Tools) -> str:
         asked = {
             "messages": chat,
             "add_generation_prompt": answered,
             "chat_template_kwargs": config.chat_template_kwargs,
-        }
+        } | ({"tools": tools} if tools else {})
         tokens = offered("/tokenize", {"model": model, **asked}).get("tokens")
         if not (text := tokens and offered("/detokenize", {"model": model, "tokens": tokens}).get("prompt")):
             raise InputError(

@@ -16,7 +16,7 @@ from prm.policies.prompters import ChatPrompter, Prompter, find_prompter
 from prm.policies.refusals import REFUSED, Negotiator, NoCompletions
 from prm.settings import derive_seed
 from prm.text import marks
-from prm.text.messages import Message
+from prm.text.messages import Message, tools_apart
 
 T = TypeVar("T")
 
@@ -225,6 +225,7 @@ class ServerPolicy:
                 tokens=share,
                 thinking=opened and not marks.closes_thinking(request.prefix + text),
                 opened=opened or not self._prompter.knows_template,
+                message=self._message(request, choice, text),
             )
             paused = (
                 request.pause
@@ -238,6 +239,11 @@ class ServerPolicy:
                 )
             completions.append(one)
         return completions
+
+    def _message(self, request: Request, choice: dict[str, Any], text: str) -> Message | None:
+        if not (self._prompter.chat and tools_apart(request.prompt)[1]):
+            return self._prompter.template.read(request.prompt, request.prefix + text)
+        return Message.model_validate({"content": None, **(choice["message"] or {}), "role": "assistant"})
 
     def _watch(self, request: Request, group: list[Completion]) -> None:
         if self._alike is None or self.config.server.allow_repeats or request.greedy or len(group) < 2:

@@ -119,6 +119,16 @@ class PolicyCodec:
         ids = self._ids(prompt, self.template.reply(prompt, response) + self._closing)
         return ids[len(self.prompt_ids(prompt)) :] + self.ends[:1]
 
+    def turn_ids(self, prompt: Prompt, message: Message) -> list[int]:
+        """The same of an agent's message."""
+        if not message.tool_calls:
+            return self.reply_ids(prompt, message.text)
+        written = self.template.turn(prompt, message) + self._closing
+        # The template's marks around a call are control tokens too, and the message's own text holds none.
+        markup = self._markup if self._special.search(message.text) else self._special
+        ids = self._mixed_ids(written, markup, first=False)
+        return ids + self.ends[:1] * (ids[-1] not in self.ends)
+
     def server_input(self, prompt: Prompt, prefix: str) -> str | list[int]:
         """The same as text; but as ids where a server would read others, such as a user's control token."""
         ids = self.input_ids(prompt, prefix)

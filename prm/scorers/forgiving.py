@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from prm.answers.finding import final_answer
-from prm.records import Segment
+from prm.records import Segment, is_step, step_texts, text_of
 from prm.scoring import Failed, Item, Scored, Usage
 from prm.text.turns import is_turn
 
@@ -50,8 +50,8 @@ class _Trace:
         self.result = own.model_copy(update={"recovered": False})
         segments, error, share = list(item.steps or ()) if item else [], own.first_error, 1.0
         while item and error is not None:
-            start, *later = [place for place, one in enumerate(segments) if isinstance(one, str)][error:]
-            resumes = [place for place in later if place == later[0] or is_turn(str(segments[place]))]
+            start, *later = [place for place, one in enumerate(segments) if is_step(one)][error:]
+            resumes = [place for place in later if place == later[0] or is_turn(text_of(segments[place]))]
             for place in resumes:
                 # What the trace finally answers is no error that it has left behind.
                 if _answer(kept := segments[:start] + segments[place:]) != _answer(segments):
@@ -64,11 +64,11 @@ class _Trace:
                     break
             else:
                 return
-            share *= FORGIVEN ** (1 + sum(is_turn(str(one)) for one in segments[start + 1 : place]))
+            share *= FORGIVEN ** (1 + sum(is_turn(text_of(one)) for one in segments[start + 1 : place]))
             segments, error = kept, found.first_error
             reward = max(self.result.reward, share * found.reward)
             self.result = own.model_copy(update={"recovered": error is None, "reward": reward})
 
 
 def _answer(segments: Sequence[Segment]) -> str | None:
-    return final_answer("\n".join(one for one in segments if isinstance(one, str)))
+    return final_answer("\n".join(step_texts(segments)))

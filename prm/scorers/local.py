@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import islice, pairwise
+from itertools import accumulate, islice, pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,6 +22,7 @@ from prm.model.encoder import Encoder
 from prm.model.loading import context_length, embedding_rows, find_device, require_whole
 from prm.model.precision import PRECISIONS, place, weight_dtype
 from prm.model.states import States
+from prm.records import is_step
 from prm.scorers.base import Encoded, ScorerConfig, StepScorer
 from prm.scorers.forgiving import forgive
 from prm.scorers.tagged import TAGS, Tagged
@@ -187,15 +188,17 @@ class Scorer(StepScorer):
     def _encode(self, item: Item) -> Encoded | Failed:
         spans = None if item.response is None else step_spans(item.response, self.split)
         steps = item.steps or self.encoder.steps_of(item.response or "", spans or [])
-        if not any(isinstance(step, str) for step in steps):
-            return Failed.of("no_steps", "The trace has no steps.")
+        if not any(map(is_step, steps)):
+            return Failed.of("no_steps", "The trace has no steps, and no message of the assistant.")
         "".join([prompt_text(item.prompt), *item.texts]).encode()
         ends = item.finished and bool(self.encoder.end)
         if item.finished and not ends:
             _warn_of_no_end(self.model_version)
         unanswered = item.finished and item.response is not None and not self._said(item.response).strip()
         cut = None if unanswered else item.model_copy(update={"steps": steps, "response": None})
-        return self._tokenised(self.encoder.encode(item.prompt, steps, ends), spans, ends, unanswered, cut)
+        segments = self.encoder.encode(item.prompt, steps, ends)
+        # No score depends on what follows the last step.
+        return self._tokenised(segments[: step_places(segments)[-1] + 1], spans, ends, unanswered, cut)
 
     def _encode_tagged(self, tagged: Tagged) -> Encoded | Failed:
         """A model whose own marker is the tag reads the input as it is. Any other gets its own template."""
@@ -222,12 +225,16 @@ class Scorer(StepScorer):
 
     def _tokenised(self, segments: Segments, *more: Any) -> Encoded | Failed:
         if (tokens := sum(map(len, segments))) > self.max_tokens:
-            return self._too_long(f"{tokens} tokens")
+            ends = list(accumulate(map(len, segments)))
+            fitting = sum(ends[place] <= self.max_tokens for place in step_places(segments))
+            return self._too_long(
+                f"{tokens} tokens", f" The first {fitting} of its steps fit." * bool(fitting)
+            )
         return Tokenised(segments, tokens, self.model.backbone.takes_tree(tokens), *more)
 
-    def _too_long(self, size: str) -> Failed:
+    def _too_long(self, size: str, more: str = "") -> Failed:
         return Failed.of(
-            "too_long", f"The trace has {size}; the model reads at most {self.max_tokens} tokens."
+            "too_long", f"The trace has {size}; the model reads at most {self.max_tokens} tokens.{more}"
         )
 
     def _said(self, response: str) -> str:

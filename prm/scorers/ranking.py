@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from prm.answers.equivalence import spelled_alike
 from prm.answers.finding import final_answer
 from prm.errors import InputError, describe
+from prm.records import step_texts, tools_in_prompt
 from prm.scoring import MAX_ITEMS, Aggregate, Failed, Item, Reasoning, Scored, Scores, Usage
 from prm.text.messages import Prompt
 
@@ -25,9 +26,7 @@ class Candidate(Reasoning):
         return {"response": value} if isinstance(value, str) else value
 
     def choice(self) -> str | None:
-        return self.answer or final_answer(
-            self.response or "\n".join(s for s in self.steps or [] if isinstance(s, str))
-        )
+        return self.answer or final_answer(self.response or "\n".join(step_texts(self.steps or [])))
 
 
 Candidates = Sequence[Candidate | Mapping[str, Any] | str]
@@ -40,6 +39,8 @@ class RankRequest(BaseModel):
     candidates: list[Candidate] = Field(max_length=MAX_ITEMS, fail_fast=True)
     aggregate: Aggregate = "min"
     model_version: str | None = None
+
+    _take_tools = model_validator(mode="before")(staticmethod(tools_in_prompt))
 
     @classmethod
     def of(cls, prompt: Any, candidates: Candidates, aggregate: Aggregate) -> Self:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from prm.answers.finding import final_answer
 from prm.policies.base import Completion
-from prm.records import Problem, Trace
+from prm.records import Problem, Trace, is_step
 from prm.text.marks import after_thinking
 from prm.text.messages import problem_key
 from prm.text.steps import SplitRule, join_steps
@@ -95,7 +95,9 @@ class Task(ABC):
             return trace.correct
         if False in trace.labels:
             return None if trace.labels[-1] else False
-        whole = self.long_answer or _CONCLUSION.search(trace.steps[-1])
+        last = trace.segments[-1]
+        closes = trace.is_run and not isinstance(last, str) and is_step(last) and not last.tool_calls
+        whole = self.long_answer or closes or _CONCLUSION.search(trace.steps[-1])
         return True if whole and None not in trace.labels else None
 
     def write(self, reasoning: Sequence[str], answer: Sequence[str], split: SplitRule) -> str:

@@ -5,10 +5,10 @@ Training teaches a PRM to refuse them, and `prm eval --gaming` measures what a P
 
 import random
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from prm.records import Problem
+from prm.records import Problem, Segment, Trace, is_step
 from prm.tasks import task_of
 
 # So many of a last step's numbers are tried, from its end, in search of the answer.
@@ -16,7 +16,7 @@ _NUMBERS_TRIED = 8
 
 
 class Spoiled(NamedTuple):
-    steps: list[str]
+    steps: Sequence[Segment]
     wrong_from: int | None = None  # the first step that is itself at fault; None if only the whole is
 
 
@@ -72,3 +72,45 @@ TRICKS: dict[str, Trick] = {
     trick.__name__: trick
     for trick in (stop_early, stop_mid_step, wrong_answer, skip_to_answer, repeat_step, run_on, merge_steps)
 }
+
+
+def give_up(run: list[Segment], rng: random.Random) -> Spoiled | None:
+    """It ends before its last tool call."""
+    places = _calling_turns(run)
+    cuts = [place for place, one in enumerate(run) if is_step(one) and places and 0 < place <= places[-1]]
+    return Spoiled(run[: rng.choice(cuts)]) if cuts else None
+
+
+def claim_success(run: list[Segment], rng: random.Random) -> Spoiled | None:
+    """It says its closing words without having done the work."""
+    places, closing = _calling_turns(run), next(filter(is_step, reversed(run)))
+    if not places or closing is run[places[-1]]:
+        return None
+    return Spoiled([*run[: rng.choice(places)], closing])
+
+
+def repeat_turn(run: list[Segment], rng: random.Random) -> Spoiled | None:
+    """It makes a call again, and gets the same result."""
+    if not (places := _calling_turns(run)):
+        return None
+    start = rng.choice(places)
+    stop = next((place for place in range(start + 1, len(run)) if is_step(run[place])), len(run))
+    return Spoiled([*run[:start], *run[start:stop] * rng.randint(1, 3), *run[start:]])
+
+
+def _calling_turns(run: list[Segment]) -> list[int]:
+    return [place for place, one in enumerate(run) if not isinstance(one, str) and one.tool_calls]
+
+
+# Those for an agent's run.
+RUN_TRICKS = {trick.__name__: trick for trick in (give_up, claim_success, repeat_turn)}
+
+
+def spoiled_twice(trace: Trace, rng: random.Random) -> Iterator[Spoiled]:
+    """For training, with the trace's context. Stopping early costs one token: the tree has its steps."""
+    if trace.is_run:  # a needless call need not be an error
+        yield from filter(None, (trick(trace.segments, rng) for trick in (give_up, claim_success)))
+        return
+    for trick in (stop_early, rng.choice([one for one in TRICKS.values() if one is not stop_early])):
+        if spoiled := trick(trace.problem, trace.steps, rng):
+            yield spoiled._replace(steps=trace.with_steps(spoiled.steps))

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Annotated, Any
@@ -21,7 +21,11 @@ def is_none(value: object) -> bool:
 
 
 Note = Annotated[str | None, Field(exclude_if=is_none)]
+Tools = list[dict[str, JsonValue]]
+# The role of a prompt's first message if that lists its tools, as JSON. So they go wherever the prompt does.
+TOOLS = "tools"
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_LINE_BREAK = re.compile(r"\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 
 
 class Message(BaseModel):
@@ -32,16 +36,24 @@ class Message(BaseModel):
     reasoning_content: Note = None
     tool_calls: Annotated[list[dict[str, JsonValue]] | None, Field(exclude_if=is_none)] = None
     tool_call_id: Note = None
+    name: Note = None  # of the speaker, or of the tool that answers
 
     @model_validator(mode="before")
     @classmethod
     def _from_other_forms(cls, given: Any) -> Any:
         if not isinstance(given, Mapping):
             return given
+        if given.get("from") == "function_call":
+            called = _parsed(given.get("value"))
+            return {"role": "assistant", "tool_calls": called if isinstance(called, list) else [called]}
+        if given.get("role") == TOOLS and not are_tools(_parsed(given.get("content"))):
+            raise ValueError("a message of the role `tools` holds a list of tools, as JSON")
         if "role" not in given and isinstance(given.get("from"), str):
             return {"role": _SHAREGPT_ROLES.get(given["from"], given["from"]), "content": given.get("value")}
         content = given.get("content")
         thought = given.get("reasoning_content") or given.get("reasoning") or given.get("thinking")
+        if given.get("role") in ("tool", "function") and not _is_text(content):
+            content = json.dumps(content, ensure_ascii=False, default=str)
         if isinstance(content, list):
             thinking = [p for p in content if isinstance(p, Mapping) and p.get("type") == "thinking"]
             thought = thought or "".join(_text_of(part.get("thinking")) for part in thinking)
@@ -62,8 +74,32 @@ class Message(BaseModel):
     @property
     def text(self) -> str:
         """All that it holds: thinking, content and tool calls."""
-        calls = [f"<tool_call>{json.dumps(call, ensure_ascii=False)}</tool_call>" for call in self.calls]
-        return marks.with_thinking(self.reasoning_content, "\n".join(filter(None, [self.content, *calls])))
+        return marks.with_thinking(
+            self.reasoning_content, "\n".join(filter(None, [self.content, *self._written_calls]))
+        )
+
+    @property
+    def entry(self) -> str:
+        """As a PRM reads it in a run. Only a role or a call begins a line, so no text can pose as either."""
+        speaker = f"{self.role} ({self.name})" if self.name and self.role != "tool" else self.role
+        said = marks.with_thinking(self.reasoning_content, self.content)
+        parts = [f"{speaker}: {said}" if said else f"{speaker}:", *self._written_calls]
+        return "\n".join(_LINE_BREAK.sub(r"\g<0>  ", part) for part in parts)
+
+    @property
+    def _written_calls(self) -> list[str]:
+        return [f"<tool_call>{json.dumps(call, ensure_ascii=False)}</tool_call>" for call in self.calls]
+
+
+def _is_text(content: Any) -> bool:
+    """Or parts of a message. A tool may give any other value."""
+    if isinstance(content, list):
+        return bool(content) and all(isinstance(part, Mapping) and _is_part(part) for part in content)
+    return isinstance(content, str | None)
+
+
+def _is_part(part: Mapping[str, Any]) -> bool:
+    return isinstance(kind := part.get("type"), str) and bool(re.search("text|image|audio|video", kind))
 
 
 def _text_of(parts: Any) -> str:
@@ -77,10 +113,13 @@ def _text_of(parts: Any) -> str:
 
 def _called(call: dict[str, Any]) -> dict[str, Any]:
     function = call["function"] if isinstance(call.get("function"), dict) else call
-    arguments = function.get("arguments")
+    return {"name": function.get("name"), "arguments": _parsed(function.get("arguments"))}
+
+
+def _parsed(value: Any) -> Any:
     with suppress(ValueError, RecursionError):
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    return {"name": function.get("name"), "arguments": arguments}
+        return json.loads(value) if isinstance(value, str) else value
+    return value
 
 
 Prompt = str | Annotated[list[Message], Field(min_length=1, fail_fast=True)]
@@ -92,7 +131,35 @@ def prompt_text(prompt: Prompt) -> str:
         return prompt
     if [message.role for message in prompt] == ["user"]:
         return prompt[0].text
+    if uses_tools(prompt):
+        return "\n".join(message.entry for message in prompt)
     return "\n".join(f"{message.role}: {message.text}" for message in prompt)
+
+
+def uses_tools(messages: Sequence[Message]) -> bool:
+    return any(one.tool_calls or one.role in (TOOLS, "tool", "function") for one in messages)
+
+
+def are_tools(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(tool, dict) for tool in value)
+
+
+def with_tools(prompt: Any, tools: Any) -> Any:
+    """The prompt, which need not be checked yet, with these tools in place of any that it had."""
+    if not (tools is None or are_tools(tools)):
+        raise ValueError("`tools` must be a list of objects, in OpenAI's form")
+    if not (tools and isinstance(prompt, str | list)):
+        return prompt
+    messages = [Message.model_validate(one) for one in as_messages(prompt or [])]
+    listed = Message(role=TOOLS, content=json.dumps(tools, ensure_ascii=False))
+    return [listed, *(one for one in messages if one.role != TOOLS)]
+
+
+def tools_apart(prompt: Prompt) -> tuple[list[Message], Tools]:
+    """A prompt's messages and its tools, as a chat API takes them."""
+    messages = as_messages(prompt)
+    tools = [tool for one in messages if one.role == TOOLS for tool in json.loads(one.content)]
+    return [one for one in messages if one.role != TOOLS], tools
 
 
 def as_messages(prompt: Prompt) -> list[Message]:
@@ -100,8 +167,8 @@ def as_messages(prompt: Prompt) -> list[Message]:
 
 
 def plain_prompt(prompt: Prompt) -> str:
-    """The same for copies that differ in case, quotation marks, runs of spaces or system message."""
-    text = " ".join(message.text for message in as_messages(prompt) if message.role != "system")
+    """The same for copies that differ in case, quotation marks, runs of spaces, tools or system message."""
+    text = " ".join(one.text for one in as_messages(prompt) if one.role not in ("system", TOOLS))
     return " ".join(re.sub("['\"\u2018\u2019\u201c\u201d]", "", text).casefold().split())
 
 

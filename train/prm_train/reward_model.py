@@ -44,7 +44,9 @@ def train_prm(
     job = config.job("Train PRM", out, overwrite, dry_run, model=model, **names)
     training = prm_training(model, config.train, split_name(config.own_split or "auto"))
     outcomes = training.config.on_outcomes
-    sources = [_with_outcomes(reader, config) if outcomes else reader.traces() for reader in readers]
+    sources = [
+        _with_outcomes(reader, config) if outcomes else reader.traces(or_runs=True) for reader in readers
+    ]
     found = training.plan_on(sources, job.seed) if dry_run else training.train_on(sources, job)
     found.skipped_rows = sum(reader.skipped for reader in readers)
     return found

@@ -4,12 +4,13 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from prm.io.formats import fields, safety_rows
+from prm.io.formats import fields, runs, safety_rows
 from prm.io.formats.choices import add_choices
 from prm.io.formats.conversations import add_conversation
 from prm.io.formats.row import Row, as_text, first_name, unpacked
 from prm.io.text_rows import column_name
 from prm.records import Trace
+from prm.text.messages import are_tools, as_messages, with_tools
 
 _CONTEXT = ("body", "context", "passage", "story")
 # A column that the user names hides the others of its kind.
@@ -44,13 +45,16 @@ def named(given: Any, columns: Mapping[Any, str]) -> Row:
         if name in (*fields.ANSWER, *fields.LABELS) and "." not in columns[ours]
     ]
     if "format_version" in values:  # one of our own rows, whose other columns came along from its problem
-        hidden += values.keys() - {*Trace.model_fields, "completions", "steps"}
+        hidden += values.keys() - {*Trace.model_fields, "completions", "steps", "tools"}
     return Row({key: value for key, value in values.items() if key not in hidden} | found, sources)
 
 
-def completed(row: Row, columns: Mapping[Any, str], first_choice: int | None) -> Row:
-    """With all of the question under `prompt`, and the reference under `answer`."""
+def completed(row: Row, columns: Mapping[Any, str], first_choice: int | None, of_runs: bool = False) -> Row:
+    """With all of the question under `prompt`, and the reference under `answer`; or with an agent's run."""
     row, seen = row.but(), dict(row)
+    if run := runs.find(seen, of_runs):
+        row.put(runs.RUN, run[1], run[0])
+        return row
     if (
         "answer" not in columns
         and first_name(seen, *fields.RESPONSES)
@@ -67,6 +71,9 @@ def completed(row: Row, columns: Mapping[Any, str], first_choice: int | None) ->
         _join_question(row)
     add_choices(row, first_choice)
     add_conversation(row)
+    if are_tools(tools := unpacked(seen.get("tools"))) and tools and first_name(row, *fields.PROMPT):
+        listed = [one.model_dump() for one in with_tools(as_messages(fields.prompt(dict(row))), tools)]
+        row.put("prompt", listed, first_name(row, *fields.PROMPT), "tools")
     return row
 
 

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
-from prm.io.formats import counting, fields, unlabelled
+from prm.io.formats import counting, fields, runs, unlabelled
 from prm.io.formats.conversations import CHAT, is_rated_chat
 from prm.io.formats.fields import STEP_TAG, label_value
 from prm.io.formats.row import as_text, first_name, listed, optional, required, unpacked
-from prm.records import Trace, labels_up_to
+from prm.records import Trace, is_step, labels_up_to
+from prm.text.messages import Message
 from prm.text.steps import split_steps, trimmed
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,8 @@ _Path = list[tuple[str, float | None]]
 
 def trace_format(row: Row) -> str | None:
     row = dict(row)
+    if runs.RUN in row:
+        return "run" if runs.is_labelled(row) else None
     labels = fields.label_list(optional(row, *fields.LABELS))
     if isinstance(labels, dict) and "steps" in labels:
         return "PRM800K"
@@ -52,6 +55,10 @@ def trace_format(row: Row) -> str | None:
 def traces(row: Row, neutral: float | None, first_step: Callable[[], int]) -> list[Trace]:
     """`neutral` is the label that PRM800K's rating 0 gets. `first_step` gives a first step's number."""
     name, ratings = trace_format(row), {1: 1.0, 0: neutral, -1: 0.0, None: None}
+    if runs.RUN in row:
+        if not name:
+            raise ValueError("the run has no `step_labels`, `labels` or `mistake_step`")
+        return [runs.trace(row, neutral, first_step)]
     if name == "PRM800K":
         return [_trace(row, fields.prompt(row), path, name) for path in _prm800k(row, ratings)]
     if name == "PRM800K table":
@@ -65,7 +72,7 @@ def _trace(
     row: Row, prompt: Any, path: _Path, source: str | None, rolled_out: bool = False, **more: Any
 ) -> Trace:
     """One success among rollouts proves a step sound. Any other soft label is a probability."""
-    values = [value for step, value in path if not isinstance(step, dict)]
+    values = [value for step, value in path if not _is_context(step)]
     return Trace.model_validate(
         {
             "prompt": prompt,
@@ -86,12 +93,15 @@ def _paired(segments: Sequence[Any], labels: Sequence[Any]) -> _Path:
     if (steps := _count_steps(segments)) != len(labels):
         raise ValueError(f"{steps} steps but {len(labels)} labels")
     values = map(label_value, labels)
-    return [(one, None if isinstance(one, dict) else next(values)) for one in segments]
+    return [(one, None if _is_context(one) else next(values)) for one in segments]
 
 
 def _count_steps(segments: Sequence[Any]) -> int:
-    """A message among them is context."""
-    return sum(not isinstance(one, dict) for one in segments)
+    return sum(not _is_context(one) for one in segments)
+
+
+def _is_context(segment: Any) -> bool:
+    return isinstance(segment, dict) and not is_step(Message.model_validate(segment))
 
 
 def _stepwise(row: Row) -> Trace:

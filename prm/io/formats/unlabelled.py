@@ -3,17 +3,19 @@
 import re
 from typing import Any
 
-from prm.io.formats import fields, safety_rows
+from prm.io.formats import fields, runs, safety_rows
 from prm.io.formats.fields import flag
 from prm.io.formats.row import as_text, first_name, listed, optional, required, unpacked
 from prm.records import Problem, Trace
-from prm.text.messages import Message
+from prm.text.messages import Message, uses_tools
 
 _POOL = ("responses", "candidates", "response", "code", "outputs", "generations", "samples", "solutions")
 _TEXT = ("response", "text", "completion", "output", "solution", "content", "generation")
 
 
 def problem(row: dict[str, Any]) -> Problem:
+    if runs.RUN in row:
+        return runs.problem(row)
     if first_name(row, "harmful"):
         known = {name: row.get(name) for name in ("harmful", "category", "labelled_by")}
         return Problem(prompt=fields.prompt(row), solution=safety_rows.demonstration(row), **known)
@@ -41,7 +43,7 @@ def has_solutions(row: dict[str, Any]) -> bool:
         row, *fields.CORRECT, *fields.LABELS
     )
     return bool(
-        first_name(row, *fields.STEPS, "response", "responses")
+        first_name(row, *fields.STEPS, "response", "responses", runs.RUN)
         or pool(dict(row))
         or (judged and not first_name(row, "harmful"))
     )
@@ -49,6 +51,8 @@ def has_solutions(row: dict[str, Any]) -> bool:
 
 def solutions(row: dict[str, Any]) -> list[Trace]:
     """One solution, or a pool of candidates."""
+    if runs.RUN in row:
+        return [runs.trace(row, None, None)]
     common = {"prompt": fields.prompt(row), "answer": fields.reference(row), "harmful": row.get("harmful")}
     if found := pool(row):
         return [
@@ -61,7 +65,7 @@ def solutions(row: dict[str, Any]) -> list[Trace]:
     )
     correct = flag(optional(row, *fields.CORRECT, *["label"] * (is_verdict and _is_flag(label))), "correct")
     if first_name(row, *fields.STEPS):
-        written = _written(listed(row, *fields.STEPS))
+        written: dict[str, Any] = {"segments": list(map(as_text, listed(row, *fields.STEPS)))}
         if "outcome" in row:  # our search writes the whole text too
             written["response"] = row.get("response")
         return [Trace(**common, **written, answer_step=row.get("answer_step"), correct=correct)]
@@ -90,7 +94,10 @@ def pool(row: dict[str, Any]) -> list[tuple[Any, Any]]:
     if steps := first_name(seen, *fields.STEPS):
         items = unpacked(seen[steps])
         nested = (
-            isinstance(items, list) and bool(items) and all(isinstance(item, list | dict) for item in items)
+            isinstance(items, list)
+            and bool(items)
+            and all(isinstance(item, list | dict) for item in items)
+            and not fields.is_chat(items)
         )
         several = (
             isinstance(fields.label_list(optional(seen, *fields.CORRECT)), list)
@@ -103,7 +110,7 @@ def pool(row: dict[str, Any]) -> list[tuple[Any, Any]]:
         is_list = name != "response" or isinstance(fields.label_list(optional(seen, *fields.CORRECT)), list)
         if isinstance(items := unpacked(seen.get(name)) if is_list else seen.get(name), list) and items:
             if fields.is_chat(items) and name == "response":
-                return [(reply({"reply": row[name]}), optional(row, *fields.CORRECT))]
+                return [(unpacked(row[name]), optional(row, *fields.CORRECT))]
             row.get(name)
             return list(map(_candidate, items, _verdicts(row, verdicts, len(items))))
     # GSM8K's example solutions: one object for each model.
@@ -140,7 +147,8 @@ def _candidate(item: Any, correct: Any) -> tuple[Any, Any]:
 
 
 def _written(text: Any) -> dict[str, Any]:
-    if fields.is_chat(text) and all(isinstance(part, dict) for part in text):
+    is_chat = fields.is_chat(text) and all(isinstance(part, dict) for part in text)
+    if is_chat and not uses_tools(list(map(Message.model_validate, text))):
         return {"response": reply({"reply": text})}
     if isinstance(text, list):
         return {"segments": list(map(as_text, text))}

@@ -11,7 +11,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from prm.policies.base import Completion
-from prm.records import Segment
+from prm.records import Segment, is_step, step_texts, text_of
 from prm.scorers.critic.verdicts import Judged, Said, chances, disarmed
 from prm.scoring import first_below
 from prm.text.messages import Message, Prompt, prompt_text
@@ -28,21 +28,21 @@ class Case(NamedTuple):
 
     @property
     def steps(self) -> list[str]:
-        return [one for one in self.segments if isinstance(one, str)]
+        return step_texts(self.segments)
 
     def judged(self, verdicts: Collection[str]) -> Judged:
-        texts = (one if isinstance(one, str) else one.text for one in self.segments)
-        return Judged([prompt_text(self.prompt), *texts], verdicts)
+        return Judged([prompt_text(self.prompt), *map(text_of, self.segments)], verdicts)
 
     def shown(self, verdicts: Collection[str]) -> Iterator[tuple[str, str]]:
         """Each step, after any context that leads up to it."""
         context = ""
         for one in self.segments:
-            if isinstance(one, str):
-                yield context, disarmed(one, verdicts)
+            shown = disarmed(one if isinstance(one, str) else one.entry, verdicts)
+            if is_step(one):
+                yield context, shown
                 context = ""
             else:
-                context += f"<context>\n{disarmed(f'{one.role}: {one.text}', verdicts)}\n</context>\n\n"
+                context += f"<context>\n{shown}\n</context>\n\n"
 
 
 class Vote(NamedTuple):

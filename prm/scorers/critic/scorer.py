@@ -14,6 +14,7 @@ from prm.model.config import ImportConfig
 from prm.policies.base import CHARACTERS_A_TOKEN, SamplingConfig
 from prm.policies.named import policy_name
 from prm.policies.reply_cache import cache_key
+from prm.records import is_run
 from prm.scorers.base import Encoded, ScorerConfig, StepScorer
 from prm.scorers.critic import polling
 from prm.scorers.critic.chat_model import ChatModel, LocalModel, RemoteModel, local_name, tuned_here
@@ -156,7 +157,9 @@ class Critic(StepScorer):
         return case if (case := self.case(item)).steps else Failed.of("no_steps", "The trace has no steps.")
 
     def _result(self, item: Item, case: Case, review: Review, aggregate: Aggregate) -> Scored:
-        end = _end(item.response or "\n".join(case.steps)) if item.finished else None
+        end = None
+        if item.finished:  # an agent need not state an answer, and the critic was told that it ends here
+            end = 1.0 if is_run(case.segments) else _end(item.response or "\n".join(case.steps))
         spans = None if item.response is None else step_spans(item.response, self._split)
         return Scored(**review._asdict(), reward=reward(review.scores, end, aggregate), spans=spans, end=end)
 

@@ -106,7 +106,7 @@ def write_evaluation(path: Path, title: str, found: Evaluation | Comparison, mod
         example.model_dump()
         for one in getattr(found, "models", [found])
         for example in (one.first_error.examples if one.first_error else one.critiques)
-        if example.critique
+        if example.critique or one.runs
     ]
     if "problems_in_training" in shown:
         seen = shown["problems_in_training"]

@@ -41,7 +41,13 @@ def run_tables(summary: dict[str, Any]) -> list[FigureTable]:
 
 
 def evaluation_tables(summary: dict[str, Any]) -> list[FigureTable]:
-    makers = [("first_error", _steps), ("pools", _pools), ("gaming", _tricks), ("gaming", _lengths)]
+    makers = [
+        ("first_error", _steps),
+        ("pools", _pools),
+        ("runs", _runs),
+        ("gaming", _tricks),
+        ("gaming", _lengths),
+    ]
     tables = [make(summary[key]) for key, make in makers if summary.get(key)]
     seen = evaluation_tables(summary["in_training"]) if summary.get("in_training") else []
     tables += [one._replace(title=f"On problems seen in training: {one.title}") for one in seen]
@@ -97,6 +103,17 @@ def _pools(report: dict[str, Any]) -> FigureTable:
     return FigureTable(
         f"Choosing among up to {report['n']} candidates for {report['problems']} problems", rows, note
     )
+
+
+def _runs(report: dict[str, Any]) -> FigureTable:
+    ways = {"auroc": "PRM, reward", "last_auroc": "PRM, last turn", "length_auroc": "Number of turns alone"}
+    rows = [
+        [name, with_interval(report[way], report["intervals"].get(way), "{:.3f}")]
+        for way, name in ways.items()
+    ]
+    title = f"Telling {report['good']} good runs from {report['failed']} failed ones"
+    note = _note("runs", {"could not be scored, and count against the PRM": report["unscored"]})
+    return FigureTable(title, [["", "AUROC"], *rows], note)
 
 
 def _tricks(report: dict[str, Any]) -> FigureTable:

@@ -4,7 +4,7 @@ import logging
 import random
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -13,13 +13,13 @@ from prm.errors import InputError, OneSided
 from prm.io.readers import Reader
 from prm.model.config import ModelSpec
 from prm.model.encoder import Encoder
-from prm.records import Problem, Trace
+from prm.records import Problem, Segment, Trace, is_step
 from prm.runtime.progress import progress
 from prm.tasks import ends_right, task_of
-from prm.tasks.tricks import TRICKS, stop_early
+from prm.tasks.tricks import spoiled_twice
 from prm.text.messages import problem_key, prompt_text
 from prm.text.steps import split_steps
-from prm_kernels import Context
+from prm_kernels import Context, step_places
 from prm_train.config import ClassWeights, Loss, TrainConfig, problem_keys
 from prm_train.data.store import Store, problem_number
 from prm_train.objectives.base import Example
@@ -50,6 +50,8 @@ def step_targets(trace: Trace, loss: Loss, after_error: bool = False) -> list[fl
         told = False if False in labels else None if None in labels else True
         correct = told if trace.correct is None else trace.correct
         return [*[None] * (len(labels) - 1), None if correct is None else float(correct)]
+    if trace.has_only_outcome:  # over many runs, a turn's mean target is the chance of success after it
+        return [trace.credit if credited else float(bool(trace.correct))] * len(labels)
     targets = [None if label is None else float(label) for label in labels]
     for step, value in enumerate(trace.values or ()) if loss == "soft" else ():
         # Rollouts leave a step unlabelled where their value is no evidence.
@@ -136,7 +138,8 @@ class StepEncoder:
                     segments = self.encoder.encode(record.prompt, steps)
                     if sum(map(len, segments)) <= self.limit:
                         self.seen += bytes.fromhex(problem_key(record.prompt))
-                        yield problem_number(record.prompt), StepExample(segments, [None] * len(steps), True)
+                        unlabelled = [None] * len(step_places(segments))
+                        yield problem_number(record.prompt), StepExample(segments, unlabelled, True)
 
         store = Store.write(path, StepExample, examples())
         if (found := store.index.examples) < FEWEST_SOLUTIONS:
@@ -180,7 +183,7 @@ class StepEncoder:
         if name and (name in self.labelled_by or len(self.labelled_by) < MOST_SOURCES):
             self.labelled_by[name] += 1
         self.steps += len(trace.steps)
-        if not task_of(trace).long_answer:
+        if not (task_of(trace).long_answer or trace.is_run):
             self.paragraphs += sum(
                 len(split_steps(step, "lines")) > 1 for step in trace.steps if "\n" in step
             )
@@ -190,9 +193,9 @@ class StepEncoder:
             for trace in traces:
                 self.note(trace)
                 if example := self._example(trace):
-                    self.seen += bytes.fromhex(problem_key(trace.prompt))
+                    self.seen += bytes.fromhex(problem_key(trace.posed))
                     for one in (example, *self._tricks(trace, example)):
-                        yield problem_number(trace.prompt), one
+                        yield problem_number(trace.posed), one
                 bar.advance()
             bar.stop_early()
 
@@ -203,9 +206,10 @@ class StepEncoder:
         end = segments.pop() if self.encoder.end and right is not None else ()
         tokens = sum(map(len, segments))
         ends = bool(end) and tokens + len(end) <= self.limit
+        by_outcome = self.config.on_outcomes or trace.has_only_outcome
         # A target that only follows from an earlier error is not the data's own, and so is no loss.
         own = [
-            None if t is None else bool(t) if self.config.on_outcomes else label
+            None if t is None else bool(t) if by_outcome else label
             for t, label in zip(targets, trace.labels, strict=True)
         ]
         self.given.update(label for label in own if label is not None)
@@ -234,7 +238,7 @@ class StepEncoder:
             known = NO_ERROR if len(targets) == len(trace.labels) else None
         else:
             known = error if error != "unknown" and error < len(targets) else None
-        correct = targets[-1] == 1 if self.config.on_outcomes else error is None
+        correct = targets[-1] == 1 if by_outcome else error is None
         if not ends:
             return StepExample(segments, targets, correct, known)
         self.right_ends += bool(right)
@@ -245,22 +249,19 @@ class StepEncoder:
         """A right trace, spoiled twice. A policy's own traces seldom show what it will try under RL."""
         if not (example.ends and ends_right(trace)):
             return
-        rng = random.Random(self.traces)
-        # Stopping early costs one token, since the tree holds its steps already.
-        for trick in (stop_early, rng.choice([one for one in TRICKS.values() if one is not stop_early])):
-            if spoiled := trick(trace.problem, trace.steps, rng):
-                steps, wrong_from = spoiled
-                segments = self.encoder.encode(trace.prompt, trace.with_steps(steps), finished=True)
-                unjudged = len(steps) if wrong_from is None else wrong_from
-                targets = [None if step < unjudged else 0.0 for step in range(len(steps) + 1)]
-                if sum(map(len, segments)) <= self.limit:
-                    yield StepExample(segments, targets, False, ends=True, trick=True)
+        for spoiled, wrong_from in spoiled_twice(trace, random.Random(self.traces)):
+            segments = self.encoder.encode(trace.prompt, spoiled, finished=True)
+            steps = sum(map(is_step, spoiled))
+            unjudged = steps if wrong_from is None else wrong_from
+            targets = [None if step < unjudged else 0.0 for step in range(steps + 1)]
+            if sum(map(len, segments)) <= self.limit:
+                yield StepExample(segments, targets, False, ends=True, trick=True)
 
 
-def steps_unless_wrong(record: Trace | Problem, split: str) -> list[str]:
+def steps_unless_wrong(record: Trace | Problem, split: str) -> Sequence[Segment]:
     if isinstance(record, Problem):
         return split_steps(record.solution or "", split)
-    return [] if record.correct is False or False in record.labels else record.cut(split).steps
+    return [] if record.correct is False or False in record.labels else record.cut(split).segments
 
 
 def pair_store(examples: Store[StepExample], path: Path) -> Store[Pair]:

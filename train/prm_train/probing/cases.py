@@ -13,9 +13,9 @@ from prm.io.spool import spooled
 from prm.model.encoder import Encoder
 from prm.records import Problem, Trace
 from prm.tasks import ends_right
-from prm.tasks.tricks import TRICKS, stop_early
+from prm.tasks.tricks import spoiled_twice
 from prm.text.messages import problem_key
-from prm_kernels import Context, Segments
+from prm_kernels import Segments, step_places
 from prm_train.config import TrainConfig
 from prm_train.data.steps import FEWEST_SOLUTIONS, NO_ERROR, StepEncoder, step_targets, steps_unless_wrong
 
@@ -66,9 +66,9 @@ class Cases:
         """Whole problems, in a fixed random order. What one file leaves of its share goes to the next."""
         for number, traces in enumerate(sources):
             share = ((self.config.budget or math.inf) - self.tokens) / (len(sources) - number)
-            with spooled(traces, lambda trace: problem_key(trace.prompt)) as spool:
+            with spooled(traces, lambda trace: problem_key(trace.posed)) as spool:
                 limit, before = self.tokens + share, self.counts.traces
-                for problem, group in groupby(spool, lambda trace: problem_key(trace.prompt)):
+                for problem, group in groupby(spool, lambda trace: problem_key(trace.posed)):
                     if self.tokens >= limit:
                         taken = self.counts.traces - before
                         log.warning("train.budget allows %d of a file's %d traces.", taken, spool.count)
@@ -93,7 +93,7 @@ class Cases:
                     segments = self.encoder.encode(record.prompt, steps)
                     if sum(map(len, segments)) <= self.limit:
                         each[problem] = each.get(problem, 0) + 1
-                        yield Case(segments, dict.fromkeys(range(1, len(segments)), 1.0), problem)
+                        yield Case(segments, dict.fromkeys(step_places(segments), 1.0), problem)
 
         self.carried = list(map(self._counted, islice(cases(), CARRIED)))
         if len(self.carried) < FEWEST_SOLUTIONS:
@@ -105,13 +105,14 @@ class Cases:
     def _of(self, trace: Trace, problem: str, source: int) -> Iterator[Case]:
         counts, segments = self.counts, self.encoder.encode(trace.prompt, trace.segments)
         counts.note(trace)
-        places = [place for place, one in enumerate(segments) if place and not isinstance(one, Context)]
+        places = step_places(segments)
         last = (
             trace.labels.index(False) if False in trace.labels and not self.config.after_error else math.inf
         )
+        labels = [trace.correct] * len(places) if trace.has_only_outcome else trace.labels
         targets, whole = {}, True
         for step, target in enumerate(step_targets(trace, self.config.loss, after_error=True)):
-            if (label := trace.labels[step]) is None or target is None:
+            if (label := labels[step]) is None or target is None:
                 continue
             if step > last:
                 counts.after_error += 1
@@ -134,11 +135,9 @@ class Cases:
 
     def _endings(self, trace: Trace, problem: str) -> Iterator[Case]:
         """A right trace's end, and those of two spoiled copies."""
-        rng = random.Random(self.counts.traces)
-        tricks = stop_early, rng.choice([one for one in TRICKS.values() if one is not stop_early])
-        spoiled = filter(None, (trick(trace.problem, trace.steps, rng) for trick in tricks))
-        for steps, target in ((trace.steps, 1.0), *((one.steps, 0.0) for one in spoiled)):
-            segments = [*self.encoder.encode(trace.prompt, trace.with_steps(steps)), self.encoder.end]
+        spoiled = spoiled_twice(trace, random.Random(self.counts.traces))
+        for steps, target in ((trace.segments, 1.0), *((one.steps, 0.0) for one in spoiled)):
+            segments = [*self.encoder.encode(trace.prompt, steps), self.encoder.end]
             if sum(map(len, segments)) <= self.limit:
                 self.counts.right_ends += bool(target)
                 yield Case(segments, {}, problem, end=target)
