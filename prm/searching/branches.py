@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from prm.errors import PRMError
 from prm.policies.base import Completion
@@ -22,7 +22,7 @@ class Branch:
     thinking: bool = False
     opened: bool = True
     skipped: bool = False  # the policy could not read its input
-    message: Message | None = None  # if a chat API wrote it
+    message: Message | None = None  # if the prompt has tools, or a chat API was asked for
     failure: PRMError | None = None  # of the policy's server, which is no fault of the policy
     number: int = 0  # in the order of sampling, from 1; the root is 0
     parent: int = 0
@@ -34,6 +34,10 @@ class Branch:
     @property
     def finished(self) -> Completion:
         return Completion(self.text, "stop", thinking=self.thinking, opened=self.opened)
+
+    @property
+    def calls(self) -> list[dict[str, Any]]:
+        return self.message.calls if self.message else []
 
     @property
     def reward(self) -> float:
@@ -49,7 +53,7 @@ class Branch:
     def scored(self, result: Scored | Failed) -> "Branch":
         if isinstance(result, Failed):
             return replace(self, error=result.error, unread=bool(unread(result)))
-        if self.state == "stop" and not task_of(self.problem).answers(self.finished):
+        if self.state == "stop" and not (self.calls or task_of(self.problem).answers(self.finished)):
             result = result.without_answer()
         return replace(self, score=result)
 

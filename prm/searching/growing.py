@@ -39,10 +39,13 @@ def _request(fork: Fork, asked: Request, sampling: SamplingConfig) -> Request:
 
 def _stopped(child: Branch, stops: Sequence[str]) -> Branch:
     """Cut at the first stop text, which may have begun in an earlier step."""
-    places = [place for stop in stops if (place := child.text.find(stop)) >= 0]
-    if not places or child.message:  # a chat API has stopped it, and not inside its thinking or its calls
+    said = child.message.content if child.message else child.text  # and not the arguments of a call
+    if not (places := [place for stop in stops if (place := said.find(stop)) >= 0]):
         return child
-    return replace(child, text=child.text[: min(places)], state="stop")
+    if not child.message:
+        return replace(child, text=said[: min(places)], state="stop")
+    message = child.message.model_copy(update={"content": said[: min(places)], "tool_calls": None})
+    return replace(child, text=message.text, message=message, state="stop")
 
 
 def _grown(child: Branch, parent: Branch, sampling: SamplingConfig, stepwise: bool) -> Branch | None:

@@ -1,5 +1,6 @@
 """Searching many problems at once, so that they share the batches of the policy and of the PRM."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -78,7 +79,11 @@ def choose(found: Found, method: str, verifier: Verifier) -> Branch | None:
 
     def ballots(branches: Sequence[Branch]) -> list[str | None]:
         problem = branches[0].problem
-        return verifier.ballots(problem, [task_of(problem).response(one.finished) for one in branches])
+        said = verifier.ballots(problem, [task_of(problem).response(one.finished) for one in branches])
+        return [
+            json.dumps(one.calls, sort_keys=True) if one.calls else answer
+            for one, answer in zip(branches, said, strict=True)
+        ]
 
     ranked = best_first(found.ended)
     return METHODS[method].choose(ranked, ballots) if ranked else None

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from prm.policies.base import Request, SamplingConfig
-from prm.records import Problem
-from prm.scoring import Item
+from prm.records import Problem, as_run
+from prm.scoring import Failed, Item, Scored
 from prm.searching.branches import Branch, Fork, best_first
 from prm.searching.config import SearchConfig
 from prm.searching.growing import grow
 from prm.searching.methods import METHODS, best
+from prm.text.messages import Message, as_messages, uses_tools
 from prm.text.steps import split_steps
 
 
@@ -57,6 +58,7 @@ class Search:
     """`settled` is text that the answer will begin with, whatever the rest of the search finds.
 
     `asked` holds what all requests to the policy share. If it `continues` no prefix, forks grow to their end.
+    They do so too if the prompt has tools, since an agent's whole message is one step.
     """
 
     def __init__(
@@ -70,7 +72,8 @@ class Search:
         self.root, self.found, self.settled = Branch(problem), Found(), Branch(problem)
         self._config, self._sampling, self._asked = config, sampling, asked
         self._method = METHODS[config.method]
-        self._stepwise = self._method.stepwise and (continues or self._method.needs_steps)
+        self._is_turn = uses_tools(as_messages(problem.prompt))
+        self._stepwise = self._method.stepwise and (continues or self._method.needs_steps) and not self._is_turn
 
     def run(self) -> Generator[ToSample | ToScore, Any, None]:
         method = self._method.search(self.root, self._config, self._asked.seed)
@@ -83,7 +86,19 @@ class Search:
                 forks = method.send(children)
 
     def item(self, branch: Branch) -> Item:
-        return Item(prompt=branch.problem.prompt, steps=list(branch.steps), finished=branch.state == "stop")
+        if not self._is_turn:
+            return Item(prompt=branch.problem.prompt, steps=list(branch.steps), finished=branch.state == "stop")
+        # Never as finished: a run may go on after any message, and calls must compete with words on equal terms.
+        reply = branch.message or Message(role="assistant", content=branch.text)
+        prompt, steps = as_run([*as_messages(branch.problem.prompt), reply])
+        return Item(prompt=prompt or "", steps=list(steps))
+
+    def with_result(self, branch: Branch, result: Scored | Failed) -> Branch:
+        """Of a run's scores only the last counts, since all candidates share the earlier ones."""
+        if self._is_turn and isinstance(result, Scored):
+            own = {"scores": result.scores[-1:], "reward": result.scores[-1], "first_error": None}
+            result = result.model_copy(update=own)
+        return branch.scored(result)
 
     def parent_of(self, branch: Branch) -> Branch:
         return self.found.branches[branch.parent - 1] if branch.parent else self.root
@@ -109,12 +124,14 @@ class Search:
         ]
 
     def _steps(self, branch: Branch) -> tuple[str, ...]:
+        if self._is_turn:
+            return (branch.message.text if branch.message else branch.text,)
         return tuple(split_steps(branch.text, self._sampling.split))
 
     def _scored(self, children: list[Branch]) -> Generator[ToScore, Any, list[Branch]]:
         items = [self.item(child) for child in children if child.state != "length"]
         results = iter((yield ToScore(items)) if items else ())
-        return [child if child.state == "length" else child.scored(next(results)) for child in children]
+        return [child if child.state == "length" else self.with_result(child, next(results)) for child in children]
 
     def _settle(self, forks: Sequence[Fork]) -> None:
         finished = best_first(self.found.ended)[: 1 if self._method.choose is best else None]

@@ -114,6 +114,7 @@ class Answer(Response):
         }
         result |= search_result(search, chosen, bool(body.search and body.search.candidates))
         ending, calls = {"finish_reason": finish_reason(chosen), "search": result}, tool_calls(chosen)
+        calls = calls[:1] if body.parallel_tool_calls is False else calls
         if body.stream:
             await say_up_to(chosen, last=True)
             if calls:

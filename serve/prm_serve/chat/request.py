@@ -12,7 +12,7 @@ from prm.records import Problem
 from prm.scoring import Aggregate
 from prm.searching.config import MethodName, SearchConfig
 from prm.searching.methods import METHODS
-from prm.text.messages import Message
+from prm.text.messages import Message, as_messages, uses_tools, with_tools
 from prm_serve.chat.errors import ChatError, refusal
 from prm_serve.config import AppConfig
 
@@ -121,7 +121,6 @@ class Order:
     asked: Request  # what every call to the policy shares
     search: SearchConfig
     sampling: SamplingConfig
-    stepwise: bool  # whether the policy can be asked for single steps
 
 
 def order_of(body: ChatRequest, config: AppConfig, policy: PolicyInfo, split: str) -> Order:
@@ -131,19 +130,27 @@ def order_of(body: ChatRequest, config: AppConfig, policy: PolicyInfo, split: st
         message = f"This service searches with {policy.name}, and not with the other models of its server."
         raise ChatError(message, 404, "model", "model_not_found")
     extra, greedy = _passed_on(body, config, policy), body.temperature == 0 or body.top_p == 0
-    whole = [name for name in extra if name == "tools" or _OF_A_MESSAGE.fullmatch(name)]
+    whole = [name for name in extra if _OF_A_MESSAGE.fullmatch(name)]
+    offered = body.tools if policy.is_server or body.tool_choice != "none" else None
+    problem = Problem(prompt=with_tools(body.messages, offered))
+    is_turn = uses_tools(as_messages(problem.prompt))
     asked = Request(
-        body.messages,
+        problem.prompt,
         greedy=greedy,
         temperature=body.temperature,
         top_p=body.top_p or 1,
         stop=tuple(filter(None, body.stop or ())),
         extra=extra,
-        chat=bool(whole) or not policy.continues,
+        chat=policy.is_server and bool(whole or is_turn or not policy.continues),
     )
-    search = _search(body, config, greedy, whole[0] if whole else None, policy)
+    search = _search(body, config, greedy)
+    if METHODS[search.method].needs_steps and (is_turn or asked.chat):
+        if body.search and body.search.method and not is_turn:  # a turn is one step, so there they are the same
+            cause = f"a request with `{whole[0][:100]}`" if whole else "a server that has only a chat API"
+            raise refusal("search.method", f"{search.method} goes step by step, which {cause} does not allow.")
+        search = search.but(method="best_of_n")
     sampling = config.cutting_as(split).but(max_new_tokens=_most_tokens(body, config))
-    return Order(Problem(prompt=body.messages), asked, search, sampling, not asked.chat)
+    return Order(problem, asked, search, sampling)
 
 
 def _require_encodable(body: ChatRequest) -> None:
@@ -174,10 +181,10 @@ def _passed_on(body: ChatRequest, config: AppConfig, policy: PolicyInfo) -> dict
             raise refusal(
                 name, "cannot be honoured by a local policy. With a server as the policy, it is passed on."
             )
-    if not body.tools and body.tool_choice not in (None, "none", "auto"):
-        raise refusal("tool_choice", "needs `tools`.")
-    if body.tools:
-        extra |= body.model_dump(include={"tools", "tool_choice", "parallel_tool_calls"}, exclude_none=True)
+    if body.tool_choice not in (None, "none", "auto") and not (body.tools and policy.is_server):
+        raise refusal("tool_choice", "can force a call only with `tools`, and with a server as the policy.")
+    if body.tools and policy.is_server:
+        extra |= body.model_dump(include={"tool_choice", "parallel_tool_calls"}, exclude_none=True)
     sent = extra | body.model_dump(include={"temperature", "top_p", "stop", "seed"}, exclude_none=True)
     for name, fixed in config.sampling.server.extra.items():
         if sent.get(name, fixed) != fixed:
@@ -185,21 +192,11 @@ def _passed_on(body: ChatRequest, config: AppConfig, policy: PolicyInfo) -> dict
     return extra
 
 
-def _search(
-    body: ChatRequest, config: AppConfig, greedy: bool, whole: str | None, policy: PolicyInfo
-) -> SearchConfig:
-    """`whole` is a field because of which the policy must write whole messages."""
+def _search(body: ChatRequest, config: AppConfig, greedy: bool) -> SearchConfig:
     given = body.search.model_dump(exclude={"candidates"}, exclude_none=True) if body.search else {}
     search = config.search.but(**given)
     if search.method not in config.methods:
         raise refusal("search.method", f"must be one of {', '.join(config.methods)}, as serve.methods says.")
-    if METHODS[search.method].needs_steps and (whole or not policy.continues):
-        if "method" in given:
-            cause = f"a request with `{whole[:100]}`" if whole else "a server that has only a chat API"
-            raise refusal(
-                "search.method", f"{search.method} goes step by step, which {cause} does not allow."
-            )
-        search = search.but(method="best_of_n")
     if (total := search.n * (body.n or 1)) > config.max_candidates:
         reason = f"asks for {total} candidates in all, and serve.max_candidates is {config.max_candidates}."
         raise refusal("search.n" if search.n > config.max_candidates else "n", reason)

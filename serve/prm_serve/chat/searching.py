@@ -10,7 +10,7 @@ from prm.errors import PRMError, ServiceError
 from prm.policies.api import Unreachable
 from prm.policies.base import Completion, Request
 from prm.policies.refusals import REFUSED
-from prm.scoring import Failed, Item, Scored, Scores
+from prm.scoring import Failed, Item, Scores
 from prm.searching.branches import Branch, best_first
 from prm.searching.searcher import choose
 from prm.searching.tree import Search, ToSample, ToScore
@@ -30,7 +30,7 @@ class Searched:
 
     def __init__(self, order: Order, seed: int, models: Models, usage: Counter[str]) -> None:
         asked = replace(order.asked, seed=seed)
-        self.search = Search(order.problem, order.search, order.sampling, asked, order.stepwise)
+        self.search = Search(order.problem, order.search, order.sampling, asked, not asked.chat)
         self._order, self._models, self._usage = order, models, usage
 
     async def answer(self, progress: Callable[[], Awaitable[None]]) -> Branch:
@@ -82,7 +82,7 @@ class Searched:
         ended = [one for one in self.search.found.ended if one.text.startswith(settled) and not one.failure]
         if cut := [one for one in ended if one.state == "length"]:
             results = await self._score([self.search.item(one) for one in cut])
-            read = [one.scored(_worthless(result)) for one, result in zip(cut, results, strict=True)]
+            read = [_worthless(self.search.with_result(one, result)) for one, result in zip(cut, results, strict=True)]
             return (best_first(read) or read)[0]
         if self.lost:
             raise _loss(self.lost[-1])
@@ -100,8 +100,8 @@ def _advance(run: Generator[ToSample | ToScore, Any, None], reply: Any) -> ToSam
         return None
 
 
-def _worthless(result: Scored | Failed) -> Scored | Failed:
-    return result.without_answer() if isinstance(result, Scored) else result
+def _worthless(branch: Branch) -> Branch:
+    return replace(branch, score=branch.score and branch.score.without_answer())
 
 
 def _loss(branch: Branch) -> ChatError:
