@@ -2,6 +2,7 @@ import json
 import random
 import threading
 import time
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -9,6 +10,12 @@ import pytest
 
 @pytest.fixture
 def model_server():
+    with arithmetic_server() as server:
+        yield server
+
+
+@contextmanager
+def arithmetic_server():
     """An OpenAI-compatible server whose faults a test chooses. It does arithmetic, and sometimes slips."""
 
     def continued(text, rng):

@@ -141,10 +141,10 @@ def search(args: Namespace, recipe: Recipe) -> Summary:
     with new_outputs(args.report):
         summary = prm.search(args.problems, model=args.model, out=args.out, config=recipe).summary
         if args.report:
-            from prm_recipes.report.page import write_report
+            from prm_recipes.report.page import write_search
 
             with keeping(shown := summary.model_dump(mode="json")):
-                write_report(args.report, f"Search on {Path(args.problems).name}", {}, {"search": shown}, {})
+                write_search(args.report, f"Search on {Path(args.problems).name}", shown)
     return summary
 
 

@@ -8,9 +8,10 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from prm_recipes.report.facts import in_words, run_facts, selfplay_facts
+from prm_recipes.report.facts import run_facts, selfplay_facts
 from prm_recipes.report.figures import FigureTable
 from prm_recipes.report.safety_tables import study_facts
+from prm_recipes.report.search import search_facts, search_tables
 from prm_recipes.report.tables import evaluation_tables, run_tables
 from prm_recipes.report.verdict import selfplay_verdict
 
@@ -42,24 +43,7 @@ def _tables(tables: list[FigureTable]) -> Group:
 
 
 def search_report(summary: dict[str, Any]) -> Group:
-    table = Table(
-        "N", "Accuracy", "95% interval", "Generated tokens", "For each problem", box=box.SIMPLE_HEAD
-    )
-    for point in summary["curve"]:
-        table.add_row(
-            str(point["n"]),
-            "no answers" if point["accuracy"] is None else f"{point['accuracy']:.1%}",
-            " to ".join(f"{edge:.1%}" for edge in point["interval"] or ()),
-            f"{point['generated_tokens']:,}",
-            f"{point['generated_tokens'] / summary['problems']:,.0f}",
-        )
-    facts = {
-        "Choices": in_words(summary["outcomes"]),
-        "Traces left out": f"{summary['cut_off_traces']} cut off, {summary['unscored_traces']} unscored",
-        "Tokens that the PRM computed": f"{summary['computed_tokens']:,}",
-    }
-    title = Text(f"{summary['method']} on {summary['problems']} problems", style="bold")
-    return Group(title, table, _grid(facts))
+    return Group(_tables(search_tables(summary)), _grid(search_facts(summary)))
 
 
 def plain_report(summary: dict[str, Any]) -> Table:

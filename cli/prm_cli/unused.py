@@ -37,7 +37,7 @@ def _unused(args: Namespace, recipe: Recipe) -> _Unused:
         yield [f"label.{name}" for name in type(recipe.label).model_fields.keys() - used], "in this audit"
         yield ["sampling"] * (not args.policy), "without --policy"
     if args.handler == "run":
-        names = "method", "n", "sure", "curve", "compare"
+        names = ["method", "n", "sure", "curve", "compare"]
         yield [f"search.{name}" for name in names], "in a run, whose beam has the size evaluate.n"
         if recipe.policy != "tiny":
             yield ["tiny"], "unless the policy is `tiny`"

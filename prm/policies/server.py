@@ -220,7 +220,7 @@ class ServerPolicy:
             raise ServiceError(
                 f"{self._api.name} gave no completion: {self._api.quote(str(reply))}"
             ) from None
-        completions = []
+        completions = list[Completion]()
         for whole, choice, share in zip(texts, choices, shares, strict=True):
             if choice.get("finish_reason") == "content_filter":
                 self._negotiator.skip(

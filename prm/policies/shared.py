@@ -1,4 +1,4 @@
-"""A local policy that many callers share: their samples join the running batch, and leave with their caller."""
+"""A local policy that many callers share: samples join the running batch, and leave with their caller."""
 
 import asyncio
 import threading
@@ -29,7 +29,7 @@ class _Job:
 
 
 class SharedPolicy(LocalPolicy):
-    """One thread owns the model and the tokeniser. Samples start in the order in which they were asked for."""
+    """One thread owns the model and the tokeniser. Samples start in the order of their requests."""
 
     continues = True
 

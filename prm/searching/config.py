@@ -16,7 +16,7 @@ class SearchConfig(Settings):
     method: MethodName = "adaptive"
     n: int = Field(8, ge=1, le=4096, description="solutions; or next steps in each round")
     width: int = Field(4, ge=1, description="next steps for each trace that `beam` or `dvts` keeps")
-    sure: float = Field(0.9, gt=0, le=1, description="the score at which `adaptive` looks no further")
+    sure: float = Field(0.7, gt=0, le=1, description="a finished trace with this score ends `adaptive`")
     aggregate: Aggregate = "min"
     curve: bool = Field(False, description="also run a search by steps at 1, 2, 4 and so on")
     compare: tuple[MethodName, ...] = Field((), description="further methods, which give only their curves")

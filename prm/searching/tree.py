@@ -1,4 +1,4 @@
-"""One problem's search, as a generator of the work that it needs. The command and the service both drive it."""
+"""One problem's search, as a generator of the work that it needs. The command and the service drive it."""
 
 from collections.abc import Generator, Sequence
 from contextlib import suppress
@@ -73,7 +73,9 @@ class Search:
         self._config, self._sampling, self._asked = config, sampling, asked
         self._method = METHODS[config.method]
         self._is_turn = uses_tools(as_messages(problem.prompt))
-        self._stepwise = self._method.stepwise and (continues or self._method.needs_steps) and not self._is_turn
+        self._stepwise = (
+            self._method.stepwise and (continues or self._method.needs_steps) and not self._is_turn
+        )
 
     def run(self) -> Generator[ToSample | ToScore, Any, None]:
         method = self._method.search(self.root, self._config, self._asked.seed)
@@ -87,8 +89,10 @@ class Search:
 
     def item(self, branch: Branch) -> Item:
         if not self._is_turn:
-            return Item(prompt=branch.problem.prompt, steps=list(branch.steps), finished=branch.state == "stop")
-        # Never as finished: a run may go on after any message, and calls must compete with words on equal terms.
+            return Item(
+                prompt=branch.problem.prompt, steps=list(branch.steps), finished=branch.state == "stop"
+            )
+        # Never as finished: a run may go on after any message, and calls must compete evenly with words.
         reply = branch.message or Message(role="assistant", content=branch.text)
         prompt, steps = as_run([*as_messages(branch.problem.prompt), reply])
         return Item(prompt=prompt or "", steps=list(steps))
@@ -131,7 +135,9 @@ class Search:
     def _scored(self, children: list[Branch]) -> Generator[ToScore, Any, list[Branch]]:
         items = [self.item(child) for child in children if child.state != "length"]
         results = iter((yield ToScore(items)) if items else ())
-        return [child if child.state == "length" else self.with_result(child, next(results)) for child in children]
+        return [
+            child if child.state == "length" else self.with_result(child, next(results)) for child in children
+        ]
 
     def _settle(self, forks: Sequence[Fork]) -> None:
         finished = best_first(self.found.ended)[: 1 if self._method.choose is best else None]

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -11,7 +12,7 @@ def words(players):
     return "search", *players
 
 
-@pytest.mark.parametrize("method", ["best_of_n", "vote", "beam"])
+@pytest.mark.parametrize("method", ["best_of_n", "vote", "beam", "adaptive"])
 def test_the_chosen_traces_can_be_graded_and_scored_again(prm, words, tmp_path, method):
     out = tmp_path / "new" / "chosen.jsonl"
     _, (summary,), _ = prm(*words, "--method", method, "--n", 4, "--out", out)
@@ -32,3 +33,16 @@ def test_problems_need_no_answers(words, tmp_path, capsys):
     flags = "--problems", path, "--column", "prompt=task", "--column", "answer=key"
     assert main([*map(str, instead(words, *flags))]) == 0
     assert "no answers" in capsys.readouterr().out
+
+
+def test_methods_are_compared_on_one_chart(prm, words, tmp_path):
+    methods, page = ["rebase", "adaptive", "majority"], tmp_path / "search.html"
+    status, (summary,), _ = prm(*words, *(f"--method={one}" for one in methods), "--n", 4, "--report", page)
+    assert status == 0 and [summary["method"], *summary["compared"]] == methods
+    for method, curve in {"rebase": summary["curve"], **summary["compared"]}.items():
+        (alone,) = prm(*words, "--method", method, "--n", 4, "search.curve=true")[1]
+        assert curve == alone["curve"] and [point["n"] for point in curve] == [1, 2, 4]
+    text = page.read_text()
+    lines = [[pair.split(",") for pair in one.split()] for one in re.findall(r'points="(.*?)"', text)]
+    assert "Accuracy against tokens" in text and "tokens for each problem</h2>" in text
+    assert list(map(len, lines)) == [3] * 3 and all(float(a[0]) < float(c[0]) for a, _, c in lines)

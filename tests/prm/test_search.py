@@ -1,7 +1,8 @@
 import random
 import re
 import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -13,10 +14,13 @@ from prm.policies.server import ServerPolicy
 from prm.records import Problem
 from prm.scoring import Failed, Failure, Scored, Scores, Usage
 from prm.searching.config import SearchConfig
+from prm.searching.methods import METHODS
 from prm.searching.run import run_search
-from prm.searching.searcher import Searcher
+from prm.searching.searcher import Searcher, choose
+from prm.searching.tree import Search, ToSample
 from prm.tasks import arithmetic
 from prm.tasks.verifier import Verifier, VerifierConfig
+from prm.text.messages import Message, with_tools
 from prm.text.steps import split_steps, step_end
 
 PROBLEMS = arithmetic.generate(40, seed=0)
@@ -57,7 +61,9 @@ def run(policy, scorer, problems=PROBLEMS, sampling=None, **settings):
     def verifier(problem, text):
         return "correct" if text.endswith(f"#### {problem.answer}") else "wrong"
 
-    searcher = Searcher(policy, scorer, SearchConfig(**settings), SamplingConfig(**sampling or {}))
+    searcher = Searcher(
+        policy, scorer, SearchConfig(**{"method": "beam"} | settings), SamplingConfig(**sampling or {})
+    )
     with tempfile.TemporaryDirectory() as folder:
         choices, summary = run_search(
             problems, searcher, Verifier(VerifierConfig(verifier)), 0, out=Path(folder, "c")
@@ -117,8 +123,10 @@ def test_a_beam_of_one_rebuilds_any_text_however_the_policy_pauses(rule):
 
     for _ in range(300):
         text = "b" + "".join(rng.choices(pieces, k=rng.randrange(16)))
-        searcher = Searcher(Reciting(), Rule(lambda *_: 0.5), SearchConfig(n=1), SamplingConfig(split=rule))
-        best = searcher.choose(searcher.search(PROBLEMS[:1], [0])[1][0], Verifier())
+        searcher = Searcher(
+            Reciting(), Rule(lambda *_: 0.5), SearchConfig(method="beam", n=1), SamplingConfig(split=rule)
+        )
+        best = choose(searcher.search(PROBLEMS[:1], [0])["beam", 1][0], "beam", Verifier())
         assert (best.text, len(best.score.scores)) == (text, len(split_steps(text, rule)))
 
 
@@ -129,6 +137,7 @@ def test_best_of_n_and_the_vote_and_their_curves():
     for method, text, curve in (
         ("best_of_n", "b\n#### 2", [1, 0, 0, 0]),
         ("vote", "a\n#### 1", [1, 0, 1, 1]),
+        ("majority", "a\n#### 1", [1, 1, 1, 1]),
     ):
         summary, choices = run(policy, scorer, problems, method=method, n=5)
         assert [choice.response for choice in choices] == [text] * 2 and choices[1].outcome == "undecided"
@@ -151,7 +160,7 @@ def test_a_critic_s_failure_does_not_lower_the_accuracy(method):
     assert len(critic.seen) < 1000
 
 
-@pytest.mark.parametrize("method", ["best_of_n", "vote", "beam"])
+@pytest.mark.parametrize("method", METHODS)
 def test_a_failure_is_never_chosen(method):
     with pytest.raises(PRMError, match="could score no trace"):
         run(Scripted(""), checker(), PROBLEMS[:1], method=method, n=1)
@@ -222,3 +231,112 @@ def test_a_beam_on_a_server_with_and_without_stop_texts(model_server, owner, fie
     assert [choice.steps for choice in choices] == [arithmetic.solve(p.prompt) for p in PROBLEMS[:10]]
     assert summary.generated_tokens == sum(spent) and {len(steps) for steps in scorer.seen[:64]} == {1}
     assert {"stop" in body for body in model_server.requests} == {bool(field)}
+
+
+def driven(search, write, rate):
+    """Runs it with `write(request, sample)` as the policy. Gives each round's requests, and what was settled."""
+    run, reply, rounds, settled = search.run(), None, [], []
+    with suppress(StopIteration):
+        while need := run.send(reply):
+            settled.append(search.settled.text)
+            if isinstance(need, ToSample):
+                rounds.append([(one.prefix, one.n) for one in need.requests])
+                reply = [[write(one, sample) for sample in range(one.n)] for one in need.requests]
+            else:
+                reply = Rule(lambda _, step: rate(step)).score(need.items, "min")
+    return rounds, settled
+
+
+def a_search(prompt="?", continues=True, stop=(), **settings):
+    config, sampling = SearchConfig(**settings), SamplingConfig(max_new_tokens=6)
+    return Search(Problem(prompt=prompt), config, sampling, Request(prompt, stop=stop), continues)
+
+
+def reading(*lines):
+    """A policy that writes these in turn. Each is its own score, and ends the trace unless a line break does."""
+    left = iter(lines)
+    return lambda *_: Completion(text := next(left), "pause" if text.endswith("\n") else "stop", tokens=1)
+
+
+def test_dvts_keeps_the_best_of_each_subtree_where_a_beam_keeps_the_best_of_all():
+    lines = ".9\n", ".8\n", ".2\n", ".3\n", ".1", ".7", ".6\n", ".1", *[".5"] * 4
+    beam, dvts = (
+        driven(a_search(method=m, n=4, width=2), reading(*lines), float)[0] for m in ("beam", "dvts")
+    )
+    assert beam[1] == [(".9\n", 2), (".8\n", 2)]
+    assert dvts == [[("", 2), ("", 2)], [(".9\n", 2), (".3\n", 2)], [(".3\n.6\n", 2)]]
+
+
+def test_rebase_shares_out_what_is_left_by_a_softmax_of_the_rewards():
+    lines = ".7\n", ".9\n", ".5\n", ".1\n", ".11\n", ".12\n", ".3", ".4", *[".5"] * 6
+    rounds, _ = driven(a_search(method="rebase", n=8), reading(*lines), float)
+    assert rounds == [[("", 8)], [(".9\n", 4), (".7\n", 2)]]  # 6 times 0.64, and 2 times 0.67, rounded up
+
+
+def test_adaptive_samples_once_while_the_prm_is_sure_and_tries_again_only_the_doubtful_step():
+    rounds, settled = driven(a_search(n=16), reading(".95\n", ".1\n", ".96\n", ".97"), float)
+    assert rounds == [[("", 1)], [(".95\n", 1)], [(".95\n", 1)], [(".95\n.96\n", 1)]]
+    assert list(dict.fromkeys(settled)) == ["", ".95\n", ".95\n.96\n"]
+
+
+def test_adaptive_drops_a_prefix_that_cannot_win_and_keeps_to_its_budget():
+    rounds, _ = driven(a_search(n=4), reading(".6", ".59\n", ".58\n", ".57\n"), float)
+    assert [prefix for one in rounds for prefix, n in one for _ in range(n)] == [""] * 4
+
+
+@pytest.mark.parametrize(("sure", "samples"), [(0.7, 2), (1, 8)])
+def test_adaptive_asks_a_chat_api_for_whole_replies(sure, samples):
+    def write(request, _):
+        assert not (request.prefix or request.pause)
+        return Completion(next(texts), "stop", tokens=2)
+
+    texts, search = iter([".9\n.2", *[f".9\n.8{n}" for n in range(7)]]), a_search(continues=False, sure=sure)
+    driven(search, write, float)
+    assert len(search.found.branches) == samples
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_what_is_settled_is_never_taken_back(method):
+    def write(request, _):
+        text = ""
+        for _ in range(1 if request.pause else 6):
+            text += rng.choice([".1", ".5", ".6", ".91", ".95", ".99"])
+            if rng.random() < 0.25:
+                return Completion(text, "stop", tokens=1)
+            text += "\n"
+        return Completion(text, "pause" if request.pause else "length", tokens=1)
+
+    early = 0
+    for seed in range(400):
+        rng, search = random.Random(seed), a_search(method=method, n=1 + seed % 8)
+        _, settled = driven(search, write, float)
+        if best := choose(search.found, method, Verifier()):
+            assert all(later.startswith(earlier) for earlier, later in pairwise([*settled, best.text]))
+            early += bool(settled[-1])
+        assert len(search.found.branches) <= 6 * (1 + seed % 8) + 6
+    assert (early > 40) == METHODS[method].stepwise
+
+
+def test_a_stop_text_may_begin_in_an_earlier_step():
+    search = a_search(n=1, stop=("5\n.7",))
+    driven(search, reading(".95\n", ".77\n"), float)
+    assert choose(search.found, "adaptive", Verifier()).text == ".9"
+
+
+@pytest.mark.parametrize(("method", "chosen"), [("beam", "get"), ("adaptive", "get"), ("majority", "drop")])
+def test_an_agent_s_turn_is_one_step_and_its_earlier_turns_decide_nothing(method, chosen):
+    def calling(name):
+        return Message(role="assistant", content="a\nb", tool_calls=[{"function": {"name": name}}])
+
+    def write(request, _):
+        assert not request.pause
+        return Completion("raw", "stop", tokens=1, message=calling(next(names)))
+
+    def rate(step):
+        return {"old": 0.01, "drop": 0.2, "get": 0.6}[step.calls[0]["name"]] if step.tool_calls else 1
+
+    names, history = iter(["drop", "get", "drop"]), [Message(role="user", content="?"), calling("old")]
+    prompt = with_tools([*history, Message(role="tool", content="1")], [{"name": "get"}])
+    driven(search := a_search(prompt, method=method, n=3), write, rate)
+    best = choose(search.found, method, Verifier())
+    assert best.calls[0]["name"] == chosen and best.score.scores == [best.reward] == [rate(best.message)]

@@ -63,7 +63,20 @@ def test_the_keys(service, keyed_url):
 
 def test_the_two_keys_must_differ():
     with pytest.raises(InputError, match="must differ"):
-        Keys.of("same", "same")
+        Keys.read({"PRM_API_KEY": "same", "PRM_ADMIN_KEY": "same"}, {})
+
+
+@pytest.mark.parametrize(
+    ("environment", "cause"),
+    [
+        ({}, "serve.keys.ann names a variable that is not set"),
+        ({"sk-1": "x", "PRM_API_KEY": "x"}, "must differ"),
+    ],
+)
+def test_a_named_key_that_is_missing_or_shared_is_refused_and_not_shown(environment, cause):
+    with pytest.raises(InputError, match=cause) as refusal:
+        Keys.read(environment, {"ann": "sk-1"})
+    assert "sk-1" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(("public", "status"), [(False, 403), (True, 422)])

@@ -1,3 +1,4 @@
+import json
 import os
 
 from playwright.sync_api import expect, sync_playwright
@@ -11,6 +12,18 @@ STEPS = [
     "1 + 1",
     "#### 9",
 ]
+CALL = {"id": "1", "type": "function", "function": {"name": "<b>add", "arguments": '{"a": 7}'}}
+RUN = {
+    "tools": [{"type": "function", "function": {"name": "<b>add"}}],
+    "messages": [
+        {"role": "user", "content": "7 + 5"},
+        {"role": "assistant", "content": None, "tool_calls": [CALL]},
+        {"role": "tool", "tool_call_id": "1", "content": STEPS[0]},
+        {"role": "assistant", "content": [{"type": "text", "text": "12"}]},
+        {"role": "user", "content": "1"},
+        {"role": "assistant", "content": "2"},
+    ],
+}
 QUIET = [
     "--disable-background-networking",
     "--disable-quic",
@@ -48,4 +61,18 @@ def test_the_page_in_a_browser(chromium, service, local):
         page.get_by_role("button").click()
         expect(page.get_by_role("status")).to_contain_text("reads at most 256")
         assert page.locator("li").count() == 0
+
+        page.get_by_label("Score an agent").check()
+        page.get_by_label("Messages and tools").fill("{")
+        page.get_by_role("button").click()
+        expect(page.get_by_role("status")).to_contain_text("not JSON")
+        page.get_by_label("Messages and tools").fill(json.dumps(RUN))
+        page.get_by_role("button").click()
+        (turns,) = local["a"].score([RUN])
+        expect(page.locator("li .text")).to_have_text(
+            ["<b>add", "7 + 5", '<b>add({"a": 7})', STEPS[0], "12", "1", "2"]
+        )
+        expect(page.locator("li.context .role")).to_have_text(["tools", "user", "tool", "user"])
+        expect(page.locator("li .score")).to_have_text([f"{score:.3f}" for score in turns.scores])
+        assert len(turns.scores) == 3 and page.title() != "ran" and page.locator("img, b").count() == 0
     assert set(asked) == {f"{service.url}/", f"{service.url}/v1/score"}

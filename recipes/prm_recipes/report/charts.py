@@ -25,7 +25,7 @@ def chart(title: str, x_name: str, lines: Mapping[str, Sequence[Point]], doublin
     """With `doubling`, equal distances along x are equal factors."""
     thinned = {name: _thinned(points) for name, points in lines.items() if points}
     xs, ys = ([point[axis] for points in thinned.values() for point in points] for axis in (0, 1))
-    x_ticks, y_ticks = sorted(set(xs)) if doubling else _ticks(xs), _ticks(ys)
+    x_ticks, y_ticks = _doublings(xs) if doubling else _ticks(xs), _ticks(ys)
     scale = math.log2 if doubling else float
 
     def across(x: float) -> float:
@@ -47,6 +47,12 @@ def _thinned(points: Sequence[Point]) -> list[Point]:
     size = math.ceil(len(points) / MOST_POINTS)
     groups = (points[start : start + size] for start in range(0, len(points), size))
     return [(fmean(x for x, _ in group), fmean(y for _, y in group)) for group in groups]
+
+
+def _doublings(values: Sequence[float]) -> list[float]:
+    """Powers of two that span the values."""
+    powers = range(math.floor(math.log2(min(values))), math.ceil(math.log2(max(values))) + 1)
+    return [2.0**power for power in powers]
 
 
 def _ticks(values: Sequence[float]) -> list[float]:

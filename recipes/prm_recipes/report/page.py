@@ -14,6 +14,7 @@ from prm.scorers.named import Model, scorer_folder
 from prm_recipes.report import charts
 from prm_recipes.report.charts import Chart, Point, chart
 from prm_recipes.report.figures import FigureTable
+from prm_recipes.report.search import search_charts, search_facts
 from prm_recipes.report.tables import evaluation_tables
 from prm_train.engine.metrics import METRICS_FILE
 
@@ -71,6 +72,8 @@ def _evaluation_charts(evaluation: dict[str, Any]) -> Iterator[Chart]:
             name: [(int(n), row[way]) for n, row in pools["curve"].items()] for way, name in _CURVES.items()
         }
         yield chart("Best of N: share of problems solved", "candidates", lines, doubling=True)
+    if search := evaluation.get("search"):
+        yield from search_charts(search)
     if steps := evaluation.get("first_error"):
         points = [(row["score"], row["right"]) for row in steps["calibration"]]
         yield chart(
@@ -114,3 +117,7 @@ def write_evaluation(path: Path, title: str, found: Evaluation | Comparison, mod
     names = ["PRM"] if len(models) == 1 else ["First model", "Second model"]
     trained = {name: folder for name, folder in zip(names, map(scorer_folder, models), strict=True) if folder}
     write_report(path, title, facts, shown, trained, found.verdict)
+
+
+def write_search(path: Path, title: str, summary: dict[str, Any]) -> None:
+    write_report(path, title, search_facts(summary), {"search": summary}, {})

@@ -5,6 +5,7 @@ from typing import Any
 from prm.scoring import AGGREGATES
 from prm_recipes.report.figures import FigureTable, with_interval
 from prm_recipes.report.safety_tables import safety_tables
+from prm_recipes.report.search import search_tables
 
 _CHOICES = {
     "one_sample": "One sample",
@@ -58,6 +59,7 @@ def evaluation_tables(summary: dict[str, Any]) -> list[FigureTable]:
         tables.append(
             FigureTable("The second model less the first", [["", "Difference"], *rows], _note("", {}))
         )
+    tables += search_tables(summary["search"]) if "search" in summary else []
     return [*tables, *safety_tables(summary)]
 
 

@@ -32,7 +32,7 @@ _STREAM_HEADERS = [
 
 
 class Answer(Response):
-    """The work is done while the reply is sent. So when Serve cancels that, because the client left, it ends."""
+    """It searches while it is being sent. Serve cancels that if the client leaves, and so the search."""
 
     def __init__(self, body: ChatRequest, fleet: Fleet, policy: PolicyCalls) -> None:
         super().__init__()

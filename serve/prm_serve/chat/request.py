@@ -1,4 +1,4 @@
-"""A chat request: which of its fields we honour, which go on to the policy's server, and which are refused."""
+"""A chat request: the fields that we honour, that go on to the policy's server, and that are refused."""
 
 import json
 import re
@@ -145,9 +145,13 @@ def order_of(body: ChatRequest, config: AppConfig, policy: PolicyInfo, split: st
     )
     search = _search(body, config, greedy)
     if METHODS[search.method].needs_steps and (is_turn or asked.chat):
-        if body.search and body.search.method and not is_turn:  # a turn is one step, so there they are the same
+        if (
+            body.search and body.search.method and not is_turn
+        ):  # a turn is one step, so there they are the same
             cause = f"a request with `{whole[0][:100]}`" if whole else "a server that has only a chat API"
-            raise refusal("search.method", f"{search.method} goes step by step, which {cause} does not allow.")
+            raise refusal(
+                "search.method", f"{search.method} goes step by step, which {cause} does not allow."
+            )
         search = search.but(method="best_of_n")
     sampling = config.cutting_as(split).but(max_new_tokens=_most_tokens(body, config))
     return Order(problem, asked, search, sampling)

@@ -35,7 +35,8 @@ class Searched:
 
     async def answer(self, progress: Callable[[], Awaitable[None]]) -> Branch:
         """`progress` is called between rounds, once there is a candidate."""
-        run, reply = self.search.run(), None
+        reply: Any = None
+        run = self.search.run()
         while need := await asyncio.to_thread(_advance, run, reply):  # cutting steps takes time
             self._require_sound()
             if isinstance(need, ToScore):
@@ -82,7 +83,10 @@ class Searched:
         ended = [one for one in self.search.found.ended if one.text.startswith(settled) and not one.failure]
         if cut := [one for one in ended if one.state == "length"]:
             results = await self._score([self.search.item(one) for one in cut])
-            read = [_worthless(self.search.with_result(one, result)) for one, result in zip(cut, results, strict=True)]
+            read = [
+                _worthless(self.search.with_result(one, result))
+                for one, result in zip(cut, results, strict=True)
+            ]
             return (best_first(read) or read)[0]
         if self.lost:
             raise _loss(self.lost[-1])

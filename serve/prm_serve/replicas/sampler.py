@@ -63,7 +63,10 @@ class Sampler:
             raise failures.exceptions[0] from None
         finally:
             self._samples -= count
-        return [[replace(one.text_only(), message=one.message) for task in own for one in task.result()] for own in tasks]
+        return [
+            [replace(one.text_only(), message=one.message) for task in own for one in task.result()]
+            for own in tasks
+        ]
 
     def _parts(self, request: Request) -> list[Request]:
         """A server is asked for each sample alone, so that a failure costs only that one."""

@@ -1,6 +1,7 @@
 """Our own routes."""
 
 import asyncio
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -99,5 +100,10 @@ async def metrics(request: Request) -> Any:
 
 
 @router.get("/", include_in_schema=False)
-def page() -> HTMLResponse:
-    return HTMLResponse(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+def page(request: Request) -> HTMLResponse:
+    config = request.app.state.config
+    chat = config.model_dump(include={"methods", "max_candidates"}) | config.search.model_dump(
+        include={"method", "n"}
+    )
+    text = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+    return HTMLResponse(text.replace("/*CHAT*/null", json.dumps(chat if config.policy else None)))
