@@ -18,10 +18,12 @@ def adaptive(root: Branch, budget: Budget, seed: int) -> Searching:
     """
     base, prefixes, forks = root, [root], [Fork(root, 1, seed)]
     tries, depths, seen = Counter[int](), {root.number: 0}, set[object]()
-    to_beat, doubtful = -1.0, 0  # the best finished reward; the samples since a step was settled
+    to_beat = -1.0  # the best reward of a finished trace
+    doubtful = failures = 0  # samples since a step was settled; samples that were cut off or not scored
     for number in count(1):
         grown = yield [Fork(base, 0), *forks]
         tries.update(one.parent for one in grown)
+        failures += sum(not one.score for one in grown)
         depths |= {one.number: depths[one.parent] + 1 for one in grown}
         new = [one for one in best_first(distinct(grown)) if (one.state, one.steps) not in seen]
         seen |= {(one.state, one.steps) for one in new}
@@ -38,8 +40,11 @@ def adaptive(root: Branch, budget: Budget, seed: int) -> Searching:
             doubtful += len(grown)
         if (left := budget.n * max(depths.values()) - tries.total()) > 0:
             picks = _share(prefixes, tries, max(1, min(left, budget.n, doubtful // 2)))
-        else:  # without a finished trace, the best new one still goes on
-            picks = [(one, 1) for one in settled or new if one.state == "pause" and to_beat <= 0][:1]
+        elif to_beat <= 0 and failures < budget.n:  # nothing has finished, so follow one trace to its end
+            untried = best_first(one for one in prefixes if not tries[one.number])
+            picks = [(one, 1) for one in [one for one in untried if one in hopeful] or untried][:1]
+        else:
+            return
         if not (forks := [Fork(one, n, derive_seed(seed, number, one.number)) for one, n in picks]):
             return
 

@@ -284,6 +284,14 @@ def test_adaptive_drops_a_prefix_that_cannot_win_and_keeps_to_its_budget():
     assert [prefix for one in rounds for prefix, n in one for _ in range(n)] == [""] * 4
 
 
+def test_adaptive_finishes_a_trace_even_if_copies_have_used_up_its_budget():
+    def write(request, _):
+        return Completion(".4\n", "pause" if request.prefix.count("\n") < 3 else "stop", tokens=1)
+
+    driven(search := a_search(n=4), write, float)
+    assert choose(search.found, "adaptive", Verifier()).text == ".4\n" * 4
+
+
 @pytest.mark.parametrize(("sure", "samples"), [(0.7, 2), (1, 8)])
 def test_adaptive_asks_a_chat_api_for_whole_replies(sure, samples):
     def write(request, _):
@@ -313,7 +321,7 @@ def test_what_is_settled_is_never_taken_back(method):
         if best := choose(search.found, method, Verifier()):
             assert all(later.startswith(earlier) for earlier, later in pairwise([*settled, best.text]))
             early += bool(settled[-1])
-        assert len(search.found.branches) <= 6 * (1 + seed % 8) + 6
+        assert len(search.found.branches) <= 2 * 6 * (1 + seed % 8)
     assert (early > 40) == METHODS[method].stepwise
 
 

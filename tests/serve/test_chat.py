@@ -160,8 +160,9 @@ def test_what_cannot_be_honoured_is_refused_by_name(chat, fields, param):
 
 
 def test_other_errors_have_openai_s_form_too(chat, http):
-    with pytest.raises(openai.AuthenticationError, match="invalid_api_key"):
+    with pytest.raises(openai.AuthenticationError, match="key is missing or wrong") as refusal:
         chat.ask(PROMPT, client=chat.client("wrong"))
+    assert refusal.value.code == "invalid_api_key"
     half = json.dumps({"messages": [{"role": "user", "content": "\ud800"}]})
     for body in ("{", "[]", "[" * 99, half, half.replace('"\\ud800"}]', '"1"}], "\\ud800": NaN')):
         reply = chat.http.post(ROUTE, content=body, headers={"Content-Type": "application/json"})

@@ -70,7 +70,7 @@ def test_fields_are_passed_on_and_usage_is_the_server_s(chat, server):
         with pytest.raises(openai.BadRequestError) as refusal:
             chat.ask(PROMPT, extra=extra)
         assert refusal.value.param == param
-    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+    with pytest.raises(openai.NotFoundError, match="searches with adder"):
         chat.ask(PROMPT, model="other")
     assert len(server.requests) == 8
 
@@ -103,11 +103,13 @@ def test_the_best_tool_call_is_chosen_and_reaches_the_client(chat, server, strea
     fields["extra_body"] = {"search": {"method": "beam", "n": 4, "candidates": True}}
     if stream:
         with chat.client().chat.completions.stream(**fields) as events:
+            search = [event for event in events if event.type == "chunk"][-1].chunk.choices[0].search
             (choice,) = events.get_final_completion().choices
     else:
         (choice,) = chat.client().chat.completions.create(**fields).choices
-    best = max(choice.search["candidates"], key=lambda one: one["reward"])
-    assert choice.finish_reason == "tool_calls" and choice.search["scores"] == [best["reward"]]
+        search = choice.search
+    best = max(search["candidates"], key=lambda one: one["reward"])
+    assert choice.finish_reason == "tool_calls" and search["scores"] == [best["reward"]]
     assert [call.id for call in choice.message.tool_calls] == ["call_0", "call_1"]
     assert choice.message.tool_calls[0].function.arguments in best["text"]
     assert [(body["tools"], body["tool_choice"], len(body["messages"])) for body in server.requests] == [

@@ -91,6 +91,8 @@ def _candidate(search: Search, branch: Branch, fate: str) -> dict[str, Any]:
 def _fates(search: Search, chosen: Branch) -> list[str]:
     answer = {branch.number for branch in search.lineage(chosen)}
     parents = {branch.parent for branch in search.found.branches}
+    used = answer | parents
+    kept = {(one.text, one.state) for one in search.found.branches if one.number in used}
 
     def fate(branch: Branch) -> str:
         if branch.number in answer:
@@ -99,8 +101,10 @@ def _fates(search: Search, chosen: Branch) -> list[str]:
             return "failed"
         if not branch.score:
             return "cut_off" if branch.state == "length" else "unscored"
-        return (
-            "continued" if branch.number in parents else "outscored" if branch.state == "stop" else "dropped"
-        )
+        if branch.number in parents:
+            return "continued"
+        if (branch.text, branch.state) in kept:
+            return "copy"
+        return "outscored" if branch.state == "stop" else "dropped"
 
     return list(map(fate, search.found.branches))
