@@ -15,7 +15,7 @@ import prm
 from prm import Trace
 from prm.io.readers import Reader
 from prm.records import labels_up_to
-from prm.samples import open_solver
+from prm.solvers import open_solver
 from prm.tasks import arithmetic
 from prm_recipes.recipe import Recipe
 from prm_recipes.recipe_files import load_recipe

@@ -14,8 +14,9 @@ from timing import header, row
 
 import prm
 from prm.evaluation.first_error import first_error_metrics
-from prm.samples import Sample, open_solver
+from prm.samples import Sample
 from prm.scorers.base import scored
+from prm.solvers import open_solver
 from prm.stats import intervals
 from prm.tasks import arithmetic
 from prm.tasks.game24.verifier import puzzle_numbers

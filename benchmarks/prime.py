@@ -17,7 +17,8 @@ from solver_labels import SolverLabels
 from timing import header, row
 
 from prm.policies.base import Request
-from prm.samples import accuracy, open_solver
+from prm.samples import accuracy
+from prm.solvers import open_solver
 from prm.stats import intervals
 from prm_recipes.problems import Splits, load_splits
 from prm_train import self_play

@@ -17,7 +17,7 @@ from runs import prm
 from timing import header, row
 
 from prm.io.files import write_records
-from prm.samples import open_solver
+from prm.solvers import open_solver
 from prm.stats import intervals
 from prm_recipes.problems import load_splits
 from prm_recipes.recipe_files import load_recipe

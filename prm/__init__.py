@@ -21,5 +21,7 @@ if TYPE_CHECKING:
     from prm.scoring import Failed, Failure, Item, ModelInfo, Scored, Scores, Usage
     from prm.searching.run import search
     from prm.tasks.base import Task
+    from prm.tasks.environment import Environment
+    from prm.text.messages import Message
 
 __all__, __getattr__, __dir__ = on_demand(__name__, __file__, extra="model")

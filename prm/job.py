@@ -27,6 +27,9 @@ class JobSettings(Settings):
     seed: int = Field(0, ge=0, lt=2**63)
     data: DataConfig = DataConfig()
     verifier: Any = Field("auto", description="or math, safety, game24, or the user's own task")
+    environment: Any = Field(
+        None, description="of an agent: a class with reset, step and outcome, or module:Class"
+    )
     policy: Address | None = Field(None, description="a folder, a Hub name or a server's URL")
     sampling: SamplingConfig = SamplingConfig()
     scorer: ScorerConfig = ScorerConfig()
@@ -41,7 +44,7 @@ class JobSettings(Settings):
             value = os.fspath(value) if isinstance(value, os.PathLike) else value
             value = [value] if name == "judge" and not isinstance(value, list) else value
             owners = [section for section in sections if name in _field_names(cls, section)]
-            if name in _ALIASES or name in ("seed", "verifier", "policy", "wandb_project"):
+            if name in _ALIASES or name in ("seed", "verifier", "environment", "policy", "wandb_project"):
                 given += [(_ALIASES.get(name, name), value)] * (value is not None)
             elif name in sections and isinstance(value, dict):
                 given += [(f"{name}.{key}", inner) for key, inner in value.items()]
@@ -59,7 +62,11 @@ class JobSettings(Settings):
 
     @property
     def verification(self) -> VerifierConfig:
-        return VerifierConfig(self.verifier, self.safety)
+        if self.environment is None:
+            return VerifierConfig(self.verifier, self.safety)
+        if self.verifier != "auto":
+            raise InputError("An environment judges its own runs, so give no `verifier=` beside it.")
+        return VerifierConfig(self.environment, self.safety, is_environment=True)
 
     @property
     def own_split(self) -> SplitRule | None:
@@ -79,7 +86,7 @@ class JobSettings(Settings):
         return sampling.cutting_as(*rules, otherwise=usual)
 
     def reader(self, data: Data) -> Reader:
-        return Reader(data, self.data, self.verification.is_own)
+        return Reader(data, self.data, self.verification.is_own, self.environment is not None)
 
     def require_policy(self) -> str:
         if self.policy is None:

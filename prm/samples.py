@@ -1,21 +1,19 @@
 """Sampling whole solutions and judging them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
+from typing import Any, Self
 
 from prm.errors import InputError
-from prm.policies.base import Completion, Policy, Request, SamplingConfig
-from prm.policies.named import open_policy
+from prm.policies.base import Completion, Policy, Request
 from prm.records import Problem, Trace
 from prm.scoring import Item, Scored
 from prm.settings import derive_seed
 from prm.tasks import task_of
 from prm.tasks.base import Outcome, Verdict, credit_of, outcome_of
-from prm.tasks.verifier import Verifier, VerifierConfig
+from prm.tasks.verifier import Verifier
 from prm.text import forms
 from prm.text.steps import Span, SplitRule, step_spans
 
@@ -72,6 +70,10 @@ class Sample:
         return task_of(self.problem).response(self.completion)
 
     @property
+    def written(self) -> str:
+        return self.completion.text
+
+    @property
     def unanswered(self) -> bool:
         """It did not end, or has no answer that can be read. Either is the policy's own failure."""
         if self.problem.verifiable or self.outcome == "cut_off":
@@ -85,6 +87,12 @@ class Sample:
     def judged(self, result: Scored) -> Scored:
         """The PRM's result for `item`, with what only the text shows."""
         return result if task_of(self.problem).answers(self.completion) else result.without_answer()
+
+    def trace(self, **known: Any) -> Trace:
+        return Trace.of(self.problem, segments=self.steps, **known)
+
+    def text_only(self) -> Self:
+        return replace(self, completion=self.completion.text_only())
 
 
 @dataclass(frozen=True)
@@ -135,12 +143,13 @@ class Solver:
         )
         return [replace(sample, given=spans) for sample, (_, spans) in zip(samples, texts, strict=True)]
 
+    def require_repeatable(self, sample: Sample) -> None:
+        """Refuses if a rollout could not go on from just where this sample was. Text always can."""
+
     def _written(self, solution: Trace) -> tuple[str, list[Span] | None]:
         """Given steps as the policy would write them."""
         if solution.steps != solution.segments:
-            raise InputError(
-                "A trace has context between its steps. Rollouts call no tools, so they cannot label it."
-            )
+            raise InputError("A trace has context between its steps, so its rollouts need an `environment=`.")
         if not solution.steps:
             return solution.response or "", None
         slots = ["\0"] * len(solution.steps)
@@ -158,12 +167,6 @@ class Solver:
         return [
             Sample(*pair, outcome, self.split) for pair, outcome in zip(completions, outcomes, strict=True)
         ]
-
-
-@contextmanager
-def open_solver(policy: str | Path, config: SamplingConfig, verifier: VerifierConfig) -> Iterator[Solver]:
-    with Verifier(verifier) as verify, open_policy(policy, config) as opened:
-        yield Solver(opened, verify, config.split)
 
 
 def judge(verifier: Verifier, completions: Sequence[tuple[Problem, Completion]]) -> list[Verdict | Outcome]:

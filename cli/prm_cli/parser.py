@@ -259,6 +259,9 @@ def _command(commands: Any, name: str, purpose: str, reads: str, handler: str = 
         data_flags(sub)
     if "verifier" in sections and name != "quickstart":
         shortcut(sub, "--verifier", "verifier", purpose="auto, math, safety, game24, or your module:function")
+        if name in ("run", "label", "train", "audit", "search", "selfplay"):
+            sections.append("environment")
+            shortcut(sub, "--environment", "environment", purpose="of an agent: your module:Class")
         judge_flags(sub)
     return sub
 

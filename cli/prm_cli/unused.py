@@ -28,6 +28,8 @@ def require_used(typed: Iterable[str], args: Namespace, recipe: Recipe) -> None:
 def _unused(args: Namespace, recipe: Recipe) -> _Unused:
     yield from _by_strategy("label", recipe.label)
     yield from _by_scorer(args)
+    if recipe.environment is None:
+        yield ["sampling.max_turns"], "without --environment"
     if args.handler == "train":
         yield from _by_objective(args, recipe)
     if args.handler == "audit":
@@ -80,7 +82,7 @@ def _by_objective(args: Namespace, recipe: Recipe) -> _Unused:
     used = {"sampling.split", "safety.form"} if args.objective == "prm" else {"sampling.chat_template_kwargs"}
     if args.objective == "sft" and recipe.warm_start and recipe.warm_start.target_accuracy:
         used = {"sampling", "verifier", "safety", "problems.validation"}
-    names = ["verifier"] * ("verifier" not in used) + ["policy"] * (
+    names = ["verifier", "environment"] * ("verifier" not in used) + ["policy"] * (
         args.objective == "prm" or bool(args.model)
     )
     for section in {"sampling", "safety", "problems"} - used:

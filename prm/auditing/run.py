@@ -21,11 +21,11 @@ from prm.records import Trace, digest
 from prm.runtime.journal import check_output, open_journal
 from prm.runtime.progress import progress
 from prm.runtime.resuming import new_outputs, scratch
-from prm.samples import open_solver
 from prm.scorers.base import mostly_read, scored
 from prm.scorers.named import Model, open_scorer
 from prm.scoring import CHUNK, Item, Scored, chunked
 from prm.settings import derive_seed
+from prm.solvers import open_solver
 from prm.tasks.verifier import Verifier
 
 log = logging.getLogger(__name__)

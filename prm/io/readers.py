@@ -69,11 +69,14 @@ class Reader:
     """Reads data as records. After a pass, `skipped` is the number of bad rows left out.
 
     With `own_task`, the user's task judges the records: they keep their whole rows, and need no answers.
+    With `environment`, they need no prompts either.
     """
 
-    def __init__(self, data: Data, config: DataConfig | None = None, own_task: bool = False) -> None:
+    def __init__(
+        self, data: Data, config: DataConfig | None = None, own_task: bool = False, environment: bool = False
+    ) -> None:
         self._data, self.config, self._own_task = data, config or DataConfig(), own_task
-        self.source, self.skipped = data_name(data), 0
+        self.source, self.skipped, self._environment = data_name(data), 0, environment
         self.origin: dict[str, Any] = {}  # of the latest record: its `row`, from 1, and that row's own `id`
         self._first_step: Callable[[], int] = int
 
@@ -137,6 +140,13 @@ class Reader:
         """Solutions that have a reference answer, or say `harmful`. Grading needs no `prompts`."""
 
         def convert(row: Row, responses: bool) -> list[Trace]:
+            if runs.RUN in row:
+                if not self._own_task:
+                    raise ValueError(
+                        "an agent's run is judged by its `environment=`. Without one, `prm train` learns from "
+                        "the runs' own outcomes"
+                    )
+                return self._solutions(row)
             if "response" in row and not unlabelled.has_solutions(row):
                 row = row.but(response="")
             elif not (responses or unlabelled.has_solutions(row) or labelled.trace_format(row)):
@@ -250,6 +260,8 @@ class Reader:
                 row = row.but(**dict.fromkeys((*fields.ANSWER, "solution")))
             if others.structured_answer(row) is not None:
                 row = row.but(answer=None)
+            if self._environment and not first_name(row, *fields.PROMPT, *runs.COLUMNS):
+                row = row.but(prompt=json_line(dict(row)))  # which tells it from the others
             return columns.completed(
                 row, self.config.columns, first_choice, of_runs or runs.tells_of_runs(row, whole_chats)
             )

@@ -1,7 +1,7 @@
 """Labelling some problems together: sample, roll out where the strategy asks, and ask the reviewer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from pydantic import BaseModel
@@ -102,6 +102,8 @@ class Labeller:
             if room[sample.correct] and sample.steps and sample.outcome != "cut_off":
                 room[sample.correct] -= 1
                 kept.append(sample)
+        if kept and numbered.solutions is None and self.config.strategy != "outcome":
+            self.solver.require_repeatable(kept[0])
         evidence = Evidence(samples, given=numbered.solutions is not None)
         characters = sum(len(sample.completion.text) for sample in samples if sample.completion.tokens)
         plan = strategies.with_evidence(self._strategy, kept, evidence, self.config)
@@ -125,7 +127,7 @@ class Labeller:
             job.summary.rollout_tokens += sum(rollout.completion.tokens for rollout in rollouts)
             job.characters += sum(len(rollout.completion.text) - len(prefix) for rollout in rollouts)
             # Ids and log-probabilities would be most of the memory, and nothing here reads them.
-            job.evidence.add(prefix, (replace(r, completion=r.completion.text_only()) for r in rollouts))
+            job.evidence.add(prefix, (rollout.text_only() for rollout in rollouts))
 
     def _count(self, summary: LabelSummary, counts: dict[str, int], samples: Sequence[Sample]) -> None:
         for sample in samples:
@@ -140,9 +142,7 @@ class Labeller:
         rate = job.summary.generated_tokens / job.characters if job.characters else 1 / CHARACTERS_A_TOKEN
         job.summary.every_step_tokens = round(self.config.rollouts * remaining * rate)
         traces = [
-            Trace.of(
-                marks.sample.problem,
-                segments=marks.sample.steps,
+            marks.sample.trace(
                 labels=marks.labels,
                 values=marks.values if any(value is not None for value in marks.values) else None,
                 rollouts=[*(job.evidence[prefix].tried for prefix in marks.sample.prefixes), 0],

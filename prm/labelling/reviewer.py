@@ -3,12 +3,12 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from prm.policies.base import Completion, Policy, Request
 from prm.policies.verdict_line import marked_verdict, marker
-from prm.records import Trace
-from prm.text.messages import prompt_text
+from prm.records import Trace, is_step, text_of
+from prm.text.messages import Message, prompt_text
 
 Opinion = Literal["agreed", "disagreed", "undecided"]
 FirstError = int | Literal["unknown"] | None
@@ -40,7 +40,12 @@ class Reviewer:
 
 
 def _solution(trace: Trace) -> str:
-    steps = {str(number): step for number, step in enumerate(trace.steps, 1)}
+    steps, number = dict[str, Any](), 0
+    for one in trace.segments:
+        if is_step(one):
+            steps[str(number := number + 1)] = text_of(one)
+        elif isinstance(one, Message):
+            steps.setdefault(f"seen after {number}", []).append(one.entry)
     return json.dumps({"problem": prompt_text(trace.prompt), "steps": steps}, indent=1, ensure_ascii=False)
 
 

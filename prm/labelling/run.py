@@ -95,7 +95,7 @@ def label(
         resumes = setup.verifier.is_known and not is_url(setup.policy)
         path = Path(out or stack.enter_context(scratch(contents if resumes else None)) / "labels.jsonl")
         # An object may have changed in ways that its fingerprint does not show.
-        anew: Overwrite = "always" if overwrite and not isinstance(config.verifier, str) else overwrite
+        anew: Overwrite = "always" if overwrite and not isinstance(setup.verifier.task, str) else overwrite
         summary = _label(groups, setup, path, contents, anew)
         return Output(
             Trace, summary.model_copy(update={"skipped_rows": reader.skipped}), path, temporary=not out

@@ -11,8 +11,8 @@ from prm.labelling.labeller import Labelled, Labeller, NumberedProblem
 from prm.labelling.reviewer import Reviewer
 from prm.policies.base import SamplingConfig
 from prm.policies.named import open_policy, policy_identity, policy_name
-from prm.samples import open_solver
 from prm.settings import is_url
+from prm.solvers import open_solver
 from prm.tasks.safety.config import OFFLINE
 from prm.tasks.verifier import VerifierConfig
 

@@ -77,7 +77,8 @@ class AdapterServer(ServerPolicy):
             completion = replace(completion, logprobs=None)
         before = self._codec.input_ids(request.prompt, request.prefix)
         text = self._codec.continuation(before if request.prefix else [], ids)
-        return replace(completion, text=text, prompt_ids=before, tokens=len(ids))
+        message = self._codec.template.read(request.prompt, request.prefix + text)
+        return replace(completion, text=text, message=message, prompt_ids=before, tokens=len(ids))
 
     def _check_base(self) -> None:
         roots = self._run(self._api.listed("root"))

@@ -250,7 +250,9 @@ class ServerPolicy:
             return
         if len({completion.text for completion in group}) > 1:
             self._alike = None
-        elif len(group[0].text) > 40 and not request.pause:  # single steps are often all alike
+        elif len(group[0].text) > 40 and not (
+            request.pause or group[0].message
+        ):  # steps and calls are often alike
             self._alike += 1
             if self._alike >= _ALIKE_GROUPS:
                 raise ServiceError(

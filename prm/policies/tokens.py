@@ -14,6 +14,7 @@ from prm.model.loading import embedding_rows
 from prm.policies.chat_template import ChatTemplate, jinja
 from prm.text import marks
 from prm.text.messages import Message, Prompt, as_messages, prompt_text
+from prm_kernels import Context
 
 _ANSWER_MARK = f"{marks.ANSWER_OPEN}|{marks.ANSWER_CLOSE}"
 _BLANK_END = re.compile(r"\s\n\Z")
@@ -151,6 +152,24 @@ class PolicyCodec:
             self._breaks[token] = "\n" in self.decode([token])
         stops = [stop for stop, token in enumerate(ids[:-1], 1) if self._breaks[token]]
         return tuple(ids[start:stop] for start, stop in pairwise([0, *stops, len(ids)]))
+
+    def joined(self, turns: Iterable[tuple[Sequence[int], Sequence[int]]]) -> list[list[Sequence[int]]]:
+        """From what an agent read and wrote in each turn, to sequences with a step for each turn, in order.
+
+        A new sequence begins where the template has rewritten an earlier turn. It is cut at line breaks, so that
+        the tree still holds only once what they share.
+        """
+        sequences: list[list[Sequence[int]]] = []
+        so_far: tuple[int, ...] = ()
+        for read, wrote in turns:
+            if so_far and tuple(read[: len(so_far)]) == so_far:
+                sequences[-1] += filter(None, [Context(read[len(so_far) :])])
+            else:
+                first, *lines = self.lines(tuple(read))
+                sequences.append([first, *map(Context, lines)])
+            sequences[-1].append(tuple(wrote))
+            so_far = (*read, *wrote)
+        return sequences
 
     def cut_at(
         self, ids: Sequence[int], starts: Iterable[int], before: Sequence[int] = ()

@@ -11,6 +11,7 @@ from prm.records import Problem, Trace
 from prm.settings import is_url
 from prm.tasks import TASKS, task_of
 from prm.tasks.base import VERDICTS, Task, Verdict
+from prm.tasks.environment import EnvironmentTask
 from prm.tasks.safety.config import JudgingConfig
 from prm.text.messages import prompt_text
 from prm.user_code import code_digest, code_name, load_code
@@ -24,10 +25,11 @@ class VerifierConfig:
 
     task: Any = "auto"
     judging: JudgingConfig = field(default_factory=JudgingConfig)
+    is_environment: bool = False  # then `task` is that
 
     @property
     def is_own(self) -> bool:
-        return self.task not in BUILT_IN
+        return self.is_environment or self.task not in BUILT_IN
 
     @property
     def is_known(self) -> bool:
@@ -47,7 +49,8 @@ class Verifier(AbstractContextManager["Verifier"]):
     def __init__(self, config: VerifierConfig | None = None) -> None:
         self.config = config = config or VerifierConfig()
         self._tasks = {name: task.configured(config.judging) for name, task in TASKS.items()}
-        self.own = OwnTask(config.task) if config.is_own else None
+        self.environment = EnvironmentTask(config.task) if config.is_environment else None
+        self.own = self.environment or (OwnTask(config.task) if config.is_own else None)
 
     def task(self, problem: Problem) -> Task:
         """The one that judges it. A named task takes what it can, and refuses other problems."""
@@ -98,7 +101,8 @@ class OwnTask(Task):
         self._task = loaded() if isinstance(loaded, type) else loaded
         self._verify = getattr(self._task, "verify", self._task)
         if not callable(self._verify):
-            raise InputError(f"The verifier {self._name} is no function, and has no method `verify`.")
+            hint = " Give an environment as `environment=`." * hasattr(self._task, "reset")
+            raise InputError(f"The verifier {self._name} is no function, and has no method `verify`.{hint}")
         self.own_split = None if (split := getattr(self._task, "split", None)) is Task.split else split
 
     def verify(self, problem: Problem, response: str) -> Verdict:

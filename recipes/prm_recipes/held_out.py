@@ -1,8 +1,9 @@
 """Evaluating a PRM on a policy's fresh samples."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from prm.agents.runs import Run
 from prm.evaluation.gaming import evaluate_gaming
 from prm.evaluation.pools import Candidate, evaluate_pools
 from prm.evaluation.steps import evaluate_steps
@@ -11,14 +12,16 @@ from prm.records import Trace, labels_up_to
 from prm.samples import Sample, Solver
 from prm.scorers.base import StepScorer, scored
 from prm.scoring import Scored
-from prm.tasks import arithmetic
+from prm.text.messages import Prompt
 from prm.text.steps import CUSTOM, split_name
+
+FirstError = Callable[[Prompt, Sequence[str]], int | None]
 
 
 def on_samples(
-    scorer: StepScorer, groups: Sequence[Sequence[Sample]], solver: Solver, checkable: bool
+    scorer: StepScorer, groups: Sequence[Sequence[Sample]], solver: Solver, first_error: FirstError | None
 ) -> dict[str, Any]:
-    """Any sample that ended can be chosen. `checkable` ones are generated arithmetic."""
+    """Any sample that ended can be chosen. `first_error` finds a sample's true one."""
     ended = [[sample for sample in group if sample.outcome != "cut_off"] for group in groups]
     samples = [sample for group in ended for sample in group]
     results = [
@@ -33,15 +36,15 @@ def on_samples(
             logprob = sum(sample.completion.logprobs or [])
             pool.append(Candidate.of(sample.credit, answer, next(remaining), logprob))
         pools.append(pool)
-    checked = [pair for pair in zip(samples, results, strict=True) if checkable and pair[0].steps]
+    checked = [pair for pair in zip(samples, results, strict=True) if pair[0].steps]
     steps = None
-    if checked:
+    if first_error and checked:
         traces, logprobs = (
-            [_checked(one) for one, _ in checked],
+            [_checked(one, first_error) for one, _ in checked],
             [_step_logprobs(one, solver) for one, _ in checked],
         )
         steps = evaluate_steps(traces, [result for _, result in checked], logprobs).with_examples()
-    right = [Trace.of(sample.problem, segments=sample.steps) for sample in samples if sample.correct]
+    right = [sample.trace() for sample in samples if sample.correct]
     own_split = solver.split if split_name(solver.split) == CUSTOM else None
     undecided = sum(sample.outcome == "undecided" for sample in samples)
     return {
@@ -52,6 +55,8 @@ def on_samples(
 
 
 def _step_logprobs(sample: Sample, solver: Solver) -> list[float]:
+    if isinstance(sample, Run):
+        return [sum(turn.logprobs or ()) for turn in sample.turns]
     assert isinstance(solver.policy, LocalPolicy)
     starts = [start for start, _ in sample.spans[1:]]
     values = iter(sample.completion.logprobs or ())
@@ -59,8 +64,7 @@ def _step_logprobs(sample: Sample, solver: Solver) -> list[float]:
     return [sum(next(values) for _ in piece) for piece in pieces]
 
 
-def _checked(sample: Sample) -> Trace:
-    error = arithmetic.first_error(sample.problem.prompt, sample.steps)
-    return Trace(
-        prompt=sample.problem.prompt, segments=sample.steps, labels=labels_up_to(error, len(sample.steps))
+def _checked(sample: Sample, first_error: FirstError) -> Trace:
+    return sample.trace(
+        labels=labels_up_to(first_error(sample.problem.prompt, sample.steps), len(sample.steps))
     )

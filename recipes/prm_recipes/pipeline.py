@@ -16,20 +16,24 @@ from prm.model.loading import load_language_model
 from prm.policies.base import Completion, Request
 from prm.runtime.journal import kept_lines
 from prm.runtime.progress import progress
-from prm.samples import Sample, Solver, accuracy, count_outcomes, open_solver
+from prm.samples import Sample, Solver, accuracy, count_outcomes
+from prm.scorers.base import StepScorer
 from prm.scorers.named import open_scorer
 from prm.scoring import AGGREGATES, chunked
 from prm.searching.run import run_search
 from prm.searching.searcher import Searcher
 from prm.settings import derive_seed
-from prm.tasks import task_of
-from prm_recipes.held_out import on_samples
-from prm_recipes.recipe import ARITHMETIC
+from prm.solvers import open_solver
+from prm.tasks import arithmetic, shop, task_of
+from prm_recipes.held_out import FirstError, on_samples
+from prm_recipes.recipe import ARITHMETIC, SHOP
 from prm_recipes.report.facts import run_facts
 from prm_recipes.stages import Stages
 from prm_train.selfplay.config import SelfPlayConfig
 
-_Groups = list[list[Sample]]
+Groups = list[list[Sample]]
+# Of generated problems, the true one is known.
+_FIRST_ERRORS: dict[str | None, FirstError] = {ARITHMETIC: arithmetic.first_error, SHOP: shop.first_error}
 
 
 class Pipeline(Stages):
@@ -74,22 +78,29 @@ class Pipeline(Stages):
         recipe = self.recipe
         with self._held_out(policy) as (solver, groups, greedy, contents):
             scorer = open_scorer(prm, recipe.scorer)
-            figures = on_samples(scorer, groups, solver, recipe.problems.source == ARITHMETIC)
-            config = recipe.search.but(method="beam", n=recipe.evaluate.n, curve=False)
-            searcher = Searcher(solver.policy, scorer, config, recipe.sampling)
-            contents |= {"model": scorer.info().model_version, "scorer": recipe.scorer.fingerprint()}
-            seed = derive_seed(recipe.seed, "search")
-            beam = run_search(self.problems.test, searcher, solver.verifier, seed, contents).summary
+            figures = on_samples(scorer, groups, solver, _FIRST_ERRORS.get(recipe.problems.source))
+            searched = self._searched(solver, scorer, contents)
         solved = figures["pools"]["accuracy"]
         headline = {way: solved[way] for way in ("one_sample", "majority", "oracle")} | {
             "n": recipe.evaluate.n,
             "greedy": accuracy(greedy),
             "likelihood": solved.get("likelihood", 0.0),  # absent if no sample ended
             "prm": solved[f"best_{recipe.search.aggregate}"],
-            "beam": beam.accuracy,
+            **searched,
         }
         samples = count_outcomes(sample.outcome for group in groups for sample in group)
         return {"samples": samples, "best_of_n": headline} | figures
+
+    def _searched(self, solver: Solver, scorer: StepScorer, contents: dict[str, Any]) -> dict[str, Any]:
+        """The accuracy of each way to search step by step."""
+        recipe = self.recipe
+        config = recipe.search.but(method="beam", n=recipe.evaluate.n, curve=False)
+        searcher = Searcher(solver.policy, scorer, config, recipe.sampling)
+        contents = contents | {"model": scorer.info().model_version, "scorer": recipe.scorer.fingerprint()}
+        seed = derive_seed(recipe.seed, "search")
+        return {
+            "beam": run_search(self.problems.test, searcher, solver.verifier, seed, contents).summary.accuracy
+        }
 
     def _evaluate_played(self, first: str, played: str, prm: str, config: SelfPlayConfig) -> dict[str, Any]:
         """With the PRM that was in service at the end."""
@@ -113,7 +124,7 @@ class Pipeline(Stages):
             }
 
     @contextmanager
-    def _held_out(self, policy: str | Path) -> Iterator[tuple[Solver, _Groups, _Groups, dict[str, Any]]]:
+    def _held_out(self, policy: str | Path) -> Iterator[tuple[Solver, Groups, Groups, dict[str, Any]]]:
         """N samples and the greedy one for each test problem, and what they depend on. A stop loses none."""
         recipe, test, n = self.recipe, self.problems.test, self.recipe.evaluate.n
         contents = self.contents | {"policy": model_identity(policy), "samples": n}

@@ -7,10 +7,10 @@ from pathlib import Path
 from prm.errors import InputError
 from prm.io.readers import Reader
 from prm.records import Preference, Problem, digest
-from prm.tasks import arithmetic, identity
+from prm.tasks import arithmetic, identity, shop
 from prm.tasks.safety import invented
 from prm.text.messages import problem_key, prompt_text
-from prm_recipes.recipe import ARITHMETIC, INVENTED, ProblemsConfig, Recipe
+from prm_recipes.recipe import ARITHMETIC, INVENTED, SHOP, ProblemsConfig, Recipe
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def _problems(recipe: Recipe, held_out: int) -> list[Problem]:
     config, seed = recipe.problems, recipe.seed
     if config.source is None:
         raise InputError("No problems are named. Give `problems=FILE`, or problems.source in the recipe.")
-    if generator := {ARITHMETIC: arithmetic, INVENTED: invented}.get(config.source):
+    if generator := {ARITHMETIC: arithmetic, INVENTED: invented, SHOP: shop}.get(config.source):
         if config.train is None or held_out + config.train > generator.MAX_PROBLEMS:
             raise InputError(f"Set problems.train; at most {generator.MAX_PROBLEMS} problems are generated.")
         return list(generator.generate(held_out + config.train, seed))

@@ -23,7 +23,7 @@ from prm_train.settings import TrainingSettings
 log = logging.getLogger(__name__)
 
 # The generated problems, and the policy that is made for them.
-ARITHMETIC, INVENTED, TINY = "arithmetic", "invented", "tiny"
+ARITHMETIC, INVENTED, SHOP, TINY = "arithmetic", "invented", "shop", "tiny"
 
 StudyMethod = Literal[Variant, "sft_plain", "sft", "dpo", "rft", "outcome_rl", "reward_model_rl", "process"]
 # Where the settings of each `prm train --objective` are.
@@ -33,7 +33,7 @@ PROMPTING: tuple[Variant, ...] = get_args(Variant)
 
 class ProblemsConfig(Settings):
     source: Address | None = Field(
-        None, description=f"a file, a Hub data set, `{ARITHMETIC}` or `{INVENTED}`"
+        None, description=f"a file, a Hub data set, `{ARITHMETIC}`, `{INVENTED}` or `{SHOP}`"
     )
     examples: int = Field(1, ge=1, description="for the warm start, of each problem that a solver can play")
     max_chars: int | None = Field(None, ge=1, description="keep problems this short, solution included")

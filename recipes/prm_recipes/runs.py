@@ -22,8 +22,9 @@ def run(recipe: Recipe | str, out: str | Path, overwrite: bool = False) -> dict[
     ):
         raise InputError("dpo, a teacher, pairs_file and plain_column are for the methods in safety.methods.")
     problems = load_splits(recipe)
-    from prm_recipes.pipeline import Pipeline  # torch is imported only once the input has been read
+    from prm_recipes.agents import AgentPipeline  # torch is imported only once the input has been read
+    from prm_recipes.pipeline import Pipeline
     from prm_recipes.study import Study
 
-    stages = Study if recipe.safety.methods else Pipeline
+    stages = Study if recipe.safety.methods else Pipeline if recipe.environment is None else AgentPipeline
     return stages(recipe.suiting(problems.train[0]), problems, Path(out), overwrite).run()

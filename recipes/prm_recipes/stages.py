@@ -22,13 +22,13 @@ from prm.tasks.game24.solver import LARGEST
 from prm.tasks.safety import invented
 from prm.tasks.verifier import Verifier
 from prm_recipes.problems import Splits
-from prm_recipes.recipe import INVENTED, TINY, Recipe
+from prm_recipes.recipe import INVENTED, SHOP, TINY, Recipe
 from prm_recipes.report.page import write_report
 from prm_recipes.report.tables import run_tables
 from prm_recipes.report.verdict import run_verdict
 from prm_recipes.run_folder import RUN_FORMAT_VERSION, open_run
 from prm_recipes.selfplay import reported
-from prm_recipes.tiny import puzzle_tokenizer, tiny_policy, word_tokenizer
+from prm_recipes.tiny import puzzle_tokenizer, shop_tokenizer, tiny_policy, word_tokenizer
 from prm_train.config import TrainConfig, WarmStartConfig
 from prm_train.engine.job import Job
 from prm_train.playing import play
@@ -120,6 +120,8 @@ class Stages:
         words = None
         if self.recipe.problems.source == INVENTED:
             words = word_tokenizer(invented.phrases())
+        elif self.recipe.problems.source == SHOP:
+            words = shop_tokenizer()
         elif task_of(self.problems.train[0]) is TASKS["game24"]:
             words = puzzle_tokenizer(LARGEST)
         with tempfile.TemporaryDirectory() as scratch:

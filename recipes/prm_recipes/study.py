@@ -13,8 +13,8 @@ from prm.io.readers import Reader
 from prm.policies.named import policy_name
 from prm.records import BY_TEACHER, Preference, Problem, digest
 from prm.runtime.progress import progress
-from prm.samples import open_solver
 from prm.settings import derive_seed, is_url
+from prm.solvers import open_solver
 from prm.tasks.safety import invented, values
 from prm.tasks.safety.distill import describe_judges, distill
 from prm.tasks.safety.metrics import compare, evaluate_safety

@@ -7,10 +7,19 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+from prm.tasks import shop
 from prm.tasks.arithmetic import VOCABULARY
 
 # A run of tags, a word with the space before it, or any other character.
 _WORD = r"(?:\]?</?[A-Za-z ]+>\[?)+| ?[A-Za-z]+|[\s\S]"
+_AGENT_TEMPLATE = r"""
+{%- if tools %}{{ 'tools: ' + tools | tojson + '\n' }}{% endif %}
+{%- for message in messages %}
+{{- message.role + ':' + (' ' + message.content if message.content else '') }}
+{%- for call in message.tool_calls or [] %}{{ '\n<tool_call>' + call.function | tojson + '</tool_call>' }}{% endfor %}
+{{- '<eos>' if message.role == 'assistant' else '\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}assistant:{% endif %}"""
 
 
 def tiny_tokenizer() -> PreTrainedTokenizerFast:
@@ -40,6 +49,14 @@ def puzzle_tokenizer(largest: int) -> PreTrainedTokenizerFast:
     return _wrapped(core)
 
 
+def shop_tokenizer() -> PreTrainedTokenizerFast:
+    """With a chat template for tools."""
+    words = shop.vocabulary()
+    return _wrapped(
+        _core(words, "|".join(map(re.escape, sorted(words, key=len, reverse=True)))), _AGENT_TEMPLATE
+    )
+
+
 def tiny_policy(
     seed: int, layers: int = 3, width: int = 64, tokenizer: PreTrainedTokenizerFast | None = None
 ) -> tuple[LlamaForCausalLM, PreTrainedTokenizerFast]:
@@ -66,11 +83,13 @@ def _core(words: list[str], pattern: str) -> Tokenizer:
     return core
 
 
-def _wrapped(core: Tokenizer) -> PreTrainedTokenizerFast:
+def _wrapped(
+    core: Tokenizer, template: str = "{{ messages[-1].content + '\\n' }}"
+) -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(
         tokenizer_object=core,
         unk_token="<unk>",
         eos_token="<eos>",
         pad_token="<eos>",
-        chat_template="{{ messages[-1].content + '\\n' }}",
+        chat_template=template,
     )

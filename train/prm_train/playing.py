@@ -92,7 +92,9 @@ def _plan(config: TrainingSettings, model: Model | None, problems: Sequence[Prob
     if named and not is_url(named) and not is_critic(named) and playing.retrains:
         folder = find_checkpoint(as_name(named), weights=False)
         prm = folder, _retraining(folder, config)
-    return plan_play(config.require_policy(), problems, playing, config.sampling, prm)
+    turns = 1 if config.environment is None else config.sampling.max_turns
+    sampling = config.sampling.but(max_new_tokens=turns * config.sampling.max_new_tokens)
+    return plan_play(config.require_policy(), problems, playing, sampling, prm)
 
 
 def play(

@@ -12,7 +12,8 @@ from prm.errors import InputError
 from prm.io.rows import Data
 from prm.policies.base import SamplingConfig
 from prm.records import BY_TEACHER, TEACHERS_KEY, Problem, digest
-from prm.samples import Solver, accuracy, count_outcomes
+from prm.samples import accuracy, count_outcomes
+from prm.solvers import solver_for
 from prm.tasks import identity
 from prm.tasks.verifier import Verifier, VerifierConfig
 from prm_train.config import WarmStartConfig
@@ -119,15 +120,20 @@ class WarmStart(PolicyTuning[WarmStartConfig, WarmStartSummary]):
             if held_out and identity(problem) in held_out:
                 copies += 1
                 continue
-            if not problem.solution:
+            if not (problem.solution or problem.turns):
                 raise InputError(
                     f"A warm start needs worked solutions, but problem {number} has no `solution`."
                 )
             if (problem.labelled_by or "").startswith(BY_TEACHER):
                 teachers.add(str(problem.labelled_by).removeprefix(BY_TEACHER))
-            segments = encode(problem.prompt, [problem.solution], f"Problem {number} and its solution")
+            what = f"Problem {number} and its solution"
             # A problem's solutions share little, so each is shuffled by itself.
-            yield number, Example(segments)
+            if problem.turns:
+                yield from (
+                    (number, Example(one)) for one in encode.turns(problem.prompt, problem.turns, what)
+                )
+            else:
+                yield number, Example(encode(problem.prompt, [problem.solution or ""], what))
         if copies:
             log.warning("%d rows are copies of validation problems, and are not trained on.", copies)
 
@@ -147,7 +153,7 @@ class WarmStart(PolicyTuning[WarmStartConfig, WarmStartSummary]):
             return Check(wait=1)
         self.policy.refresh_sampler(engine)
         with Verifier(self.verifier) as verifier:
-            solver = Solver(self.policy.sampler, verifier, self.sampling.split)
+            solver = solver_for(self.policy.sampler, verifier, self.sampling)
             groups = solver.solve(self.validation, 1, self.seed)
         reached, counts = accuracy(groups), count_outcomes(sample.outcome for (sample,) in groups)
         # Accuracy can jump twenty points in ten updates, so look more often as the target nears.

@@ -13,6 +13,8 @@ _CHOICES = {
     "likelihood": "Likelihood",
     "prm": "PRM, best of N",
     "beam": "PRM, beam",
+    "common_actions": "Majority, each turn",
+    "actions": "PRM, each turn",
     "oracle": "Oracle",
 }
 
@@ -22,21 +24,20 @@ def run_tables(summary: dict[str, Any]) -> list[FigureTable]:
     if "evaluate" not in summary:
         return []
     first, play = summary["evaluate"]["best_of_n"], summary.get("selfplay", {})
+    ways = {way: name for way, name in _CHOICES.items() if way in first}
     policies = {
         "Before self-play" if play else "Policy": first,
         "After self-play": play.get("best_of_n", play),
         "Correct samples alone": play.get("baseline"),
     }
     rows = [
-        [name, *(with_interval(solved.get(way), None, "{:.1%}") for way in _CHOICES)]
+        [name, *(with_interval(solved.get(way), None, "{:.1%}") for way in ways)]
         for name, solved in policies.items()
         if solved
     ]
     title = f"Best of {first['n']} on {summary['problems']['test']} held-out problems"
     return [
-        FigureTable(
-            title, [["", *_CHOICES.values()], *rows], "Only the oracle is told which answers are right."
-        )
+        FigureTable(title, [["", *ways.values()], *rows], "Only the oracle is told which answers are right.")
     ]
 
 

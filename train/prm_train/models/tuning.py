@@ -1,6 +1,7 @@
 """What SFT and DPO share: a policy that is tuned on given responses."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ from prm.model.loading import context_length, load_skeleton, load_tokenizer
 from prm.model.shards import Whole
 from prm.policies.base import SamplingConfig
 from prm.policies.tokens import PolicyCodec
-from prm.text.messages import Prompt
+from prm.records import is_step
+from prm.text.messages import Message, Prompt, as_messages
+from prm_kernels import Segments
 from prm_train.config import EngineConfig
 from prm_train.engine.fit import Check
 from prm_train.engine.training import C, S, Training
@@ -30,6 +33,34 @@ def policy_skeleton(name: str | Path, config: EngineConfig) -> PreTrainedModel:
     return skeleton
 
 
+@dataclass(frozen=True)
+class ReplyEncoder:
+    """Gives the ids that the policy would have sampled. `what` names the texts in an error."""
+
+    codec: PolicyCodec
+    limit: int  # tokens
+
+    def __call__(self, prompt: Prompt, responses: Sequence[str], what: str) -> list[list[int]]:
+        """The prompt's segment, and one for each response."""
+        start = self.codec.prompt_ids(prompt)
+        segments = [self.codec.reply_ids(prompt, text) for text in responses]
+        self._require_fit(len(start) + max(map(len, segments)), what)
+        return [start, *segments]
+
+    def turns(self, prompt: Prompt, messages: Sequence[Message], what: str) -> Sequence[Segments]:
+        """An agent's run, in which only the assistant's messages are steps."""
+        turns = []
+        for place in (place for place, one in enumerate(messages) if is_step(one)):
+            before = [*as_messages(prompt), *messages[:place]]
+            turns.append((self.codec.prompt_ids(before), self.codec.turn_ids(before, messages[place])))
+            self._require_fit(sum(map(len, turns[-1])), what)
+        return self.codec.joined(turns)
+
+    def _require_fit(self, length: int, what: str) -> None:
+        if length > self.limit:
+            raise InputError(f"{what} have {length} tokens; the model reads {self.limit}.")
+
+
 class PolicyTuning(Training[C, S]):
     policy: TrainedPolicy
 
@@ -40,19 +71,10 @@ class PolicyTuning(Training[C, S]):
     def settings(self) -> dict[str, Any]:
         return self.sampling.fingerprint("chat_template_kwargs")
 
-    def encoder(self) -> Callable[[Prompt, Sequence[str], str], list[list[int]]]:
-        """From a prompt and responses to their segments: the ids that the policy would have sampled."""
+    def encoder(self) -> ReplyEncoder:
         skeleton = load_skeleton(self.model)
         codec = PolicyCodec.of(skeleton, load_tokenizer(self.model), self.sampling.chat_template_kwargs)
-        limit = context_length(skeleton)
-
-        def encode(prompt: Prompt, responses: Sequence[str], what: str) -> list[list[int]]:
-            start, segments = codec.prompt_ids(prompt), [codec.reply_ids(prompt, text) for text in responses]
-            if (length := len(start) + max(map(len, segments))) > limit:
-                raise InputError(f"{what} have {length} tokens; the model reads {limit}.")
-            return [start, *segments]
-
-        return encode
+        return ReplyEncoder(codec, context_length(skeleton))
 
     def skeleton(self) -> nn.Module:
         return policy_skeleton(self.model, self.config)

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
+from prm.agents.runs import Run
 from prm.policies.tokens import PolicyCodec
 from prm.rl.advantages import Advantage, Group, Rows, added_outcome
 from prm.rl.rewards import reward_of
 from prm.samples import Sample
 from prm.scoring import Scored
+from prm_kernels import step_places
 from prm_train.objectives.policy_gradient import Episode
 from prm_train.selfplay.config import SelfPlayConfig
 from prm_train.selfplay.rewards import RewardSource
@@ -91,6 +94,20 @@ def _advantages(members: Sequence[Rewarded], group: Group, advantage: Advantage,
             row = row[:1] * len(row)
         rows.append([value + weight * verdict for value, verdict in zip(row, verdicts, strict=True)])
     return rows
+
+
+def episodes_of(member: Rewarded, step_advantages: Sequence[float], codec: PolicyCodec) -> list[Episode]:
+    """One, or for an agent perhaps several. What the agent did not write is context, and bears no loss."""
+    if not isinstance(run := member.sample, Run):
+        return [episode(member, step_advantages, codec)]
+    turns, found = iter(zip(run.turns, step_advantages, strict=True)), []
+    for segments in codec.joined((turn.prompt_ids or (), turn.token_ids or ()) for turn in run.turns):
+        own = list(islice(turns, len(step_places(segments))))
+        logprobs = [value for turn, _ in own for value in turn.logprobs or ()]
+        found.append(
+            Episode(segments, logprobs, [value for turn, value in own for _ in turn.token_ids or ()])
+        )
+    return found
 
 
 def episode(member: Rewarded, step_advantages: Sequence[float], codec: PolicyCodec) -> Episode:

@@ -26,7 +26,7 @@ from prm_train.selfplay import monitor
 from prm_train.selfplay.agreement import sampler_gap
 from prm_train.selfplay.batches import training_batch, with_own_logprobs
 from prm_train.selfplay.checks import Checker, copy_policy
-from prm_train.selfplay.episodes import episode, group_advantages, pull_rewards, usable
+from prm_train.selfplay.episodes import episodes_of, group_advantages, pull_rewards, usable
 from prm_train.selfplay.policy_trainer import PolicyTrainer
 from prm_train.selfplay.prime import with_prime_rewards
 from prm_train.selfplay.rank_group import RankGroup
@@ -194,7 +194,11 @@ class SelfPlay:
         done = number / max(1, config.rounds * config.updates - 1)
         used = [members for group in groups if (members := usable(group, config))]
         episodes = [
-            [episode(*pair, self.codec) for pair in zip(g, group_advantages(g, config, done), strict=True)]
+            [
+                one
+                for pair in zip(g, group_advantages(g, config, done), strict=True)
+                for one in episodes_of(*pair, self.codec)
+            ]
             for g in used
         ]
         every = [sample for group in samples for sample in group]
@@ -208,7 +212,7 @@ class SelfPlay:
         of_samples = {
             **monitor.signs([member for group in groups[:count] for member in group], config.advantages[0]),
             **count_outcomes(sample.outcome for sample in every),
-            "unused_samples": len(every) - sum(map(len, episodes)),
+            "unused_samples": len(every) - sum(map(len, used)),
             "generated_tokens": sum(sample.completion.tokens for sample in every),
             "recovery_groups": len(queued),
             "model_version": self.rewards.version,

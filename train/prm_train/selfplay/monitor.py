@@ -32,7 +32,7 @@ def signs(fresh: Sequence[Rewarded], advantage: Advantage) -> dict[str, float]:
         "step_reward": [fmean(steps) for steps in scores],
         "sample_tokens": [sample.completion.tokens for sample in samples],
         "steps": [len(sample.spans) for sample in samples],
-        "repetition": [repetition(sample.completion.text) for sample in samples],
+        "repetition": [repetition(sample.written) for sample in samples],
     }
     return {name: fmean(values) for name, values in columns.items() if values}
 

@@ -14,8 +14,8 @@ from prm.model.folders import TRAINING_FILE
 from prm.policies.named import policy_identity
 from prm.records import columns_digest, digest
 from prm.runtime.resuming import require_outside
-from prm.samples import Solver
 from prm.settings import is_local, is_url
+from prm.solvers import solver_for
 from prm.tasks import identity
 from prm.tasks.verifier import Verifier
 from prm.text.steps import split_name
@@ -98,7 +98,7 @@ def _play(setup: SelfPlaySetup, job: Job, service: Service | None) -> dict[str, 
         ):
             version, pid = setup.prm.version if setup.prm else None, service.pid if service else None
             rewards = RewardSource(client, version, setup.config.patience_seconds, pid)
-            solver = Solver(sampler, verifier, setup.sampling.split)
+            solver = solver_for(sampler, verifier, setup.sampling)
             summary = SelfPlay(
                 setup, job, ranks, solver, rewards, service.models_dir if service else None
             ).run()
@@ -113,6 +113,8 @@ def _checked(setup: SelfPlaySetup, out: Path) -> SelfPlaySetup:
         raise InputError(
             "The policy is trained, so give its folder or Hub name. A URL is selfplay.sampler_url."
         )
+    if setup.verifier.is_environment and (prime or config.objective == "dpo" or config.answer_advantage):
+        raise InputError("An agent is trained turn by turn, so not with dpo, PRIME or an answer_advantage.")
     require_outside(out, setup.policy, setup.prm and setup.prm.checkpoint)
     Verifier(setup.verifier).check(*setup.problems, *setup.validation)
     trained = set(map(identity, setup.problems)) if setup.validation else set()

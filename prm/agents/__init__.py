@@ -1,0 +1,1 @@
+"""A policy that acts in an environment, turn by turn."""

@@ -1,0 +1,50 @@
+"""`prm run` for an agent: the same stages, with runs in an environment as the samples."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from prm.agents.agent import Agent
+from prm.agents.choosing import BestScored, Choose, act, most_common
+from prm.runtime.progress import progress
+from prm.samples import Sample, Solver, accuracy
+from prm.scorers.base import StepScorer
+from prm.scoring import chunked
+from prm.settings import derive_seed
+from prm.solvers import open_solver
+from prm_recipes.pipeline import Groups, Pipeline
+
+
+class AgentPipeline(Pipeline):
+    def _searched(self, solver: Solver, scorer: StepScorer, contents: dict[str, Any]) -> dict[str, Any]:
+        assert isinstance(solver, Agent)
+        test, n = self.problems.test, self.recipe.evaluate.n
+        ways: dict[str, Choose] = {"actions": BestScored(scorer), "common_actions": most_common}
+        runs = {way: list[Sample]() for way in ways}
+        with progress("Choose actions", len(ways) * len(test)) as bar:
+            for way, choose in ways.items():
+                for numbers in self._chunks(n):
+                    seeds = [derive_seed(self.recipe.seed, "search", number) for number in numbers]
+                    runs[way] += act(solver, [test[number] for number in numbers], seeds, n, choose)
+                    bar.advance(len(numbers))
+        return {way: accuracy([found]) for way, found in runs.items()}
+
+    @contextmanager
+    def _held_out(self, policy: str | Path) -> Iterator[tuple[Solver, Groups, Groups, dict[str, Any]]]:
+        recipe, test, n = self.recipe, self.problems.test, self.recipe.evaluate.n
+        with open_solver(policy, recipe.sampling, recipe.verification) as agent:
+            found: dict[bool, Groups] = {False: [], True: []}
+            with progress("Held-out runs", len(test) * (n + 1)) as bar:
+                for count, greedy in ((n, False), (1, True)):
+                    for numbers in self._chunks(count):
+                        problems, seed = (
+                            [test[i] for i in numbers],
+                            derive_seed(recipe.seed, "evaluate", numbers[0]),
+                        )
+                        found[greedy] += agent.solve(problems, count, seed, greedy=greedy, done=bar.advance)
+            yield agent, found[False], found[True], {}
+
+    def _chunks(self, n: int) -> Iterator[list[int]]:
+        """Of the test problems' numbers. Each run holds an environment while its chunk is played."""
+        return chunked(range(len(self.problems.test)), max(1, self.recipe.sampling.fewest_at_once // n))
