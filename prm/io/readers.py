@@ -143,8 +143,8 @@ class Reader:
             if runs.RUN in row:
                 if not self._own_task:
                     raise ValueError(
-                        "an agent's run is judged by its `environment=`. Without one, `prm train` learns from "
-                        "the runs' own outcomes"
+                        "an agent's run is judged by its `environment=`. Without one, `prm train` learns "
+                        "from the runs' own outcomes"
                     )
                 return self._solutions(row)
             if "response" in row and not unlabelled.has_solutions(row):

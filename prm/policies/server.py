@@ -213,6 +213,7 @@ class ServerPolicy:
                 "eos",
                 "eos_token",
                 "end_turn",
+                "tool_calls",
             )
             one = Completion(
                 text,

@@ -156,8 +156,8 @@ class PolicyCodec:
     def joined(self, turns: Iterable[tuple[Sequence[int], Sequence[int]]]) -> list[list[Sequence[int]]]:
         """From what an agent read and wrote in each turn, to sequences with a step for each turn, in order.
 
-        A new sequence begins where the template has rewritten an earlier turn. It is cut at line breaks, so that
-        the tree still holds only once what they share.
+        A new sequence begins where the template has rewritten an earlier turn. It is cut at line breaks,
+        so that the tree still holds only once what they share.
         """
         sequences: list[list[Sequence[int]]] = []
         so_far: tuple[int, ...] = ()

@@ -75,7 +75,7 @@ class Session:
             raise self._wrong("reset", error) from None
 
     def step(self, message: Message) -> list[Message] | None:
-        if (seen := self._call(self._environment, "step", message.model_copy(deep=True))) is None:
+        if (seen := self._call(self._environment, "step", message.model_copy())) is None:
             return None
         try:
             return _observed(message, seen)
@@ -95,9 +95,9 @@ class Session:
 
     def unlike(self, what: str, before: object, now: object) -> InputError:
         return InputError(
-            f"The environment {self._name} does not repeat itself, so no run can go on from a turn. On {self._asked}, "
-            f"{what} was {str(before)[:200]!r}, and after the same actions it is {str(now)[:200]!r}. "
-            "Draw all chance from the problem, or label with `strategy=outcome`."
+            f"The environment {self._name} does not repeat itself, so no run can go on from a turn. "
+            f"On {self._asked}, {what} was {str(before)[:200]!r}, and after the same actions it is "
+            f"{str(now)[:200]!r}. Draw all chance from the problem, or label with `strategy=outcome`."
         )
 
     @property

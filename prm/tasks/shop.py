@@ -1,7 +1,7 @@
-"""A small task for agents: settle a customer's return in five turns. It also shows how to write an environment.
+"""A small task for agents: settle a customer's return in five turns. It shows how to write an environment.
 
-The agent finds the customer, lists their orders, and looks up the one with the item. It cancels an order that is
-pending. It refunds one that was delivered, by the count times the price. Then it says what it did.
+The agent finds the order, looks up the item's stock, and adds the returned count to it. It then cancels the
+order if that is unpaid, or else refunds the count times the price. Last, it says what it did.
 """
 
 import json
@@ -12,69 +12,22 @@ from itertools import product
 from typing import Any, ClassVar
 
 from prm.errors import InputError
-from prm.records import Problem, is_step
+from prm.records import Problem, step_texts
 from prm.text.messages import Message, Prompt, Tools, as_messages, with_tools
 
-FIRST_NAMES = [
-    "Ada",
-    "Ben",
-    "Cai",
-    "Dev",
-    "Eva",
-    "Fay",
-    "Gus",
-    "Hal",
-    "Ida",
-    "Jon",
-    "Kim",
-    "Leo",
-    "Mia",
-    "Ned",
-    "Oto",
-    "Pam",
-    "Ray",
-    "Sue",
-    "Tom",
-    "Uma",
-    "Val",
-    "Wes",
-    "Yan",
-    "Zoe",
-]
+FIRST_NAMES = [start + end for start in ("Al", "Ben", "Dor", "El", "Len", "Mar") for end in "aiou"]
 LAST_NAMES = [
-    f"{start}{end}"
-    for start in ["Ash", "Bay", "Cole", "Dale", "Fen", "Hart", "Lang", "Mill"]
-    for end in ["by", "ford", "ley", "man", "ton", "wood"]
+    start + end
+    for start in ("Ash", "Dale", "Hart", "Lang", "Mill")
+    for end in ("by", "ford", "ley", "man", "ton", "wood")
 ]
 ITEMS = [
-    "bag",
-    "bed",
-    "bell",
-    "book",
-    "bowl",
-    "cap",
-    "clock",
-    "coat",
-    "cup",
-    "desk",
-    "fan",
-    "hat",
-    "jug",
-    "kite",
-    "lamp",
-    "map",
-    "mug",
-    "pan",
-    "pen",
-    "pot",
-    "rug",
-    "saw",
-    "tent",
-    "toy",
-    "vase",
-]
-CUSTOMERS, ORDERS = [f"c{n}" for n in range(10, 40)], [f"o{n}" for n in range(10, 40)]
-COUNTS, PRICES = range(2, 10), range(2, 20)
+    "bag", "bell", "book", "bowl", "cap", "clock", "coat", "cup", "desk", "fan",
+    "hat", "jug", "kite", "lamp", "map", "mug", "pan", "pen", "rug", "vase",
+]  # fmt: skip
+ORDERS = [f"o{number}" for number in range(10, 40)]
+COUNTS, PRICES, STOCKS = range(2, 10), range(2, 26), range(24)
+UNPAID_SHARE = 0.2
 MAX_PROBLEMS = len(FIRST_NAMES) * len(LAST_NAMES) * len(ITEMS)
 _REQUEST = re.compile(r"(\w+ \w+) returns the (\w+)\.")
 
@@ -85,81 +38,63 @@ def _tool(name: str, purpose: str, /, **kinds: str) -> dict[str, Any]:
     return {"type": "function", "function": {"name": name, "description": purpose, "parameters": parameters}}
 
 
+def _call(tool: str, /, **arguments: Any) -> dict[str, Any]:
+    return {"name": tool, "arguments": arguments}
+
+
 class Shop:
     tools: ClassVar[Tools] = [
-        _tool("find_customer", "Gives a customer's id.", name="string"),
-        _tool(
-            "list_orders", "Gives each item that a customer has ordered, and its order.", customer="string"
-        ),
-        _tool("get_order", "Gives an order's state, count and price.", order="string"),
-        _tool("cancel_order", "Cancels a pending order. Then say: Cancelled.", order="string"),
-        _tool(
-            "refund_order",
-            "Pays back a delivered order. Then say: Refunded N.",
-            order="string",
-            amount="integer",
-        ),
+        _tool("find_order", "Gives a customer's order, with its count and price.", name="string"),
+        _tool("get_stock", "Gives the count in stock.", item="string"),
+        _tool("set_stock", "Sets it. Returned goods go back into stock.", item="string", count="integer"),
+        _tool("cancel", "Cancels an unpaid order. Then say: Cancelled.", order="string"),
+        _tool("refund", "Pays back a paid order. Then say: Refunded N.", order="string", amount="integer"),
     ]
 
     def reset(self, problem: Problem) -> None:
         request = as_messages(problem.prompt)[-1].content
         if not (found := _REQUEST.fullmatch(request)):
-            raise InputError("a request to the shop reads: Ada Ashby returns the lamp.")
-        self.name, item = found.groups()
+            raise InputError("a request to the shop reads: Ala Ashby returns the lamp.")
+        name, item = found.groups()
         rng = random.Random(request)  # all chance comes from the problem, so a run can be replayed
-        items = [item, *rng.sample([one for one in ITEMS if one != item], 2)]
-        self.customer, self.orders = (
-            rng.choice(CUSTOMERS),
-            {
-                order: (
-                    thing,
-                    "pending" if rng.random() < 0.25 else "delivered",
-                    rng.choice(COUNTS),
-                    rng.choice(PRICES),
-                )
-                for order, thing in zip(rng.sample(ORDERS, 3), items, strict=True)
-            },
+        order, count, price, stock = (
+            rng.choice(ORDERS),
+            rng.choice(COUNTS),
+            rng.choice(PRICES),
+            rng.choice(STOCKS),
         )
-        self.order, (_, state, count, price) = next(iter(self.orders.items()))
-        self.listing = ", ".join(f"{self.orders[one][0]} {one}" for one in rng.sample(list(self.orders), 3))
-        self.due, self.closing = _call("cancel_order", order=self.order), "Cancelled."
-        if state == "delivered":
-            self.due = _call("refund_order", order=self.order, amount=count * price)
-            self.closing = f"Refunded {count * price}."
+        state, settle, self.closing = (
+            ("unpaid", _call("cancel", order=order), "Cancelled.")
+            if rng.random() < UNPAID_SHARE
+            else ("paid", _call("refund", order=order, amount=count * price), f"Refunded {count * price}.")
+        )
+        self.lookups = [
+            (_call("find_order", name=name), f"{order}, {state}, {count} at {price}"),
+            (_call("get_stock", item=item), str(stock)),
+        ]
+        self.due = [_call("set_stock", item=item, count=stock + count), settle]
         self.changes, self.said = list[dict[str, Any]](), ""
 
     def step(self, message: Message) -> list[str] | None:
+        """A message without calls ends the run."""
         self.said = message.content
         return list(map(self._result, message.calls)) or None
 
     def outcome(self) -> bool:
-        return self.changes == [self.due] and self.said == self.closing
+        return self.changes in (self.due, self.due[::-1]) and self.said == self.closing
 
     def _result(self, call: dict[str, Any]) -> str:
-        if call == _call("find_customer", name=self.name):
-            return self.customer
-        if call == _call("list_orders", customer=self.customer):
-            return self.listing
-        order = str(call["arguments"].get("order")) if isinstance(call["arguments"], dict) else ""
-        if call["name"] == "get_order" and order in self.orders:
-            return "{1}, {2} at {3}".format(*self.orders[order])
-        if call["name"] in ("cancel_order", "refund_order") and order in self.orders:
+        if call["name"] in ("set_stock", "cancel", "refund"):
             self.changes.append(call)  # right or wrong, and nothing takes it back
             return "done"
-        return "error"
+        return next((result for asked, result in self.lookups if call == asked), "error")
 
 
 def solve(prompt: Prompt) -> list[Message]:
     """The right run."""
     (shop := Shop()).reset(Problem(prompt=prompt))
-    calls = [
-        _call("find_customer", name=shop.name),
-        _call("list_orders", customer=shop.customer),
-        _call("get_order", order=shop.order),
-        shop.due,
-    ]
     run = []
-    for call in calls:
+    for call in (*(call for call, _ in shop.lookups), *shop.due):
         run.append(action := Message(role="assistant", tool_calls=[{"type": "function", "function": call}]))
         run += [Message(role="tool", content=result) for result in shop.step(action) or ()]
     return [*run, Message(role="assistant", content=shop.closing)]
@@ -167,7 +102,7 @@ def solve(prompt: Prompt) -> list[Message]:
 
 def first_error(prompt: Prompt, steps: Sequence[str]) -> int | None:
     """The first turn that is not the right run's."""
-    right = [one.text for one in solve(prompt) if is_step(one)]
+    right = step_texts(solve(prompt))
     return next((turn for turn, step in enumerate(steps) if [step] != right[turn : turn + 1]), None)
 
 
@@ -179,31 +114,13 @@ def generate(count: int, seed: int) -> Iterator[Problem]:
 
 def vocabulary() -> list[str]:
     """For a tiny model. What never varies, such as the list of tools, is one token."""
+    fixed = [f"tools: {json.dumps(Shop.tools)}", '"}}</tool_call>', "}}</tool_call>"]
     functions: list[Any] = [tool["function"] for tool in Shop.tools]
-    starts = [
-        f'<tool_call>{{"name": "{one["name"]}", "arguments": {{"{one["parameters"]["required"][0]}": "'
-        for one in functions
-    ]
-    fixed = [
-        f"tools: {json.dumps(Shop.tools)}",
-        *starts,
-        '", "amount": ',
-        '"}}</tool_call>',
-        "}}</tool_call>",
-    ]
-    words = "user: |tool: |assistant:| returns the | at |, | |.|\n|pending|delivered|done|error|Cancelled|Refunded"
+    for function in functions:
+        first, *later = function["parameters"]["required"]
+        fixed.append(f'<tool_call>{{"name": "{function["name"]}", "arguments": {{"{first}": "')
+        fixed += [f'", "{key}": ' for key in later]
+    marks = ["user: ", "tool: ", "assistant:", " returns the ", " at ", ", ", " ", ".", "\n"]
+    words = ["paid", "unpaid", "done", "error", "Cancelled", "Refunded", *FIRST_NAMES, *ITEMS, *ORDERS]
     numbers = map(str, range(max(COUNTS) * max(PRICES) + 1))
-    return [
-        *fixed,
-        *words.split("|"),
-        *FIRST_NAMES,
-        *(f" {one}" for one in LAST_NAMES),
-        *ITEMS,
-        *CUSTOMERS,
-        *ORDERS,
-        *numbers,
-    ]
-
-
-def _call(tool: str, /, **arguments: Any) -> dict[str, Any]:
-    return {"name": tool, "arguments": arguments}
+    return [*fixed, *marks, *words, *(f" {name}" for name in LAST_NAMES), *numbers]

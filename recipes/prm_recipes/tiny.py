@@ -16,7 +16,9 @@ _AGENT_TEMPLATE = r"""
 {%- if tools %}{{ 'tools: ' + tools | tojson + '\n' }}{% endif %}
 {%- for message in messages %}
 {{- message.role + ':' + (' ' + message.content if message.content else '') }}
-{%- for call in message.tool_calls or [] %}{{ '\n<tool_call>' + call.function | tojson + '</tool_call>' }}{% endfor %}
+{%- for call in message.tool_calls or [] %}
+{{- '\n<tool_call>' + call.function | tojson + '</tool_call>' }}
+{%- endfor %}
 {{- '<eos>' if message.role == 'assistant' else '\n' }}
 {%- endfor %}
 {%- if add_generation_prompt %}assistant:{% endif %}"""
