@@ -13,3 +13,5 @@ applications:
       replicas: 1
       autoscale: {max_replicas: 4}
       gpus: 1
+      # policy: http://my-vllm:8000/v1 # adds /v1/chat/completions; `search` and `sampling` go here too
+      # keys: {ann: ANN_KEY} # each user's name, and the variable that holds their key

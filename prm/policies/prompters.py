@@ -57,7 +57,7 @@ class ChatPrompter(Prompter):
         if request.prefix or request.pause:
             raise InputError(
                 "The server has only a chat API, or hides its chat template, so it cannot go on from a step. "
-                "Search with `method=best_of_n` or vote; or, if it has /v1/completions, set "
+                "Search with `method=best_of_n`, adaptive or vote; or, if it has /v1/completions, set "
                 "sampling.server.tokenizer to the model's folder or Hub name."
             )
         messages, tools = tools_apart(request.prompt)

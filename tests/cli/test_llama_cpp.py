@@ -3,7 +3,9 @@
 import json
 import re
 from contextlib import closing
+from functools import partial
 
+import openai
 import pytest
 import torch
 
@@ -13,6 +15,7 @@ from prm.io.readers import Reader
 from prm.policies.base import Request, SamplingConfig
 from prm.policies.local import LocalPolicy
 from prm.policies.server import ServerPolicy
+from tests.serve.chatting import chatting
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 512  # for all four slots together
@@ -99,6 +102,29 @@ def test_search(prm, server, sums, make_prm, route, method):
     assert status == 0, err
     assert summaries[0]["generated_tokens"] == generated(server) - before
     assert summaries[0]["outcomes"]["correct"] + summaries[0]["outcomes"]["wrong"] > 0
+
+
+def test_the_chat_endpoint_in_front_of_it(server, make_prm, tmp_path):
+    config = {"serve": {"model": str(make_prm()), "policy": str(server.base_url)}, "search": {"n": 3}}
+    question = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "What is 2 + 3? Answer in one short sentence."},
+    ]
+    with chatting(tmp_path, config) as chat:
+        ask = partial(chat.ask, question, max_tokens=24, temperature=0.6, seed=0)
+        before, reply = generated(server), ask()
+        assert reply.usage.completion_tokens == generated(server) - before
+        assert reply.choices[0].search["scores"] and reply.choices[0].message.content
+
+        direct = {"messages": question, "max_tokens": 8, "temperature": 0}
+        own = server.post("/v1/chat/completions", json=direct).json()["choices"][0]["message"]["content"]
+        chunks = ask(extra={"top_k": 1}, stream=True, max_tokens=8, temperature=5)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == own
+
+        grammar = {"grammar": 'root ::= "Five."'}  # which goes through its chat API
+        assert ask(extra=grammar).choices[0].message.content == "Five."
+        with pytest.raises(openai.BadRequestError, match="grammar"):
+            ask(extra={"grammar": "not one"})
 
 
 SOLUTIONS = [{"prompt": "What is 2 + 3?", "steps": ["We add.", f"2 + 3 = {total}"]} for total in (5, 6)]

@@ -7,15 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+import yaml
 from playwright.sync_api import expect, sync_playwright
 
 from prm import Client, Scorer
 from prm.searching.branches import Branch
 from prm.searching.methods import METHODS
 from prm.tasks import arithmetic
+from prm_recipes.recipe import Recipe
 from prm_serve.chat.reply import Speech
 from tests.serve.chatting import ADMIN_KEY, KEYS, chatting, eventually
 from tests.serve.conftest import deployed, metric
+from tests.serve.test_docs import ADDRESS, ROOT, blocks
 from tests.serve.test_page import QUIET
 
 PROBLEMS = arithmetic.generate(8, 0)
@@ -119,6 +122,15 @@ def test_stop_and_max_tokens(chat, method, stream):
     assert said(stop=whole[0]) == ("", "stop", False)
     short, *ending = said(max_tokens=12)
     assert "\n" in short != whole and whole.startswith(short) and ending == ["length", False]
+
+
+def test_the_example_in_the_docs(chat, monkeypatch):
+    (code,), names = blocks(ROOT / "docs" / "chat.md", "py"), {}
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    exec(code.replace(ADDRESS, chat.url).replace('"none"', repr(KEYS["ann"])), names)
+    assert names["reply"].choices[0].search["method"] == "beam"
+    team = Recipe.checked(yaml.safe_load(*blocks(ROOT / "docs" / "serving.md", "yaml"))).service
+    assert (team.model, team.search.n, team.sampling.temperature) == ("my-prm", 16, 0.8)
 
 
 def test_usage_counts_every_candidate(chat):

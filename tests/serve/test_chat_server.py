@@ -64,6 +64,7 @@ def test_fields_are_passed_on_and_usage_is_the_server_s(chat, server):
     assert (reply.model, reply.usage.prompt_tokens, reply.usage.completion_tokens) == ("adder", 56, 24)
     for extra, param in [
         ({"min_p": 0.2}, "min_p"),
+        ({"own": "1" * 2**20}, "own"),
         ({"n_predict": 10**6}, "n_predict"),
         ({"response_format": {"type": "json_object"}, "search": {"method": "beam"}}, "search.method"),
     ]:

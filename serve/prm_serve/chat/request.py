@@ -16,6 +16,8 @@ from prm.text.messages import Message, as_messages, uses_tools, with_tools
 from prm_serve.chat.errors import ChatError, refusal
 from prm_serve.config import AppConfig
 
+MAX_FIELD_BYTES = 2**20
+
 _Count = Annotated[StrictInt, Field(ge=1)]
 _Stop = Annotated[str, Field(max_length=256)]
 
@@ -178,7 +180,9 @@ def _most_tokens(body: ChatRequest, config: AppConfig) -> int:
 def _passed_on(body: ChatRequest, config: AppConfig, policy: PolicyInfo) -> dict[str, Any]:
     given = (body.model_extra or {}).items()
     extra = {k: v for k, v in given if v is not None and v not in _NEUTRAL.get(k, []) and k not in _NOTES}
-    for name in extra:
+    for name, value in extra.items():
+        if len(json.dumps(value)) > MAX_FIELD_BYTES:  # it would be sent with every sample
+            raise refusal(name, f"is longer than {MAX_FIELD_BYTES} bytes.")
         if name in _NEVER:
             raise refusal(name, "cannot be honoured in a search.")
         if not policy.is_server:
