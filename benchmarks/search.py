@@ -26,7 +26,7 @@ from prm_serve.background import background_service
 # What a client sends, beside its question.
 WAYS = {
     "One sample": {"extra_body": {"search": {"method": "best_of_n", "n": 1}}},
-    "Greedy": {"temperature": 0},
+    "Greedy": {"temperature": 0, "extra_body": {"search": {"method": "best_of_n"}}},
     "Majority of 8": {"extra_body": {"search": {"method": "majority", "n": 8}}},
     "The default": {},
 }
@@ -137,13 +137,11 @@ def latency(client: openai.OpenAI, scorer: prm.Client, problems: list) -> None:
         chats = pool.submit(answered, client, problems[:100], 0, {})
         while not chats.done():
             beside.append(score(len(beside)))
-    print(
-        f"One search alone: {np.median(alone):.2f} s. 16 at a time: {100 / (time.perf_counter() - start):.1f} a second."
-    )
+    rate = 100 / (time.perf_counter() - start)
+    print(f"One search alone: {np.median(alone):.2f} s. 16 at a time: {rate:.1f} a second.")
     for name, seconds in ("idle", idle), ("beside 16 searches", beside):
-        print(
-            f"A score, {name}: median {1000 * np.median(seconds):.0f} ms, 95th percentile {1000 * np.percentile(seconds, 95):.0f} ms.\n"
-        )
+        median, high = 1000 * np.percentile(seconds, [50, 95])
+        print(f"A score, {name}: median {median:.0f} ms, 95th percentile {high:.0f} ms.")
 
 
 def main() -> None:

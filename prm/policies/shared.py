@@ -101,9 +101,11 @@ class SharedPolicy(LocalPolicy):
 
     def _hand_out(self, finished: list[_Row], running: dict[_Row, _Job]) -> None:
         for row in finished:
-            job = running[row]
-            job.completions[row.sample] = self._completion(row)
-            del running[row]
+            job = running.pop(row)
+            try:
+                job.completions[row.sample] = self._completion(row)
+            except Exception as error:  # such as tool calls in a form that we cannot read
+                job.end(error)
             if len(job.completions) == job.request.n:
                 job.end([job.completions[sample] for sample in range(job.request.n)])
         for row, job in running.items():

@@ -7,6 +7,7 @@ from dataclasses import replace
 from prm.policies.base import Completion, Request, SamplingConfig
 from prm.searching.branches import Branch, Fork
 from prm.settings import derive_seed
+from prm.text.marks import closes_thinking
 from prm.text.steps import pause_mark, step_end
 
 
@@ -55,7 +56,11 @@ def _grown(child: Branch, parent: Branch, sampling: SamplingConfig, stepwise: bo
         end = step_end(child.text, start, sampling.split, more=child.state != "stop")
     if end is not None:
         kept = math.ceil(child.spent * (end - start) / (len(child.text) - start))
-        child = replace(child, text=child.text[:end], state="pause", tokens=parent.tokens + kept)
+        text = child.text[:end]  # which may leave out the end of its thinking
+        thinking = child.thinking or (
+            child.opened and closes_thinking(child.text) and not closes_thinking(text)
+        )
+        child = replace(child, text=text, state="pause", tokens=parent.tokens + kept, thinking=thinking)
     if child.state == "pause" and child.tokens >= sampling.max_new_tokens:
         return replace(child, state="length")
     return None if end is None and child.state == "pause" else child

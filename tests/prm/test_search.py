@@ -234,7 +234,7 @@ def test_a_beam_on_a_server_with_and_without_stop_texts(model_server, owner, fie
 
 
 def driven(search, write, rate):
-    """Runs it with `write(request, sample)` as the policy. Gives each round's requests, and what was settled."""
+    """Runs it with `write(request, sample)` as the policy. Gives the requests, and what was settled."""
     run, reply, rounds, settled = search.run(), None, [], []
     with suppress(StopIteration):
         while need := run.send(reply):
@@ -253,7 +253,7 @@ def a_search(prompt="?", continues=True, stop=(), **settings):
 
 
 def reading(*lines):
-    """A policy that writes these in turn. Each is its own score, and ends the trace unless a line break does."""
+    """A policy that writes these in turn. Each is its own score. One without a line break ends its trace."""
     left = iter(lines)
     return lambda *_: Completion(text := next(left), "pause" if text.endswith("\n") else "stop", tokens=1)
 
@@ -323,6 +323,11 @@ def test_what_is_settled_is_never_taken_back(method):
             early += bool(settled[-1])
         assert len(search.found.branches) <= 2 * 6 * (1 + seed % 8)
     assert (early > 40) == METHODS[method].stepwise
+
+
+def test_a_step_is_still_thinking_if_the_end_of_that_lay_past_it():
+    driven(search := a_search(n=1), reading(".95\n.96\n</think>\n.97\n", ".96\n</think>\n.97", ".97"), float)
+    assert [branch.thinking for branch in search.found.branches] == [True, False, False]
 
 
 def test_a_stop_text_may_begin_in_an_earlier_step():

@@ -87,3 +87,14 @@ def test_a_failed_batch_fails_its_callers_and_the_next_one_is_served(endless, mo
         on_each_token(patch, lambda _: 1 / 0)
         asyncio.run(endless.sample(Request("1")))
     assert asyncio.run(endless.sample(Request("1", max_tokens=3)))[0].tokens == 3
+
+
+def test_a_reply_that_cannot_be_read_fails_only_its_own_caller(endless, monkeypatch):
+    monkeypatch.setattr(endless.codec.template, "read", lambda prompt, _: 1 / 0 if prompt == "2" else None)
+
+    async def together():
+        asked = Request("1", max_tokens=9), Request("2", max_tokens=2)
+        return await asyncio.gather(*map(endless.sample, asked), return_exceptions=True)
+
+    (sound,), failure = asyncio.run(together())
+    assert sound.tokens == 9 and isinstance(failure, ZeroDivisionError)

@@ -51,7 +51,8 @@ def chatting(folder, config):
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, env=os.environ | keys) as process,
     ):
         try:
-            assert (line := process.stdout.readline()), log.read_text()
+            line = process.stdout.readline()
+            assert line, log.read_text()
             url, headers = json.loads(line)["url"], {"Authorization": f"Bearer {KEYS['ann']}"}
             with httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False) as http:
                 yield Chatting(url, process.pid, log, http)

@@ -98,7 +98,7 @@ def test_seeds_temperature_and_earlier_turns(chat):
     assert (
         said(seed=1) == said(seed=1) != said(seed=2) and said() != said() and len(set(said(seed=1)[0])) == 3
     )
-    assert said(temperature=0) == said(top_p=1e-6)
+    assert said(temperature=0) == said(top_p=1e-6) == said(temperature=1e-44)
     assert chat.ask(PROMPT, temperature=0).choices[0].search["n"] == 1
     turns = [
         {"role": "developer", "content": [{"type": "text", "text": "1"}]},
@@ -229,11 +229,12 @@ def test_while_the_policy_is_stuck_scoring_goes_on_and_a_search_keeps_its_prm_th
     ],
 )
 def test_thinking_is_sent_apart(texts, opened, parts):
-    speech, branches = (
-        Speech(()),
-        [Branch(None, t, thinking=opened and "</" not in t, opened=opened) for t in texts],
-    )
-    pieces = [speech.next(branch, branch is branches[-1]) for branch in branches]
+    speech, branches, pieces = Speech(()), [], []
+    for number, text in enumerate(texts, 1):
+        branches.insert(
+            0, Branch(None, text, thinking=opened and "</" not in text, opened=opened, number=number)
+        )
+        pieces += speech.deltas(branches, ended=number == len(texts))
     assert [
         "".join(piece.get(name, "") for piece in pieces) for name in ("reasoning_content", "content")
     ] == parts

@@ -1,4 +1,4 @@
-"""Chat completions in front of a model server whose faults a test chooses. llama.cpp has a test of its own."""
+"""Chat completions in front of a model server whose faults a test chooses. llama.cpp has its own test."""
 
 import json
 import re

@@ -6,15 +6,14 @@ import secrets
 import time
 import uuid
 from collections import Counter
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from fastapi.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from prm.errors import PRMError
 from prm.scoring import Failed, Item
-from prm.searching.branches import Branch
 from prm.settings import derive_seed
 from prm_serve.chat.errors import CHAT_ROUTE, TOO_LONG, ChatError, error_body, status_of
 from prm_serve.chat.reply import Speech, finish_reason, search_result, tool_calls, usage_of
@@ -48,7 +47,7 @@ class Answer(Response):
         self._send = send
         try:
             choices = await self._choices()
-        except PRMError as error:
+        except Exception as error:
             if not self._begun:
                 raise
             details.get({})["stream_error"] = status = status_of(error)
@@ -86,47 +85,26 @@ class Answer(Response):
 
     async def _choice(self, index: int, searched: Searched, order: Order, held: Held) -> dict[str, Any]:
         search, speech, body = searched.search, Speech(order.asked.stop), self._body
-        opening: dict[str, Any] = {"role": "assistant", "content": ""}
-        spoken = 0  # the number of the last branch that was sent
 
-        async def say(delta: dict[str, Any], **last: Any) -> None:
-            choice = {"index": index, "delta": opening | delta, "logprobs": None, "finish_reason": None}
-            opening.clear()
-            await self._chunk(choices=[choice | last])
-
-        async def say_up_to(branch: Branch, last: bool) -> None:
-            nonlocal spoken
-            for step in reversed(search.lineage(branch)):
-                if step.number > spoken and (delta := speech.next(step, last and step is branch)):
-                    await say(delta)
-                spoken = max(spoken, step.number)
+        async def say(deltas: Iterable[dict[str, Any]], **last: Any) -> None:
+            for delta in deltas:
+                await self._chunk(choices=[{"index": index, "delta": delta, "finish_reason": None} | last])
 
         async def progress() -> None:
             if body.stream:
-                await say_up_to(search.settled, last=False)
+                await say(speech.deltas(search.lineage(search.settled)))
                 await self._write(": searching\n\n")  # a comment, so that no proxy takes the line for dead
 
         chosen = await searched.answer(progress)
-        result = {
-            "method": order.search.method,
-            "n": order.search.n,
-            "model_version": held.info.model_version,
-        }
-        result |= search_result(search, chosen, bool(body.search and body.search.candidates))
-        ending, calls = {"finish_reason": finish_reason(chosen), "search": result}, tool_calls(chosen)
-        calls = calls[:1] if body.parallel_tool_calls is False else calls
-        if body.stream:
-            await say_up_to(chosen, last=True)
-            if calls:
-                await say({"tool_calls": [call | {"index": place} for place, call in enumerate(calls)]})
-            await say({}, **ending)
-            return {}
-        message = {"role": "assistant", "content": None if calls else ""} | speech.next(chosen, last=True)
-        return {
-            "index": index,
-            "message": message | ({"tool_calls": calls} if calls else {}),
-            "logprobs": None,
-        } | ending
+        ran = {"method": order.search.method, "n": order.search.n, "model_version": held.info.model_version}
+        found = search_result(search, chosen, bool(body.search and body.search.candidates))
+        ending = {"logprobs": None, "finish_reason": finish_reason(chosen), "search": ran | found}
+        calls = tool_calls(chosen)[: 1 if body.parallel_tool_calls is False else None]
+        if not body.stream:
+            return {"index": index, "message": speech.message(chosen, calls)} | ending
+        await say(speech.deltas(search.lineage(chosen), ended=True, calls=calls))
+        await say([{}], **ending)
+        return {}
 
     async def _chunk(self, **fields: Any) -> None:
         await self._write(_event(self._head | {"object": "chat.completion.chunk"} | fields))

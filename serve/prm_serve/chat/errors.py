@@ -19,8 +19,8 @@ class ChatError(PRMError):
         self.status, self.param, self.code = status, param, code
 
 
-def status_of(error: PRMError) -> int:
-    usual = {InputError: 400, VersionGone: 409, Unavailable: 503}
+def status_of(error: Exception) -> int:
+    usual: dict[type, int] = {InputError: 400, VersionGone: 409, Unavailable: 503}
     return error.status if isinstance(error, ChatError) else usual.get(type(error), 500)
 
 

@@ -1,11 +1,14 @@
 """A search's result in OpenAI's form, with the scores beside it."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from prm.searching.branches import Branch
 from prm.searching.tree import Search
 from prm.text import marks
+
+Calls = Sequence[dict[str, Any]]
 
 
 class Speech:
@@ -13,9 +16,26 @@ class Speech:
 
     def __init__(self, stops: tuple[str, ...]) -> None:
         self._stops, self._said = stops, {"reasoning_content": "", "content": ""}
+        self._begun, self._spoken = False, 0  # the number of the last branch that was handed out
 
-    def next(self, branch: Branch, last: bool) -> dict[str, str]:
-        """What the branch adds. Until the `last`, text that may be the start of a stop text is held back."""
+    def message(self, chosen: Branch, calls: Calls) -> dict[str, Any]:
+        empty = {"content": None, "tool_calls": calls} if calls else {"content": ""}
+        return {"role": "assistant"} | empty | self._added(chosen, last=True)
+
+    def deltas(self, lineage: list[Branch], ended: bool = False, calls: Calls = ()) -> list[dict[str, Any]]:
+        """For a stream: one for each new step on the way to a branch, which is the first of its `lineage`."""
+        new = [branch for branch in reversed(lineage) if branch.number > self._spoken]
+        self._spoken = max(self._spoken, lineage[0].number)
+        deltas: list[dict[str, Any]] = [self._added(one, ended and one is lineage[0]) for one in new]
+        deltas += [{"tool_calls": [call | {"index": place}]} for place, call in enumerate(calls)]
+        deltas = list(filter(None, deltas))
+        if not self._begun and (deltas or ended):
+            self._begun, first = True, deltas[0] if deltas else {}
+            deltas[:1] = [{"role": "assistant", "content": ""} | first]
+        return deltas
+
+    def _added(self, branch: Branch, last: bool) -> dict[str, str]:
+        """Until the `last`, text that may be the start of a stop text is held back."""
         text, new = branch.text, {}
         if not last:
             begun = (n for stop in self._stops for n in range(len(stop)) if text.endswith(stop[:n]))

@@ -17,6 +17,8 @@ from prm_serve.chat.errors import ChatError, refusal
 from prm_serve.config import AppConfig
 
 MAX_FIELD_BYTES = 2**20
+# Below it, logits could overflow, and that would fail the whole batch.
+LOWEST_TEMPERATURE = 1e-5
 
 _Count = Annotated[StrictInt, Field(ge=1)]
 _Stop = Annotated[str, Field(max_length=256)]
@@ -131,7 +133,8 @@ def order_of(body: ChatRequest, config: AppConfig, policy: PolicyInfo, split: st
     if body.model in policy.others:
         message = f"This service searches with {policy.name}, and not with the other models of its server."
         raise ChatError(message, 404, "model", "model_not_found")
-    extra, greedy = _passed_on(body, config, policy), body.temperature == 0 or body.top_p == 0
+    extra = _passed_on(body, config, policy)
+    greedy = body.top_p == 0 or (body.temperature is not None and body.temperature < LOWEST_TEMPERATURE)
     whole = [name for name in extra if _OF_A_MESSAGE.fullmatch(name)]
     offered = body.tools if policy.is_server or body.tool_choice != "none" else None
     problem = Problem(prompt=with_tools(body.messages, offered))
@@ -139,7 +142,7 @@ def order_of(body: ChatRequest, config: AppConfig, policy: PolicyInfo, split: st
     asked = Request(
         problem.prompt,
         greedy=greedy,
-        temperature=body.temperature,
+        temperature=None if greedy else body.temperature,
         top_p=body.top_p or 1,
         stop=tuple(filter(None, body.stop or ())),
         extra=extra,
