@@ -123,8 +123,8 @@ def test_the_chat_endpoint_in_front_of_it(server, make_prm, tmp_path):
 
         grammar = {"grammar": 'root ::= "Five."'}  # which goes through its chat API
         assert ask(extra=grammar).choices[0].message.content == "Five."
-        with pytest.raises(openai.BadRequestError, match="grammar"):
-            ask(extra={"grammar": "not one"})
+        with pytest.raises(openai.BadRequestError, match="response_format type must be"):
+            ask(response_format={"type": "unknown"})
 
 
 SOLUTIONS = [{"prompt": "What is 2 + 3?", "steps": ["We add.", f"2 + 3 = {total}"]} for total in (5, 6)]
