@@ -1,22 +1,34 @@
 # A tiny agent learns to settle returns in a shop, with five tools. Nothing is downloaded.
 policy: tiny
 environment: prm.tasks.shop:Shop
-problems: {source: shop, train: 8000, validation: 256, test: 400}
+problems: {source: shop, train: 4000, validation: 128, test: 400}
 sampling: {max_new_tokens: 12, max_turns: 7, batch_size: 2048}
 
 warm_start:
   # Stop early: labels need a policy that is still often wrong.
-  target_accuracy: 0.35
-  eval_every: 60
-  max_steps: 3000
-  epochs: 10
+  target_accuracy: 0.2
+  eval_every: 40
+  epochs: 12
   lr: 2.0e-3
-  warmup: 0.02
+  warmup: 0.03
   schedule: constant
 
-label: {problems: 1200, samples: 4, rollouts: 4}
+label: {problems: 1000, samples: 4, rollouts: 4}
 
 train:
   head: {kind: likelihood}
-  max_steps: 600
+  max_steps: 500
   lr: 1.0e-3
+
+evaluate: {baseline: false}
+
+selfplay:
+  rounds: 1
+  updates: 30
+  problems: 16
+  passes: 3
+  lr: 4.0e-4
+  warmup: 0.1
+  schedule: linear
+  kl: 0
+  retrain_updates: 0
