@@ -1,1 +1,1 @@
-"""Step rewards for RL trainers. Only `verl_steps` needs more than the bare install."""
+"""Step rewards for RL trainers. Only `trl_steps`, `verl_steps` and `verl_agent` import a trainer."""

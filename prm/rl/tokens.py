@@ -1,9 +1,9 @@
 """Putting step rewards on a trainer's own tokens, whatever tokeniser the PRM has."""
 
 from bisect import bisect_left
-from collections.abc import Iterable
-from itertools import groupby
-from typing import Any
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 from prm.errors import InputError
 from prm.scoring import Scored
@@ -11,6 +11,15 @@ from prm.text import marks
 
 _UNFINISHED = "\ufffd"
 _LONGEST_CHARACTER = 4  # bytes, and so tokens
+
+
+class Turn(NamedTuple):
+    """Tokens that the policy wrote in one go."""
+
+    start: int
+    stop: int
+    text: str
+    closed: bool  # by an end token
 
 
 class TokenisedResponse:
@@ -21,8 +30,12 @@ class TokenisedResponse:
     """
 
     def __init__(self, tokenizer: Any, token_ids: Iterable[int], mask: Iterable[int] | None = None) -> None:
-        ids = [int(token) for token in token_ids]
-        written = [True] * len(ids) if mask is None else list(map(bool, mask))
+        self.ids = ids = [int(token) for token in token_ids]
+        self.mask = [True] * len(ids) if mask is None else list(map(bool, mask))
+        if len(self.mask) != len(ids):
+            raise InputError(
+                f"A response has {len(ids)} token ids, but its mask has {len(self.mask)} entries."
+            )
         silent = {
             tokenizer.bos_token_id,
             tokenizer.eos_token_id,
@@ -30,17 +43,17 @@ class TokenisedResponse:
             tokenizer.unk_token_id,
         }
         added = tokenizer.added_tokens_decoder
-        last = [at for at in range(len(ids)) if written[at] and not (at + 1 < len(ids) and written[at + 1])]
-        # A turn may end with another token than the tokeniser's own.
-        ends = {at for at in last if ids[at] in added and marks.END.fullmatch(added[ids[at]].content)}
-        self._size = len(ids)
-        self._positions = [
-            at for at, token in enumerate(ids) if written[at] and token not in silent and at not in ends
-        ]
-        self.text, self._lengths = "", list[int]()
-        for _, turn in groupby(self._positions, lambda at: bisect_left(last, at)):
-            self.text += "\n\n" if self.text else ""
-            text, lengths = _decoded(tokenizer, [ids[at] for at in turn])
+        self.text, self.turns = "", list[Turn]()
+        self._positions, self._lengths = list[int](), list[int]()
+        for start, stop in _runs_of_ones(self.mask):
+            # A turn may end with another token than the tokeniser's own.
+            last = ids[stop - 1]
+            closed = last in silent or bool(last in added and marks.END.fullmatch(added[last].content))
+            positions = [at for at in range(start, stop - closed) if ids[at] not in silent]
+            text, lengths = _decoded(tokenizer, [ids[at] for at in positions])
+            self.turns.append(Turn(start, stop, text, closed))
+            self.text += "\n\n" if self.text and positions else ""
+            self._positions += positions
             self._lengths += [len(self.text) + length for length in lengths]
             self.text += text
 
@@ -55,7 +68,12 @@ class TokenisedResponse:
         at: dict[int, float] = {}
         for position, score in zip(self.step_ends(result), result.step_rewards, strict=True):
             at[position] = min(score, at.get(position, score))
-        return [at.get(position, 0.0) for position in range(self._size)]
+        return [at.get(position, 0.0) for position in range(len(self.ids))]
+
+
+def _runs_of_ones(mask: list[bool]) -> Iterator[tuple[int, int]]:
+    edges = [at for at, (before, here) in enumerate(pairwise([False, *mask, False])) if before != here]
+    return zip(edges[::2], edges[1::2], strict=True)
 
 
 def _decoded(tokenizer: Any, ids: list[int]) -> tuple[str, list[int]]:
