@@ -41,6 +41,30 @@ def delete(order: int):
 
 FUNCTIONS = [look, refund, delete]
 TOOLS = list(map(get_json_schema, FUNCTIONS))
+TOOLS_BY_NAME = sorted(TOOLS, key=lambda tool: tool["function"]["name"])  # as TRL lists an environment's
+
+
+class Shop:
+    """The same as an environment of TRL's."""
+
+    def reset(self, **_):
+        self.refunded = False
+        return " order 7."
+
+    def get_reward(self):
+        return float(self.refunded)
+
+    def delete(self, order: int):
+        return delete(order)
+
+    def look(self, order: int):
+        return look(order)
+
+    def refund(self, order: int):
+        self.refunded = True
+        return refund(order)
+
+    delete.__doc__, look.__doc__, refund.__doc__ = (FUNCTIONS[n].__doc__ for n in (2, 0, 1))
 
 
 def call(*names, **more):

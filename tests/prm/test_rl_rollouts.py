@@ -19,7 +19,19 @@ from prm.rl.tokens import TokenisedResponse
 from prm.rl.trl import TRLReward
 from prm.rl.turns import read_run
 from prm_recipes.tiny import tiny_policy
-from tests.shop import DONE, FUNCTIONS, PROMPT, TOOLS, call, run, sampled, tokenizer_for, told
+from tests.shop import (
+    DONE,
+    FUNCTIONS,
+    PROMPT,
+    TOOLS,
+    TOOLS_BY_NAME,
+    Shop,
+    call,
+    run,
+    sampled,
+    tokenizer_for,
+    told,
+)
 
 FAMILIES = ["qwen2_5", "qwen3", "llama3_1"]
 ASKS = [{"role": "assistant", "content": "Which card?"}, {"role": "user", "content": "The red one."}]
@@ -232,6 +244,8 @@ def test_the_trl_reward_scores_a_conversation_with_calls_as_a_run(scorer, monkey
         wanted = [as_messages(scorer, one, tools).reward for one in runs]
         assert TRLReward(scorer, tools=functions)([PROMPT] * 3, runs) == pytest.approx(wanted, abs=1e-6)
     monkeypatch.setenv("WORLD_SIZE", "2")
+    alone = TRLReward(scorer)([PROMPT], runs[2:], environments=[Shop()])
+    assert alone == pytest.approx([as_messages(scorer, runs[2], TOOLS_BY_NAME).reward], abs=1e-6)
     alone = TRLReward(scorer, tools=TOOLS)([PROMPT], runs[2:])
     assert alone == pytest.approx([as_messages(scorer, runs[2]).reward], abs=1e-6)
     with pytest.raises(InputError, match="`tools=`"):

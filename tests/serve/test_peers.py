@@ -3,8 +3,10 @@
 import asyncio
 import json
 import os
+import shutil
 import subprocess
 import sys
+from itertools import groupby
 from pathlib import Path
 
 import aiohttp
@@ -14,6 +16,7 @@ from prm import InputError, PRMError
 from prm.rl import advantages
 from prm.rl.trl import TRLReward
 from prm.rl.verl import compute_score
+from tests import shop
 from tests.prm.test_public import QUESTION, STEPS
 from tests.serve.conftest import ITEM, metric
 
@@ -139,18 +142,51 @@ def test_verl_s_compute_score_needs_the_problem(keyed_url):
     assert compute_score("math", "", "9", {"problem": "1"}, url=keyed_url)["prm_empty"] == 1
 
 
-def test_verl_s_trainer_gets_advantages_that_differ_within_a_response(
-    peer, keyed_url, local, expected, tiny_folder, survivors
+def test_verl_s_trainer_gets_advantages_for_each_step_and_turn(
+    peer, keyed_url, local, expected, tiny_folder, tmp_path, survivors
 ):
-    responses = [RESPONSE, "7 + 5 = 11", ""]
-    result = in_peer(peer("verl"), "verl_step.py", tiny_folder, keyed_url, ITEM["prompt"], *responses)
+    responses, runs = [RESPONSE, "7 + 5 = 11", ""], [("look", "refund"), ("delete",), ()]
+    shutil.copytree(tiny_folder, tmp_path / "agent")
+    shop.tokenizer_for(peer("trl-grpo")).save_pretrained(tmp_path / "agent")
+    call = '<tool_call>\n{{"name": "{}", "arguments": {{"order": 7}}}}\n</tool_call>'
+    given = {
+        "prompt": ITEM["prompt"],
+        "responses": responses,
+        "task": shop.PROMPT[0]["content"],
+        "runs": [[*map(call.format, names), "Done."] for names in runs],
+    }
+    result = in_peer(peer("verl"), "verl_step.py", tiny_folder, keyed_url, tmp_path, json.dumps(given))
     (other,) = local["a"].score([{"prompt": ITEM["prompt"], "response": responses[1], "finished": True}])
     assert result["single"] == pytest.approx(expected.reward, abs=1e-5)
     assert result["with_outcome"] == pytest.approx(expected.reward + 2, abs=1e-5)
-    assert result["scores"] == pytest.approx([expected.reward, other.reward, 0, 0], abs=1e-5)
+    plain, agent = result["plain"], result["agent"]
+    assert list(map(sum, plain["rm_scores"])) == pytest.approx(
+        [expected.reward, other.reward, 0, 0], abs=1e-5
+    )
+    assert plain["metrics"]["prm_empty"] == pytest.approx(1 / 3)
 
     (a, b), (c,) = advantages.to_go(advantages.Group([expected.step_rewards, other.step_rewards]))
     d = min(a, b, c, -1)  # of the empty one
     # Five tokens a step; a line break opens the next, and the end token closes the last. Then padding.
     wanted = [[a] * 5 + [b] * 7, [c] * 6, [d], [0]]
-    assert result["advantages"] == [pytest.approx(row, abs=1e-3) for row in wanted] and abs(a - b) > 0.02
+    assert plain["advantages"] == [pytest.approx(row, abs=1e-3) for row in wanted] and abs(a - b) > 0.02
+
+    # The fourth rollout is the first again, with one output for each turn. It counts once in its group.
+    conversations = [{"messages": shop.PROMPT + shop.run(*names)} for names in (*runs, runs[0])]
+    scored = local["a"].score([one | {"tools": result["tools"], "finished": True} for one in conversations])
+    group = advantages.Group([one.step_rewards for one in scored.require()], [1, 0, 0, 1])
+    turns = [
+        step + 2 * outcome
+        for rows in zip(advantages.step(group), advantages.added_outcome(group), strict=True)
+        for step, outcome in zip(*rows, strict=True)
+    ]
+    found = [
+        (own, {value for _, value in tokens})
+        for row in zip(agent["response_mask"], agent["advantages"], strict=True)
+        for own, tokens in groupby(zip(*row, strict=True), lambda pair: pair[0])
+    ]
+    assert [value for own, values in found if own for value in values] == pytest.approx(turns, abs=1e-4)
+    assert [values for own, values in found if not own] == [{0}] * 4  # three tools' results, and padding
+    assert sum(agent["rm_scores"][0]) == pytest.approx(scored[0].reward + 2, abs=1e-5)
+    causes = ["several turns", "several turns", "do not make one run", "has an agent"]
+    assert [cause in said for cause, said in zip(causes, result["refused"], strict=True)] == [True] * 4
