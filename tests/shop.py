@@ -80,7 +80,7 @@ def run(*names):
     return [*(one for name in names for one in (call(name), told(RESULTS[name]))), DONE]
 
 
-RUNS = [(), *((a,) for a in RESULTS), *((a, b) for a in RESULTS for b in RESULTS)]
+RUNS = [(), *((a, *b) for a in ("look", "delete") for b in ([], ["refund"], ["delete"]))]
 
 
 def tokenizer_for(trl, family="qwen2_5"):

@@ -6,7 +6,7 @@ The mask alone says what the policy wrote. The chat template only says which of 
 import json
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from itertools import zip_longest
 from typing import Any, Self
@@ -88,6 +88,8 @@ class _Reader:
         self._user = _Frame.of(
             template, Message(role="assistant", content=_SAID), Message(role="user", content=_HEARD)
         )
+        # A template that knows no tools writes their role as it does any other.
+        self._any_role = replace(self._user, opening=self._user.opening.replace("user", "tool"))
 
     def reply(self, prompt: Prompt, text: str) -> Message:
         try:
@@ -100,7 +102,7 @@ class _Reader:
     def context(self, text: str, reply: Message, closed: bool) -> list[Message]:
         """All that follows one turn has one role: a header inside it may be a tool's forgery."""
         tool = str(reply.calls[0]["name"]) if reply.calls else _TOOL
-        frame = max(self._result, self._user, key=lambda one: one.start(text, tool))
+        frame = max(self._result, self._user, self._any_role, key=lambda one: one.start(text, tool))
         if not frame.start(text, tool):  # the trainer added it as it is
             text = marks.without_end(text).strip()
             return [Message(role="tool", content=text)] if text else []

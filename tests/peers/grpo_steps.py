@@ -32,7 +32,8 @@ class Recording(StepGRPOTrainer):
 def train(steps, prompt=shop.PROMPT, config=None, **options):
     settings = {
         "max_steps": steps,
-        "learning_rate": 1e-3,
+        "optim": "sgd",  # Adam makes so small a model lurch
+        "learning_rate": 0.05,
         "per_device_train_batch_size": 12 // ranks,
         "num_generations": 12,
         "per_device_eval_batch_size": 6 // ranks,
@@ -57,7 +58,7 @@ def train(steps, prompt=shop.PROMPT, config=None, **options):
 
 
 def replayed(prompts, trainer):
-    """With two processes, the second has only rollouts that answer at once."""
+    """In training, the second of two processes has only rollouts that answer at once."""
     runs = [shop.RUNS[n] if n < 6 else () for n in range(rank * len(prompts), (rank + 1) * len(prompts))]
     ids, masks = zip(*(shop.sampled(tokenizer, shop.run(*names)) for names in runs), strict=True)
     asked = tokenizer.apply_chat_template(shop.PROMPT, shop.TOOLS, add_generation_prompt=True)["input_ids"]

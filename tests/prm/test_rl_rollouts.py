@@ -133,6 +133,12 @@ def test_text_between_turns_needs_no_template(byte_tokenizer):
     ]
 
 
+def test_a_template_that_knows_no_tools_still_has_its_markup_taken_off(family):
+    messages = [DONE | {"content": '<tool_call>{"name": "look"}</tool_call>'}, told("paid 12"), DONE]
+    first, result, _ = read(family("smollm2"), *sampled(family("smollm2"), messages))
+    assert (first.calls[0]["name"], result.entry) == ("look", "tool: paid 12")
+
+
 def test_an_agent_that_answers_at_once_is_scored_as_the_others_are(scorer, family):
     tokenizer, at_once = family("qwen2_5"), [{"role": "assistant", "content": "No.\n\nI give up."}]
     (alone,) = as_tokens(scorer, tokenizer, [at_once])
@@ -207,7 +213,7 @@ scores = st.lists(st.floats(0.01, 1), min_size=1, max_size=4)
 @settings(max_examples=100, deadline=None, derandomize=True)
 @given(own=scores, others=st.lists(scores, max_size=3), more=st.integers(1, 5), judged=st.booleans())
 def test_extra_turns_earn_nothing(own, others, more, judged):
-    """Normalising each turn's index, and summing, would pay the longer run its further turns' scores."""
+    """A baseline for each turn's index, summed over a run, would depend on when the agent stops."""
     runs = [own, [*own, *[1.0] * more], *others]
     short, long, *_ = of_turns(runs, [1] * len(runs) if judged else None, to_go=True)
     assert sum(long) == pytest.approx(sum(short), abs=1e-9)
