@@ -86,13 +86,8 @@ def step(group: Group) -> Rows:
     The steps before an error share a credit that makes the sum the trace's final worth less the group's mean.
     So more steps earn nothing, and neither do those after an error.
     """
-    start = max(steps[0] for steps in group.scores)
-    worths = [list(accumulate(steps, min, initial=start)) for steps in group.scores]
-    for number, credit in enumerate(group.credits or ()):
-        if credit < 1:
-            pairs = zip(worths[number], _given_an_error(worths[number]), strict=True)
-            worths[number] = [credit * whole + (1 - credit) * wrong for whole, wrong in pairs]
-    credit = start - fmean(worth[-1] for worth in worths)
+    worths = _worths(group)
+    credit = worths[0][0] - fmean(worth[-1] for worth in worths)
     rows = []
     for worth in worths:
         share = credit / (sum(worth[:-1]) or 1)
@@ -101,8 +96,13 @@ def step(group: Group) -> Rows:
 
 
 def to_go(group: Group) -> Rows:
-    """As `step`, but each is summed with those after it."""
-    return list(map(_sums_to_go, step(group)))
+    """A step gets its trace's final worth, less the worth before it times the share that the group keeps.
+
+    That baseline does not depend on how many steps follow, so going on never beats stopping.
+    """
+    worths = _worths(group)
+    kept = fmean(worth[-1] for worth in worths) / (worths[0][0] or 1)
+    return [[SCALE * (worth[-1] - kept * before) for before in worth[:-1]] for worth in worths]
 
 
 def minimum(group: Group) -> Rows:
@@ -142,6 +142,17 @@ ADVANTAGES = {
     "prime": Advantage(rft, reads="nothing", outcome_weight=None, of_tokens=blame),
     "prime_rloo": Advantage(outcome, reads="nothing", outcome_weight=None, of_tokens=rloo),
 }
+
+
+def _worths(group: Group) -> Rows:
+    """Before each trace's first step, where all are alike, and after each step."""
+    start = max(steps[0] for steps in group.scores)
+    worths = [list(accumulate(steps, min, initial=start)) for steps in group.scores]
+    for number, credit in enumerate(group.credits or ()):
+        if credit < 1:
+            pairs = zip(worths[number], _given_an_error(worths[number]), strict=True)
+            worths[number] = [credit * whole + (1 - credit) * wrong for whole, wrong in pairs]
+    return worths
 
 
 def _given_an_error(worth: list[float]) -> list[float]:

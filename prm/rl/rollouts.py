@@ -113,7 +113,7 @@ def token_advantages(
 
     `outcomes` are a verifier's rewards: 1 or more for a success, 0 or less for a failure, None if unknown.
     They are normalised in the group and added, unless the trainer gives its own `outcome_advantages`.
-    With `to_go`, a step also gets the later steps' advantages. A turn never does, since more turns would pay.
+    With `to_go`, that advantage takes the place of `step`.
     """
     if len({one.per for one in group}) > 1:
         raise InputError(
@@ -134,7 +134,7 @@ def token_advantages(
     ]
     if scored := [number for number, one in enumerate(group) if one.scores]:
         credits = verdicts and [min(1.0, max(0.0, verdicts[number])) for number in scored]
-        compute = advantages.to_go if to_go and group[0].per == "step" else advantages.step
+        compute = advantages.to_go if to_go else advantages.step
         dense = compute(advantages.Group([scores[number] for number in scored], credits))
         for number, row in zip(scored, dense, strict=True):
             rows[number] = [a + b for a, b in zip(rows[number], row, strict=True)]

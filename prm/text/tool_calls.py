@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from os.path import commonprefix
 from typing import Any, Self
 
@@ -24,6 +25,9 @@ _PROBE = {"name": _NAME, "arguments": dict(zip(_KEYS, _VALUES, strict=True))}
 _TYPED = {"name": "f", "arguments": {"a": "12", "b": 3, "c": [1, "x y"], "d": True}}
 _TYPED_TOOL: Tools = [{"name": "f", "parameters": {"properties": {"a": {"type": "string"}}}}]
 _TAG = re.compile(r"<tool_call>\s*(?=\{)")
+# The rest of a call, after its arguments.
+_CLOSING = re.compile(r'(?:[\s}\],`]|"id": ?"\w*"|</[^<>]{1,40}>|<[|\uff5c][^<>]{1,40}>|\[/[A-Z_]{1,40}\])*')
+_WORD = re.compile(r"\w")
 _JSON = json.JSONDecoder(strict=False)
 # gpt-oss goes from its thinking straight to a call.
 _ADDRESSED = re.compile(r"(?:<\|end\|>)?(?:<\|start\|>assistant)?(?:<\|channel\|>\w+)?(?= to=functions\.)")
@@ -64,7 +68,14 @@ class CallFormat:
         """The reply as a message. A call that cannot be read stays text. `turn` makes call ids unique."""
         thought, said = marks.split_thinking(_ADDRESSED.sub(marks.THINK_CLOSE, text, 1))
         calls = self._calls(said, tools)
-        content = said[: calls[0][0]].rstrip().removesuffix(self.lead) if calls else said
+        content = said
+        if calls:  # all that it wrote stays, so that a PRM sees it
+            gaps = (
+                said[a.stop : b.start]
+                for a, b in pairwise([*(span for span, _ in calls), range(len(said), 0)])
+            )
+            after = [text for gap in gaps if _WORD.search(text := _CLOSING.sub("", gap, 1))]
+            content = "\n".join([said[: calls[0][0].start].rstrip().removesuffix(self.lead), *after])
         written = [
             {
                 "id": f"call{turn:03d}{number:02d}",  # Mistral's template takes just nine letters and digits
@@ -85,11 +96,11 @@ class CallFormat:
             }
         )
 
-    def _calls(self, text: str, tools: Tools) -> list[tuple[int, Call]]:
-        """Each, and where it begins."""
+    def _calls(self, text: str, tools: Tools) -> list[tuple[range, Call]]:
+        """Each, and where it is."""
         return list(_tagged(text)) or list(self._own(text, tools))
 
-    def _own(self, text: str, tools: Tools) -> Iterator[tuple[int, Call]]:
+    def _own(self, text: str, tools: Tools) -> Iterator[tuple[range, Call]]:
         position = 0
         while self.call and (found := self.call.search(text, position)):
             arguments, position = (
@@ -99,7 +110,7 @@ class CallFormat:
             )
             if arguments is None:
                 return
-            yield found.start(), {"name": found[1], "arguments": arguments}
+            yield range(found.start(), position), {"name": found[1], "arguments": arguments}
 
     def _pairs(self, text: str, position: int, text_keys: set[str]) -> tuple[dict[str, Any] | None, int]:
         arguments: dict[str, Any] = {}
@@ -111,13 +122,13 @@ class CallFormat:
         return arguments, position
 
 
-def _tagged(text: str) -> Iterator[tuple[int, Call]]:
+def _tagged(text: str) -> Iterator[tuple[range, Call]]:
     position = 0
     while found := _TAG.search(text, position):
         call, position = _object(text, found.end())
         if not (call and isinstance(call.get("name"), str) and isinstance(call.get("arguments", {}), dict)):
             return
-        yield found.start(), {"name": call["name"], "arguments": call.get("arguments", {})}
+        yield range(found.start(), position), {"name": call["name"], "arguments": call.get("arguments", {})}
 
 
 def _object(text: str, start: int) -> tuple[dict[str, Any] | None, int]:

@@ -27,7 +27,12 @@ def test_step_and_to_go():
     # The traces are worth 0.8 and 0, so each has a credit of 0.8 - 0.4 to share among its sound steps.
     group = Group([[0.8, 0.9], [0.8, 0, 0.9]])
     assert step(group) == [pytest.approx(row) for row in ([0.4, 0.4], [0.4, -1.2, 0])]
-    assert to_go(group) == [pytest.approx(row) for row in ([0.8, 0.4], [-0.8, -1.2, 0])]
+    assert to_go(group) == [pytest.approx(row) for row in ([0.8, 0.8], [-0.8, -0.8, 0])]
+
+
+def test_going_on_earns_no_more_than_stopping():
+    short, long, _ = to_go(Group([[0.9] * 2, [0.9] * 6, [0.9, 0.1]]))
+    assert long == pytest.approx(short * 3)
 
 
 def test_an_error_that_the_prm_missed_falls_on_the_step_that_it_doubted():

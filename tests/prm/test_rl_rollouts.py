@@ -215,7 +215,7 @@ scores = st.lists(st.floats(0.01, 1), min_size=1, max_size=4)
 def test_extra_turns_earn_nothing(own, others, more, judged):
     """A baseline for each turn's index, summed over a run, would depend on when the agent stops."""
     runs = [own, [*own, *[1.0] * more], *others]
-    short, long, *_ = of_turns(runs, [1] * len(runs) if judged else None, to_go=True)
+    short, long, *_ = of_turns(runs, [1] * len(runs) if judged else None)
     assert sum(long) == pytest.approx(sum(short), abs=1e-9)
     # Where one stops and the other goes on, going on is not the better choice.
     if short[-1] >= 0:

@@ -73,6 +73,10 @@ def test_calls_as_models_sample_them(template):
     )
     assert (read.content, [one["name"] for one in read.calls]) == ("Let me see.", ["a", "b"])
     assert len({one["id"] for one in read.tool_calls}) == 2
+    assert (
+        template("qwen3").read(PROMPT, f"{call % 'a'} And then <tool_call>oops").content
+        == "And then <tool_call>oops"
+    )
     assert not template("llama3_1").read(PROMPT, '{"name": "Bob", "address": {"city": "Lima"}}').calls
 
 
