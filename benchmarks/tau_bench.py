@@ -45,9 +45,10 @@ def held_out(rows: list[dict], seed: int, args: argparse.Namespace) -> dict:
         "head": "probe",
         "states": args.out / "states",
         "max_truncated": 1,
+        "micro_batch_tokens": 8192,
         "precision": args.precision,
     }
-    folders = [args.out / f"seed-{seed}-fold-{fold}" for fold in range(FOLDS)]
+    folders = [args.out / f"trials-{args.trials}-seed-{seed}-fold-{fold}" for fold in range(FOLDS)]
     for fold, folder in enumerate(folders):
         trained = [row for row in rows if row["task_id"] not in tasks[fold::FOLDS]]
         train_prm(trained, model=args.model, out=folder, **settings)
@@ -74,8 +75,10 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--seeds", type=int, default=3, help="each divides the tasks anew")
+    parser.add_argument("--trials", type=int, default=4, help="runs of each task; the file has four")
     args = parser.parse_args()
     rows = json.loads((args.data / "tau_bench" / "gpt-4o-airline.json").read_text(encoding="utf-8"))
+    rows = [row for row in rows if row["trial"] < args.trials]
     for seed in range(args.seeds):
         print(json.dumps(held_out(rows, seed, args)), flush=True)
 

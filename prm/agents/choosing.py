@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from prm.agents.agent import Agent, turn_seed
 from prm.agents.runs import LiveRun, Run, action_of
-from prm.policies.base import Request
+from prm.policies.base import Completion, Request
 from prm.records import Problem
 from prm.scorers.base import StepScorer, Unread, score_with
 from prm.scoring import Failed, Item, Scored
@@ -19,9 +20,8 @@ Choose = Callable[[Sequence[tuple[LiveRun, list[Message]]]], list[int | None]]
 def act(agent: Agent, problems: Sequence[Problem], seeds: Sequence[int], n: int, choose: Choose) -> list[Run]:
     with agent.live([(problem, "") for problem in problems]) as runs:
         while going := [pair for pair in zip(runs, seeds, strict=True) if pair[0].verdict is None]:
-            requests = [Request(run.prompt, n=n, seed=turn_seed(seed, run)) for run, seed in going]
             offers = []
-            for (run, _), turns in zip(going, agent.policy.generate(requests), strict=True):
+            for (run, _), turns in zip(going, _candidates(agent, going, n), strict=True):
                 run.tokens += sum(turn.tokens for turn in turns)
                 if whole := [turn for turn in turns if turn.finish_reason == "stop"]:
                     offers.append((run, whole))
@@ -34,6 +34,14 @@ def act(agent: Agent, problems: Sequence[Problem], seeds: Sequence[int], n: int,
                 else:
                     run.take(turns[place])
         return [run.ended() for run in runs]
+
+
+def _candidates(agent: Agent, going: Sequence[tuple[LiveRun, int]], n: int) -> list[list[Completion]]:
+    """The first is the greedy action. An unsure policy often has the right one there, and in no sample."""
+    greedy = [Request(run.prompt, greedy=True) for run, _ in going]
+    sampled = [Request(run.prompt, n=n - 1, seed=turn_seed(seed, run)) for run, seed in going if n > 1]
+    groups = agent.policy.generate(greedy + sampled)
+    return [list(chain(*groups[place :: len(going)])) for place in range(len(going))]
 
 
 def most_common(offers: Sequence[tuple[LiveRun, list[Message]]]) -> list[int | None]:
