@@ -15,7 +15,7 @@ train:
   batch_size: 64
 
 evaluate: {n: 100}
-search: {n: 100}
+search: {method: beam, n: 100}
 
 selfplay:
   rounds: 2
