@@ -6,7 +6,7 @@ sampling: {max_new_tokens: 12, max_turns: 7, batch_size: 2048}
 
 warm_start:
   # Stop early: labels need a policy that is still often wrong.
-  target_accuracy: 0.2
+  target_accuracy: 0.3
   eval_every: 40
   epochs: 12
   lr: 2.0e-3
@@ -17,8 +17,9 @@ label: {problems: 1000, samples: 4, rollouts: 4}
 
 train:
   head: {kind: likelihood}
-  max_steps: 500
-  lr: 1.0e-3
+  max_steps: 900
+  epochs: 20
+  lr: 1.5e-3
 
 evaluate: {baseline: false}
 

@@ -2,81 +2,101 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from itertools import chain
+from dataclasses import dataclass
 
 from prm.agents.agent import Agent, turn_seed
 from prm.agents.runs import LiveRun, Run, action_of
 from prm.policies.base import Completion, Request
 from prm.records import Problem
-from prm.scorers.base import StepScorer, Unread, score_with
-from prm.scoring import Failed, Item, Scored
-from prm.text.messages import Message
+from prm.scoring import Failed, Item, Scored, Scores
 
-# For each run and its candidates: the one to take, or None if it cannot go on.
-Choose = Callable[[Sequence[tuple[LiveRun, list[Message]]]], list[int | None]]
+# An action's merit, or why it has none.
+Merit = float | Failed
+# For each run and its candidates, their merits.
+Rate = Callable[[Sequence[tuple[LiveRun, list[Completion]]]], list[list[Merit]]]
 
 
-def act(agent: Agent, problems: Sequence[Problem], seeds: Sequence[int], n: int, choose: Choose) -> list[Run]:
+@dataclass(frozen=True)
+class Acted:
+    run: Run
+    failed: Sequence[Failed] = ()  # if it was given up, because none of a turn's actions had a merit
+
+
+def act(
+    agent: Agent,
+    problems: Sequence[Problem],
+    seeds: Sequence[int],
+    n: int,
+    rate: Rate,
+    sure: float | None = None,
+) -> list[Acted]:
+    """The first candidate is the greedy action. If its merit reaches `sure`, no other is sampled.
+
+    An unsure policy often has the right action there, and in none of its samples.
+    """
     with agent.live([(problem, "") for problem in problems]) as runs:
-        while going := [pair for pair in zip(runs, seeds, strict=True) if pair[0].verdict is None]:
-            offers = []
-            for (run, _), turns in zip(going, _candidates(agent, going, n), strict=True):
-                run.tokens += sum(turn.tokens for turn in turns)
-                if whole := [turn for turn in turns if turn.finish_reason == "stop"]:
-                    offers.append((run, whole))
+        failures = dict[LiveRun, list[Failed]]()
+        pairs = list(zip(runs, seeds, strict=True))
+        while going := {run: turn_seed(seed, run) for run, seed in pairs if run.verdict is None}:
+            first = _written(agent, {run: Request(run.prompt, seed=going[run], greedy=True) for run in going})
+            known = _rated(first, rate) if sure else {}
+            doubted = [run for run in going if not (sure and _best(known[run])[0] >= sure)]
+            more = _written(
+                agent,
+                {run: Request(run.prompt, n=n - 1, seed=going[run]) for run in doubted if n > 1},
+            )
+            known |= _rated({run: first[run] + more.get(run, []) for run in doubted}, rate)
+            for run, rated in known.items():
+                if turn := _best(rated)[1] if rated else first[run][0]:
+                    run.take(turn)
                 else:
-                    run.take(turns[0])
-            chosen = choose([(run, list(map(action_of, turns))) for run, turns in offers])
-            for (run, turns), place in zip(offers, chosen, strict=True):
-                if place is None:
-                    run.verdict = "undecided"
-                else:
-                    run.take(turns[place])
-        return [run.ended() for run in runs]
+                    run.verdict, failures[run] = "undecided", [m for m, _ in rated if isinstance(m, Failed)]
+        return [Acted(run.ended(), failures.get(run, ())) for run in runs]
 
 
-def _candidates(agent: Agent, going: Sequence[tuple[LiveRun, int]], n: int) -> list[list[Completion]]:
-    """The first is the greedy action. An unsure policy often has the right one there, and in no sample."""
-    greedy = [Request(run.prompt, greedy=True) for run, _ in going]
-    sampled = [Request(run.prompt, n=n - 1, seed=turn_seed(seed, run)) for run, seed in going if n > 1]
-    groups = agent.policy.generate(greedy + sampled)
-    return [list(chain(*groups[place :: len(going)])) for place in range(len(going))]
+def _written(agent: Agent, requests: dict[LiveRun, Request]) -> dict[LiveRun, list[Completion]]:
+    written = dict(zip(requests, agent.policy.generate(list(requests.values())), strict=True))
+    for run, turns in written.items():
+        run.tokens += sum(turn.tokens for turn in turns)
+    return written
 
 
-def most_common(offers: Sequence[tuple[LiveRun, list[Message]]]) -> list[int | None]:
+def _rated(
+    offers: dict[LiveRun, list[Completion]], rate: Rate
+) -> dict[LiveRun, list[tuple[Merit, Completion]]]:
+    """A turn that did not end is left out."""
+    whole = [(run, [turn for turn in turns if turn.finish_reason == "stop"]) for run, turns in offers.items()]
+    return {
+        run: list(zip(merits, turns, strict=True))
+        for (run, turns), merits in zip(whole, rate(whole), strict=True)
+    }
+
+
+def _best(rated: Sequence[tuple[Merit, Completion]]) -> tuple[float, Completion | None]:
+    scored = [(merit, turn) for merit, turn in rated if not isinstance(merit, Failed)]
+    return max(scored, key=lambda pair: pair[0], default=(0.0, None))
+
+
+def by_count(offers: Sequence[tuple[LiveRun, list[Completion]]]) -> list[list[Merit]]:
     """The baseline that needs no PRM."""
-    texts = [[action.text for action in actions] for _, actions in offers]
-    return [own.index(Counter(own).most_common(1)[0][0]) for own in texts]
+    entries = [[action_of(turn).entry for turn in turns] for _, turns in offers]
+    return [[counts[entry] for entry in own] for own in entries for counts in [Counter(own)]]
 
 
-@dataclass
-class BestScored:
-    """Chooses the action whose own score is the highest. Earlier turns are the same for all."""
+def by_score(score: Callable[[list[Item]], Scores]) -> Rate:
+    """An action's merit is its own score, since the earlier turns are the same for all."""
 
-    scorer: StepScorer
-    model_version: str | None = None
-    computed_tokens: int = 0
-    unread: Unread = field(default_factory=Unread)
-    # For each run, by the id of its messages: the result of its last choice, or why there was none.
-    results: dict[int, Scored | Failed] = field(default_factory=dict)
+    def rate(offers: Sequence[tuple[LiveRun, list[Completion]]]) -> list[list[Merit]]:
+        actions = [(run, list(map(action_of, turns))) for run, turns in offers]
+        items = {
+            (run, action.entry): Item(prompt=run.opening, steps=[*run.messages, action])
+            for run, own in actions
+            for action in own
+        }
+        results = zip(items, score(list(items.values())) if items else (), strict=True)
+        merits: dict[object, Merit] = {
+            key: one.scores[-1] if isinstance(one, Scored) else one for key, one in results
+        }
+        return [[merits[run, action.entry] for action in own] for run, own in actions]
 
-    def __call__(self, offers: Sequence[tuple[LiveRun, list[Message]]]) -> list[int | None]:
-        distinct = [{action.entry: place for place, action in enumerate(actions)} for _, actions in offers]
-        items = [
-            Item(prompt=run.opening, steps=[*run.messages, actions[place]])
-            for (run, actions), places in zip(offers, distinct, strict=True)
-            for place in places.values()
-        ]
-        if not items:
-            return []
-        scores = score_with(self.scorer, items, self.model_version)
-        self.model_version, results, chosen = scores.model_version, iter(scores), []
-        self.computed_tokens += scores.usage.computed_tokens
-        self.unread.add(scores)
-        for (run, _), places in zip(offers, distinct, strict=True):
-            own = {place: next(results) for place in places.values()}
-            merits = {place: one.scores[-1] for place, one in own.items() if isinstance(one, Scored)}
-            chosen.append(best := max(merits, key=merits.__getitem__, default=None))
-            self.results[id(run.messages)] = own[min(own) if best is None else best]
-        return chosen
+    return rate

@@ -32,8 +32,9 @@ class SearchConfig(Settings):
     def methods(self) -> list[str]:
         return list(dict.fromkeys([self.method, *self.compare]))
 
-    def sizes(self, method: str) -> list[int]:
-        curve = self.curve or self.compare or not METHODS[method].stepwise
+    def sizes(self, method: str, in_turns: bool = False) -> list[int]:
+        """Whole solutions give a curve for free."""
+        curve = self.curve or self.compare or not (METHODS[method].stepwise or in_turns)
         return [*smaller_sizes(self.n), self.n] if curve else [self.n]
 
 

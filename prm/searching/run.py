@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from operator import not_
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import numpy as np
 from pydantic import Field
@@ -14,40 +14,21 @@ from pydantic import Field
 from prm.errors import PRMError
 from prm.io.rows import Data
 from prm.policies.named import open_policy, policy_identity
-from prm.records import Problem, Trace, columns_digest, digest
+from prm.records import Problem, columns_digest, digest
 from prm.results import Output, Result
 from prm.runtime.journal import Journal, check_output, open_journal
 from prm.runtime.progress import progress
 from prm.runtime.resuming import scratch
-from prm.samples import judge
 from prm.scorers.base import Unread
 from prm.scorers.named import Model, open_scorer, stays_same
+from prm.searching.choices import Choice, ChoiceOutcome, choices, require_for_actions
 from prm.searching.config import SearchSettings
-from prm.searching.searcher import Searcher, choose
-from prm.searching.tree import Found
+from prm.searching.searcher import Searcher
 from prm.settings import derive_seed, is_url
 from prm.stats import Interval, intervals
-from prm.tasks.base import outcome_of
 from prm.tasks.verifier import Verifier
-from prm.text.messages import Note
 
 log = logging.getLogger(__name__)
-
-ChoiceOutcome = Literal["correct", "wrong", "undecided", "cut_off", "unscored", "unread"]
-
-
-class Choice(Trace):
-    """One problem's result. If no trace both finished and could be scored, it has no `response`."""
-
-    outcome: ChoiceOutcome
-    generated_tokens: int
-    scores: list[float] | None = None
-    reward: float | None = None
-    critique: Note = None  # a critic's reasoning
-
-    def _own_row(self, **dump: Any) -> dict[str, Any]:
-        row = {"response": None, "steps": None} | super()._own_row(**dump)
-        return {name: row[name] for name in ("prompt", *row) if name != "correct"}
 
 
 class Point(Result):
@@ -83,6 +64,7 @@ def search(
     """Solve each problem with a `policy`, and let the PRM `model` choose, by a `method` with `n` samples.
 
     With a list of methods, the first gives the traces, and the summary has a curve for each.
+    With an `environment`, it chooses the action at each turn.
     The same call goes on where an earlier one stopped.
     """
     config = SearchSettings.of(config, settings, "search", "sampling", "scorer")
@@ -90,6 +72,8 @@ def search(
         check_output(Path(out))
     reader, name = config.reader(problems), config.require_policy()
     with Verifier(config.verification) as verifier:
+        if verifier.environment:
+            require_for_actions(config.search.methods)
         verifier.check(*(asked := config.for_testing(list(reader.questions()))))
         info = (scorer := open_scorer(model, config.scorer)).info()
         sampling, contents = config.sampling_for(None, info.split), None
@@ -124,10 +108,13 @@ def run_search(
         path = Path(out or stack.enter_context(scratch(contents and settings)) / "choices.jsonl")
         with open_journal(path, settings, keep=False) as journal:
             counts = _search(problems, searcher, verifier, seed, journal)
-        return Output(Choice, _summary(counts, problems, searcher), path, temporary=not out)
+        summary = _summary(counts, problems, searcher, bool(verifier.environment))
+        return Output(Choice, summary, path, temporary=not out)
 
 
-def _summary(counts: Counter[str], problems: Sequence[Problem], searcher: Searcher) -> SearchSummary:
+def _summary(
+    counts: Counter[str], problems: Sequence[Problem], searcher: Searcher, in_turns: bool
+) -> SearchSummary:
     config = searcher.config
     if counts["unscored"] == len(problems):
         raise PRMError("The PRM could score no trace. Each was empty, or longer than its context.")
@@ -139,7 +126,7 @@ def _summary(counts: Counter[str], problems: Sequence[Problem], searcher: Search
         log.warning("%d problems had no trace that the PRM could score.", counts["unscored"])
     answered = sum(problem.verifiable for problem in problems)
     curves = {
-        method: [_point(method, n, counts, answered) for n in config.sizes(method)]
+        method: [_point(method, n, counts, answered) for n in config.sizes(method, in_turns)]
         for method in config.methods
     }
     curve = curves.pop(config.method)
@@ -170,14 +157,16 @@ def _search(
         for start in range(journal.finished, len(problems), size):
             chunk, lines = problems[start : start + size], {}
             seeds = [derive_seed(seed, start + number) for number in range(len(chunk))]
-            for (method, n), row in searcher.search(chunk, seeds).items():
-                for number, (problem, found) in enumerate(zip(chunk, row, strict=True), start):
-                    choice = _choice(problem, found, method, verifier)
+            for method, n, row in choices(chunk, seeds, searcher, verifier):
+                for number, (problem, (choice, cut_off, unscored)) in enumerate(
+                    zip(chunk, row, strict=True), start
+                ):
+                    spent = choice.generated_tokens
                     credit = choice.credit or float(choice.outcome == "correct")
-                    counts.update({f"credit {method} {n} {credit}": 1, f"tokens {method} {n}": found.tokens})
+                    counts.update({f"credit {method} {n} {credit}": 1, f"tokens {method} {n}": spent})
                     counts[f"unread {method} {n}"] += choice.outcome == "unread" and problem.verifiable
                     if (method, n) == (config.method, config.n):
-                        lost = {"cut off traces": found.cut_off, "unscored traces": found.unscored}
+                        lost = {"cut off traces": cut_off, "unscored traces": unscored}
                         counts.update({choice.outcome: 1, **lost})
                         lines[number] = [choice.line()]
             counts["computed tokens"] = computed + searcher.computed_tokens
@@ -187,25 +176,6 @@ def _search(
             journal.add(lines, dict(counts))
             bar.advance(len(chunk))
     return counts
-
-
-def _choice(problem: Problem, found: Found, method: str, verifier: Verifier) -> Choice:
-    if not ((best := choose(found, method, verifier)) and best.score):
-        unread = any(branch.unread for branch in found.ended)
-        outcome = "unread" if unread else "unscored" if found.unscored else "cut_off"
-        return Choice.of(problem, outcome=outcome, generated_tokens=found.tokens)
-    (verdict,) = judge(verifier, [(problem, best.finished)])
-    return Choice.of(
-        problem,
-        response=best.text,
-        segments=best.steps,
-        outcome=outcome_of(verdict),
-        credit=None if isinstance(verdict, str) else verdict,
-        generated_tokens=found.tokens,
-        scores=best.score.scores,
-        reward=best.score.reward,
-        critique=best.score.critique,
-    )
 
 
 def _point(method: str, n: int, counts: Counter[str], verifiable: int) -> Point:

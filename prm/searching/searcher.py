@@ -58,7 +58,7 @@ class Searcher:
                 items = {run: need.items for run, need in needs.items() if isinstance(need, ToScore)}
                 asked, replies = (
                     dict(items),
-                    iter(self._score([one for own in items.values() for one in own])),
+                    iter(self.score([one for own in items.values() for one in own])),
                 )
             for run, own in asked.items():
                 del needs[run]
@@ -66,7 +66,7 @@ class Searcher:
                     needs[run] = run.send(list(islice(replies, len(own))))
         return [search.found for search in searches]
 
-    def _score(self, items: list[Item]) -> Scores:
+    def score(self, items: list[Item]) -> Scores:
         scores = score_with(self.scorer, items, self.model_version, self.config.aggregate)
         self.model_version = scores.model_version
         self.computed_tokens += scores.usage.computed_tokens

@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from prm.agents.agent import Agent
-from prm.agents.choosing import BestScored, Choose, act, most_common
 from prm.runtime.progress import progress
-from prm.samples import Sample, Solver, accuracy
+from prm.samples import Solver
 from prm.scorers.base import StepScorer
 from prm.scoring import chunked
+from prm.searching.run import run_search
+from prm.searching.searcher import Searcher
 from prm.settings import derive_seed
 from prm.solvers import open_solver
 from prm_recipes.pipeline import Groups, Pipeline
@@ -18,17 +18,15 @@ from prm_recipes.pipeline import Groups, Pipeline
 
 class AgentPipeline(Pipeline):
     def _searched(self, solver: Solver, scorer: StepScorer, contents: dict[str, Any]) -> dict[str, Any]:
-        assert isinstance(solver, Agent)
-        test, n = self.problems.test, self.recipe.evaluate.n
-        ways: dict[str, Choose] = {"actions": BestScored(scorer), "common_actions": most_common}
-        runs = {way: list[Sample]() for way in ways}
-        with progress("Choose actions", len(ways) * len(test)) as bar:
-            for way, choose in ways.items():
-                for numbers in self._chunks(n):
-                    seeds = [derive_seed(self.recipe.seed, "search", number) for number in numbers]
-                    runs[way] += act(solver, [test[number] for number in numbers], seeds, n, choose)
-                    bar.advance(len(numbers))
-        return {way: accuracy([found]) for way, found in runs.items()}
+        recipe, found = self.recipe, {}
+        for way, method in (("actions", "best_of_n"), ("common_actions", "majority")):
+            config = recipe.search.but(method=method, n=recipe.evaluate.n, curve=False, compare=())
+            searcher, seed = (
+                Searcher(solver.policy, scorer, config, recipe.sampling),
+                derive_seed(recipe.seed, "search"),
+            )
+            found[way] = run_search(self.problems.test, searcher, solver.verifier, seed).summary.accuracy
+        return found
 
     @contextmanager
     def _held_out(self, policy: str | Path) -> Iterator[tuple[Solver, Groups, Groups, dict[str, Any]]]:

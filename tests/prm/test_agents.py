@@ -3,7 +3,7 @@
 import pytest
 
 import prm
-from prm import InputError, ModelInfo, PRMError, Scored, Scores, StepScorer, Usage
+from prm import Failed, InputError, ModelInfo, PRMError, Scored, Scores, StepScorer, Usage
 from prm.io.readers import Reader
 from prm.scoring import as_items
 from prm.text.messages import tools_apart
@@ -131,14 +131,31 @@ class Knowing(StepScorer):
         )
 
 
+TOWERS = [{"height": 5, "id": number} for number in range(8)]
+
+
 def test_the_best_of_n_actions_is_the_only_one_carried_out(api, tmp_path):
-    problems = [{"height": 5, "id": number} for number in range(8)]
-    found = prm.search(
-        problems, policy=api, model=Knowing(), environment=Shaky, n=8, curve=True, out=tmp_path / "out.jsonl"
-    )
-    assert found.summary.accuracy == 1
-    assert found.summary.curve[0].accuracy < 0.7
+    out, methods = tmp_path / "out.jsonl", ["best_of_n", "adaptive", "majority"]
+    found = prm.search(TOWERS, policy=api, model=Knowing(), environment=Shaky, n=8, method=methods, out=out)
     assert [(one.scores, one.outcome, one.generated_tokens) for one in found.traces] == [
         ([0.9] * 6, "correct", 6 * 8 * 3)
     ] * 8
-    assert [len(one.steps) for one in Reader(tmp_path / "out.jsonl").solutions()] == [6] * 8
+    assert [len(one.steps) for one in Reader(out).solutions()] == [6] * 8
+    adaptive = found.summary.compared["adaptive"][-1]
+    assert found.summary.curve[0].accuracy < adaptive.accuracy == 1
+    assert adaptive.generated_tokens < found.summary.generated_tokens / 2
+    with pytest.raises(InputError, match="`beam` cannot choose an agent's actions"):
+        prm.search(TOWERS, policy=api, model=Knowing(), environment=Stairs, method="beam")
+
+
+def test_a_run_that_outgrows_the_prm_is_given_up_and_said_to_be(api):
+    class Short(Knowing):
+        def score(self, items, aggregate="min", *, model_version=None):
+            scores = super().score(items, aggregate)
+            too_long = Failed(error={"code": "too_long", "message": "long"})
+            return scores.model_copy(
+                update={"results": [too_long if len(r.scores) > 4 else r for r in scores]}
+            )
+
+    found = prm.search([{"height": 2}, {"height": 5}], policy=api, model=Short(), environment=Stairs)
+    assert [(one.outcome, len(one.steps)) for one in found.traces] == [("correct", 3), ("unscored", 4)]

@@ -17,6 +17,7 @@ from prm_cli.main import main
 from prm_cli.parser import build_parser
 from prm_cli.unused import require_used
 from prm_recipes.recipe_files import load_recipe
+from tests.agents import calling, said
 from tests.prm.test_public import skywork
 
 ROOT = Path(__file__).parents[2]
@@ -25,7 +26,7 @@ ADDRESS = "http://127.0.0.1:8000"
 # These take a minute or more, or need a GPU or someone's API. They are parsed here, and run by other tests.
 ONLY_PARSED = re.compile(
     r"^prm (quickstart|run|serve|selfplay) |\.\.\.|https://|--config (qwen|game24|processbench)|xstest/"
-    r"|critic:"
+    r"|critic:|--environment"
 )
 BRIEF = {
     "label": [
@@ -90,6 +91,8 @@ def desk(tmp_path, monkeypatch, policy, models, toy_traces):
         write_records(Path(f"{name}.jsonl"), records)
     rows = [one.model_dump() | {"response": one.solution} for one in invented.generate(4, 0)]
     Path("responses.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    runs = [{"messages": [said("user", f"{n}?"), calling("up")], "reward": n % 2} for n in range(8)]
+    Path("runs.jsonl").write_text("\n".join(map(json.dumps, runs)))
     return {
         **dict.fromkeys(["my-prm", "old-prm", "new-prm"], models / "a"),
         "my-judge": "offline",

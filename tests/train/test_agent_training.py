@@ -61,7 +61,8 @@ def test_the_recipe_labels_trains_chooses_and_plays(agent, tmp_path):
         "policy": str(agent), "warm_start": None, "problems": {"source": str(problems), "test": 1},
         "sampling.temperature": 1.5, "label.samples": 12,
         "label.rollouts": 4, "train.max_steps": 5, "train.validation": 0, "evaluate.n": 4,
-        "selfplay": {"rounds": 1, "updates": 2, "problems": 2, "lr": 1e-4, "retrain_updates": 2, "label": {"held_out": 1}},
+        "selfplay": {"rounds": 1, "updates": 2, "problems": 2, "lr": 1e-4, "retrain_updates": 2},
+        "selfplay.label.held_out": 1,
     }  # fmt: skip
     summary = run_recipe(load_recipe("agent-quickstart", changes.items()), tmp_path / "run")
     assert (
