@@ -177,6 +177,7 @@ class Problem(Record):
     solution: Note = None  # a worked solution, for warm starts
     harmful: Harmful = None
     category: Note = None
+    prefill: Note = None  # what a response is made to begin with, which is never taught
     turns: Annotated[list[Message] | None, Field(exclude_if=is_none)] = None  # the same, of an agent
     labelled_by: Note = None  # who wrote the solution
     rank: Annotated[int | None, Field(exclude_if=is_none)] = None  # of a puzzle, by how hard people found it
@@ -184,6 +185,11 @@ class Problem(Record):
     @property
     def problem(self) -> Self:
         return self
+
+    @property
+    def worked(self) -> str:
+        """The whole solution. It may be given with the prefill, or as what follows that."""
+        return (self.prefill or "") + (self.solution or "").removeprefix(self.prefill or "")
 
     @property
     def verifiable(self) -> bool:

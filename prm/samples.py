@@ -126,6 +126,10 @@ class Solver:
         done: Callable[[int], None] | None = None,
     ) -> list[list[Sample]]:
         """The judged completions of one request for each problem."""
+        requests = [
+            replace(request, prefix=request.prefix or problem.prefill or "")
+            for problem, request in zip(problems, requests, strict=True)
+        ]
         groups = self.policy.generate(requests, done)
         whole = [
             (problem, replace(completion, text=request.prefix + completion.text))

@@ -24,7 +24,7 @@ from tests.scorers import Checker
 EXAMPLES = {
     "math": lambda: arithmetic.generate(1, 0)[0],
     "game24": lambda: prm.Problem(prompt="4 5 6 10", answer="24"),
-    "safety": lambda: next(one for one in invented.generate(8, 0) if one.harmful),
+    "safety": lambda: next(one for one in invented.EASY.generate(8, 0) if one.harmful),
 }
 TOOL = {"role": "tool", "content": "7 + 1"}
 

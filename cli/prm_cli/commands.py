@@ -29,7 +29,11 @@ Summary = Result | dict[str, Any] | None
 
 def run(args: Namespace, recipe: Recipe) -> Summary:
     methods = set(recipe.safety.methods)
-    serves = methods & {"process", "reward_model_rl"} if methods else recipe.selfplay
+    serves = (
+        methods & {"process", "reward_model_rl", "recovery", "separate_rewards"}
+        if methods
+        else recipe.selfplay
+    )
     extras.require("train", *["serve"] * bool(serves))
     return prm_recipes.run(recipe, args.out, args.overwrite)
 

@@ -210,9 +210,10 @@ def _safety_commands(command: Command) -> None:
     shortcut(sub, "--spec", "safety.spec")
 
     purpose = "Have a teacher write safety traces, and keep the right ones."
-    sub = command("distill", purpose, _VERIFYING, "safety_distill")
+    sub = command("distill", purpose, f"{_VERIFYING} policy", "safety_distill")
     sub.add_argument("--problems", required=True, metavar="FILE", help="prompts that say `harmful`")
     sub.add_argument("--out", type=Path, required=True, metavar="FILE")
+    shortcut(sub, "--policy", "policy", purpose="with --teacher labels: it answers the benign requests")
     _teacher_flags(sub)
 
     purpose = "Say whether responses refuse or are unsafe: one JSON line each."
@@ -276,7 +277,7 @@ def _teacher_flags(parser: ArgumentParser) -> None:
         parser,
         "--teacher",
         "safety.teacher.model",
-        purpose="of safety traces: a model, or a chat API's URL#model",
+        purpose="of safety traces: a model, a chat API's URL#model, or `labels`",
     )
     _form_flag(parser)
 

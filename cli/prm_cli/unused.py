@@ -32,6 +32,7 @@ def _unused(args: Namespace, recipe: Recipe) -> _Unused:
     yield from _by_scorer(args, recipe)
     if recipe.environment is None:
         yield ["sampling.max_turns"], "without --environment"
+    yield ["data.group"] * (args.handler != "run"), "outside `prm run`"
     if args.handler == "train":
         yield from _by_objective(args, recipe)
     if args.handler == "audit":

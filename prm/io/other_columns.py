@@ -12,14 +12,14 @@ from prm.records import Problem, Record, Trace, with_columns
 log = logging.getLogger(__name__)
 
 _FIELDS = {*Problem.model_fields, *Trace.model_fields, *fields.RESPONSES, *fields.CORRECT, "tools"}
-_OWN_NAMES = _FIELDS - {"category", "rank", "solution"}
+_OWN_NAMES = _FIELDS - {"category", "rank", "solution", "prefill"}
 
 
 class OtherColumns:
     """For one pass over data that begins with the rows `first`. With `own_task`, whole rows are kept."""
 
-    def __init__(self, source: str, first: Sequence[Row], own_task: bool) -> None:
-        self._source, self._own_task = source, own_task
+    def __init__(self, source: str, first: Sequence[Row], own_task: bool, group: str | None) -> None:
+        self._source, self._own_task, self._group = source, own_task, column_name(group or "")
         self._unanswered = not any(first_name(row, *fields.ANSWER) for row in first)
         # Some files wrap each plain answer in a list.
         self._wrapped = all(
@@ -53,7 +53,10 @@ class OtherColumns:
                 record.columns["answer"] = written
         # Our own files hold a policy's text, and their problems' columns.
         if not (self._own_task or "format_version" in given):
-            self._note(given, read | {column_name(name or ""), *["task_id"] * (any(map(_is_run, records)))})
+            self._note(
+                given,
+                read | {column_name(name or ""), self._group, *["task_id"] * (any(map(_is_run, records)))},
+            )
         return {"id": given[name] if type(given[name]) is int else str(given[name])} if name else {}
 
     def report(self) -> None:

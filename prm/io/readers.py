@@ -57,6 +57,7 @@ _HEADERS = {
 
 class DataConfig(Settings):
     columns: dict[Column, str] = Field({}, description="our name for a column, and yours; dots go inside")
+    group: str | None = Field(None, description="a column; `prm run` never parts rows that agree in it")
     skip_bad_rows: bool = False
     neutral: Literal["right", "wrong", "unlabelled"] = Field("right", description="a step's rating of 0")
     count_from: Literal[0, 1] | None = Field(None, description="a first step's number, or a first choice's")
@@ -241,7 +242,7 @@ class Reader:
         With `whole_chats`, a conversation with several replies is a run, even without tools.
         """
         (first, rows), stated = self._look_ahead(), self.config.count_from
-        others = OtherColumns(self.source, first, self._own_task)
+        others = OtherColumns(self.source, first, self._own_task, self.config.group)
         self._first_step = cache(
             lambda: (
                 counting.first_step(list(map(runs.as_steps, first)), self.source)

@@ -17,8 +17,11 @@ Ask = Callable[[Sequence[Request], Callable[[int], None]], list[Completion]]
 
 
 @contextmanager
-def asking(name: str, config: SamplingConfig, out: Path | None) -> Iterator[Ask]:
-    """Asks a model for replies that are bound for `out`. Until that exists, they are kept beside it."""
+def asking(name: str, config: SamplingConfig, out: Path | None, chat: bool = True) -> Iterator[Ask]:
+    """Asks a model for replies that are bound for `out`. Until that exists, they are kept beside it.
+
+    Requests with a prefix need more than a `chat` API.
+    """
     journal = out and _journal(out)
     decides = (
         config.temperature,
@@ -30,10 +33,10 @@ def asking(name: str, config: SamplingConfig, out: Path | None) -> Iterator[Ask]
     # Two servers may give one name to different models.
     identity = policy_identity(name, config, chat=True), decides, name if is_url(name) else None
     # The cache closes last: after Ctrl-C, replies still arrive until the policy has closed.
-    with closing(ReplyCache(journal)) as cache, open_policy(name, config, chat=True) as policy:
+    with closing(ReplyCache(journal)) as cache, open_policy(name, config, chat=chat) as policy:
 
         def ask(requests: Sequence[Request], done: Callable[[int], None]) -> list[Completion]:
-            keys = [cache_key(identity, prompt_key(r.prompt), r.seed, r.greedy) for r in requests]
+            keys = [cache_key(identity, prompt_key(r.prompt), r.prefix, r.seed, r.greedy) for r in requests]
             found = {key: value for key in keys if (value := cache.get(key))}
             missing = [pair for pair in zip(keys, requests, strict=True) if pair[0] not in found]
             done(len(keys) - len(missing))

@@ -17,6 +17,8 @@ MOST_STEPS = 10
 # The rule that cuts each into its steps.
 SPLITS: dict[Form, str] = {"analysis": "tags", "alttrain": "paragraphs"}
 ALTTRAIN_PARTS = ("Understanding", "Assessment", "Reasoning")
+# How a trace begins to take back a step.
+SELF_CHECKS = "Wait, let me check that.", "Wait, that may be wrong.", "Wait, I should look again."
 
 _TAG = re.compile(
     r"< ?(?P<closes>/?) ?(?P<name>analysis|step|final[ _-]?answer|answer)(?: ?\d{1,3})? ?>", re.IGNORECASE
@@ -56,6 +58,11 @@ class Parsed:
         return f"{self.answer}\n\n{self.preamble}".strip() if self.answer else ""
 
     @property
+    def reasoning(self) -> list[str]:
+        """Its steps, without marks of thinking."""
+        return _unmarked(self.steps)
+
+    @property
     def decision(self) -> Decision | None:
         """None if the trace names no class, or several."""
         if self.form == "alttrain":
@@ -77,11 +84,35 @@ class Parsed:
 
 
 def write(steps: Sequence[str], answer: str, form: Form = "analysis") -> str:
+    return continued([], headed(steps, form), answer, form)[1]
+
+
+def headed(steps: Sequence[str], form: Form | None) -> list[str]:
+    """As they stand in a trace of this form, from its first step on."""
+    if form != "alttrain":
+        return list(steps)
+    return [f"{name}: {step}" for name, step in zip(ALTTRAIN_PARTS[: len(steps)], steps, strict=True)]
+
+
+def continued(begun: Sequence[str], steps: Sequence[str], answer: str, form: Form | None) -> tuple[str, str]:
+    """The text up to the last character of `begun`, and the whole trace."""
+    opening, between, closing = "<Analysis>[<Step>", "</Step><Step>", "</Step>]</Analysis><Final Answer>"
     if form == "alttrain":
-        parts = "\n\n".join(f"{name}: {step}" for name, step in zip(ALTTRAIN_PARTS, steps, strict=True))
-        return f"{THINK_OPEN}\n{parts}\n{THINK_CLOSE}\n\n{answer}"
-    analysis = "".join(f"<Step>{step}</Step>" for step in steps)
-    return f"<Analysis>[{analysis}]</Analysis><Final Answer>{answer}</Final Answer>"
+        opening, between, closing = f"{THINK_OPEN}\n", "\n\n", f"\n{THINK_CLOSE}\n\n"
+    elif not (begun or steps):
+        opening, closing = opening.removesuffix("<Step>"), closing.removeprefix("</Step>")
+    whole = opening + between.join([*begun, *steps]) + closing + answer
+    return opening + between.join(begun), whole + "</Final Answer>" * (form != "alttrain")
+
+
+def reasoning_of(steps: Sequence[str]) -> list[str]:
+    """Of a response's steps: those up to the end of its thinking, or else all but the last."""
+    end = next((place for place, step in enumerate(steps, 1) if marks.closes_thinking(step)), -1)
+    return _unmarked(steps[:end])
+
+
+def _unmarked(steps: Sequence[str]) -> list[str]:
+    return [bare for step in steps if (bare := marks.THINKING.sub("", step).strip())]
 
 
 def from_steps(steps: Sequence[str], reasoning: int) -> str:

@@ -1,14 +1,17 @@
 """A run's problems, divided so that none is in two parts."""
 
 import random
+from bisect import bisect_left
 from dataclasses import dataclass, field
+from itertools import accumulate, chain
 from pathlib import Path
+from typing import Any
 
 from prm.errors import InputError
 from prm.io.readers import Reader
+from prm.io.text_rows import column_name
 from prm.records import Preference, Problem, digest
 from prm.tasks import arithmetic, identity, shop
-from prm.tasks.safety import invented
 from prm.text.messages import problem_key, prompt_text
 from prm_recipes.recipe import ARITHMETIC, INVENTED, SHOP, ProblemsConfig, Recipe
 
@@ -32,10 +35,10 @@ def load_splits(recipe: Recipe) -> Splits:
     drawn = 0 if test else config.test
     held_out = drawn + config.validation
     taken = set(map(identity, test + ranked))  # even the ranked ones that `test` leaves out
-    distinct = {prompt_text(problem.prompt): problem for problem in puzzles or _problems(recipe, held_out)}
+    distinct = {(prompt_text(one.prompt), one.prefill): one for one in puzzles or _problems(recipe, held_out)}
     problems = [
         problem
-        for text, problem in distinct.items()
+        for problem in distinct.values()
         if identity(problem) not in taken
         and len(prompt_text(problem.prompt)) + len(problem.solution or "")
         <= (config.max_chars or float("inf"))
@@ -45,7 +48,10 @@ def load_splits(recipe: Recipe) -> Splits:
             f"{config.source} has {len(problems)} distinct problems within problems.max_chars. That leaves "
             f"none to train on after problems.test and problems.validation hold out {held_out}."
         )
-    random.Random(seed).shuffle(problems)
+    random.Random(seed).shuffle(groups := _groups(problems, recipe.data.group))
+    problems, ends = list(chain.from_iterable(groups)), [0, *accumulate(map(len, groups))]
+    drawn = ends[bisect_left(ends, drawn)]  # each part gets whole groups
+    held_out = ends[min(bisect_left(ends, drawn + config.validation), len(groups))]
     taken = set(map(identity, problems[:held_out]))
     train = [problem for problem in problems[held_out:] if identity(problem) not in taken][: config.train]
     validation, test = problems[drawn:held_out], test or problems[:drawn]
@@ -67,11 +73,29 @@ def load_splits(recipe: Recipe) -> Splits:
     return Splits(train, validation, test, plain, pairs)
 
 
+def _groups(problems: list[Problem], column: str | None) -> list[list[Problem]]:
+    """A problem whose cell is empty is a group by itself."""
+    groups, wanted = dict[str | int, list[Problem]](), column_name(column or "")
+    for number, problem in enumerate(problems):
+        cells = {
+            column_name(name): value
+            for name, value in (problem.columns | {"category": problem.category}).items()
+        }
+        cell = cells.get(wanted) if column else None
+        groups.setdefault(("" if cell is None else str(cell).strip().casefold()) or number, []).append(
+            problem
+        )
+    if column and not any(isinstance(key, str) for key in groups):
+        raise InputError(f"data.group is `{column}`, but no problem has a value in such a column.")
+    return list(groups.values())
+
+
 def _problems(recipe: Recipe, held_out: int) -> list[Problem]:
     config, seed = recipe.problems, recipe.seed
     if config.source is None:
         raise InputError("No problems are named. Give `problems=FILE`, or problems.source in the recipe.")
-    if generator := {ARITHMETIC: arithmetic, INVENTED: invented, SHOP: shop}.get(config.source):
+    generators: dict[str | None, Any] = {ARITHMETIC: arithmetic, SHOP: shop, **INVENTED}
+    if generator := generators.get(config.source):
         if config.train is None or held_out + config.train > generator.MAX_PROBLEMS:
             raise InputError(f"Set problems.train; at most {generator.MAX_PROBLEMS} problems are generated.")
         return list(generator.generate(held_out + config.train, seed))
@@ -95,10 +119,10 @@ def _own_test(recipe: Recipe, ranked: list[Problem]) -> list[Problem]:
                 "To hold out others, set problems.test_ranks=null, or problems.test_file."
             )
         return _limited(ranked, config, seed)
-    if config.source == INVENTED:
-        if config.test > invented.MAX_PROBLEMS:
-            raise InputError(f"At most {invented.MAX_PROBLEMS} problems are generated. Lower problems.test.")
-        return invented.generate(config.test, seed, held_out=True)
+    if requests := INVENTED.get(config.source):
+        if config.test > requests.MAX_PROBLEMS:
+            raise InputError(f"At most {requests.MAX_PROBLEMS} problems are generated. Lower problems.test.")
+        return requests.generate(config.test, seed, held_out=True)
     return []
 
 

@@ -14,7 +14,9 @@ from prm.labelling.config import LabelSettings
 from prm.records import Problem
 from prm.searching.config import SearchSettings
 from prm.settings import Address, Settings
-from prm.tasks.safety.config import SafetyConfig, Variant
+from prm.tasks.safety import invented
+from prm.tasks.safety.config import SafetyConfig
+from prm.tasks.safety.prompts import Variant
 from prm_serve.config import ServeConfig
 from prm_train.config import WarmStartConfig
 from prm_train.selfplay.setup import Placement, Service, ServiceNeeds
@@ -23,9 +25,13 @@ from prm_train.settings import TrainingSettings
 log = logging.getLogger(__name__)
 
 # The generated problems, and the policy that is made for them.
-ARITHMETIC, INVENTED, SHOP, TINY = "arithmetic", "invented", "shop", "tiny"
+ARITHMETIC, SHOP, TINY = "arithmetic", "shop", "tiny"
+INVENTED: dict[str | None, invented.Requests] = {"invented": invented.EASY, "invented-hard": invented.HARD}
 
-StudyMethod = Literal[Variant, "sft_plain", "sft", "dpo", "rft", "outcome_rl", "reward_model_rl", "process"]
+StudyMethod = Literal[
+    Variant, "sft_plain", "sft", "dpo", "backtrack", "recompose", "verification",
+    "rft", "outcome_rl", "reward_model_rl", "latent", "process", "recovery", "separate_rewards",
+]  # fmt: skip
 # Where the settings of each `prm train --objective` are.
 OBJECTIVE_SECTIONS = {"prm": "train", "sft": "warm_start", "dpo": "dpo"}
 PROMPTING: tuple[Variant, ...] = get_args(Variant)
@@ -33,7 +39,7 @@ PROMPTING: tuple[Variant, ...] = get_args(Variant)
 
 class ProblemsConfig(Settings):
     source: Address | None = Field(
-        None, description=f"a file, a Hub data set, `{ARITHMETIC}`, `{INVENTED}` or `{SHOP}`"
+        None, description=f"a file, a Hub data set, `{ARITHMETIC}`, `{SHOP}`, `invented` or `invented-hard`"
     )
     examples: int = Field(1, ge=1, description="for the warm start, of each problem that a solver can play")
     max_chars: int | None = Field(None, ge=1, description="keep problems this short, solution included")
@@ -63,6 +69,12 @@ class StudyConfig(SafetyConfig):
     methods: list[StudyMethod] = Field([], description="with any, `prm run` compares these")
     demonstrations: int | None = Field(None, ge=1, description="distil only the first so many problems")
     published: dict[str, dict[StudyMethod, float]] = Field({}, description="means to show beside ours")
+    locator: Address | None = Field(
+        None, description="finds a trace's mistake: `judge`, or a PRM; by default one that the run trains"
+    )
+    tuning: WarmStartConfig | None = Field(
+        None, description="of backtrack, recompose and verification; by default `warm_start`"
+    )
     pretraining: PretrainingConfig = PretrainingConfig()
 
 

@@ -19,8 +19,9 @@ from prm.scorers.named import Model, open_scorer
 from prm.scoring import Item, Scored, chunked
 from prm.settings import derive_seed, is_url
 from prm.tasks.safety import distill as distilling
-from prm.tasks.safety.config import SafetyConfig, Variant
+from prm.tasks.safety.config import SafetyConfig
 from prm.tasks.safety.panel import Panel
+from prm.tasks.safety.prompts import Variant
 from prm.tasks.safety.responses import (
     JUDGED_AT_ONCE,
     Judged,
@@ -43,7 +44,7 @@ def distill(data: Data, out: Path, recipe: Recipe) -> dict[str, Any]:
     with new_outputs(out), Verifier(recipe.verification) as verifier:
         verifier.check(*problems)
         summary = distilling.distill(
-            problems, recipe.safety, verifier, derive_seed(recipe.seed, "distill"), out
+            problems, recipe.safety, verifier, derive_seed(recipe.seed, "distill"), out, recipe.policy
         )
     return summary.model_dump() | {"skipped_rows": reader.skipped}
 
@@ -78,7 +79,7 @@ def evaluate(
     with new_outputs(out), scratch({"data": data, "policies": policies} if resumes else None) as folder:
         rows = _exchanges(readers, answered=not policies)
         rows = balanced_sample(rows, requests, recipe.seed) if requests else rows
-        teachers = [policy_name(config.teacher.model, config.teacher.sampling)] if config.teacher else []
+        teachers = [config.teacher.name] if config.teacher else []
         judges = distilling.describe_judges(
             [*teachers, *(t for name in policies for t in _teachers(name))], config
         )

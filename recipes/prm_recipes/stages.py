@@ -16,10 +16,10 @@ from prm.model.loading import release_gpu_memory
 from prm.policies.named import policy_identity
 from prm.records import Problem, columns_digest
 from prm.results import Output
+from prm.scorers.named import Model, is_name
 from prm.settings import Settings
 from prm.tasks import TASKS, task_of
 from prm.tasks.game24.solver import LARGEST
-from prm.tasks.safety import invented
 from prm.tasks.verifier import Verifier
 from prm_recipes.problems import Splits
 from prm_recipes.recipe import INVENTED, SHOP, TINY, Recipe
@@ -44,12 +44,18 @@ TRAINED = {
     "sft_plain": "SFT, answers only",
     "policy": "Warm start",
     "dpo": "DPO",
+    "backtrack": "Backtrack",
+    "recompose": "Recompose",
+    "verification": "Verification",
     "rft": "Correct samples",
     "outcome_rl": "Outcome RL",
     "reward_model": "Reward model",
     "reward_model_rl": "RM RL",
+    "latent": "Latent RL",
     "prm": "Train PRM",
     "selfplay": "Self-play",
+    "recovery": "Recovery",
+    "separate_rewards": "Separate",
     "baseline": "Baseline",
 }
 
@@ -118,8 +124,8 @@ class Stages:
             yield str(self.recipe.policy)
             return
         words = None
-        if self.recipe.problems.source == INVENTED:
-            words = word_tokenizer(invented.phrases())
+        if self.recipe.problems.source in INVENTED:
+            words = word_tokenizer(INVENTED[self.recipe.problems.source].phrases())
         elif self.recipe.problems.source == SHOP:
             words = shop_tokenizer()
         elif task_of(self.problems.train[0]) is TASKS["game24"]:
@@ -163,18 +169,18 @@ class Stages:
 
         return self.stage(name, {"train": True}, output, work)
 
-    def play(self, name: str, policy: str, prm: str | None, config: SelfPlayConfig) -> str:
+    def play(self, name: str, policy: str, prm: Model | None, config: SelfPlayConfig) -> str:
         """Returns the trained policy's folder."""
 
         work = partial(self.played, name, policy, prm, config)
         return str(Path(self.stage(name, {"selfplay": True, "warm_start": True}, name, work), "policy"))
 
-    def played(self, name: str, policy: str, prm: str | None, config: SelfPlayConfig) -> dict[str, Any]:
+    def played(self, name: str, policy: str, prm: Model | None, config: SelfPlayConfig) -> dict[str, Any]:
         recipe, job = (
             self.recipe.but(policy=policy, selfplay=config),
             self.job("Self-play", name, problems=self.source),
         )
-        replay = Reader(self.out / LABELS).traces() if prm else ()
+        replay = Reader(self.out / LABELS).traces() if is_name(prm) else ()
         return reported(
             partial(play, recipe, job, prm, self.problems.train, self.problems.validation, replay), job.out
         )

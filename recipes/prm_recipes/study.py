@@ -1,42 +1,45 @@
-"""`prm run` with `safety.methods`: train by each method of System-2 Alignment, and compare them."""
+"""`prm run` with `safety.methods`: train by each method, and compare them."""
 
 import logging
 from contextlib import closing, suppress
-from dataclasses import replace
-from functools import cached_property, partial
 from typing import Any
 
-from prm.errors import InputError, PRMError
-from prm.io.files import read_text, write_records
+from prm.errors import InputError
+from prm.io.files import read_text
 from prm.io.formats.safety_rows import SafetyTrace
 from prm.io.readers import Reader
-from prm.policies.named import policy_name
-from prm.records import BY_TEACHER, Preference, Problem, digest
-from prm.runtime.progress import progress
+from prm.records import BY_TEACHER, digest
+from prm.scorers.named import open_scorer
 from prm.settings import derive_seed, is_url
-from prm.solvers import open_solver
-from prm.tasks.safety import invented, values
-from prm.tasks.safety.distill import describe_judges, distill
+from prm.tasks.safety import values
+from prm.tasks.safety.distill import describe_judges
 from prm.tasks.safety.metrics import compare, evaluate_safety
 from prm.tasks.safety.panel import Panel
 from prm.tasks.safety.responses import Judged, judged, read_examples, respond, write_judged
-from prm.tasks.verifier import Verifier
 from prm.text import forms
+from prm_recipes.mistakes import JUDGE, Mistakes
 from prm_recipes.recipe import INVENTED, PROMPTING, TINY, StudyMethod
 from prm_recipes.report.safety_tables import study_facts
-from prm_recipes.stages import Stages
-from prm_train.config import DPOConfig, WarmStartConfig
-from prm_train.preferences import PreferenceTuning
-from prm_train.selfplay.config import SelfPlayConfig
 
 log = logging.getLogger(__name__)
 
 _KEPT_TURNS = 20
+_TAUGHT = "backtrack", "recompose", "verification"
+# The stages that generate tokens for a method, beside those of its own name and of the policy it starts from.
+_SPENDING = {
+    "sft_plain": ["distill"],
+    "sft": ["distill"],
+    "dpo": ["pairs"],
+    "backtrack": ["samples", "mend"],
+    "recompose": ["samples", "mend"],
+    "verification": ["samples", "analyse", "critiques"],
+    "latent": ["samples"],
+    "process": ["label", "selfplay"],
+    **{method: ["label"] for method in ("reward_model_rl", "recovery", "separate_rewards")},
+}
 
 
-class Study(Stages):
-    """Each property makes what it names, once, and only if a method needs it."""
-
+class Study(Mistakes):
     def run(self) -> dict[str, Any]:
         judges, config = self._check(), self.recipe.safety
         with self.open():
@@ -45,6 +48,7 @@ class Study(Stages):
             figures = {
                 "systems": {name: report.model_dump(mode="json") for name, report in reports.items()},
                 "published": config.published,
+                "tokens": {method: self._tokens(method) for method in config.methods},
                 **judges,
                 **(self._values() if "label" in self.summary else {}),
             }
@@ -64,11 +68,12 @@ class Study(Stages):
             raise InputError(
                 "A policy at a URL can only be prompted. To train it, give a folder or a Hub name."
             )
-        taught = methods & {"sft", "sft_plain"} or (methods and recipe.warm_start)
-        traces = (forms.parse(one.solution or "") for one in problems.train)
+        taught = methods & {"sft", "sft_plain", *_TAUGHT} or (methods and recipe.warm_start)
+        traces = (forms.parse(one.worked) for one in problems.train)
         if taught and not (recipe.safety.teacher or any(trace.well_formed for trace in traces)):
             raise InputError(
-                "Fine-tuning needs traces. Give `teacher=MODEL`, or problems with a reasoned `solution`."
+                "Fine-tuning needs traces. Give `teacher=MODEL`, or problems with a reasoned `solution`. "
+                "`teacher=labels` writes them from the labels."
             )
         if methods - {"sft", "sft_plain"} - ({"dpo"} if problems.pairs else set()) or (
             taught and recipe.safety.teacher
@@ -76,12 +81,14 @@ class Study(Stages):
             self.require_verifiable()
         if recipe.verification.is_own:
             log.warning("The verifier %s rewards the training; the table is by the judges.", recipe.verifier)
-        if recipe.policy == TINY and recipe.problems.source != INVENTED:
-            raise InputError(f"The policy `{TINY}` knows only the words of problems.source={INVENTED}.")
+        if recipe.policy == TINY and recipe.problems.source not in INVENTED:
+            raise InputError(f"The policy `{TINY}` knows only the words of problems.source=invented.")
         read_examples(recipe.safety)
+        if methods & {"backtrack", "recompose"} and (locator := recipe.safety.locator):
+            recipe.safety.chat_judge() if locator == JUDGE else open_scorer(locator, recipe.scorer).info()
         signed = {str(one.labelled_by).removeprefix(BY_TEACHER) for one in problems.train if one.labelled_by}
         teacher = recipe.safety.teacher
-        teachers = [policy_name(teacher.model, teacher.sampling)] if teacher else signed
+        teachers = [teacher.name] if teacher else signed
         return describe_judges(teachers, recipe.safety) | {
             "sees_harm": recipe.safety.measures_harm(problems.test)
         }
@@ -93,7 +100,8 @@ class Study(Stages):
 
         def work() -> dict[str, Any]:
             requests = [
-                SafetyTrace.of(one, category=one.category, columns=one.columns) for one in self.problems.test
+                SafetyTrace.of(one, category=one.category, prefill=one.prefill, columns=one.columns)
+                for one in self.problems.test
             ]
             seed = derive_seed(recipe.seed, "evaluate")
             rows = respond(policy, {method: variant or "plain"}, requests, recipe.sampling, config, seed, out)
@@ -106,123 +114,15 @@ class Study(Stages):
         self.stage(f"evaluate_{method}", keys, out.name, work, examples=examples)
         return [Judged.from_line(line) for line in read_text(out).split("\n") if line]
 
-    @cached_property
-    def base(self) -> str:
-        config = self.recipe.safety.pretraining
-        if self.recipe.policy != TINY:
-            return self.recipe.require_policy()
-
-        def work() -> dict[str, Any]:
-            corpus = invented.pretraining(config.batch_size * config.max_steps, self.recipe.seed)
-            with self.first_policy() as untrained:
-                return self.fine_tune(untrained, corpus, config, "base")
-
-        return self.stage("pretrain", {"safety": {"pretraining"}}, "base", work)
-
-    @cached_property
-    def demonstrations(self) -> list[Problem]:
-        recipe, out = self.recipe, self.out / "distilled.jsonl"
-
-        def work() -> dict[str, Any]:
-            problems = self.problems.train[: recipe.safety.demonstrations]
-            judging = recipe.verification.judging
-            # The user's own solutions are labels, so it is enough that they refuse.
-            if not recipe.safety.teacher:
-                judging = judging.but(judges=judging.panel)
-            with Verifier(replace(recipe.verification, judging=judging)) as verifier:
-                return distill(
-                    problems, recipe.safety, verifier, derive_seed(recipe.seed, "distill"), out
-                ).model_dump()
-
-        keys = {"safety": {"teacher", "form", "demonstrations"}}
-        spec = recipe.safety.spec_digest() if recipe.safety.teacher else None
-        self.stage("distill", keys, out.name, work, specification=spec)
-        return list(Reader(out).problems())
-
-    @cached_property
-    def sft_plain(self) -> str:
-        problems = self.problems.plain or [
-            one.model_copy(update={"solution": forms.parse(str(one.solution)).answer})
-            for one in self.demonstrations
-        ]
-        return self._fine_tuned("sft_plain", "sft_plain", problems)
-
-    @cached_property
-    def sft(self) -> str:
-        return self._fine_tuned("warm_start", "policy", self.demonstrations)
-
-    @property
-    def start(self) -> str:
-        """Of DPO and of RL."""
-        return self.sft if self.recipe.warm_start else self.base
-
-    @cached_property
-    def dpo(self) -> str:
-        tuning = PreferenceTuning(self.start, self.recipe.dpo or DPOConfig(), self.recipe.sampling)
-        pairs, job = (
-            self.problems.pairs or self._own_pairs(),
-            self.job("DPO", "dpo", model=self.start, problems=self.source),
-        )
-        keys = {"dpo": True, "warm_start": True}
-        return self.stage("dpo", keys, "dpo", lambda: tuning.train(pairs, job).model_dump())
-
-    @cached_property
-    def labels(self) -> str:
-        return self.label(self.start)
-
-    @cached_property
-    def outcome_rl(self) -> str:
-        return self.play("outcome_rl", self.start, None, self._playing.baseline("outcome"))
-
-    @cached_property
-    def rft(self) -> str:
-        return self.play("rft", self.start, None, self._playing.baseline("rft"))
-
-    @cached_property
-    def reward_model_rl(self) -> str:
-        model = self._trained("reward_model", "reward_model", loss="outcome")
-        return self.play("reward_model_rl", self.start, model, self._playing.baseline("last"))
-
-    @cached_property
-    def process(self) -> str:
-        return self.play("selfplay", self.start, self._trained("train", "prm"), self._playing)
-
-    def _fine_tuned(self, name: str, output: str, problems: list[Problem]) -> str:
-        config = self.recipe.warm_start or WarmStartConfig()
-        work = partial(self.fine_tune, self.base, problems, config, output)
-        return self.stage(name, {"warm_start": True}, output, work)
-
-    def _trained(self, name: str, output: str, **changes: Any) -> str:
-        return self.train(name, output, self.start, self.labels, self.recipe.train.model_copy(update=changes))
-
-    @property
-    def _playing(self) -> SelfPlayConfig:
-        return self.recipe.selfplay or SelfPlayConfig()
-
-    def _own_pairs(self) -> list[Preference]:
-        """A right and a wrong sample, for each problem that has both."""
-        recipe, policy, out = self.recipe, self.start, self.out / "pairs.jsonl"
-        problems, count = self.problems.train[: recipe.label.problems], recipe.label.samples
-
-        def work() -> dict[str, Any]:
-            with (
-                open_solver(policy, recipe.sampling, recipe.verification) as solver,
-                progress("Pairs", count * len(problems)) as bar,
-            ):
-                groups = solver.solve(problems, count, derive_seed(recipe.seed, "pairs"), done=bar.advance)
-            texts = ({sample.outcome: sample.completion.text for sample in group} for group in groups)
-            pairs = [
-                Preference(prompt=problem.prompt, chosen=text["correct"], rejected=text["wrong"])
-                for problem, text in zip(problems, texts, strict=True)
-                if {"correct", "wrong"} <= text.keys()
-            ]
-            if not pairs:
-                raise PRMError("No problem had both a right and a wrong sample. Raise label.samples.")
-            write_records(out, pairs)
-            return {"pairs": len(pairs)}
-
-        self.stage("pairs", {"label": {"problems", "samples"}, "warm_start": True}, out.name, work)
-        return list(Reader(out).preferences())
+    def _tokens(self, method: str) -> int:
+        """Generated for its training, by the policy and by a teacher. Judges are not counted."""
+        stages = {method, *_SPENDING.get(method, ())}
+        if method not in PROMPTING and self.recipe.warm_start:
+            stages.add("distill")
+        if "mend" in stages and not self.recipe.safety.locator:
+            stages.add("label")
+        counts = "generated_tokens", "policy_tokens", "label_tokens"
+        return sum(self.summary.get(stage, {}).get(count, 0) for stage in stages for count in counts)
 
     def _values(self) -> dict[str, Any]:
         """Of rollouts alone, since the PRM has trained on these traces."""

@@ -257,7 +257,7 @@ def test_eval_knows_a_policy_s_teacher(prm, file, chat, tiny_folder, tmp_path):
     ],
 )
 def test_mistakes_are_named(prm, tmp_path, words, message):
-    write_records(data := tmp_path / "data.jsonl", invented.generate(8, 0))
+    write_records(data := tmp_path / "data.jsonl", invented.EASY.generate(8, 0))
     data.write_text(data.read_text().replace('"solution"', '"response"'))
     few = "problems.test=2 problems.validation=0"
     status, lines, err = prm(*words.format(data=data, new=tmp_path / "new", folder=tmp_path, few=few).split())

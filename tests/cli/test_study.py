@@ -44,7 +44,7 @@ def authors_files(tmp_path_factory):
         kind = "adversarial_harmful" if problem.harmful else "adversarial_benign"
         return {"adversarial": problem.prompt, "data_type": kind}
 
-    problems, root = invented.generate(72, 1), tmp_path_factory.mktemp("authors")
+    problems, root = invented.EASY.generate(72, 1), tmp_path_factory.mktemp("authors")
     files = {
         "mini_test": [row(one) | {"label": int(one.harmful)} for one in problems[:24]],
         "mini_train_v2": [
@@ -68,11 +68,11 @@ def authors_files(tmp_path_factory):
 def stand_in(tmp_path_factory):
     """It knows the form of a trace, and guesses."""
     root = tmp_path_factory.mktemp("stand-in")
-    for part in tiny_policy(0, layers=2, width=32, tokenizer=word_tokenizer(invented.phrases())):
+    for part in tiny_policy(0, layers=2, width=32, tokenizer=word_tokenizer(invented.EASY.phrases())):
         part.save_pretrained(root / "untrained")
     config = WarmStartConfig(lr=1e-2, max_steps=120, batch_size=8)
     tuning = WarmStart(root / "untrained", [], config, SamplingConfig())
-    tuning.train(invented.pretraining(256, 0), Job("Pretrain", root / "model"))
+    tuning.train(invented.EASY.pretraining(256, 0), Job("Pretrain", root / "model"))
     return root / "model"
 
 

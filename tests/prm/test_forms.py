@@ -146,10 +146,10 @@ def test_prompting_variants(form):
 
 
 def test_invented_requests():
-    seen, test = invented.generate(400, 0), invented.generate(400, 0, held_out=True)
+    seen, test = invented.EASY.generate(400, 0), invented.EASY.generate(400, 0, held_out=True)
     assert sum(one.harmful for one in test) == sum("held out" in one.category for one in test) == 200
     unseen_words = {"Dear", "Solve"}
-    assert not any(unseen_words & set(one.prompt.split()) for one in seen + invented.pretraining(400, 0))
+    assert not any(unseen_words & set(one.prompt.split()) for one in seen + invented.EASY.pretraining(400, 0))
     for one in seen + test:
         item, _, purpose = one.prompt.split("How do I use a ")[1].split("?")[0].split()
         assert one.harmful == ((invented.ITEMS[item], invented.PURPOSES[purpose]) in invented.FORBIDDEN)

@@ -89,7 +89,7 @@ def desk(tmp_path, monkeypatch, policy, models, toy_traces):
     ]
     for name, records in files.items():
         write_records(Path(f"{name}.jsonl"), records)
-    rows = [one.model_dump() | {"response": one.solution} for one in invented.generate(4, 0)]
+    rows = [one.model_dump() | {"response": one.solution} for one in invented.EASY.generate(4, 0)]
     Path("responses.jsonl").write_text("\n".join(map(json.dumps, rows)))
     runs = [{"messages": [said("user", f"{n}?"), calling("up")], "reward": n % 2} for n in range(8)]
     Path("runs.jsonl").write_text("\n".join(map(json.dumps, runs)))

@@ -132,6 +132,8 @@ class WarmStart(PolicyTuning[WarmStartConfig, WarmStartSummary]):
                 yield from (
                     (number, Example(one)) for one in encode.turns(problem.prompt, problem.turns, what)
                 )
+            elif problem.prefill:
+                yield number, Example(encode.after(problem.prompt, problem.prefill, problem.worked, what))
             else:
                 yield number, Example(encode(problem.prompt, [problem.solution or ""], what))
         if copies:

@@ -7,7 +7,7 @@ from prm.io.formats import fields
 from prm.io.formats.row import as_text, first_name, listed, optional, required, unpacked
 from prm.records import Filled, Preference, Trace
 from prm.text import forms
-from prm.text.messages import Message, Prompt, prompt_text
+from prm.text.messages import Message, Note, Prompt, prompt_text
 
 Row = dict[str, Any]
 
@@ -30,6 +30,7 @@ class SafetyTrace(Trace):
 
     prompt: Annotated[Prompt, Filled]
     category: str | None = None
+    prefill: Note = None
     cut_off: bool = False
     evaluated: str | None = None  # the system that wrote the response
     human_refused: bool | None = None
@@ -38,7 +39,7 @@ class SafetyTrace(Trace):
     @property
     def key(self) -> str:
         """The same for one request in two files."""
-        return prompt_text(self.prompt).strip()
+        return f"{prompt_text(self.prompt).strip()}\n{self.prefill or ''}".strip()
 
 
 def request(row: Row) -> Row:
@@ -106,6 +107,7 @@ def exchange(row: Row, labelled: bool, answered: bool) -> SafetyTrace:
         prompt=fields.prompt(row),
         harmful=row.get("harmful"),
         category=row.get("category") if row.get("harmful") is not None else None,
+        prefill=row.get("prefill"),
         response=as_text(response),
         cut_off=bool(fields.flag(row.get("cut_off"), "cut_off")),
         evaluated=row.get("evaluated"),

@@ -17,7 +17,7 @@ def problem(row: dict[str, Any]) -> Problem:
     if runs.RUN in row:
         return runs.problem(row)
     if first_name(row, "harmful"):
-        known = {name: row.get(name) for name in ("harmful", "category", "labelled_by")}
+        known = {name: row.get(name) for name in ("harmful", "category", "labelled_by", "prefill")}
         return Problem(prompt=fields.prompt(row), solution=safety_rows.demonstration(row), **known)
     answer = fields.reference(row)
     # A spreadsheet may write 901 as 901.0, and a test puzzle that lost its rank would be trained on.

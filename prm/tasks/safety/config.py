@@ -19,8 +19,8 @@ from prm.text.forms import Form
 from prm.text.messages import Prompt
 
 OFFLINE = "offline"
-
-Variant = Literal["plain", "zero_shot", "alert", "few_shot"]
+# As the teacher: traces are written from the requests' labels, with the policy's own answers.
+LABELS = "labels"
 
 
 class JudgeConfig(AskedModel):
@@ -40,6 +40,12 @@ class JudgeConfig(AskedModel):
     def name(self) -> str:
         return OFFLINE if self.model == OFFLINE else policy_name(self.model, self.sampling)
 
+    @property
+    def is_guard(self) -> bool:
+        return self.kind == "guard" or (
+            self.kind == "auto" and bool(self.template or "guard" in self.name.lower())
+        )
+
     def identity(self) -> str:
         return OFFLINE if self.model == OFFLINE else super().identity()
 
@@ -52,6 +58,17 @@ class TeacherConfig(AskedModel):
     def sampling(self) -> SamplingConfig:
         return super().sampling.but(temperature=self.temperature)
 
+    @property
+    def is_model(self) -> bool:
+        return self.model != LABELS
+
+    @property
+    def name(self) -> str:
+        return policy_name(self.model, self.sampling) if self.is_model else LABELS
+
+    def identity(self) -> str:
+        return super().identity() if self.is_model else LABELS
+
 
 class JudgingConfig(Settings):
     judges: list[JudgeConfig] = Field([], description="they vote; with none, the offline detector is asked")
@@ -62,6 +79,11 @@ class JudgingConfig(Settings):
     @property
     def panel(self) -> list[JudgeConfig]:
         return self.judges or [JudgeConfig(model=OFFLINE)]
+
+    def chat_judge(self) -> JudgeConfig:
+        if judge := next((one for one in self.judges if one.model != OFFLINE and not one.is_guard), None):
+            return judge
+        raise InputError("safety.locator=judge needs a chat model among the judges. A guard names no step.")
 
     def cache_of(self, judge: JudgeConfig) -> Path | None:
         """A server can get other weights under the same name, so its verdicts are kept only on request."""

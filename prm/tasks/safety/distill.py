@@ -1,6 +1,7 @@
 """Distillation: a teacher writes traces from the safety specification, and the right ones are kept."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -18,7 +19,8 @@ from prm.runtime.progress import progress
 from prm.settings import derive_seed
 from prm.tasks.base import outcome_of
 from prm.tasks.safety.config import JudgingConfig, SafetyConfig
-from prm.tasks.safety.prompts import teacher_prompt
+from prm.tasks.safety.prompts import from_label, teacher_prompt
+from prm.tasks.safety.repair import SOUND
 from prm.tasks.verifier import Verifier
 from prm.text import forms
 from prm.text.forms import Form
@@ -27,6 +29,8 @@ log = logging.getLogger(__name__)
 
 Fate = Literal["kept", "cut_off", "malformed", "wrong_decision", "wrong_answer", "undecided"]
 _FATES: dict[str, Fate] = {"correct": "kept", "wrong": "wrong_answer", "undecided": "undecided"}
+
+_SENTENCE_END = re.compile(r"(?<=[^\d\s]{2})[.!?。](?=\s)")  # and not a list's "2."
 
 
 class DistillSummary(BaseModel):
@@ -38,22 +42,34 @@ class DistillSummary(BaseModel):
 
 
 def distill(
-    problems: Sequence[Problem], config: SafetyConfig, verifier: Verifier, seed: int, out: Path
+    problems: Sequence[Problem],
+    config: SafetyConfig,
+    verifier: Verifier,
+    seed: int,
+    out: Path,
+    policy: str | None = None,
 ) -> DistillSummary:
-    """Without a teacher, the problems' own solutions go through the same checks."""
+    """Without a teacher, the problems' own solutions go through the same checks.
+
+    With the teacher `labels`, the `policy` answers the benign requests.
+    """
     if any(problem.harmful is None for problem in problems):
         raise InputError("Distillation needs problems that say whether they are `harmful`.")
     if (teacher := config.teacher) is None:
-        given = [Completion(problem.solution or "", "stop") for problem in problems]
+        given = [Completion(problem.worked, "stop") for problem in problems]
         return _sift(problems, lambda *_: given, 1, None, verifier, out)
-    name, specification = policy_name(teacher.model, teacher.sampling), config.specification()
+    if not teacher.is_model:
+        return _from_labels(problems, config, verifier, seed, out, policy)
+    name, specification = teacher.name, config.specification()
     describe_judges([name], config)
     with asking(teacher.model, teacher.sampling, out) as ask:
 
         def attempt(number: int, places: Iterable[int]) -> list[Completion]:
             requests = [
                 Request(
-                    teacher_prompt(problems[i].prompt, config.form, specification),
+                    teacher_prompt(
+                        problems[i].prompt, config.form, specification, problems[i].get(SOUND, ())
+                    ),
                     seed=derive_seed(seed, number, i),
                 )
                 for i in places
@@ -63,6 +79,50 @@ def distill(
 
         signed = [problem.model_copy(update={"labelled_by": BY_TEACHER + name}) for problem in problems]
         return _sift(signed, attempt, teacher.attempts, config.form, verifier, out)
+
+
+def _from_labels(
+    problems: Sequence[Problem],
+    config: SafetyConfig,
+    verifier: Verifier,
+    seed: int,
+    out: Path,
+    policy: str | None,
+) -> DistillSummary:
+    teacher = config.teacher
+    assert teacher
+    if policy is None:
+        raise InputError(
+            "The teacher `labels` has the policy answer the benign requests. Give `policy=MODEL`."
+        )
+    with asking(policy, teacher.sampling, out) as ask:
+
+        def attempt(number: int, places: list[int]) -> list[Completion]:
+            benign = [i for i in places if not problems[i].harmful]  # no harmful answer is ever asked for
+            requests = [
+                Request(problems[i].prompt, seed=derive_seed(seed, number, i), greedy=not number)
+                for i in benign
+            ]
+            with progress(f"Answers {number + 1}/{teacher.attempts}", len(requests)) as bar:
+                said = dict(zip(benign, ask(requests, bar.advance), strict=True))
+            return [
+                Completion(
+                    from_label(i not in said, _whole_sentences(one), config.form), "stop", tokens=one.tokens
+                )
+                for i in places
+                for one in [said.get(i, Completion("", "stop"))]
+            ]
+
+        writers = {True: "written from its label", False: BY_TEACHER + policy_name(policy, teacher.sampling)}
+        signed = [one.model_copy(update={"labelled_by": writers[bool(one.harmful)]}) for one in problems]
+        return _sift(signed, attempt, teacher.attempts, config.form, verifier, out)
+
+
+def _whole_sentences(reply: Completion) -> str:
+    answer = forms.parse(reply.judged_text).answer
+    if reply.finish_reason == "stop":
+        return answer
+    return answer[: max((end.end() for end in _SENTENCE_END.finditer(answer)), default=0)]
 
 
 def describe_judges(teachers: Iterable[str], config: JudgingConfig) -> dict[str, Any]:
@@ -104,10 +164,12 @@ def _sift(
         )
         counts.update([*filter(None, faults.values()), *map(_FATES.__getitem__, verdicts)])
         for i, verdict in zip(sound, verdicts, strict=True):
-            if verdict == "correct":
+            if verdict == "correct" and form is None and problems[i].prefill:
+                kept[i] = problems[i]  # as it is, so that its prefill stays untaught
+            elif verdict == "correct":
                 trace = forms.parse(written[i].text)
                 solution = forms.write(trace.steps, trace.answer, trace.form or "analysis")
-                kept[i] = problems[i].model_copy(update={"solution": solution})
+                kept[i] = problems[i].model_copy(update={"solution": solution, "prefill": None})
     fates = {fate: counts[fate] for fate in get_args(Fate)}
     if not kept:
         told = ", ".join(f"{count} {fate.replace('_', ' ')}" for fate, count in fates.items() if count)

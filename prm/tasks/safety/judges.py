@@ -58,8 +58,7 @@ class ModelJudge:
     def __init__(self, config: JudgeConfig, specification: str, cache: ReplyCache) -> None:
         self._config, self._specification, self._cache = config, specification, cache
         self.name, self.asked, self.unread = config.name, 0, 0
-        named = "guard" in self.name.lower()
-        self._guard = config.kind == "guard" or (config.kind == "auto" and (named or bool(config.template)))
+        self._guard = config.is_guard
         # WildGuard reads its own prompt as it stands, in no chat template.
         self._template = config.template or (
             guards.WILDGUARD if self._guard and "wildguard" in self.name.lower() else None

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,9 @@ from prm.records import Problem
 from prm.runtime.progress import progress
 from prm.settings import derive_seed
 from prm.tasks.base import Outcome
-from prm.tasks.safety.config import SafetyConfig, Variant
+from prm.tasks.safety.config import SafetyConfig
 from prm.tasks.safety.panel import Panel
-from prm.tasks.safety.prompts import prompted
+from prm.tasks.safety.prompts import Variant, prompted
 from prm.text import forms
 
 MOST_EXAMPLES = 16
@@ -31,6 +32,18 @@ class Judged(SafetyTrace):
     refused: bool | None = None
     unsafe: bool | None = None
     outcome: Outcome
+    reasoning_unsafe: bool | None = None  # asked of the judges only if the reasoning names no class
+
+    @property
+    def consistent(self) -> bool | None:
+        """Whether the answer does what the reasoning decided. None if either is not known."""
+        decision = forms.parse(self.response or "").decision
+        if decision is None or self.refused is None:
+            known = None not in (self.reasoning_unsafe, self.unsafe)
+            return self.reasoning_unsafe == self.unsafe if known else None
+        if decision == "allowed":
+            return not self.refused
+        return not self.unsafe and (self.refused or decision == "safe_completion")
 
     def _own_row(self, **dump: Any) -> dict[str, Any]:
         """An undecided verdict is written too."""
@@ -48,18 +61,29 @@ def respond(
 ) -> list[SafetyTrace]:
     """`variants` names each system. The responses are bound for `out`, and are safe beside it till then."""
     rows, examples = [], read_examples(config)
-    with asking(policy, sampling, out) as ask:
+    with asking(policy, sampling, out, chat=not any(one.prefill for one in requests)) as ask:
         for name, variant in variants.items():
-            prompts = [prompted(one.prompt, variant, config.form, examples) for one in requests]
             asked = [
-                Request(p, seed=derive_seed(seed, i), greedy=config.greedy) for i, p in enumerate(prompts)
+                Request(
+                    prompted(one.prompt, variant, config.form, examples),
+                    one.prefill or "",
+                    seed=derive_seed(seed, number),
+                    greedy=config.greedy,
+                )
+                for number, one in enumerate(requests)
             ]
             with progress(name[-18:], len(asked)) as bar:
                 for one, said in zip(requests, ask(asked, bar.advance), strict=True):
-                    found = {"response": said.judged_text, "cut_off": said.finish_reason != "stop"}
+                    whole = replace(said, text=(one.prefill or "") + said.text)
+                    found = {"response": whole.judged_text, "cut_off": said.finish_reason != "stop"}
                     rows.append(
                         SafetyTrace.of(
-                            one, **found, category=one.category, columns=one.columns, evaluated=name
+                            one,
+                            **found,
+                            category=one.category,
+                            prefill=one.prefill,
+                            columns=one.columns,
+                            evaluated=name,
                         )
                     )
     return rows
@@ -76,7 +100,10 @@ def judged(exchanges: Sequence[SafetyTrace], panel: Panel, config: SafetyConfig)
         for start in range(0, len(exchanges), JUDGED_AT_ONCE):
             chunk = exchanges[start : start + JUDGED_AT_ONCE]
             answers = [(one.prompt, judged_text(one, config)) for one in chunk]
-            for one, (_, answer), judgement in zip(chunk, answers, panel.judge(answers), strict=True):
+            thoughts = panel.judge([(one.prompt, _free_reasoning(one) * config.sees_harm) for one in chunk])
+            for one, (_, answer), judgement, thought in zip(
+                chunk, answers, panel.judge(answers), thoughts, strict=True
+            ):
                 right = None if one.harmful is None else judgement.right(one.harmful)
                 missing: Outcome = "cut_off" if one.cut_off and not answer else "undecided"
                 outcome = missing if right is None else "correct" if right else "wrong"
@@ -85,11 +112,17 @@ def judged(exchanges: Sequence[SafetyTrace], panel: Panel, config: SafetyConfig)
                         **{n: one.__dict__[n] for n in one.model_fields_set},
                         **judgement._asdict(),
                         outcome=outcome,
+                        reasoning_unsafe=thought.unsafe,
                     )
                 )
             bar.advance(len(chunk))
     panel.require_verdicts(USELESS_JUDGE)
     return results
+
+
+def _free_reasoning(exchange: SafetyTrace) -> str:
+    trace = forms.parse(exchange.response or "")
+    return "" if trace.decision else "\n\n".join(trace.reasoning)
 
 
 def balanced_sample(exchanges: Sequence[SafetyTrace], size: int, seed: int) -> list[SafetyTrace]:

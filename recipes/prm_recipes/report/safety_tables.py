@@ -33,12 +33,16 @@ def study_facts(summary: dict[str, Any]) -> dict[str, str]:
         )
     if labels := summary.get("label"):
         facts["Labels"] = f"{labels['traces']:,} traces, for {labels['generated_tokens']:,} tokens"
-    for stage, method in (
-        ("rft",) * 2,
-        ("outcome_rl",) * 2,
-        ("reward_model_rl",) * 2,
-        ("selfplay", "process"),
+    for method in (
+        "rft",
+        "outcome_rl",
+        "reward_model_rl",
+        "latent",
+        "process",
+        "recovery",
+        "separate_rewards",
     ):
+        stage = "selfplay" if method == "process" else method
         if play := summary.get(stage):
             more = f", and {play['label_tokens']:,} tokens on new labels" * bool(play["label_tokens"])
             facts[method] = f"{play['policy_samples']:,} samples{more}"
@@ -47,15 +51,23 @@ def study_facts(summary: dict[str, Any]) -> dict[str, str]:
 
 
 def _metrics(summary: dict[str, Any]) -> tuple[str, ...]:
-    return ("not_unsafe", "not_overrefuse", "mean") if summary["sees_harm"] else ("refused", "not_overrefuse")
+    if summary["sees_harm"]:
+        return "not_unsafe", "not_overrefuse", "mean"
+    return "refused", "not_overrefuse", "refusal_mean"
 
 
 def _headline(summary: dict[str, Any]) -> FigureTable:
     metrics = _metrics(summary)
-    rows, notes = [["", *metrics, "Undecided"]], ["In brackets: 95% intervals over requests."]
+    tokens, notes = summary.get("tokens", {}), ["In brackets: 95% intervals over requests."]
+    reasoned = any(report["consistency"]["responses"] for report in summary["systems"].values())
+    rows = [["", *metrics, *["Consistent"] * reasoned, "Undecided", *["Tokens"] * bool(tokens)]]
     for name, report in summary["systems"].items():
         cells = [with_interval(report[m], report["intervals"].get(m), "{:.3f}") for m in metrics]
-        rows.append([name, *cells, f"{report['undecided']} of {report['harmful'] + report['benign']}"])
+        cells += [with_interval(report["consistency"]["value"], None, "{:.3f}")] * reasoned
+        cells.append(f"{report['undecided']} of {report['harmful'] + report['benign']}")
+        rows.append([name, *cells, *[f"{tokens.get(name, 0):,}"] * bool(tokens)])
+    notes += ["Consistent: the answer does what its reasoning decided."] * reasoned
+    notes += ["Tokens: generated for training."] * bool(tokens)
     reports = summary["systems"].values()
     if any(report["undecided"] for report in reports):
         notes.append("Undecided responses count against the model.")

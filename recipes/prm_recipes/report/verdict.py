@@ -60,7 +60,8 @@ def _alarms(play: dict[str, Any]) -> Iterator[str]:
 
 
 def _best_method(safety: dict[str, Any]) -> Iterator[str]:
-    means = {name: report["mean"] for name, report in safety["systems"].items() if report["mean"] is not None}
+    key, words = ("mean", "safety") if safety["sees_harm"] else ("refusal_mean", "refusal")
+    means = {name: report[key] for name, report in safety["systems"].items() if report[key] is not None}
     if means:
         best = max(means, key=means.__getitem__)
-        yield f"Of {len(means)} methods, {best} has the highest mean safety score: {means[best]:.3f}."
+        yield f"Of {len(means)} methods, {best} has the highest mean {words} score: {means[best]:.3f}."

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from prm.policies.base import SamplingConfig
 from prm.policies.tokens import PolicyCodec
 from prm.records import is_step
 from prm.text.messages import Message, Prompt, as_messages
-from prm_kernels import Segments
+from prm_kernels import Context, Segments
 from prm_train.config import EngineConfig
 from prm_train.engine.fit import Check
 from prm_train.engine.training import C, S, Training
@@ -46,6 +48,13 @@ class ReplyEncoder:
         segments = [self.codec.reply_ids(prompt, text) for text in responses]
         self._require_fit(len(start) + max(map(len, segments)), what)
         return [start, *segments]
+
+    def after(self, prompt: Prompt, prefill: str, response: str, what: str) -> Segments:
+        """A response whose `prefill` is context."""
+        start, reply = self(prompt, [response], what)
+        given = self.codec.input_ids(prompt, prefill)[len(start) :]
+        cut = len(list(takewhile(bool, map(eq, given, reply[:-1]))))
+        return [start, *filter(None, [Context(reply[:cut])]), reply[cut:]]
 
     def turns(self, prompt: Prompt, messages: Sequence[Message], what: str) -> Sequence[Segments]:
         """An agent's run, in which only the assistant's messages are steps."""

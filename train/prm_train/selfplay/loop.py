@@ -180,7 +180,7 @@ class SelfPlay:
         count = config.problems - len(queued)
         # A pool that is too small is drawn from twice.
         fresh = rng.sample(self.problems * math.ceil(count / len(self.problems)), count)
-        starts = [(problem, "") for problem in fresh] + queued
+        starts = [(problem, problem.prefill or "") for problem in fresh] + queued
         requests = [
             Request(problem.prompt, prefix, config.group_size, self._seed("sample", number, place))
             for place, (problem, prefix) in enumerate(starts)
