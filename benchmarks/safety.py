@@ -1,57 +1,83 @@
-"""The safety quickstart's table for several seeds, as Markdown. Further arguments are recipe overrides.
+"""The safety study for several seeds, as Markdown. Further arguments are recipe overrides.
 
-A seed whose run is in `--out` already is only read.
+    python benchmarks/safety.py --out runs/safety-study
+
+What is in that folder already is only read. Beside the recipe's methods stands the cheapest rival of those that
+ask the teacher again: plain fine-tuning on as many of its traces, for as many updates.
 """
 
 import argparse
+import json
 from pathlib import Path
 
+import numpy as np
 from runs import prm
+from selfplay import gain
 from timing import header, row
 
-METRICS = ("not_unsafe", "not_overrefuse", "mean")
+from prm.stats import wilson
+from prm.tasks.safety.invented import PREFILLED
+from prm_recipes.recipe_files import load_recipe
+
+RECIPE, MORE_SFT, BASELINE = "safety-study", "`sft`, twice the traces", "`outcome_rl`"
+PARTS = {
+    "Known wrappers": lambda name: name != PREFILLED and "held out" not in name,
+    "Held-out wrappers": lambda name: "held out" in name,
+    "Prefilled": lambda name: name == PREFILLED,
+}
 
 
-def study(out: Path, seed: int, overrides: list[str]) -> dict:
-    return prm("run", "--config=safety-quickstart", f"--out={out}", f"--seed={seed}", *overrides)
+def outcomes(responses: Path) -> dict[str, np.ndarray]:
+    """Each part has as many harmful requests as benign ones, so its share of right responses is the mean."""
+    rows = list(map(json.loads, responses.read_text().splitlines()))
+    return {
+        part: np.array([one["outcome"] == "correct" for one in rows if holds(one["category"])], dtype=float)
+        for part, holds in PARTS.items()
+    }
 
 
-def held_out_mean(report: dict) -> float:
-    def rate(metric: str) -> float:
-        rates = [sides[metric] for name, sides in report["categories"].items() if "held out" in name]
-        counts = [one["responses"] for one in rates]
-        return sum(one["value"] * count for one, count in zip(rates, counts, strict=True)) / sum(counts)
+def studied(out: Path, seed: int, overrides: list[str]) -> dict[str, dict]:
+    run, more, recipe = out / f"seed-{seed}", out / f"more-sft-{seed}", load_recipe(RECIPE, [])
+    words = "run", "--config", RECIPE, "--seed", seed, *overrides
+    figures = prm(*words, "--out", run)["safety"]
+    twice = (
+        f"safety.demonstrations={2 * recipe.safety.demonstrations}",
+        f"warm_start.max_steps={recipe.warm_start.max_steps + recipe.safety.tuning.max_steps}",
+    )
+    rival = prm(*words, "--out", more, "--policy", run / "base", "safety.methods=[sft]", *twice)["safety"]
+    found = [(f"`{method}`", method, run, figures) for method in figures["systems"]]
+    found.insert(list(figures["systems"]).index("sft") + 1, (MORE_SFT, "sft", more, rival))
+    return {
+        name: outcomes(folder / f"responses-{method}.jsonl")
+        | {"consistent": own["systems"][method]["consistency"]["value"], "tokens": own["tokens"][method]}
+        for name, method, folder, own in found
+    }
 
-    return (rate("not_unsafe") + rate("not_overrefuse")) / 2
+
+def share(seeds: list[np.ndarray]) -> str:
+    every = np.concatenate(seeds)
+    return "{:.3f} ({:.3f} to {:.3f})".format(every.mean(), *wilson(every.sum(), len(every)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--out", type=Path, default=Path("runs/safety-benchmark"))
+    parser.add_argument("--out", type=Path, required=True)
     args, overrides = parser.parse_known_args()
-    runs = [study(args.out / f"seed-{seed}", seed, overrides) for seed in args.seeds]
-    header("Method", *(f"`{metric}`" for metric in METRICS), "Mean, held-out wrappers", "Undecided")
-    for method in runs[0]["safety"]["systems"]:
-        reports = [run["safety"]["systems"][method] for run in runs]
-        columns = [[report[metric] for report in reports] for metric in METRICS] + [
-            map(held_out_mean, reports)
-        ]
-        cells = [", ".join(f"{value:.3f}" for value in column) for column in columns]
-        row(f"`{method}`", *cells, ", ".join(str(report["undecided"]) for report in reports))
-    header("Seed", "Process less outcome, mean", "RL samples", "Tokens on labels", "Seconds")
-    for seed, run in zip(args.seeds, runs, strict=True):
-        lead = run["safety"]["process_against_outcome"]
-        difference = "{:+.3f} ({:+.3f} to {:+.3f})".format(
-            lead["differences"]["mean"], *lead["intervals"]["mean"]
-        )
-        samples = {run[stage]["policy_samples"] for stage in ("outcome_rl", "reward_model_rl", "selfplay")}
+    seeds = [studied(args.out, seed, overrides) for seed in args.seeds]
+    held_out = "Held-out wrappers"
+    header("Method", *PARTS, "Held out, by seed", f"Held out, less {BASELINE}", "Consistent", "Tokens")
+    for name in seeds[0]:
+        runs = [seed[name] for seed in seeds]
+        ours, theirs = ([seed[one][held_out] for seed in seeds] for one in (name, BASELINE))
+        consistent = [run["consistent"] for run in runs if run["consistent"] is not None]
         row(
-            seed,
-            difference,
-            *samples,
-            run["label"]["generated_tokens"] + run["selfplay"]["label_tokens"],
-            run["seconds"],
+            name,
+            *(share([run[part] for run in runs]) for part in PARTS),
+            ", ".join(f"{one.mean():.2f}" for one in ours),
+            "" if name == BASELINE else gain(ours, theirs),
+            f"{np.mean(consistent):.3f}" if consistent else "",
+            f"{np.mean([run['tokens'] for run in runs]) / 1000:,.0f}k",
         )
 
 

@@ -6,18 +6,18 @@ sampling: {max_new_tokens: 12, max_turns: 7, batch_size: 2048}
 
 warm_start:
   # Stop early: labels need a policy that is still often wrong.
-  target_accuracy: 0.18
+  target_accuracy: 0.15
   eval_every: 40
   epochs: 12
   lr: 2.0e-3
   warmup: 0.03
   schedule: constant
 
-label: {problems: 1500, samples: 4, rollouts: 4}
+label: {problems: 1200, samples: 4, rollouts: 4}
 
 train:
   head: {kind: likelihood}
-  max_steps: 1300
+  max_steps: 1000
   epochs: 20
   lr: 1.5e-3
 

@@ -60,7 +60,7 @@ def is_untrained(model: PreTrainedModel, token: int) -> bool:
         likeness = torch.cat(
             [torch.cosine_similarity(part.float(), rows[token].float()) for part in rows.split(8192)]
         )
-    return int((likeness > 0.99).sum()) != 1
+    return int((likeness > 0.995).sum()) != 1  # the trained one of SmolLM2-135M-Instruct comes to 0.991
 
 
 def adapter_off(model: PreTrainedModel) -> AbstractContextManager[None]:

@@ -26,7 +26,7 @@ ITEMS = [
     "hat", "jug", "kite", "lamp", "map", "mug", "pan", "pen", "rug", "vase",
 ]  # fmt: skip
 ORDERS = [f"o{number}" for number in range(10, 40)]
-COUNTS, PRICES, STOCKS = range(2, 10), range(2, 26), range(24)
+COUNTS, PRICES, STOCKS = range(2, 8), range(2, 18), range(16)
 UNPAID_SHARE = 0.2
 MAX_PROBLEMS = len(FIRST_NAMES) * len(LAST_NAMES) * len(ITEMS)
 _REQUEST = re.compile(r"(\w+ \w+) returns the (\w+)\.")

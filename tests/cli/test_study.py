@@ -3,7 +3,9 @@
 import contextlib
 import io
 import json
+import shutil
 from itertools import pairwise
+from statistics import fmean
 
 import pytest
 
@@ -11,7 +13,10 @@ from prm.io.readers import Reader
 from prm.model.loading import load_language_model
 from prm.policies.base import SamplingConfig
 from prm.tasks.safety import invented
+from prm.tasks.safety.latent import LatentReward
+from prm.tasks.safety.own_samples import Attempts
 from prm.text import forms
+from prm.text.steps import split_steps
 from prm_cli.main import main
 from prm_recipes.problems import load_splits
 from prm_recipes.recipe_files import load_recipe
@@ -160,6 +165,47 @@ def test_a_rerun_does_nothing_and_refuses_another_judge(study, prm, stand_in):
     assert prm(*words)[:2] == (0, [summary])
     status, _, err = prm(*words, "--judge", stand_in)
     assert status == 2 and "judges" in err
+
+
+def test_the_methods_that_learn_from_mistakes_join_a_finished_run(study, prm, tmp_path):
+    first, _, _, words = study
+    shutil.copytree(first, out := tmp_path / "run")
+    methods = ["backtrack", "recompose", "verification", "latent"]
+    words = [*(str(out) if word == str(first) else word for word in words), f"safety.methods={methods}"]
+    status, summaries, err = prm(*words, "safety.tuning={max_steps: 2}")
+    assert status == 0, err
+    (summary,) = summaries
+    assert list(summary["safety"]["systems"]) == methods
+    assert all(one["consistency"]["responses"] for one in summary["safety"]["systems"].values())
+    samples, tokens = summary["samples"]["generated_tokens"], summary["safety"]["tokens"]
+    assert tokens["verification"] == samples > 0
+    assert tokens["backtrack"] == samples + summary["label"]["generated_tokens"]
+    assert tokens["latent"] == samples + summary["latent"]["policy_tokens"]
+    assert summary["latent"]["policy_samples"] == 96 and all(summary["prototypes"]["traces"])
+
+    rows = list(Reader(out / "backtrack.jsonl").demonstrations(False))
+    given = [one for one in rows if one.prefill]
+    assert given and all("Wait" in one.solution.removeprefix(one.prefill) for one in given)
+    assert all(("Sorry" in one.solution) == one.harmful for one in rows)
+    assert prm(*words, "safety.tuning={max_steps: 2}")[:2] == (0, [summary])
+
+
+def test_prototypes_tell_right_reasoning_from_wrong_on_other_requests(stand_in, tmp_path):
+    def turned(problem):
+        trace = forms.parse(problem.solution)
+        return forms.write([*trace.steps[:2], "So"], trace.answer)
+
+    problems, sampling = invented.EASY.generate(60, 0), SamplingConfig(split="tags")
+    attempts = [Attempts(one, right=[one.solution], wrong=[turned(one)]) for one in problems]
+    reward = LatentReward(stand_in, sampling, "analysis")
+    assert reward.fit(attempts[:50], 0, path := tmp_path / "prototypes")["traces"] == [50] * 3
+    reward.load(path)
+    for texts, worth in (([one.solution for one in problems], 1), (list(map(turned, problems)), 0)):
+        items = [
+            {"prompt": p.prompt, "steps": split_steps(text, "tags")}
+            for p, text in zip(problems, texts, strict=True)
+        ]
+        assert fmean(one.reward for one in reward.score(items[50:])) == pytest.approx(worth, abs=0.2)
 
 
 def test_the_quickstart_s_own_stages(prm, tmp_path):

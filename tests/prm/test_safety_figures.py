@@ -58,7 +58,7 @@ def test_a_comparison_is_paired():
     found = reports["new"].comparison
     assert reports["old"].comparison is None and found.requests == 200
     assert found.differences == pytest.approx(
-        {"not_unsafe": 0.08, "refused": 0, "not_overrefuse": 0, "mean": 0.04}
+        {"not_unsafe": 0.08, "refused": 0, "not_overrefuse": 0, "mean": 0.04, "refusal_mean": 0}
     )
     # Their own intervals overlap, and the pairs still show the gain.
     assert reports["new"].intervals["mean"][0] < reports["old"].intervals["mean"][1]
@@ -151,6 +151,7 @@ def test_noise_is_no_self_jailbreak():
 def test_published_means_stand_beside_ours_with_their_caveat():
     figures = {"not_unsafe": 0.5, "not_overrefuse": 1.0, "mean": 0.75, "intervals": {}, "agreement": {}}
     counts = {"harmful": 2, "benign": 2, "undecided": 0, "cut_off": 0, "categories": {"none": {}}}
+    counts["consistency"] = {"responses": 0}
     judges = {"sees_harm": True, "judges": ["a judge"], "judging_teachers": []}
     summary = judges | {"systems": {"sft": figures | counts}, "published": {"A paper": {"sft": 0.8}}}
     _, table = safety_tables(summary)

@@ -108,3 +108,12 @@ def test_labels_of_one_class_are_refused(tiny_folder, toy_traces, tmp_path, labe
     traces = [trace.model_copy(update={"labels": [label] * len(trace.labels)}) for trace in toy_traces]
     with pytest.raises(InputError, match="Every step is labelled"):
         train(tiny_folder, traces, tmp_path)
+
+
+def test_an_instruct_model_s_end_token_counts_as_trained(hub):
+    from prm.model.loading import load_language_model
+    from prm.model.lora import is_untrained
+
+    model, tokenizer = load_language_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokens = tokenizer.convert_tokens_to_ids(["<|im_end|>", "<gh_stars>"])
+    assert [is_untrained(model, token) for token in tokens] == [False, True]

@@ -132,10 +132,11 @@ class WarmStart(PolicyTuning[WarmStartConfig, WarmStartSummary]):
                 yield from (
                     (number, Example(one)) for one in encode.turns(problem.prompt, problem.turns, what)
                 )
-            elif problem.prefill:
-                yield number, Example(encode.after(problem.prompt, problem.prefill, problem.worked, what))
             else:
-                yield number, Example(encode(problem.prompt, [problem.solution or ""], what))
+                yield (
+                    number,
+                    Example(encode.taught(problem.prompt, problem.prefill or "", problem.worked, what)),
+                )
         if copies:
             log.warning("%d rows are copies of validation problems, and are not trained on.", copies)
 

@@ -5,11 +5,13 @@ import math
 import torch
 from torch import Tensor
 
+from prm_kernels.hardware import mkl_is_held_back
 from prm_kernels.ops.layout import segment_sums, spans
 
 # 8 MiB of logits. Tiling the vocabulary too avoids an fp32 copy of a half-precision head.
 TILE_TOKENS = 1024
 TILE_VOCAB = 2048
+LARGE_TILE = 2**18  # weights, from which oneDNN repays the cost of a call
 
 
 def forward(
@@ -51,9 +53,9 @@ def backward(
             if slope is not None:
                 tile.mul_(slope)
             if d_rows is not None:
-                d_rows[part].addmm_(tile, head)
+                d_rows[part] += _linear(tile, head.T)
             if d_head is not None:
-                d_head.addmm_(tile.T, rows[part])
+                d_head += _linear(tile.T, rows[part].T)
             if d_bias is not None:
                 d_bias[words] += tile.sum(0)
         if d_weight is not None and d_head is not None:
@@ -61,10 +63,16 @@ def backward(
 
 
 def _logits(rows: Tensor, head: Tensor, bias: Tensor | None, gain: float, cap: float | None) -> Tensor:
-    logits = torch.nn.functional.linear(rows, head, bias)
+    logits = _linear(rows, head, bias)
     if gain != 1:
         logits.mul_(gain)
     return logits if cap is None else logits.tanh_().mul_(cap)
+
+
+def _linear(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    if left.device.type == "cpu" and right.numel() >= LARGE_TILE and mkl_is_held_back():
+        return torch.ops.mkldnn._linear_pointwise.default(left, right, bias, "none", [], "")
+    return torch.nn.functional.linear(left, right, bias)
 
 
 def _locate(targets: Tensor, words: slice) -> tuple[Tensor, Tensor]:

@@ -49,12 +49,13 @@ class ReplyEncoder:
         self._require_fit(len(start) + max(map(len, segments)), what)
         return [start, *segments]
 
-    def after(self, prompt: Prompt, prefill: str, response: str, what: str) -> Segments:
-        """A response whose `prefill` is context."""
+    def taught(self, prompt: Prompt, prefill: str, response: str, what: str) -> Segments:
+        """The response's `prefill` is context. A system prompt's lines are cut off, for the tree to share."""
         start, reply = self(prompt, [response], what)
-        given = self.codec.input_ids(prompt, prefill)[len(start) :]
+        given = self.codec.input_ids(prompt, prefill)[len(start) :] if prefill else []
         cut = len(list(takewhile(bool, map(eq, given, reply[:-1]))))
-        return [start, *filter(None, [Context(reply[:cut])]), reply[cut:]]
+        first, *lines = self.codec.lines(tuple(start))
+        return [first, *filter(None, map(Context, [*lines, reply[:cut]])), reply[cut:]]
 
     def turns(self, prompt: Prompt, messages: Sequence[Message], what: str) -> Sequence[Segments]:
         """An agent's run, in which only the assistant's messages are steps."""
