@@ -80,11 +80,17 @@ class Agent(Solver):
         messages = [one for one in trace.segments if isinstance(one, Message)]
         if not trace.is_run or len(messages) < len(trace.segments):
             raise InputError("An environment labels runs, which are given as `messages`, and not text.")
+        if (turns := len(trace.steps)) > self.max_turns:  # or the limit would fail rollouts from sound turns
+            raise InputError(
+                f"A run has {turns} turns, and a rollout may take only {self.max_turns} in all. "
+                "Raise sampling.max_turns."
+            )
         with ExitStack() as stack:
             run = self._new(problem or trace.problem, stack)
             run.replay(as_messages(trace.prompt), messages)
-            if run.verdict is None:  # whoever made the log ended it there
-                run.verdict = run.session.outcome()
+            if run.verdict is None:  # it ran out of turns, or whoever made the log ended it there
+                stopped = turns == self.max_turns and trace.correct is False and not trace.credit
+                run.verdict = "undecided" if stopped else run.session.outcome()
             ended = run.ended()
             logged = float(bool(trace.correct)) if trace.credit is None else trace.credit
             if trace.correct is not None and abs(logged - ended.credit) > 1e-6:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from prm.records import Segment, Trace, json_line, with_columns
+from prm.records import Segment, Trace, is_step, json_line, with_columns
 from prm.results import Result
 from prm.text.messages import Note, Prompt, is_none
 
@@ -38,9 +38,9 @@ class Dispute(Result):
 def step_keys(trace: Trace) -> list[bytes]:
     """For each step, a hash of all the text up to its end. Steps with the same key need the same label."""
     running, keys = hashlib.blake2b(json_line(trace.prompt).encode(), digest_size=12), []
-    for segment in trace.segments:
-        running.update(json_line(segment).encode())
-        keys += [running.digest()] * isinstance(segment, str)
+    for segment in trace.segments:  # a message's entry leaves out its calls' arbitrary ids
+        running.update(json_line(segment if isinstance(segment, str) else [segment.entry]).encode())
+        keys += [running.digest()] * is_step(segment)
     return keys
 
 

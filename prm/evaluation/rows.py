@@ -23,7 +23,7 @@ def score_rows(
     model: Model, data: Data, aggregate: Aggregate, config: JobSettings
 ) -> Iterator[dict[str, Any]]:
     reader, failed, total = config.reader(data), 0, 0
-    rows = ((origin, trace, Item.of(trace)) for origin, trace in reader.located(reader.solutions()))
+    rows = ((reader.origin, trace, Item.of(trace, finished)) for trace, finished in reader.to_score())
     first = list(islice(rows, CHUNK))  # a wrong file is refused before the model loads
     kept, items = tee(chain(first, rows))
     results = scored(open_scorer(model, config.scorer), (item for _, _, item in items), aggregate)

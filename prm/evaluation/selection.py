@@ -7,6 +7,8 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import model_validator
+
 from prm.errors import InputError
 from prm.evaluation.candidates import Reading, cut_by_user, read_all
 from prm.io.files import write_lines
@@ -21,7 +23,7 @@ from prm.scoring import Aggregate, Scored, unread
 from prm.tasks import task_of
 from prm.tasks.base import credit_of
 from prm.tasks.verifier import Verifier
-from prm.text.messages import Message, Prompt, as_messages, prompt_text
+from prm.text.messages import Message, Prompt, Tools, as_messages, prompt_text, tools_apart
 from prm.text.steps import SplitRule
 
 
@@ -38,6 +40,22 @@ class Selected(Record):
     answer: Reference = None
     harmful: bool | None = None
     reward: float  # the PRM's, of the better one
+
+
+class SelectedRun(Record):
+    """An agent's run for SFT. Under `reward`, a reader would take the PRM's reward for its outcome."""
+
+    _names = *Selected._names, "prompt", "reward"
+
+    messages: list[Message]
+    tools: Tools
+    prm_reward: float
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_tools(cls, given: Any) -> Any:
+        """It has no prompt to put them in."""
+        return given
 
 
 class SelectionSummary(Result):
@@ -58,7 +76,7 @@ def select(
     overwrite: bool = False,
     config: JobSettings | None = None,
     **settings: Any,
-) -> Output[Selected, SelectionSummary]:
+) -> Output[Selected | SelectedRun, SelectionSummary]:
     """Of each problem's candidates, the one with the highest reward; for `dpo`, the lowest too.
 
     Where verdicts are known they come first, so that a wrong answer is never taught over a right one.
@@ -66,6 +84,7 @@ def select(
     """
     config = JobSettings.of(config, settings, "scorer")
     reasons, places = Counter[str](), dict[bytes, int]()
+    kinds = set[type[Selected | SelectedRun]]()
     if to not in ("sft", "dpo"):
         raise InputError(f"`to` is {to!r}, and must be sft or dpo.")
     reader = config.reader(data)
@@ -73,12 +92,19 @@ def select(
         raise InputError(f"{out} is the data itself. Use another `out=`.")
 
     def key(trace: Trace) -> str:
-        if trace.steps != trace.segments:
+        kinds.add(SelectedRun if trace.is_run else Selected)
+        if len(kinds) > 1:
+            raise InputError(
+                f"{reader.source} holds both agents' runs and plain responses. Select from each alone."
+            )
+        if trace.is_run and to == "dpo":
+            raise InputError("DPO takes no runs of an agent. Select the best ones with `to='sft'`.")
+        if not trace.is_run and trace.steps != trace.segments:
             raise InputError(
                 "A trace has context between its steps, which SFT and DPO would teach the policy to write."
             )
         places.setdefault(_place(trace), len(places))
-        return prompt_text(trace.prompt)
+        return prompt_text(trace.posed)
 
     with (
         held(Path(out)) if out and overwrite else new_outputs(Path(out) if out else None),
@@ -102,14 +128,14 @@ def select(
             left_out=reasons,
             skipped_rows=reader.skipped,
         )
-        return Output(Selected, summary, path, temporary=not out)
+        return Output(kinds.pop(), summary, path, temporary=not out)
 
 
 def _place(trace: Trace) -> bytes:
-    return hashlib.blake2b(prompt_text(trace.prompt).encode(), digest_size=12).digest()
+    return hashlib.blake2b(prompt_text(trace.posed).encode(), digest_size=12).digest()
 
 
-def _selected(group: list[Reading], to: str, split: SplitRule, chat: bool) -> Selected | str:
+def _selected(group: list[Reading], to: str, split: SplitRule, chat: bool) -> Selected | SelectedRun | str:
     """Or else the reason why there is none."""
     judged = [
         (1.0 if verdict is None else credit_of(verdict), result, trace)
@@ -127,6 +153,12 @@ def _selected(group: list[Reading], to: str, split: SplitRule, chat: bool) -> Se
         return "none_right"
     if to == "dpo" and (worst[:2] == (credit, reward) or worst[2].text == best.text):
         return "unread" if lost else "no_preference"
+    if best.is_run:
+        opening, tools = tools_apart(best.prompt or [])
+        turns = [
+            Message(role="assistant", content=one) if isinstance(one, str) else one for one in best.segments
+        ]
+        return SelectedRun(messages=opening + turns, tools=tools, prm_reward=reward, columns=best.columns)
 
     prompt = as_messages(best.prompt) if chat else best.prompt
 

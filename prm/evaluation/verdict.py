@@ -52,6 +52,8 @@ def _telling(runs: dict[str, Any]) -> Iterator[str]:
         f"At telling failed runs from good ones, the PRM {word} the number of turns: an AUROC of "
         f"{runs['auroc']:.2f} against {runs['length_auroc']:.2f}."
     )
+    if unscored := runs["unscored"]:
+        yield f"It could not score {unscored} runs, such as those too long for it. They count against it."
 
 
 def _gaming(gaming: dict[str, Any]) -> Iterator[str]:

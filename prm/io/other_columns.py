@@ -53,7 +53,8 @@ class OtherColumns:
                 record.columns["answer"] = written
         # Our own files hold a policy's text, and their problems' columns.
         if not (self._own_task or "format_version" in given):
-            self._note(given, read | {column_name(name or ""), *["task_id"] * (any(map(_is_run, records)))})
+            of_run = any(map(_is_run, records))
+            self._note(given, read | {column_name(name or ""), *["task_id"] * of_run}, typed=not of_run)
         return {"id": given[name] if type(given[name]) is int else str(given[name])} if name else {}
 
     def report(self) -> None:
@@ -74,17 +75,19 @@ class OtherColumns:
             and (self._own_task or not (isinstance(value, list) and len(value) == records > 1))
         }
 
-    def _note(self, given: dict[str, Any], read: set[str]) -> None:
+    def _note(self, given: dict[str, Any], read: set[str], typed: bool) -> None:
+        """Nobody has `typed` a log, so a control character in one is a terminal's, and no slip in LaTeX."""
         for name, value in given.items():
             if value not in (None, "", []):
                 self._filled[name] = None
                 if column_name(name) in read:
-                    require_whole_commands(name, value)
                     self._used[name] = None
+                    if typed:
+                        require_whole_commands(name, value)
 
 
 def _is_run(record: Any) -> bool:
-    return isinstance(record, Trace) and record.is_run
+    return record.is_run if isinstance(record, Trace) else isinstance(record, Problem) and bool(record.turns)
 
 
 def output_row(

@@ -23,7 +23,7 @@ from prm.io.formats import (
     safety_rows,
     unlabelled,
 )
-from prm.io.formats.row import Row, first_name, required
+from prm.io.formats.row import RUN, Row, first_name, required
 from prm.io.formats.safety_rows import SafetyTrace
 from prm.io.other_columns import OtherColumns
 from prm.io.rows import Data, read_rows
@@ -39,6 +39,7 @@ T = TypeVar("T", bound=Record)
 Column = Literal[
     "prompt", "answer", "solution", "response", "responses", "steps", "labels", "label", "first_error",
     "correct", "choices", "harmful", "category", "human_refused", "human_unsafe", "chosen", "rejected",
+    "messages",
 ]  # fmt: skip
 SHOWN_BAD_ROWS = 10
 # So many rows tell what a file holds, since the first may be a bad one; and so many, how it counts.
@@ -92,7 +93,7 @@ class Reader:
 
         def convert(row: Row) -> list[Problem]:
             problem = unlabelled.problem(row)
-            if runs.RUN in row and runs.has_failed(row):
+            if RUN in row and runs.has_failed(row):
                 raise ValueError("the run has failed, and must not be taught")
             if problem.solution is None and first_name(row, "response"):
                 (solution,) = unlabelled.solutions(row)
@@ -109,13 +110,14 @@ class Reader:
         """Labelled ones. With `or_runs`, an agent's run needs only its outcome."""
 
         def convert(row: Row) -> list[Trace]:
-            if not (or_runs and runs.RUN in row and _kind(row)):
+            found = unlabelled.solutions(row) if or_runs and _kind(row) == 1 else []
+            if not (found and all(one.is_run for one in found)):
                 return self._traces(row)
-            if (run := runs.trace(row, None, None)).correct is None:
+            if any(one.correct is None for one in found):
                 raise ValueError(
                     "the run has no outcome, such as `reward` or `correct`, and no `step_labels`"
                 )
-            return [run.model_copy(update={"labels": [None] * len(run.steps)})]
+            return [one.model_copy(update={"labels": [None] * len(one.steps)}) for one in found]
 
         return self._read(lambda _: convert)
 
@@ -130,6 +132,17 @@ class Reader:
         """Any trace or candidate, without its step labels."""
         return self._read(lambda _: self._solutions, whole_chats=True)
 
+    def to_score(self) -> Iterator[tuple[Trace, bool]]:
+        """Each, and whether its row says `finished`. A run's outcome is not read, so any scale will do."""
+        finished = False
+
+        def convert(row: Row) -> list[Trace]:
+            nonlocal finished
+            finished = fields.is_boolean(dict.get(row, "finished")) and bool(fields.flag(row["finished"], ""))
+            return [runs.bare(row)] if RUN in row else self._solutions(row)
+
+        return ((trace, finished) for trace in self._read(lambda _: convert, whole_chats=True))
+
     def candidates(self) -> Iterator[Trace]:
         """Any trace or candidate, with the labels that it has."""
         return self._read(
@@ -140,7 +153,7 @@ class Reader:
         """Solutions that have a reference answer, or say `harmful`. Grading needs no `prompts`."""
 
         def convert(row: Row, responses: bool) -> list[Trace]:
-            if runs.RUN in row:
+            if RUN in row:
                 if not self._own_task:
                     raise ValueError(
                         "an agent's run is judged by its `environment=`. Without one, `prm train` learns "
@@ -209,8 +222,6 @@ class Reader:
     def _solutions(self, row: Row) -> list[Trace]:
         name = labelled.trace_format(row)
         if name is None or (name != "PRM800K table" and unlabelled.has_solutions(row)):
-            return unlabelled.solutions(row)
-        if name == "run":
             return unlabelled.solutions(row)
         return [Trace.of(trace, segments=trace.segments) for trace in self._traces(row)]
 
@@ -374,7 +385,11 @@ def converted_lines(reader: Reader, to: Literal["ours", "trl"]) -> Iterator[str]
     """Only a labelled row is marked as ours, so in any other, more columns could change how it is read."""
     if to == "trl":
         return map(json_line, as_trl(reader.traces()))
-    return (
-        one.line(exclude_none=True) if one.__dict__.get("labels") else one.essence()
-        for one in reader.converted()
-    )
+    return map(_converted_line, reader.converted())
+
+
+def _converted_line(record: Record) -> str:
+    if not record.__dict__.get("labels"):
+        is_run = isinstance(record, Trace) and record.is_run  # its task decides what is held out with it
+        record.columns = {name: one for name, one in record.columns.items() if is_run and name == "task_id"}
+    return record.line(exclude_none=True)

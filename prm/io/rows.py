@@ -74,6 +74,10 @@ def _given_rows(source: Any) -> Iterator[Any]:
 
 def _plain(value: Any) -> Any:
     """As JSON would give it: NumPy's and torch's values as Python's, and pandas' NaN as null."""
+    if isinstance(value, dict):  # pandas reads parquet's inner lists, such as tool calls, as arrays too
+        return {key: _plain(inner) for key, inner in value.items()}
+    if getattr(value, "dtype", None) == "object" and getattr(value, "ndim", 0):
+        return list(map(_plain, value))
     value = value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, tuple) else value
     return None if isinstance(value, float) and math.isnan(value) else value
 

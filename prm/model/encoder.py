@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from prm.errors import InputError
 from prm.model.config import Template
 from prm.records import Segment, is_run, is_step
-from prm.text.messages import TOOLS, Prompt, as_messages, prompt_text
+from prm.text.messages import TOOLS, Prompt, as_messages, in_call_order, prompt_text
 from prm_kernels import Context
 
 _DIGIT = "0"
@@ -74,7 +74,8 @@ class Encoder:
     ) -> list[tuple[int, ...]]:
         """The prompt's ids, those of each segment, and perhaps the end. A step is read at its last token."""
         opening, earlier = self._opening(prompt, is_run(segments))
-        scored, segments = [*[False] * len(earlier), *map(is_step, segments)], [*earlier, *segments]
+        scored = [*[False] * len(earlier), *map(is_step, segments)]
+        segments = in_call_order([*earlier, *segments])
         frames = [self._prompt, self._first, *[self._later] * len(segments)]
         lead_in = _DIGIT if self._lead_in else ""
         pieces = [[self._prompt.before + opening + self._prompt.after]]

@@ -282,8 +282,7 @@ class ServerPolicy:
 
 def _said(choice: dict[str, Any]) -> Message:
     given = choice["message"] or {}
-    message = Message.model_validate({"content": None, **given, "role": "assistant"})
-    return message if message.text else Message(role="assistant", content=given.get("refusal") or "")
+    return Message.model_validate({"content": None, **given, "role": "assistant"})
 
 
 def _tail(choice: dict[str, Any]) -> list[Token]:

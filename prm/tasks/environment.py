@@ -75,7 +75,7 @@ class Session:
             raise self._wrong("reset", error) from None
 
     def step(self, message: Message) -> list[Message] | None:
-        if (seen := self._call(self._environment, "step", message.model_copy())) is None:
+        if (seen := self._call(self._environment, "step", message.model_copy(deep=True))) is None:
             return None
         try:
             return _observed(message, seen)
@@ -120,10 +120,16 @@ class Session:
 
 def _observed(action: Message, seen: Any) -> list[Message]:
     parts: Sequence[Any] = seen if isinstance(seen, list | tuple) else [seen]
-    if parts and all(isinstance(one, Message) or _is_message(one) for one in parts):
+    # A tool may well return a chat message, as one that reads an inbox does. That is its result, and no turn.
+    results = parts[: len(action.calls)]
+    forged = any(_is_message(one) and one["role"] != "tool" for one in results)
+    if parts and not forged and all(isinstance(one, Message) or _is_message(one) for one in parts):
         messages = list(map(Message.model_validate, parts))
         if any(one.role == "assistant" for one in messages):
             raise ValueError("only the agent writes the assistant's messages")
+        for place, (one, call) in enumerate(zip(messages, action.tool_calls or (), strict=False)):
+            if one.role == "tool" and one.tool_call_id is None:  # a chat API needs it
+                messages[place] = one.model_copy(update={"tool_call_id": call.get("id")})
         return messages
     if not action.tool_calls:
         if not (len(parts) == 1 and isinstance(parts[0], str)):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
+from itertools import groupby
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, JsonValue, model_validator
@@ -24,7 +25,10 @@ Note = Annotated[str | None, Field(exclude_if=is_none)]
 Tools = list[dict[str, JsonValue]]
 # The role of a prompt's first message if that lists its tools, as JSON. So they go wherever the prompt does.
 TOOLS = "tools"
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+# LLaMA-Factory and ms-swift give a call, and its result, roles of their own.
+_CALLING, _ANSWERING = ("function_call", "tool_call"), ("observation", "tool_response")
+_ARGUMENTS = ("arguments", "args", "input", "parameters")
 _LINE_BREAK = re.compile(r"\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 
 
@@ -43,14 +47,16 @@ class Message(BaseModel):
     def _from_other_forms(cls, given: Any) -> Any:
         if not isinstance(given, Mapping):
             return given
-        if given.get("from") == "function_call":
-            called = _parsed(given.get("value"))
-            return {"role": "assistant", "tool_calls": called if isinstance(called, list) else [called]}
+        if "role" not in given and isinstance(speaker := given.get("from"), str):
+            text = {"content": given["value"]} if "value" in given else {}
+            given = {**given, **text, "role": _SHAREGPT_ROLES.get(speaker, speaker)}
+        if given.get("role") in _CALLING:
+            given = {**given, "role": "assistant", "content": None, "tool_calls": given.get("content")}
+        elif given.get("role") in _ANSWERING:
+            given = {**given, "role": "tool"}
         if given.get("role") == TOOLS and not are_tools(_parsed(given.get("content"))):
             raise ValueError("a message of the role `tools` holds a list of tools, as JSON")
-        if "role" not in given and isinstance(given.get("from"), str):
-            return {"role": _SHAREGPT_ROLES.get(given["from"], given["from"]), "content": given.get("value")}
-        content = given.get("content")
+        content = given.get("refusal") or given.get("content")
         thought = given.get("reasoning_content") or given.get("reasoning") or given.get("thinking")
         if given.get("role") in ("tool", "function") and not _is_text(content):
             content = json.dumps(content, ensure_ascii=False, default=str)
@@ -58,9 +64,10 @@ class Message(BaseModel):
             thinking = [p for p in content if isinstance(p, Mapping) and p.get("type") == "thinking"]
             thought = thought or "".join(_text_of(part.get("thinking")) for part in thinking)
             content = _text_of([part for part in content if part not in thinking])
-        calls = given.get("tool_calls") or (
-            [{"function": call}] if (call := given.get("function_call")) else None
+        calls = _parsed(given.get("tool_calls")) or (
+            {"function": _parsed(call)} if (call := given.get("function_call")) else None
         )
+        calls = [calls] if isinstance(calls, Mapping) else calls
         if "content" not in given and not (thought or calls):
             raise ValueError("a message needs `content`")
         known = {"reasoning_content": thought or None, "tool_calls": calls}
@@ -99,7 +106,12 @@ def _is_text(content: Any) -> bool:
 
 
 def _is_part(part: Mapping[str, Any]) -> bool:
-    return isinstance(kind := part.get("type"), str) and bool(re.search("text|image|audio|video", kind))
+    """A tool's own record may have such a `type` too, but then no key that holds the part."""
+    held = " ".join(map(str, part))
+    return bool(
+        re.search("text|image|audio|video", str(part.get("type")))
+        and re.search(r"\b(?:text|(?:input_)?(?:image|audio|video)(?:_url)?|source|data)\b", held)
+    )
 
 
 def _text_of(parts: Any) -> str:
@@ -112,8 +124,11 @@ def _text_of(parts: Any) -> str:
 
 
 def _called(call: dict[str, Any]) -> dict[str, Any]:
-    function = call["function"] if isinstance(call.get("function"), dict) else call
-    return {"name": function.get("name"), "arguments": _parsed(function.get("arguments"))}
+    function = next((one for key in ("function", "custom") if isinstance(one := call.get(key), dict)), call)
+    if not (name := function.get("name") or function.get("function")):  # an unknown form is shown whole
+        return {"name": None, "arguments": {key: value for key, value in call.items() if key != "id"}}
+    arguments = next((one for key in _ARGUMENTS if (one := function.get(key)) not in (None, "")), {})
+    return {"name": name, "arguments": _parsed(arguments)}
 
 
 def _parsed(value: Any) -> Any:
@@ -138,6 +153,19 @@ def prompt_text(prompt: Prompt) -> str:
 
 def uses_tools(messages: Sequence[Message]) -> bool:
     return any(one.tool_calls or one.role in (TOOLS, "tool", "function") for one in messages)
+
+
+def in_call_order(segments: Sequence[str | Message]) -> list[str | Message]:
+    """With the results of each turn's calls in the order of those, by their ids. A log may have any order."""
+    ordered, ids = list[str | Message](), list[Any]()
+    for are_results, group in groupby(segments, lambda one: getattr(one, "role", None) == "tool"):
+        part: list[Any] = list(group)
+        if not are_results:
+            ids = [call.get("id") for call in getattr(part[-1], "tool_calls", None) or ()]
+        elif all(one.tool_call_id in ids for one in part):
+            part.sort(key=lambda one: ids.index(one.tool_call_id))
+        ordered += part
+    return ordered
 
 
 def are_tools(value: Any) -> bool:

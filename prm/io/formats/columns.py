@@ -7,7 +7,7 @@ from typing import Any
 from prm.io.formats import fields, runs, safety_rows
 from prm.io.formats.choices import add_choices
 from prm.io.formats.conversations import add_conversation
-from prm.io.formats.row import Row, as_text, first_name, unpacked
+from prm.io.formats.row import RUN, Row, as_text, first_name, unpacked
 from prm.io.text_rows import column_name
 from prm.records import Trace
 from prm.text.messages import are_tools, as_messages, with_tools
@@ -53,7 +53,7 @@ def completed(row: Row, columns: Mapping[Any, str], first_choice: int | None, of
     """With all of the question under `prompt`, and the reference under `answer`; or with an agent's run."""
     row, seen = row.but(), dict(row)
     if run := runs.find(seen, of_runs):
-        row.put(runs.RUN, run[1], run[0])
+        row.put(RUN, run[1], run[0])
         return row
     if (
         "answer" not in columns

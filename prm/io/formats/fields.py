@@ -92,6 +92,10 @@ def label_list(value: Any) -> Any:
     return unpacked(value)
 
 
+def is_boolean(value: Any) -> bool:
+    return str(value).strip().lower() in ("true", "false")
+
+
 def flag(value: Any, name: str) -> bool | None:
     with suppress(ValueError):
         if (number := label_value(value)) in (None, 0, 1):

@@ -9,7 +9,7 @@ from typing import Any
 from prm.io.formats import counting, fields, runs, unlabelled
 from prm.io.formats.conversations import CHAT, is_rated_chat
 from prm.io.formats.fields import STEP_TAG, label_value
-from prm.io.formats.row import as_text, first_name, listed, optional, required, unpacked
+from prm.io.formats.row import RUN, as_text, first_name, listed, optional, required, unpacked
 from prm.records import Trace, is_step, labels_up_to
 from prm.text.messages import Message
 from prm.text.steps import split_steps, trimmed
@@ -27,7 +27,7 @@ _Path = list[tuple[str, float | None]]
 
 def trace_format(row: Row) -> str | None:
     row = dict(row)
-    if runs.RUN in row:
+    if RUN in row:
         return "run" if runs.is_labelled(row) else None
     labels = fields.label_list(optional(row, *fields.LABELS))
     if isinstance(labels, dict) and "steps" in labels:
@@ -55,10 +55,10 @@ def trace_format(row: Row) -> str | None:
 def traces(row: Row, neutral: float | None, first_step: Callable[[], int]) -> list[Trace]:
     """`neutral` is the label that PRM800K's rating 0 gets. `first_step` gives a first step's number."""
     name, ratings = trace_format(row), {1: 1.0, 0: neutral, -1: 0.0, None: None}
-    if runs.RUN in row:
+    if RUN in row:
         if not name:
             raise ValueError("the run has no `step_labels`, `labels` or `mistake_step`")
-        return [runs.trace(row, neutral, first_step)]
+        return [runs.labelled(row, neutral, first_step)]
     if name == "PRM800K":
         return [_trace(row, fields.prompt(row), path, name) for path in _prm800k(row, ratings)]
     if name == "PRM800K table":

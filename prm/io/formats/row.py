@@ -13,6 +13,8 @@ _BROKEN_COMMAND = re.compile(
     r"|(?<=[\w ])\neq\b|\nabla\b|\A\nu\b|(?<=\w)\ne \d"
 )
 _ESCAPES = {"\x0c": "f", "\x08": "b", "\t": "t", "\r": "r", "\x07": "a", "\x0b": "v", "\n": "n"}
+# Where a run's messages are put, once they are read.
+RUN = "the run's messages"
 
 
 class Row(dict[str, Any]):
@@ -54,7 +56,7 @@ def optional(row: dict[str, Any], *names: str) -> Any:
 
 def required(row: dict[str, Any], *names: str) -> Any:
     if (value := optional(row, *names)) is None:
-        filled = sorted(key for key, value in row.items() if value is not None)
+        filled = sorted(key for key, value in row.items() if value is not None and key != RUN)
         raise ValueError(
             f"no `{names[0]}`; the row has values for {filled}. See `columns={{'{names[0]}': NAME}}`"
         )

@@ -6,14 +6,15 @@ from typing import Any
 
 from prm.io.formats import counting, fields
 from prm.io.formats.conversations import is_rated_chat
-from prm.io.formats.row import Row, first_name, optional, unpacked
+from prm.io.formats.row import RUN, Row, first_name, optional, unpacked
 from prm.records import Problem, Trace, as_run, is_step, labels_up_to
 from prm.text.messages import Message, as_messages, uses_tools, with_tools
 
-# Where `find` puts a run's messages.
-RUN = "the run's messages"
 COLUMNS = ("messages", "conversations", "traj", "trajectory", "history")
-_OUTCOME = (*fields.CORRECT, "success", "resolved", "final_label", "reward")
+# `correct` may be said of a chat's last reply, but these only of a whole run.
+_OF_RUNS = ("success", "resolved", "final_label", "reward")
+_OUTCOME = (*fields.CORRECT, *_OF_RUNS)
+_PASS_OR_FAIL = ("true", "false", "0", "1", "0.0", "1.0")
 _MISTAKE = "mistake_step"  # Who&When's, which counts every message from 0
 _FIRST_ERROR = [name for name in counting.FIRST_ERROR if name not in fields.LABELS]
 _LABELS = ("step_labels", "labels")
@@ -24,19 +25,35 @@ _TERMINAL = "Computer_terminal"
 def find(row: dict[str, Any], of_runs: bool = False) -> tuple[str, list[Message]] | None:
     """The column and the messages, if the row is a run. With `of_runs`, any conversation is one."""
     row = dict(row)
-    column = next((name for name in COLUMNS if fields.is_chat(unpacked(row.get(name)))), None)
-    if column is None or first_name(row, *fields.STEPS, "response", "responses", "chosen", "harmful"):
+    column = _column(row)
+    # Under `steps`, a log may only count them.
+    has_steps = isinstance(unpacked(optional(row, *fields.STEPS)), list)
+    if column is None or has_steps or first_name(row, "responses", "chosen", "harmful"):
         return None
     if is_rated_chat(given := unpacked(row[column])):
         return None
     if column == "history":  # in other files, only the turns before a prompt
         return (column, _team(given)) if _MISTAKE in row else None
     messages = list(map(Message.model_validate, given))
+    # A `response` follows the messages, unless it only repeats a run's closing words.
+    closing = [one.content for one in messages if is_step(one)][-1:] if uses_tools(messages) else []
+    if row.get("response") not in (None, *closing):
+        return None
     turns, labels = sum(map(is_step, messages)), fields.label_list(optional(row, *_LABELS))
     # A list of labels may also be for the steps of the last reply.
     told = is_labelled(row) and (not isinstance(labels, list) or (turns > 1 and _fits(labels, messages)))
+    told |= turns > 1 and str(optional(row, *_OF_RUNS)).strip().lower() in _PASS_OR_FAIL
     tools = uses_tools(messages) or isinstance(unpacked(row.get("tools")), list)
     return (column, messages) if turns and (of_runs or told or tools or column.startswith("traj")) else None
+
+
+def _column(row: dict[str, Any]) -> str | None:
+    return next((name for name in COLUMNS if fields.is_chat(unpacked(dict.get(row, name)))), None)
+
+
+def _own_labels(row: dict[str, Any]) -> list[Any]:
+    """What each message itself has under `label`."""
+    return [one.get("label") for one in unpacked(row[_column(row) or ""])]
 
 
 def tells_of_runs(row: Row, whole_chats: bool) -> bool:
@@ -56,21 +73,35 @@ def as_steps(row: Row) -> Row:
 
 
 def is_labelled(row: dict[str, Any]) -> bool:
-    given = unpacked(optional(seen := dict(row), *COLUMNS))
-    return bool(
-        first_name(seen, *_LABELS) or seen.keys() & _FIRST_ERROR or any("label" in one for one in given)
-    )
+    seen = dict(row)
+    own = any(label is not None for label in _own_labels(seen))
+    return bool(first_name(seen, *_LABELS) or seen.keys() & _FIRST_ERROR or own)
 
 
-def trace(row: dict[str, Any], neutral: float | None, first_step: Callable[[], int] | None) -> Trace:
-    """`neutral` is the label that a rating of 0 gets. Without `first_step`, no label is read."""
+def bare(row: dict[str, Any], **known: Any) -> Trace:
+    """Only its messages."""
     prompt, segments = _parts(row)
-    known: dict[str, Any] = _outcome(row)
-    if first_step:
-        values = _values(row, row[RUN], neutral, first_step)
-        known["labels"] = [None if value is None else value >= 0.5 for value in values]
-        known["values"] = values if any(value not in (None, 0, 1) for value in values) else None
-    return Trace(prompt=prompt, segments=segments, answer=fields.reference(row), **known)
+    return Trace(prompt=prompt, segments=segments, **known)
+
+
+def trace(row: dict[str, Any], **known: Any) -> Trace:
+    """With any outcome."""
+    return bare(row, answer=fields.reference(row), **_outcome(row), **known)
+
+
+def labelled(row: dict[str, Any], neutral: float | None, first_step: Callable[[], int]) -> Trace:
+    """`neutral` is the label that a rating of 0 gets."""
+    values = _values(row, row[RUN], neutral, first_step)
+    soft = any(value not in (None, 0, 1) for value in values)
+    labels = [None if value is None else value >= 0.5 for value in values]
+    return trace(row, labels=labels, values=values if soft else None)
+
+
+def own_outcome(row: dict[str, Any]) -> dict[str, Any]:
+    """Of a run that `prm convert` or `prm search` wrote. There, `reward` is a PRM's."""
+    ended = {"correct": True} | dict.fromkeys(("wrong", "undecided", "cut_off"), False)
+    correct = ended.get(str(row.get("outcome")))
+    return {"credit": row.get("credit")} | ({} if correct is None else {"correct": correct})
 
 
 def problem(row: dict[str, Any]) -> Problem:
@@ -104,7 +135,7 @@ def _team(history: list[Any]) -> list[Message]:
 
 
 def _outcome(row: dict[str, Any]) -> dict[str, Any]:
-    if (name := first_name(row, *_OUTCOME) or "label" * _is_verdict(dict.get(row, "label"))) == "":
+    if (name := first_name(row, *_OUTCOME) or "label" * fields.is_boolean(dict.get(row, "label"))) == "":
         return {}
     value = 0 if name == "final_label" and str(row[name]).startswith("-1") else row[name]
     try:
@@ -115,10 +146,6 @@ def _outcome(row: dict[str, Any]) -> dict[str, Any]:
             "Name another column with `columns={'correct': NAME}`"
         ) from None
     return {} if credit is None else {"correct": credit == 1, "credit": credit if 0 < credit < 1 else None}
-
-
-def _is_verdict(label: Any) -> bool:
-    return str(label).strip().lower() in ("true", "false")
 
 
 def _fits(labels: Any, messages: Sequence[Message]) -> bool:
@@ -149,7 +176,7 @@ def _values(
             raise ValueError(f"`{name}` is {row[name]}, but the run has only {len(places)} turns")
         return labels_up_to(None if error is None or error < 0 else error, len(places))
     else:
-        name, labels = "label", [one.get("label") for one in unpacked(optional(row, *COLUMNS))]
+        name, labels = "label", _own_labels(row)
     if isinstance(labels, dict):
         rated = {turn(index, name): _rating(one, neutral) for index, one in labels.items() if one is not None}
         return [rated.get(number) for number in range(len(places))]

@@ -5,7 +5,7 @@ from typing import Any
 
 from prm.io.formats import fields, runs, safety_rows
 from prm.io.formats.fields import flag
-from prm.io.formats.row import as_text, first_name, listed, optional, required, unpacked
+from prm.io.formats.row import RUN, as_text, first_name, listed, optional, required, unpacked
 from prm.records import Problem, Trace
 from prm.text.messages import Message, uses_tools
 
@@ -14,7 +14,7 @@ _TEXT = ("response", "text", "completion", "output", "solution", "content", "gen
 
 
 def problem(row: dict[str, Any]) -> Problem:
-    if runs.RUN in row:
+    if RUN in row:
         return runs.problem(row)
     if first_name(row, "harmful"):
         known = {name: row.get(name) for name in ("harmful", "category", "labelled_by")}
@@ -34,7 +34,10 @@ def reply(row: dict[str, Any]) -> Any:
     """The assistant's text in a row for fine-tuning: a chat's last message, Alpaca's or TRL's."""
     value = optional(row, "reply", "output", "completion")
     if fields.is_chat(turns := unpacked(value)):
-        return "\n\n".join(Message.model_validate(turn).text for turn in turns)
+        messages = list(map(Message.model_validate, turns))
+        if any(one.role == "tool" for one in messages):
+            raise ValueError("the reply holds a tool's output. Give an agent's whole run as `messages`")
+        return "\n\n".join(one.text for one in messages)
     return as_text(value)
 
 
@@ -43,7 +46,7 @@ def has_solutions(row: dict[str, Any]) -> bool:
         row, *fields.CORRECT, *fields.LABELS
     )
     return bool(
-        first_name(row, *fields.STEPS, "response", "responses", runs.RUN)
+        first_name(row, *fields.STEPS, "response", "responses", RUN)
         or pool(dict(row))
         or (judged and not first_name(row, "harmful"))
     )
@@ -51,8 +54,8 @@ def has_solutions(row: dict[str, Any]) -> bool:
 
 def solutions(row: dict[str, Any]) -> list[Trace]:
     """One solution, or a pool of candidates."""
-    if runs.RUN in row:
-        return [runs.trace(row, None, None)]
+    if RUN in row:
+        return [runs.trace(row)]
     common = {"prompt": fields.prompt(row), "answer": fields.reference(row), "harmful": row.get("harmful")}
     if found := pool(row):
         return [
@@ -68,7 +71,9 @@ def solutions(row: dict[str, Any]) -> list[Trace]:
         written: dict[str, Any] = {"segments": list(map(as_text, listed(row, *fields.STEPS)))}
         if "outcome" in row:  # our search writes the whole text too
             written["response"] = row.get("response")
-        return [Trace(**common, **written, answer_step=row.get("answer_step"), correct=correct)]
+        written |= {"answer_step": row.get("answer_step"), "correct": correct}
+        trace = Trace(**common, **written)
+        return [Trace(**common, **written | runs.own_outcome(row)) if trace.is_run else trace]
     if str(dict.get(row, "responses")).startswith("['"):  # as NumPy prints a list
         listed(row, "responses")
     text = None if first_name(row, "response", "responses") else reply(row)
