@@ -265,10 +265,11 @@ class Trace(Record):
     @property
     def posed(self) -> Prompt:
         """What tells its problem from others. Runs of one `task_id` may each open in other words."""
-        if (task := self.columns.get("task_id")) is None or not self.is_run:
+        task = next((one for name, one in self.columns.items() if name.strip().lower() == "task_id"), None)
+        if task is None or not self.is_run:
             return self.prompt
         rules = [one.content for one in as_messages(self.prompt) if one.role == "system"]
-        return "\n".join([f"task {task}", *rules])
+        return "\n".join([f"task {task}".removesuffix(".0"), *rules])  # a table may write 7 as 7.0
 
     @property
     def text(self) -> str:

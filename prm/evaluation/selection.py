@@ -98,7 +98,7 @@ def select(
                 f"{reader.source} holds both agents' runs and plain responses. Select from each alone."
             )
         if trace.is_run and to == "dpo":
-            raise InputError("DPO takes no runs of an agent. Select the best ones with `to='sft'`.")
+            raise InputError("DPO takes no runs of an agent. Select the best ones with `to=sft`.")
         if not trace.is_run and trace.steps != trace.segments:
             raise InputError(
                 "A trace has context between its steps, which SFT and DPO would teach the policy to write."

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from prm.io.formats import fields
+from prm.io.formats import fields, runs
 from prm.io.formats.row import Row, first_name, require_whole_commands
 from prm.io.text_rows import column_name
 from prm.records import Problem, Record, Trace, with_columns
@@ -43,7 +43,10 @@ class OtherColumns:
         """Gives the records of a row its columns that were not `read`. Returns its `id`, if it has one."""
         answer, written = self.structured_answer(row), given.get("answer")
         name = next((key for key in given if column_name(key) in fields.ID and given[key] is not None), None)
-        columns = self._columns(given, read, len(records))
+        columns, of_run = self._columns(given, read, len(records)), any(map(_is_run, records))
+        if of_run:  # the record has these, and they would make each run a problem of its own
+            told = read & {*runs.COLUMNS, *runs.OUTCOME}
+            columns = {key: value for key, value in columns.items() if column_name(key) not in told}
         for record in records:
             record.columns = dict(columns)
             record.own_task = self._own_task and (self._unanswered or bool(columns.keys() - {name}))
@@ -53,7 +56,6 @@ class OtherColumns:
                 record.columns["answer"] = written
         # Our own files hold a policy's text, and their problems' columns.
         if not (self._own_task or "format_version" in given):
-            of_run = any(map(_is_run, records))
             self._note(given, read | {column_name(name or ""), *["task_id"] * of_run}, typed=not of_run)
         return {"id": given[name] if type(given[name]) is int else str(given[name])} if name else {}
 

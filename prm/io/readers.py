@@ -273,9 +273,12 @@ class Reader:
                 row = row.but(answer=None)
             if self._environment and not first_name(row, *fields.PROMPT, *runs.COLUMNS):
                 row = row.but(prompt=json_line(dict(row)))  # which tells it from the others
-            return columns.completed(
+            row = columns.completed(
                 row, self.config.columns, first_choice, of_runs or runs.tells_of_runs(row, whole_chats)
             )
+            if of_runs and not first_name(row, RUN, *fields.PROMPT):
+                raise ValueError("the file holds runs, but this row has no message of the assistant")
+            return row
 
         telling = []
         for row in first[:TELLING_ROWS]:

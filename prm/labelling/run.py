@@ -155,7 +155,7 @@ def _label(
                     lines = {one.number: map(Trace.line, one.traces) for one in results}
                     journal.add(lines, done.model_dump())
                     if 0 <= done.problems - EARLY_PROBLEMS < len(results) < total - EARLY_PROBLEMS:
-                        _warn(done)  # while it is still cheap to start again
+                        _warn(done, setup)  # while it is still cheap to start again
                     bar.advance(len(results), f"{done.traces} traces")
         remaining = sum(1 for _ in journal.unfinished(total))
         summary = RunSummary(**dict(done), remaining_problems=remaining)
@@ -169,7 +169,7 @@ def _label(
                 f"No trace could be labelled; the samples were {counts}.{reviewed} Cut-off ones need a "
                 "higher sampling.max_new_tokens, and label.skip_unsolved drops problems with no correct one."
             )
-    _warn(summary)
+    _warn(summary, setup)
     if remaining:
         log.warning("The budget is spent, with %d problems to go. Raise it and run again.", remaining)
     return summary
@@ -193,7 +193,7 @@ def _project(groups: Spool[Any], setup: LabelSetup) -> Projection:
                 bar.advance(len(finished))
         seconds = time.monotonic() - start
     pilot = sum((result.summary for result in results), LabelSummary())
-    _warn(pilot)
+    _warn(pilot, setup)
     tokens, scale = [result.summary.generated_tokens for result in results], total / len(results)
     spread = stdev(tokens) * math.sqrt((1 - 1 / scale) / len(tokens)) if len(tokens) > 1 else 0
     low, high = (max(0, round(total * (fmean(tokens) + sign * 2 * spread))) for sign in (-1, 1))
@@ -249,9 +249,16 @@ def _affordable(left: float, spent: int, done: int) -> float:
     return max(1, min(2 * done, left * done // (2 * spent + 1)))
 
 
-def _warn(summary: LabelSummary) -> None:
+def _warn(summary: LabelSummary, setup: LabelSetup) -> None:
     for name, counts in (("samples", summary.samples), ("rollouts", summary.rollouts)):
         if counts["cut_off"] > CUT_OFF_WARNING * (total := sum(counts.values())):
             log.warning(
                 "%d of %d %s were cut off. Raise sampling.max_new_tokens.", counts["cut_off"], total, name
+            )
+        if setup.verifier.is_environment and (late := counts["undecided"]) > CUT_OFF_WARNING * total:
+            log.warning(
+                "%d of %d %s ran out of turns, and count as failed. Raise sampling.max_turns.",
+                late,
+                total,
+                name,
             )

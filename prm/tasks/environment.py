@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from prm.errors import InputError, PRMError, describe
 from prm.records import Problem
 from prm.tasks.base import Task, Verdict
-from prm.text.messages import Message, Prompt, as_messages, prompt_text, tools_apart, with_tools
+from prm.text.messages import ROLES, Message, Prompt, as_messages, prompt_text, tools_apart, with_tools
 from prm.user_code import code_name, load_code
 
 _PROMPT = TypeAdapter[Prompt](Prompt)
@@ -148,7 +148,4 @@ def _observed(action: Message, seen: Any) -> list[Message]:
 
 
 def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and "content" in value and value.get("role") in _ROLES
-
-
-_ROLES = "tool", "user", "system", "assistant"
+    return isinstance(value, dict) and "content" in value and value.get("role") in ROLES

@@ -25,6 +25,7 @@ Note = Annotated[str | None, Field(exclude_if=is_none)]
 Tools = list[dict[str, JsonValue]]
 # The role of a prompt's first message if that lists its tools, as JSON. So they go wherever the prompt does.
 TOOLS = "tools"
+ROLES = "system", "developer", "user", "assistant", "tool", "function"
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 # LLaMA-Factory and ms-swift give a call, and its result, roles of their own.
 _CALLING, _ANSWERING = ("function_call", "tool_call"), ("observation", "tool_response")
@@ -50,13 +51,16 @@ class Message(BaseModel):
         if "role" not in given and isinstance(speaker := given.get("from"), str):
             text = {"content": given["value"]} if "value" in given else {}
             given = {**given, **text, "role": _SHAREGPT_ROLES.get(speaker, speaker)}
-        if given.get("role") in _CALLING:
+        if (role := str(given.get("role")).strip().lower()) in ROLES:  # or an "Assistant" would go unscored
+            given = {**given, "role": role}
+        if role in _CALLING:
             given = {**given, "role": "assistant", "content": None, "tool_calls": given.get("content")}
-        elif given.get("role") in _ANSWERING:
+        elif role in _ANSWERING:
             given = {**given, "role": "tool"}
         if given.get("role") == TOOLS and not are_tools(_parsed(given.get("content"))):
             raise ValueError("a message of the role `tools` holds a list of tools, as JSON")
-        content = given.get("refusal") or given.get("content")
+        if (content := given.get("content")) in (None, ""):
+            content = given.get("refusal")
         thought = given.get("reasoning_content") or given.get("reasoning") or given.get("thinking")
         if given.get("role") in ("tool", "function") and not _is_text(content):
             content = json.dumps(content, ensure_ascii=False, default=str)

@@ -126,9 +126,11 @@ def _tagged(text: str) -> Iterator[tuple[range, Call]]:
     position = 0
     while found := _TAG.search(text, position):
         call, position = _object(text, found.end())
-        if not (call and isinstance(call.get("name"), str) and isinstance(call.get("arguments", {}), dict)):
+        # Arguments under another key would be lost, and the tool called without them.
+        arguments = call and call.get("arguments", {} if call.keys() == {"name"} else None)
+        if not (call and isinstance(call.get("name"), str) and isinstance(arguments, dict)):
             return
-        yield range(found.start(), position), {"name": call["name"], "arguments": call.get("arguments", {})}
+        yield range(found.start(), position), {"name": call["name"], "arguments": arguments}
 
 
 def _object(text: str, start: int) -> tuple[dict[str, Any] | None, int]:

@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 
 import prm
 from prm import InputError, Item, Scorer, Trace
-from prm.io.readers import DataConfig, Reader
+from prm.evaluation.rows import score_rows
+from prm.io.readers import DataConfig, Reader, converted_lines
+from prm.job import JobSettings
 from prm.model.checkpoint import Checkpoint
 from prm.model.config import HeadConfig, ModelSpec, Template
 from prm.model.encoder import Encoder
@@ -74,6 +76,50 @@ def test_earlier_turns_in_a_prompt_are_read_alike_and_not_scored(scorer):
     run = order_run()
     (result,) = scorer.score([{"prompt": run[:6], "tools": TOOLS, "steps": run[6:]}])
     assert result.scores == pytest.approx(scores(scorer, run)[2:], abs=1e-5)
+
+
+_GET = {"name": "get", "arguments": {"id": 7}}
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"role": "assistant", "tool_calls": [{"name": "get", "args": {"id": 7}}]},  # LangChain's
+        {"role": "assistant", "tool_calls": [{"function": "get", "arguments": {"id": 7}}]},  # Inspect's
+        {"role": "assistant", "tool_calls": [{"custom": {"name": "get", "input": '{"id": 7}'}}]},
+        {"role": "assistant", "tool_calls": json.dumps([{"function": _GET}])},
+        {"role": "assistant", "function_call": _GET},
+        {"role": " Assistant", "tool_calls": [_GET]},
+        {"role": "tool_call", "content": json.dumps(_GET)},
+        {"from": "function_call", "value": json.dumps(_GET)},
+        {"from": "gpt", "value": "", "tool_calls": [_GET]},
+    ],
+)
+def test_a_call_is_read_in_other_tools_forms(message):
+    assert Message.model_validate(message).entry == Message(**calling("get", id=7)).entry
+
+
+def test_a_call_in_an_unknown_form_is_not_dropped():
+    assert "rm -r" in Message(role="assistant", tool_calls=[{"action": {"command": "rm -r"}}]).entry
+
+
+def test_results_are_read_in_the_order_of_their_calls(scorer):
+    both = {"role": "assistant", "tool_calls": [{"id": name, "function": {"name": name}} for name in "ab"]}
+
+    def last(*results):
+        told = [said("tool", text) | {"tool_call_id": name} for name, text in results]
+        return scores(scorer, [said("user", "Hi"), both, *told, said("assistant", "Done.")])[-1]
+
+    assert last(("b", "no"), ("a", "yes")) == last(("a", "yes"), ("b", "no"))
+    assert abs(last(("b", "no"), ("a", "yes")) - last(("a", "no"), ("b", "yes"))) > 1e-4
+
+
+def test_a_row_is_scored_as_its_item_and_keeps_its_outcome(scorer, reader_folder):
+    item = {"messages": order_run(), "tools": TOOLS, "finished": True}
+    rows = [item | {"reward": -7}, item | {"finished": "noon"}]
+    ended, going = score_rows(reader_folder, rows, "min", JobSettings())
+    assert (ended["end"], ended["input_reward"]) == (pytest.approx(scorer.score([item])[0].end, abs=1e-2), -7)
+    assert ("end" in going, going["finished"]) == (False, "noon")
 
 
 _PIECES = ["\n", "\r", "  ", "a", "user: ", "tool: ", "assistant:", "<|end|>", Message(**calling("f")).text]
@@ -193,6 +239,53 @@ def test_a_run_without_a_call_is_read_as_those_beside_it():
         (3, False, 0.5),
     ]
     assert read(rows[:1], "solutions")[0].response == "No.\nBye."
+
+
+_CHAT = [said("user", "Hi"), said("assistant", "look"), said("user", "A door."), said("assistant", "open")]
+
+
+@pytest.mark.parametrize(
+    ("row", "turns"),
+    [
+        ({"messages": order_run()[:5], "response": "It has shipped."}, 2),
+        ({"messages": order_run(), "steps": 3}, 3),
+        ({"messages": 7, "traj": order_run()}, 3),
+        ({"messages": [one | {"label": None} for one in order_run()]}, 3),
+        ({"messages": order_run(result="page 1\x0cpage 2")}, 3),  # which is no broken \frac
+        ({"messages": _CHAT}, 2),
+    ],
+)
+def test_logs_as_people_keep_them_are_runs(row, turns):
+    (run,) = read([row | {"reward": 1}], "records")
+    assert (run.is_run, len(run.steps), run.labels, run.correct) == (True, turns, [], True)
+
+
+def test_what_is_no_run_in_a_file_of_them_is_named(caplog):
+    with pytest.raises(InputError, match=r"row 2: the file holds runs, but this row has no message"):
+        read([{"traj": order_run()}, {"traj": [], "reward": 0}], "records")
+    with pytest.raises(InputError, match="holds a tool's output"):
+        read([{"prompt": order_run()[:2], "completion": order_run()[2:5]}], "questions")
+    (run,) = read(
+        [{"log": [*order_run(), said("planner", "Go on.")]}], "records", columns={"messages": "log"}
+    )
+    assert len(run.steps) == 3
+    assert "'planner' are read, but not scored" in caplog.text
+
+
+def test_a_data_frame_s_arrays_of_calls_are_read(tmp_path):
+    run = order_run()
+    run[2]["tool_calls"] *= 2
+    pd.DataFrame([{"messages": run, "tools": TOOLS}]).to_parquet(tmp_path / "runs.parquet")
+    assert read(pd.read_parquet(tmp_path / "runs.parquet"), "records") == read(
+        tmp_path / "runs.parquet", "records"
+    )
+
+
+def test_converted_runs_keep_their_outcomes_and_tasks():
+    rows = [{"traj": order_run(), "reward": 0.5, "task_id": 7}, {"traj": _CHAT, "reward": 1, "task_id": 8}]
+    converted = list(map(json.loads, converted_lines(Reader(rows), "ours")))
+    assert list(Reader(converted).traces(or_runs=True)) == list(Reader(rows).traces(or_runs=True))
+    assert read([{"traj": _CHAT, "Task_ID": 8.0}], "records")[0].posed == read(rows, "records")[1].posed
 
 
 def test_tau_bench(shared_data):

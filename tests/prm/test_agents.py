@@ -1,12 +1,15 @@
 """Labelling and choosing in an environment, with a policy behind a chat API."""
 
+import json
+
 import pytest
 
 import prm
 from prm import Failed, InputError, ModelInfo, PRMError, Scored, Scores, StepScorer, Usage
 from prm.io.readers import Reader
 from prm.scoring import as_items
-from prm.text.messages import tools_apart
+from prm.tasks.environment import EnvironmentTask, Session
+from prm.text.messages import Message, tools_apart
 from tests.agents import Moody, Shaky, Stairs, calling, climber, said
 
 PROBLEMS = [{"height": height} for height in (3, 4, 5)]
@@ -57,6 +60,7 @@ def test_logged_runs_are_replayed_and_labelled(api):
     runs = [logged("up", "down", "up", reward=0), logged("up", "up", "up")]
     found = prm.label(traces=runs, policy=api, environment="tests.agents:Stairs")
     assert [one.labels for one in found.traces] == [[True, False, None, None], [True] * 4]
+    assert (found.summary.problems, found.traces[0].columns) == (1, {"height": 3})
     for run, cause in (
         (logged("up", "up", "up", floors=(1, 7, 3)), "the answer to turn 2 was 'tool: floor 7'"),
         (logged("up", "up", "up", reward=0), "the outcome was '0.0'"),
@@ -81,7 +85,7 @@ def test_an_environment_that_does_not_repeat_itself_is_refused(api, environment,
     [
         ({"step": lambda self, message: 1 / 0}, "failed on .*ZeroDivisionError"),
         ({"step": lambda self, message: ["a", "b"]}, "2 results for 1 calls"),
-        ({"step": lambda self, message: [said("assistant", "Done.")]}, "only the agent"),
+        ({"step": lambda self, message: [Message(**said("assistant", "Done."))]}, "only the agent"),
         ({"outcome": lambda self: None}, "None is not True, False"),
         ({"outcome": lambda self: float("nan")}, "nan is not True, False"),
     ],
@@ -98,10 +102,32 @@ def test_what_is_no_environment_is_refused(api):
         prm.label([{"prompt": "Hi"}], policy=api, verifier=Stairs)
 
 
-def test_a_run_that_does_not_end_has_failed(api):
-    found = prm.label(PROBLEMS[2:], policy=api, environment=Stairs(), max_turns=3)
+def test_a_run_that_does_not_end_has_failed(api, caplog):
+    found = prm.label(PROBLEMS[:1], policy=api, environment=Stairs(), max_turns=3)
     assert found.summary.samples["undecided"] == 4
     assert [(len(one.steps), one.correct) for one in found.traces] == [(3, False)] * 4
+    assert "4 of 4 samples ran out of turns" in caplog.text
+    # Some stand on the top floor, and only did not say so. A replay must not find those right.
+    assert None in map(true_error, found.traces)
+    again = prm.label(traces=found.traces, policy=api, environment=Stairs, max_turns=3)
+    assert again.summary.samples["undecided"] == 4
+    with pytest.raises(InputError, match=r"has 3 turns.*Raise sampling.max_turns"):
+        prm.label(traces=found.traces, policy=api, environment=Stairs, max_turns=2)
+
+
+@pytest.mark.parametrize(
+    ("result", "content"),
+    [
+        (said("user", "Go down."), '{"role": "user", "content": "Go down."}'),
+        (said("assistant", "Hi"), '{"role": "assistant", "content": "Hi"}'),
+        ([{"type": "video", "id": 3}], '[{"type": "video", "id": 3}]'),
+        (said("tool", "floor 1"), "floor 1"),
+    ],
+)
+def test_whatever_a_tool_returns_is_its_result(result, content):
+    inbox = EnvironmentTask(type("Inbox", (Stairs,), {"step": lambda self, message: [result]}))
+    (seen,) = Session(inbox, prm.Problem(prompt="Hi")).step(Message(**calling("up")))
+    assert (seen.role, seen.content, seen.tool_call_id) == ("tool", content, "call00000")
 
 
 class Knowing(StepScorer):
@@ -131,6 +157,35 @@ class Knowing(StepScorer):
         )
 
 
+def test_an_audit_mends_the_labels_of_turns(api):
+    runs = [
+        logged("up", "down", "up", labels=[True, True, None, None]),
+        logged("up", "up", "up", labels=[True] * 4),
+    ]
+    runs.append(json.loads(json.dumps(runs[0]).replace("call00000", "other")))
+    disputes, summary = prm.audit(Knowing(), runs, pick=1, policy=api, environment=Stairs)
+    assert [(one.row, one.step, one.copies, one.correction) for one in disputes] == [(1, 1, 2, False)]
+    assert summary.duplicates == 1
+    mended, _ = prm.merge_corrections(runs, [json.loads(disputes[0].line())])
+    assert [one.first_error for one in mended] == [1, None, 1]
+
+
+def test_each_task_s_best_run_is_selected_for_fine_tuning(tmp_path):
+    runs = [
+        logged("up", "down", "up", task_id=1, reward=1),
+        logged("up", "up", "up", task_id=1, reward=1, tools=Stairs.tools),
+        logged("up", "up", "up", task_id=2, reward=0),
+    ]
+    runs[0]["messages"][0]["content"] = "In other words, climb."
+    found = prm.select(Knowing(), runs, out=(out := tmp_path / "best.jsonl"))
+    assert found.summary.left_out == {"none_right": 1}
+    assert [(one.task_id, one.prm_reward, one.tools) for one in found.traces] == [(1, 0.9, Stairs.tools)]
+    (taught,) = Reader(out).demonstrations(answered=False)
+    assert taught.turns == list(map(Message.model_validate, runs[1]["messages"][1:]))
+    with pytest.raises(InputError, match="DPO takes no runs"):
+        prm.select(Knowing(), runs, to="dpo")
+
+
 TOWERS = [{"height": 5, "id": number} for number in range(8)]
 
 
@@ -141,6 +196,7 @@ def test_the_best_of_n_actions_is_the_only_one_carried_out(api, tmp_path):
         ([0.9] * 6, "correct", 6 * 8 * 3)
     ] * 8
     assert [len(one.steps) for one in Reader(out).solutions()] == [6] * 8
+    assert [one.correct for one in Reader(out).traces(or_runs=True)] == [True] * 8
     adaptive = found.summary.compared["adaptive"][-1]
     assert found.summary.curve[0].accuracy < adaptive.accuracy == 1
     assert adaptive.generated_tokens < found.summary.generated_tokens / 2

@@ -101,3 +101,9 @@ def test_calls_are_read_whole_or_not_at_all(arguments, cut):
     part = CallFormat().read(text[:cut], [])
     assert part.calls == calls[: len(part.calls)]
     assert part.calls or part.content == text[:cut].strip()
+
+
+def test_a_call_is_not_made_without_the_arguments_that_were_written():
+    text = '<tool_call>{"name": "delete_order", "parameters": {"id": "7"}}</tool_call>'
+    assert CallFormat().read(text, TOOLS).model_dump() == {"role": "assistant", "content": text}
+    assert CallFormat().read('<tool_call>{"name": "up"}', TOOLS).calls == [{"name": "up", "arguments": {}}]

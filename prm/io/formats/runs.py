@@ -1,19 +1,23 @@
 """Agents' runs out of a row: its messages, and an outcome, a first mistake or a label for each turn."""
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from prm.io.formats import counting, fields
 from prm.io.formats.conversations import is_rated_chat
 from prm.io.formats.row import RUN, Row, first_name, optional, unpacked
 from prm.records import Problem, Trace, as_run, is_step, labels_up_to
-from prm.text.messages import Message, as_messages, uses_tools, with_tools
+from prm.text.messages import ROLES, TOOLS, Message, as_messages, uses_tools, with_tools
+
+log = logging.getLogger(__name__)
 
 COLUMNS = ("messages", "conversations", "traj", "trajectory", "history")
 # `correct` may be said of a chat's last reply, but these only of a whole run.
 _OF_RUNS = ("success", "resolved", "final_label", "reward")
-_OUTCOME = (*fields.CORRECT, *_OF_RUNS)
+OUTCOME = (*fields.CORRECT, *_OF_RUNS)
 _PASS_OR_FAIL = ("true", "false", "0", "1", "0.0", "1.0")
 _MISTAKE = "mistake_step"  # Who&When's, which counts every message from 0
 _FIRST_ERROR = [name for name in counting.FIRST_ERROR if name not in fields.LABELS]
@@ -116,12 +120,19 @@ def has_failed(row: dict[str, Any]) -> bool:
 
 def _parts(row: dict[str, Any]) -> tuple[Any, list[Any]]:
     opening, segments = as_run(row[RUN])
+    for role in {one.role for one in row[RUN]} - {*ROLES, TOOLS}:
+        _warn_of_role(role)
     # A column may hold the task, where the messages begin with the first turn.
     if not any(one.role == "user" for one in opening) and first_name(row, *fields.PROMPT):
         opening = [*opening, *as_messages(Problem(prompt=fields.prompt(row)).prompt)]
     if system := optional(row, "system") if not (opening and opening[0].role == "system") else None:
         opening = [Message(role="system", content=system), *opening]
     return with_tools(opening, unpacked(row.get("tools"))) or "", segments
+
+
+@cache
+def _warn_of_role(role: str) -> None:
+    log.warning("Messages of the role %r are read, but not scored. An agent's own must be `assistant`.", role)
 
 
 def _team(history: list[Any]) -> list[Message]:
@@ -135,7 +146,7 @@ def _team(history: list[Any]) -> list[Message]:
 
 
 def _outcome(row: dict[str, Any]) -> dict[str, Any]:
-    if (name := first_name(row, *_OUTCOME) or "label" * fields.is_boolean(dict.get(row, "label"))) == "":
+    if (name := first_name(row, *OUTCOME) or "label" * fields.is_boolean(dict.get(row, "label"))) == "":
         return {}
     value = 0 if name == "final_label" and str(row[name]).startswith("-1") else row[name]
     try:
