@@ -131,7 +131,7 @@ def _called(call: dict[str, Any]) -> dict[str, Any]:
     function = next((one for key in ("function", "custom") if isinstance(one := call.get(key), dict)), call)
     if not (name := function.get("name") or function.get("function")):  # an unknown form is shown whole
         return {"name": None, "arguments": {key: value for key, value in call.items() if key != "id"}}
-    arguments = next((one for key in _ARGUMENTS if (one := function.get(key)) not in (None, "")), {})
+    arguments: Any = next((one for key in _ARGUMENTS if (one := function.get(key)) not in (None, "")), {})
     return {"name": name, "arguments": _parsed(arguments)}
 
 
