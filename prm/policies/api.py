@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -15,6 +16,8 @@ from prm.policies.base import ServerConfig
 
 RETRIED = {408, 409, 429, 500, 502, 503, 504, 520, 522, 524, 529}
 _CONTEXT_FULL = re.compile(r"[Cc]ontext size has been exceeded|KV cache is full|space in the KV cache")
+# After a full context, one more request may run at once for every so many rounds that have fitted.
+CALM_ROUNDS = 8
 _EXAMPLE = "A server's URL looks like http://127.0.0.1:8000/v1."
 
 
@@ -54,7 +57,8 @@ class Api:
         authorization = f"Basic {at.login}" if at.login else f"Bearer {self._key}"
         self.chat_only = at.url.path.rstrip("/").endswith("/chat/completions")
         self._root = at.url.copy_with(path=path.removesuffix("/v1") + "/")
-        self._most, self._busy, self._room = config.concurrency, 0, asyncio.Condition()
+        self._most, self._busy, self._waiting = config.concurrency, 0, deque[asyncio.Future[None]]()
+        self._fitted = 0  # requests since `_most` last changed
         self._http = httpx.AsyncClient(
             base_url=at.url.copy_with(path=path),
             params=at.query,
@@ -70,12 +74,18 @@ class Api:
         while True:
             async with self._slot() as most:  # held through the pauses, so a busy server gets no more
                 try:
-                    return await self._tried(path, body, parse, self.retries)
+                    reply = await self._tried(path, body, parse, self.retries)
                 except ContextFull:
                     # llama.cpp's slots share one context, so fewer requests at once may fit.
                     if most == 1:
                         raise
-                    self._most = min(self._most, max(1, min(most, self._busy) // 2))
+                    self._most, self._fitted = min(self._most, max(1, min(most, self._busy) // 2)), 0
+                    continue
+                self._fitted += 1
+                # Or one long request would slow a service down for good.
+                if self._most < self._config.concurrency and self._fitted >= CALM_ROUNDS * self._most:
+                    self._most, self._fitted = self._most + 1, 0
+                return reply
 
     async def offered(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         """The reply of a route that not every server has; empty if this one has not."""
@@ -120,15 +130,21 @@ class Api:
 
     @asynccontextmanager
     async def _slot(self) -> AsyncIterator[int]:
-        async with self._room:
-            await self._room.wait_for(lambda: self._busy < self._most)
-            self._busy += 1
+        if self._waiting or self._busy >= self._most:
+            self._waiting.append(turn := asyncio.get_running_loop().create_future())
+        else:
+            self._busy, turn = self._busy + 1, None
         try:
+            if turn:
+                await turn
             yield self._most
         finally:
-            self._busy -= 1
-            async with self._room:
-                self._room.notify()
+            # A caller may leave just as its turn comes. An asyncio.Condition would then lose that turn.
+            self._busy -= not (turn and turn.cancelled())
+            while self._waiting and (self._busy < self._most or self._waiting[0].done()):
+                if not (following := self._waiting.popleft()).done():
+                    self._busy += 1
+                    following.set_result(None)
 
     async def _tried(self, path: str, body: dict[str, Any] | None, parse: bool, retries: int) -> Any:
         url = self._root.join(path[1:]) if path.startswith("/") else path

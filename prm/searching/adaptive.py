@@ -19,7 +19,7 @@ def adaptive(root: Branch, budget: Budget, seed: int) -> Searching:
     base, prefixes, forks = root, [root], [Fork(root, 1, seed)]
     tries, depths, seen = Counter[int](), {root.number: 0}, set[object]()
     to_beat = -1.0  # the best reward of a finished trace
-    doubtful = failures = 0  # samples since a step was settled; samples that were cut off or not scored
+    doubtful = failures = 0  # samples since a step was settled; those of them cut off or not scored
     for number in count(1):
         grown = yield [Fork(base, 0), *forks]
         tries.update(one.parent for one in grown)
@@ -34,7 +34,7 @@ def adaptive(root: Branch, budget: Budget, seed: int) -> Searching:
         # Further steps only lower a reward, so a prefix that is already behind a finished trace is hopeless.
         hopeful = [one for one in new if one.state == "pause" and one.reward > to_beat]
         if settled := [one for one in hopeful if one.parent == base.number and _settles(one, budget)]:
-            base, prefixes, doubtful = settled[0], settled[:1], 0
+            base, prefixes, doubtful, failures = settled[0], settled[:1], 0, 0
         else:
             prefixes = [one for one in prefixes if _reward(one) > to_beat] + hopeful
             doubtful += len(grown)

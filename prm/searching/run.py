@@ -8,7 +8,6 @@ from operator import not_
 from pathlib import Path
 from typing import Any, get_args
 
-import numpy as np
 from pydantic import Field
 
 from prm.errors import PRMError
@@ -25,7 +24,7 @@ from prm.searching.choices import Choice, ChoiceOutcome, choices, require_for_ac
 from prm.searching.config import SearchSettings
 from prm.searching.searcher import Searcher
 from prm.settings import derive_seed, is_url
-from prm.stats import Interval, intervals
+from prm.stats import Interval, wilson
 from prm.tasks.verifier import Verifier
 
 log = logging.getLogger(__name__)
@@ -33,9 +32,7 @@ log = logging.getLogger(__name__)
 
 class Point(Result):
     n: int
-    accuracy: (
-        float | None
-    )  # the choices' mean credit, over the problems that can be verified, but `unread` ones
+    accuracy: float | None  # the mean credit, over the problems that can be verified and are not `unread`
     interval: Interval | None
     generated_tokens: int
 
@@ -180,15 +177,10 @@ def _search(
 
 def _point(method: str, n: int, counts: Counter[str], verifiable: int) -> Point:
     prefix, answered = f"credit {method} {n} ", verifiable - counts[f"unread {method} {n}"]
-    earned = Counter(
-        {float(key.removeprefix(prefix)): counts[key] for key in counts if key.startswith(prefix)}
-    )
-    hits = np.array(sorted(earned.elements(), reverse=True)[:answered])  # the others have earned 0
-    spread = intervals(lambda drawn: {"accuracy": drawn @ hits / len(hits)}, len(hits))
-    accuracy = float(hits.mean()) if answered else None
+    earned = sum(float(key.removeprefix(prefix)) * counts[key] for key in counts if key.startswith(prefix))
     return Point(
         n=n,
-        accuracy=accuracy,
-        interval=spread.get("accuracy"),
+        accuracy=earned / answered if answered else None,
+        interval=wilson(min(earned, answered), answered),
         generated_tokens=counts[f"tokens {method} {n}"],
     )

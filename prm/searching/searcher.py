@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from prm.errors import InputError
 from prm.policies.base import Policy, Request, SamplingConfig
 from prm.records import Problem
 from prm.scorers.base import StepScorer, Unread, score_with
@@ -44,6 +45,16 @@ class Searcher:
 
     def _run(self, problems: Sequence[Problem], seeds: Sequence[int], config: SearchConfig) -> list[Found]:
         continues = getattr(self.policy, "continues", True)
+        try:
+            return self._driven(problems, seeds, config, continues)
+        except InputError:
+            if continues == getattr(self.policy, "continues", True):
+                raise
+        return self._driven(problems, seeds, config, False)  # the first request showed that it only chats
+
+    def _driven(
+        self, problems: Sequence[Problem], seeds: Sequence[int], config: SearchConfig, continues: bool
+    ) -> list[Found]:
         searches = [
             Search(problem, config, self.sampling, Request(problem.prompt, seed=seed), continues)
             for problem, seed in zip(problems, seeds, strict=True)

@@ -1,3 +1,4 @@
+import asyncio
 import random
 import re
 import tempfile
@@ -8,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from prm import PRMError
-from prm.policies.base import Completion, Request, SamplingConfig
+from prm.policies.api import Api, ContextFull
+from prm.policies.base import Completion, Request, SamplingConfig, ServerConfig
 from prm.policies.local import LocalPolicy
 from prm.policies.server import ServerPolicy
 from prm.records import Problem
@@ -22,6 +24,7 @@ from prm.tasks import arithmetic
 from prm.tasks.verifier import Verifier, VerifierConfig
 from prm.text.messages import Message, with_tools
 from prm.text.steps import split_steps, step_end
+from prm_recipes.report.search import search_tables
 
 PROBLEMS = arithmetic.generate(40, seed=0)
 
@@ -145,6 +148,25 @@ def test_best_of_n_and_the_vote_and_their_curves():
             zip([1, 2, 4, 5], curve, [16, 32, 70, 86], strict=True)
         )
         assert (summary.cut_off_traces, summary.unscored_traces) == (2, 2)
+        assert summary.curve[0].interval == pytest.approx((0.2065, 1), abs=1e-4)  # one of one proves little
+
+
+def test_a_method_is_not_ranked_at_fewer_tokens_than_it_used():
+    def curve(*points):
+        return [{"n": 1, "generated_tokens": x, "accuracy": y, "interval": None} for x, y in points]
+
+    compared = {"vote": curve((20, 0.2), (80, 0.8)), "beam": curve((50, 0.9), (100, 1))}
+    summary = {
+        "method": "adaptive",
+        "problems": 1,
+        "curve": curve((20, 0.2), (40, 0.4)),
+        "compared": compared,
+    }
+    assert search_tables(summary)[0].rows[1:] == [
+        ["vote", "50.0%"],
+        ["adaptive", "40.0%"],
+        ["beam", "needs more tokens"],
+    ]
 
 
 @pytest.mark.parametrize("method", ["best_of_n", "beam"])
@@ -233,6 +255,45 @@ def test_a_beam_on_a_server_with_and_without_stop_texts(model_server, owner, fie
     assert {"stop" in body for body in model_server.requests} == {bool(field)}
 
 
+def test_the_default_method_works_with_a_server_that_turns_out_only_to_chat(model_server):
+    reply = {"choices": [{"finish_reason": "stop", "message": {"content": PROBLEMS[0].solution}}]}
+    model_server.fault = lambda body: (200, reply) if "messages" in body else (404, {})
+    with closing(ServerPolicy(model_server.url, SamplingConfig(server={"tokenizer": "none"}))) as served:
+        assert run(served, checker(), PROBLEMS[:1], method="adaptive")[0].accuracy == 1
+        with pytest.raises(PRMError, match="cannot go on from a step"):
+            run(served, checker(), PROBLEMS[:1], method="beam")
+
+
+def test_a_caller_that_leaves_as_its_turn_comes_passes_the_turn_on(model_server):
+    async def callers():
+        api = Api(model_server.url, ServerConfig(concurrency=1))
+        async with api._slot():
+            leaving, staying = (asyncio.create_task(api.models()) for _ in range(2))
+            await asyncio.sleep(0)
+        leaving.cancel()
+        assert await asyncio.wait_for(staying, 20)
+        await api.close()
+
+    asyncio.run(callers())
+
+
+def test_one_request_that_overfills_a_server_does_not_slow_it_for_good(model_server):
+    model_server.fault = lambda body: (500, "Context size has been exceeded") if body else (200, {})
+
+    async def callers():
+        api = Api(model_server.url, ServerConfig(concurrency=3))
+        with pytest.raises(ContextFull):
+            await api.call("completions", {"prompt": "long"})
+        limits = [api._most]
+        for _ in range(60):
+            await api.call("completions", {})
+            limits.append(api._most)
+        await api.close()
+        return limits
+
+    assert asyncio.run(callers()) == [1] * 8 + [2] * 16 + [3] * 37
+
+
 def driven(search, write, rate):
     """Runs it with `write(request, sample)` as the policy. Gives the requests, and what was settled."""
     run, reply, rounds, settled = search.run(), None, [], []
@@ -290,6 +351,16 @@ def test_adaptive_finishes_a_trace_even_if_copies_have_used_up_its_budget():
 
     driven(search := a_search(n=4), write, float)
     assert choose(search.found, "adaptive", Verifier()).text == ".4\n" * 4
+
+
+def test_adaptive_finishes_a_trace_whatever_was_cut_off_before_a_settled_step():
+    def write(request, _):
+        text = next(texts, ".4")
+        return Completion(text, "length" if text == "…" else "pause" if "\n" in text else "stop", tokens=0)
+
+    texts = iter([".95\n", "…", ".95\n", "…", ".95\n", ".4\n", ".4\n", ".4\n"])
+    driven(search := a_search(n=2), write, float)
+    assert choose(search.found, "adaptive", Verifier())
 
 
 @pytest.mark.parametrize(("sure", "samples"), [(0.7, 2), (1, 8)])

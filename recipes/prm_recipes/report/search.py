@@ -20,21 +20,20 @@ def search_facts(summary: dict[str, Any]) -> dict[str, str]:
 
 
 def search_tables(summary: dict[str, Any]) -> list[FigureTable]:
-    rows = [["Method", "N", "Accuracy", "Generated tokens", "For each problem"]] + [
+    rows = [["Method", "N", "Accuracy", "Tokens for each problem"]] + [
         [
             method,
             str(point["n"]),
             "no answers"
             if point["accuracy"] is None
             else with_interval(point["accuracy"], point["interval"], "{:.1%}"),
-            f"{point['generated_tokens']:,}",
             f"{point['generated_tokens'] / summary['problems']:,.0f}",
         ]
         for method, curve in _curves(summary).items()
         for point in curve
     ]
-    note = "In brackets: 95% bootstrap intervals over problems."
-    return [FigureTable(f"Search on {summary['problems']} problems", rows, note), *_at_equal_tokens(summary)]
+    note = "In brackets: 95% Wilson intervals. The tokens are those that the policy generated."
+    return [*_at_equal_tokens(summary), FigureTable(f"Search on {summary['problems']} problems", rows, note)]
 
 
 def search_charts(summary: dict[str, Any]) -> Iterator[Chart]:
@@ -50,8 +49,10 @@ def _at_equal_tokens(summary: dict[str, Any]) -> Iterator[FigureTable]:
     reached = {
         method: np.interp(math.log(tokens), [math.log(x) for x, _ in line], [y for _, y in line])
         for method, line in lines.items()
+        if line[0][0] <= tokens
     }
     rows = [[method, f"{reached[method]:.1%}"] for method in sorted(reached, key=lambda one: -reached[one])]
+    rows += [[method, "needs more tokens"] for method in lines if method not in reached]
     note = "Read off each method's curve, between its two nearest points."
     yield FigureTable(f"At {tokens:,.0f} tokens for each problem", [["Method", "Accuracy"], *rows], note)
 
