@@ -64,7 +64,7 @@ def test_fields_are_passed_on_and_usage_is_the_server_s(chat, server):
     assert (reply.model, reply.usage.prompt_tokens, reply.usage.completion_tokens) == ("adder", 56, 24)
     for extra, param in [
         ({"min_p": 0.2}, "min_p"),
-        ({"own": "1" * 2**20}, "own"),
+        ({"own": "1" * 2**19, "other": "1" * (2**19 - 9)}, "own"),
         ({"n_predict": 10**6}, "n_predict"),
         ({"response_format": {"type": "json_object"}, "search": {"method": "beam"}}, "search.method"),
     ]:
@@ -74,6 +74,8 @@ def test_fields_are_passed_on_and_usage_is_the_server_s(chat, server):
     with pytest.raises(openai.NotFoundError, match="searches with adder"):
         chat.ask(PROMPT, model="other")
     assert len(server.requests) == 8
+    chat.ask(PROMPT, BEST_OF_8)
+    assert server.requests[-1]["max_tokens"] == 2048
 
 
 def test_a_field_that_shapes_the_whole_message_goes_to_the_chat_api(chat, server):

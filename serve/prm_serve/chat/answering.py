@@ -64,8 +64,7 @@ class Answer(Response):
         body, policy = self._body, self._policy
         seed = secrets.randbits(63) if body.seed is None else body.seed
         with self._fleet.holding() as held:
-            _require_short(body, held)
-            order = await asyncio.to_thread(order_of, body, policy.config, policy.info, held.info.split)
+            order = await asyncio.to_thread(order_of, body, policy.config, policy.info, held.info)
             details.get({}).update(method=order.search.method, n=order.search.n, choices=body.n or 1)
             models = Models(policy.sample, partial(self._fleet.score_with, held, order.search.aggregate))
             with policy.admitting(body.n or 1):
@@ -99,7 +98,7 @@ class Answer(Response):
         ran = {"method": order.search.method, "n": order.search.n, "model_version": held.info.model_version}
         found = search_result(search, chosen, bool(body.search and body.search.candidates))
         ending = {"logprobs": None, "finish_reason": finish_reason(chosen), "search": ran | found}
-        calls = tool_calls(chosen)[: 1 if body.parallel_tool_calls is False else None]
+        calls = tool_calls(chosen)
         if not body.stream:
             return {"index": index, "message": speech.message(chosen, calls)} | ending
         await say(speech.deltas(search.lineage(chosen), ended=True, calls=calls))
@@ -119,12 +118,6 @@ class Answer(Response):
 
 def _event(data: dict[str, Any]) -> str:
     return f"data: {json.dumps(data)}\n\n"
-
-
-def _require_short(body: ChatRequest, held: Held) -> None:
-    if sum(len(message.content) + 1 for message in body.messages) > 32 * held.info.max_tokens:
-        message = f"The messages are far longer than the PRM's context of {held.info.max_tokens} tokens."
-        raise ChatError(message, 400, "messages", TOO_LONG)
 
 
 async def _require_readable(order: Order, models: Models, held: Held) -> None:

@@ -25,6 +25,7 @@ class Speech:
     def deltas(self, lineage: list[Branch], ended: bool = False, calls: Calls = ()) -> list[dict[str, Any]]:
         """For a stream: one for each new step on the way to a branch, which is the first of its `lineage`."""
         new = [branch for branch in reversed(lineage) if branch.number > self._spoken]
+        new = new or lineage[:ended]  # a later copy of it was sent, less what was held back
         self._spoken = max(self._spoken, lineage[0].number)
         deltas: list[dict[str, Any]] = [self._added(one, ended and one is lineage[0]) for one in new]
         deltas += [{"tool_calls": [call | {"index": place}]} for place, call in enumerate(calls)]

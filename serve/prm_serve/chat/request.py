@@ -9,14 +9,17 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, StrictInt, field_v
 
 from prm.policies.base import Request, SamplingConfig
 from prm.records import Problem
-from prm.scoring import Aggregate
+from prm.scoring import MAX_STEPS, Aggregate, ModelInfo
 from prm.searching.config import MethodName, SearchConfig
 from prm.searching.methods import METHODS
 from prm.text.messages import Message, as_messages, uses_tools, with_tools
-from prm_serve.chat.errors import ChatError, refusal
+from prm_serve.chat.errors import TOO_LONG, ChatError, refusal
 from prm_serve.config import AppConfig
 
-MAX_FIELD_BYTES = 2**20
+# These limit what goes to the policy with every sample.
+MAX_PASSED_ON_BYTES, MAX_BYTES_A_TOKEN = 2**20, 32
+# An application that names no limit expects a whole reply, and a recipe's default would cut many short.
+USUAL_TOKENS = 2048
 # Below it, logits could overflow, and that would fail the whole batch.
 LOWEST_TEMPERATURE = 1e-5
 
@@ -77,7 +80,7 @@ class ChatRequest(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     model: str | None = None
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_STEPS - 1, fail_fast=True)
     max_tokens: _Count | None = None
     max_completion_tokens: _Count | None = None
     temperature: float | None = Field(None, ge=0, le=100)
@@ -125,15 +128,22 @@ class Order:
     asked: Request  # what every call to the policy shares
     search: SearchConfig
     sampling: SamplingConfig
+    one_call: bool = False  # a message may make no more
 
 
-def order_of(body: ChatRequest, config: AppConfig, policy: PolicyInfo, split: str) -> Order:
-    """`split` is how the PRM cuts steps."""
-    _require_encodable(body)
+def order_of(body: ChatRequest, config: AppConfig, policy: PolicyInfo, prm: ModelInfo) -> Order:
+    sizes = _sizes(body)
+    if sizes["messages"] + sizes["tools"] > MAX_BYTES_A_TOKEN * prm.max_tokens:
+        name = max("messages", "tools", key=sizes.__getitem__)
+        message = f"The {name} are far longer than the PRM's context of {prm.max_tokens} tokens."
+        raise ChatError(message, 400, name, TOO_LONG)
     if body.model in policy.others:
         message = f"This service searches with {policy.name}, and not with the other models of its server."
         raise ChatError(message, 404, "model", "model_not_found")
     extra = _passed_on(body, config, policy)
+    if sum(sizes[name] for name in extra) > MAX_PASSED_ON_BYTES:
+        reason = f"is too long. The fields that are passed on may have {MAX_PASSED_ON_BYTES} bytes in all."
+        raise refusal(max(extra, key=sizes.__getitem__), reason)
     greedy = body.top_p == 0 or (body.temperature is not None and body.temperature < LOWEST_TEMPERATURE)
     whole = [name for name in extra if _OF_A_MESSAGE.fullmatch(name)]
     offered = body.tools if policy.is_server or body.tool_choice != "none" else None
@@ -150,42 +160,42 @@ def order_of(body: ChatRequest, config: AppConfig, policy: PolicyInfo, split: st
     )
     search = _search(body, config, greedy)
     if METHODS[search.method].needs_steps and (is_turn or asked.chat):
-        if (
-            body.search and body.search.method and not is_turn
-        ):  # a turn is one step, so there they are the same
+        # A turn is one step, so there these methods all come to the same.
+        if body.search and body.search.method and not is_turn:
             cause = f"a request with `{whole[0][:100]}`" if whole else "a server that has only a chat API"
             raise refusal(
                 "search.method", f"{search.method} goes step by step, which {cause} does not allow."
             )
         search = search.but(method="best_of_n")
-    sampling = config.cutting_as(split).but(max_new_tokens=_most_tokens(body, config))
-    return Order(problem, asked, search, sampling)
+    sampling = config.cutting_as(prm.split).but(max_new_tokens=_most_tokens(body, config))
+    return Order(problem, asked, search, sampling, one_call=body.parallel_tool_calls is False)
 
 
-def _require_encodable(body: ChatRequest) -> None:
+def _sizes(body: ChatRequest) -> dict[str, int]:
+    """Each field's bytes as JSON."""
+    sizes = {}
     for name, value in body.model_dump().items():
         try:
-            json.dumps({name: value}, ensure_ascii=False, allow_nan=False).encode()
+            sizes[name] = len(json.dumps({name: value}, ensure_ascii=False, allow_nan=False).encode())
         except ValueError:
             raise refusal(
                 ascii(name)[1:-1], "holds half a character, or a number that is not finite."
             ) from None
+    return sizes
 
 
 def _most_tokens(body: ChatRequest, config: AppConfig) -> int:
     for name in ("max_completion_tokens", "max_tokens"):
         if (tokens := getattr(body, name)) and tokens > config.max_completion_tokens:
             raise refusal(name, f"is over serve.max_completion_tokens, {config.max_completion_tokens}.")
-    usual = min(config.sampling.max_new_tokens, config.max_completion_tokens)
+    usual = min(config.sampling.given().get("max_new_tokens", USUAL_TOKENS), config.max_completion_tokens)
     return body.max_completion_tokens or body.max_tokens or usual
 
 
 def _passed_on(body: ChatRequest, config: AppConfig, policy: PolicyInfo) -> dict[str, Any]:
     given = (body.model_extra or {}).items()
     extra = {k: v for k, v in given if v is not None and v not in _NEUTRAL.get(k, []) and k not in _NOTES}
-    for name, value in extra.items():
-        if len(json.dumps(value)) > MAX_FIELD_BYTES:  # it would be sent with every sample
-            raise refusal(name, f"is longer than {MAX_FIELD_BYTES} bytes.")
+    for name in extra:
         if name in _NEVER:
             raise refusal(name, "cannot be honoured in a search.")
         if not policy.is_server:
@@ -205,10 +215,10 @@ def _passed_on(body: ChatRequest, config: AppConfig, policy: PolicyInfo) -> dict
 
 def _search(body: ChatRequest, config: AppConfig, greedy: bool) -> SearchConfig:
     given = body.search.model_dump(exclude={"candidates"}, exclude_none=True) if body.search else {}
-    search = config.search.but(**given)
+    search = config.search.but(**given | ({"n": 1} if greedy else {}))  # its samples would all be the same
     if search.method not in config.methods:
         raise refusal("search.method", f"must be one of {', '.join(config.methods)}, as serve.methods says.")
     if (total := search.n * (body.n or 1)) > config.max_candidates:
         reason = f"asks for {total} candidates in all, and serve.max_candidates is {config.max_candidates}."
         raise refusal("search.n" if search.n > config.max_candidates else "n", reason)
-    return search.but(n=1) if greedy else search  # its samples would all be the same
+    return search

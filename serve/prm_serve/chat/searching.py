@@ -49,11 +49,6 @@ class Searched:
         best = await asyncio.to_thread(choose, self.search.found, self._order.search.method, Verifier())
         return best or await self._unfinished()
 
-    @property
-    def lost(self) -> list[Branch]:
-        """Through a failure of ours: of the policy's server, or of a critic."""
-        return [branch for branch in self.search.found.branches if branch.failure or branch.unread]
-
     async def _sample(self, requests: Sequence[Request]) -> list[list[Completion]]:
         groups = await self._models.sample(requests)
         completions = [one for group in groups for one in group]
@@ -64,7 +59,7 @@ class Searched:
                 raise _failure_of(one.failure)
         if all(one.skipped for one in completions) and not any(request.prefix for request in requests):
             raise ChatError("The messages do not fit the policy's context.", 400, "messages", TOO_LONG)
-        return groups
+        return [list(map(_with_one_call, group)) for group in groups] if self._order.one_call else groups
 
     async def _score(self, items: Sequence[Item]) -> Scores:
         scores = await self._models.score(items)
@@ -73,23 +68,25 @@ class Searched:
         return scores
 
     def _require_sound(self) -> None:
-        """One lost candidate does not end a search. With half of them lost, it would be no search."""
-        if len(lost := self.lost) >= max(2, self._order.search.n / 2):
+        """A long search may lose a sample now and then. With half of a round lost, it would be no search."""
+        size = max(2, self._order.search.n)
+        if len(lost := _lost(self.search.found.branches[-size:])) >= max(2, size / 2):
             raise _loss(lost[-1])
 
     async def _unfinished(self) -> Branch:
         """No candidate has both an end and a score. If that is the policy's doing, its best earns nothing."""
-        settled = self.search.settled.text
-        ended = [one for one in self.search.found.ended if one.text.startswith(settled) and not one.failure]
-        if cut := [one for one in ended if one.state == "length"]:
+        settled, found = self.search.settled, self.search.found
+        # The text of a child may be the shorter, if a stop text began in its parent.
+        ended = [one for one in found.ended if self.search.parent_of(one).text.startswith(settled.text)]
+        if cut := [one for one in ended if one.state == "length" and not one.failure]:
             results = await self._score([self.search.item(one) for one in cut])
             read = [
                 _worthless(self.search.with_result(one, result))
                 for one, result in zip(cut, results, strict=True)
             ]
             return (best_first(read) or read)[0]
-        if self.lost:
-            raise _loss(self.lost[-1])
+        if lost := _lost(found.branches):
+            raise _loss(lost[-1])
         errors = [one.error for one in ended if one.error and one.error.code != "no_steps"]
         if errors:
             code = TOO_LONG if errors[0].code == "too_long" else errors[0].code
@@ -102,6 +99,18 @@ def _advance(run: Generator[ToSample | ToScore, Any, None], reply: Any) -> ToSam
         return run.send(reply)
     except StopIteration:  # which no future can carry
         return None
+
+
+def _with_one_call(completion: Completion) -> Completion:
+    """Before it is scored, so that the score is of the message that the caller gets."""
+    if not ((message := completion.message) and message.tool_calls):
+        return completion
+    return replace(completion, message=message.model_copy(update={"tool_calls": message.tool_calls[:1]}))
+
+
+def _lost(branches: Sequence[Branch]) -> list[Branch]:
+    """Through a failure of ours: of the policy's server, or of a critic."""
+    return [branch for branch in branches if branch.failure or branch.unread]
 
 
 def _worthless(branch: Branch) -> Branch:
