@@ -99,7 +99,7 @@ def test_seeds_temperature_and_earlier_turns(chat):
         said(seed=1) == said(seed=1) != said(seed=2) and said() != said() and len(set(said(seed=1)[0])) == 3
     )
     assert said(temperature=0) == said(top_p=1e-6) == said(temperature=1e-44)
-    assert chat.ask(PROMPT, temperature=0).choices[0].search["n"] == 1
+    assert [one.search["n"] for one in chat.ask(PROMPT, temperature=0, n=3).choices] == [1] * 3
     turns = [
         {"role": "developer", "content": [{"type": "text", "text": "1"}]},
         {"role": "user", "content": "1 + 1"},
@@ -162,6 +162,8 @@ TOOLS = [{"type": "function", "function": {"name": "f"}}]
         ({"messages": [{"role": "tools", "content": "[]"}]}, "messages"),
         ({"messages": [{"role": "user", "content": "1 + " * 300}], "stream": True}, "messages"),
         ({"messages": [{"role": "user", "content": "1" * 10**6}]}, "messages"),
+        ({"messages": [{"role": "user", "content": "1", "tool_call_id": "1" * 10**6}]}, "messages"),
+        ({"tools": TOOLS * 999}, "tools"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(chat, fields, param):
@@ -268,6 +270,9 @@ def test_the_page_shows_a_search(chromium, chat):
         assert dropped and chosen == choice["message"]["content"] and found["method"] == "beam"
         if picture := os.environ.get("PRM_SEARCH_PICTURE"):
             page.screenshot(path=picture, full_page=True)
+        page.set_viewport_size({"width": 360, "height": 700})
+        widths = page.locator("#candidates .text").evaluate_all("all => all.map(one => one.offsetWidth)")
+        assert min(widths) > 250 and page.evaluate("document.documentElement.scrollWidth") == 360
 
         page.get_by_label("Question").fill("1 + " * 300)
         page.get_by_role("button").click()

@@ -75,4 +75,9 @@ def test_the_page_in_a_browser(chromium, service, local):
         expect(page.locator("li.context .role")).to_have_text(["tools", "user", "tool", "user"])
         expect(page.locator("li .score")).to_have_text([f"{score:.3f}" for score in turns.scores])
         assert len(turns.scores) == 3 and page.title() != "ran" and page.locator("img, b").count() == 0
+
+        page.get_by_label("Messages and tools").fill(json.dumps(RUN | {"finished": True}))
+        page.get_by_role("button").click()
+        (ended,) = local["a"].score([RUN | {"finished": True}])
+        expect(page.get_by_role("status")).to_contain_text(f"The end's score is {ended.end:.3f}.")
     assert set(asked) == {f"{service.url}/", f"{service.url}/v1/score"}

@@ -1,6 +1,7 @@
 """Scoring, ranking and swapping, on two real replicas."""
 
 import asyncio
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import pytest
 
 from prm import AsyncClient, Client, Refused, VersionGone
 from tests.serve.conftest import API_KEY, ITEM, deployed, metric
+from tests.serve.test_docs import ROOT, blocks
 
 
 def versions(http):
@@ -100,6 +102,28 @@ def test_rank(client, local):
     )
     assert ranking.votes[0].weight >= ranking.votes[1].weight
     assert client.rank("1", []).best is None
+
+
+def test_an_agent_s_runs_are_scored_and_ranked_as_the_docs_show(http, local):
+    body = json.loads(blocks(ROOT / "docs" / "api.md", "json")[0])
+    (run,) = body["items"]
+    (result,) = http.post("/v1/score", json=body).json()["results"]
+    assert len(result["scores"]) == 2
+    assert result["scores"] == pytest.approx(local["a"].score([run])[0].scores, abs=1e-5)
+
+    runs = [
+        run,
+        {"messages": [{"role": "user", "content": "1 + 2"}, {"role": "assistant", "content": "#### 3"}]},
+    ]
+    ranking = http.post("/v1/rank", json={"candidates": runs}).json()
+    rewards = [one.reward for one in local["a"].score([one | {"finished": True} for one in runs])]
+    assert [one["reward"] for one in ranking["results"]] == pytest.approx(rewards, abs=1e-5)
+    assert ranking["best"] == rewards.index(max(rewards))
+    assert {"answer": "3", "weight": pytest.approx(rewards[1], abs=1e-5), "candidates": [1]} in ranking[
+        "votes"
+    ]
+    for wrong in ({"candidates": [run, "1"]}, {"candidates": runs, "prompt": "1"}):
+        assert http.post("/v1/rank", json=wrong).status_code == 422
 
 
 def test_a_swap_under_load_reaches_every_replica_and_mixes_nothing(client, http, service, local):

@@ -4,21 +4,48 @@ import asyncio
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import APIRouter, HTTPException, Request
 from fastapi.responses import HTMLResponse, PlainTextResponse
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, RootModel, Tag
 
 from prm.errors import Unavailable
-from prm.scorers.ranking import Ranking, RankRequest
-from prm.scoring import ModelInfo, ScoreRequest, Scores, Served
+from prm.scorers.ranking import Candidate, Ranking, RankRequest
+from prm.scoring import MAX_ITEMS, Aggregate, Conversation, Item, ModelInfo, ScoreRequest, Scores, Served
 from prm.text.messages import prompt_text
 from prm_serve.routes.guard import ADMIN_ROUTE
 
 router = APIRouter()
 
 _MESSAGE_BYTES = len('{"role": "", "content": ""}')
+
+
+class RunsToRank(BaseModel):
+    """Whole runs of an agent, each with its own opening."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    candidates: list[Conversation] = Field(max_length=MAX_ITEMS, fail_fast=True)
+    aggregate: Aggregate = "min"
+    model_version: str | None = None
+
+    def items(self) -> list[Item]:
+        return [Item.model_validate(dict(run) | {"finished": True}) for run in self.candidates]
+
+
+def _kind_of_candidates(body: Any) -> str:
+    match body:
+        case {"candidates": [{"messages": _}, *_]}:
+            return "runs"
+    return "solutions"
+
+
+class RankBody(RootModel[Any]):
+    root: Annotated[
+        Annotated[RankRequest, Tag("solutions")] | Annotated[RunsToRank, Tag("runs")],
+        Discriminator(_kind_of_candidates),
+    ]
 
 
 class SwapRequest(BaseModel):
@@ -47,16 +74,23 @@ async def score(body: ScoreRequest, request: Request) -> Scores:
 
 
 @router.post("/v1/rank", responses={409: {"description": "The pinned model_version is gone"}})
-async def rank(body: RankRequest, request: Request) -> Ranking:
-    """Solutions of one problem, ordered by reward, and their answers by a vote weighted with rewards."""
-    state = request.app.state
-    size = len(prompt_text(body.prompt)) + (
-        0 if isinstance(body.prompt, str) else _MESSAGE_BYTES * len(body.prompt)
+async def rank(given: RankBody, request: Request) -> Ranking:
+    """Solutions of one problem, or runs, ordered by reward; and their answers by a vote of the rewards."""
+    state, body = request.app.state, given.root
+    if isinstance(body, RankRequest):
+        size = len(prompt_text(body.prompt)) + (
+            0 if isinstance(body.prompt, str) else _MESSAGE_BYTES * len(body.prompt)
+        )
+        if size * len(body.candidates) > state.config.max_body_mb * 2**20:
+            raise HTTPException(413, "The prompt, counted for each candidate, is over serve.max_body_mb.")
+    items = await asyncio.to_thread(body.items)
+    scores = await state.fleet.score(items, body.aggregate, body.model_version)
+    voters = (
+        body.candidates
+        if isinstance(body, RankRequest)
+        else [Candidate.model_construct(steps=item.steps) for item in items]
     )
-    if size * len(body.candidates) > state.config.max_body_mb * 2**20:
-        raise HTTPException(413, "The prompt, counted for each candidate, is over serve.max_body_mb.")
-    scores = await state.fleet.score(await asyncio.to_thread(body.items), body.aggregate, body.model_version)
-    return await asyncio.to_thread(Ranking.of, body.candidates, scores)
+    return await asyncio.to_thread(Ranking.of, voters, scores)
 
 
 @router.get("/v1/model")
