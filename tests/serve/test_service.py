@@ -28,7 +28,8 @@ def test_the_reply_has_the_documented_form(http, local):
         "first_error": expected.first_error,
     }
     assert reply["results"][1]["spans"] == [[0, 1], [2, 3]]
-    assert reply["results"][2] == {"error": {"code": "no_steps", "message": "The trace has no steps."}}
+    message = "The trace has no steps, and no message of the assistant."
+    assert reply["results"][2] == {"error": {"code": "no_steps", "message": message}}
     assert reply["usage"]["tokens"] == 24 >= reply["usage"]["computed_tokens"]
     assert http.get("/health").json() == {"status": "ok", "model_version": local["a"].model_version}
 
