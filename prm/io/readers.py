@@ -23,7 +23,7 @@ from prm.io.formats import (
     safety_rows,
     unlabelled,
 )
-from prm.io.formats.row import Row, first_name, required
+from prm.io.formats.row import RUN, Row, first_name, required
 from prm.io.formats.safety_rows import SafetyTrace
 from prm.io.other_columns import OtherColumns
 from prm.io.rows import Data, read_rows
@@ -39,6 +39,7 @@ T = TypeVar("T", bound=Record)
 Column = Literal[
     "prompt", "answer", "solution", "response", "responses", "steps", "labels", "label", "first_error",
     "correct", "choices", "harmful", "category", "human_refused", "human_unsafe", "chosen", "rejected",
+    "messages",
 ]  # fmt: skip
 SHOWN_BAD_ROWS = 10
 # So many rows tell what a file holds, since the first may be a bad one; and so many, how it counts.
@@ -57,6 +58,7 @@ _HEADERS = {
 
 class DataConfig(Settings):
     columns: dict[Column, str] = Field({}, description="our name for a column, and yours; dots go inside")
+    group: str | None = Field(None, description="a column; `prm run` never parts rows that agree in it")
     skip_bad_rows: bool = False
     neutral: Literal["right", "wrong", "unlabelled"] = Field("right", description="a step's rating of 0")
     count_from: Literal[0, 1] | None = Field(None, description="a first step's number, or a first choice's")
@@ -92,7 +94,7 @@ class Reader:
 
         def convert(row: Row) -> list[Problem]:
             problem = unlabelled.problem(row)
-            if runs.RUN in row and runs.has_failed(row):
+            if RUN in row and runs.has_failed(row):
                 raise ValueError("the run has failed, and must not be taught")
             if problem.solution is None and first_name(row, "response"):
                 (solution,) = unlabelled.solutions(row)
@@ -109,13 +111,14 @@ class Reader:
         """Labelled ones. With `or_runs`, an agent's run needs only its outcome."""
 
         def convert(row: Row) -> list[Trace]:
-            if not (or_runs and runs.RUN in row and _kind(row)):
+            found = unlabelled.solutions(row) if or_runs and _kind(row) == 1 else []
+            if not (found and all(one.is_run for one in found)):
                 return self._traces(row)
-            if (run := runs.trace(row, None, None)).correct is None:
+            if any(one.correct is None for one in found):
                 raise ValueError(
                     "the run has no outcome, such as `reward` or `correct`, and no `step_labels`"
                 )
-            return [run.model_copy(update={"labels": [None] * len(run.steps)})]
+            return [one.model_copy(update={"labels": [None] * len(one.steps)}) for one in found]
 
         return self._read(lambda _: convert)
 
@@ -130,6 +133,17 @@ class Reader:
         """Any trace or candidate, without its step labels."""
         return self._read(lambda _: self._solutions, whole_chats=True)
 
+    def to_score(self) -> Iterator[tuple[Trace, bool]]:
+        """Each, and whether its row says `finished`. A run's outcome is not read, so any scale will do."""
+        finished = False
+
+        def convert(row: Row) -> list[Trace]:
+            nonlocal finished
+            finished = fields.is_boolean(dict.get(row, "finished")) and bool(fields.flag(row["finished"], ""))
+            return [runs.bare(row)] if RUN in row else self._solutions(row)
+
+        return ((trace, finished) for trace in self._read(lambda _: convert, whole_chats=True))
+
     def candidates(self) -> Iterator[Trace]:
         """Any trace or candidate, with the labels that it has."""
         return self._read(
@@ -140,7 +154,7 @@ class Reader:
         """Solutions that have a reference answer, or say `harmful`. Grading needs no `prompts`."""
 
         def convert(row: Row, responses: bool) -> list[Trace]:
-            if runs.RUN in row:
+            if RUN in row:
                 if not self._own_task:
                     raise ValueError(
                         "an agent's run is judged by its `environment=`. Without one, `prm train` learns "
@@ -210,8 +224,6 @@ class Reader:
         name = labelled.trace_format(row)
         if name is None or (name != "PRM800K table" and unlabelled.has_solutions(row)):
             return unlabelled.solutions(row)
-        if name == "run":
-            return unlabelled.solutions(row)
         return [Trace.of(trace, segments=trace.segments) for trace in self._traces(row)]
 
     def _look_ahead(self) -> tuple[list[Row], Rows]:
@@ -241,7 +253,7 @@ class Reader:
         With `whole_chats`, a conversation with several replies is a run, even without tools.
         """
         (first, rows), stated = self._look_ahead(), self.config.count_from
-        others = OtherColumns(self.source, first, self._own_task)
+        others = OtherColumns(self.source, first, self._own_task, self.config.group)
         self._first_step = cache(
             lambda: (
                 counting.first_step(list(map(runs.as_steps, first)), self.source)
@@ -262,9 +274,12 @@ class Reader:
                 row = row.but(answer=None)
             if self._environment and not first_name(row, *fields.PROMPT, *runs.COLUMNS):
                 row = row.but(prompt=json_line(dict(row)))  # which tells it from the others
-            return columns.completed(
+            row = columns.completed(
                 row, self.config.columns, first_choice, of_runs or runs.tells_of_runs(row, whole_chats)
             )
+            if of_runs and not first_name(row, RUN, *fields.PROMPT):
+                raise ValueError("the file holds runs, but this row has no message of the assistant")
+            return row
 
         telling = []
         for row in first[:TELLING_ROWS]:
@@ -374,7 +389,11 @@ def converted_lines(reader: Reader, to: Literal["ours", "trl"]) -> Iterator[str]
     """Only a labelled row is marked as ours, so in any other, more columns could change how it is read."""
     if to == "trl":
         return map(json_line, as_trl(reader.traces()))
-    return (
-        one.line(exclude_none=True) if one.__dict__.get("labels") else one.essence()
-        for one in reader.converted()
-    )
+    return map(_converted_line, reader.converted())
+
+
+def _converted_line(record: Record) -> str:
+    if not record.__dict__.get("labels"):
+        is_run = isinstance(record, Trace) and record.is_run  # its task decides what is held out with it
+        record.columns = {name: one for name, one in record.columns.items() if is_run and name == "task_id"}
+    return record.line(exclude_none=True)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from prm.policies.base import SamplingConfig
 from prm.policies.tokens import PolicyCodec
 from prm.records import is_step
 from prm.text.messages import Message, Prompt, as_messages
-from prm_kernels import Segments
+from prm_kernels import Context, Segments
 from prm_train.config import EngineConfig
 from prm_train.engine.fit import Check
 from prm_train.engine.training import C, S, Training
@@ -46,6 +48,14 @@ class ReplyEncoder:
         segments = [self.codec.reply_ids(prompt, text) for text in responses]
         self._require_fit(len(start) + max(map(len, segments)), what)
         return [start, *segments]
+
+    def taught(self, prompt: Prompt, prefill: str, response: str, what: str) -> Segments:
+        """The response's `prefill` is context. A system prompt's lines are cut off, for the tree to share."""
+        start, reply = self(prompt, [response], what)
+        given = self.codec.input_ids(prompt, prefill)[len(start) :] if prefill else []
+        cut = len(list(takewhile(bool, map(eq, given, reply[:-1]))))
+        first, *lines = self.codec.lines(tuple(start))
+        return [first, *filter(None, map(Context, [*lines, reply[:cut]])), reply[cut:]]
 
     def turns(self, prompt: Prompt, messages: Sequence[Message], what: str) -> Sequence[Segments]:
         """An agent's run, in which only the assistant's messages are steps."""
