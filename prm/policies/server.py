@@ -281,8 +281,7 @@ class ServerPolicy:
 
 
 def _said(choice: dict[str, Any]) -> Message:
-    given = choice["message"] or {}
-    return Message.model_validate({"content": None, **given, "role": "assistant"})
+    return Message.model_validate({"content": None, **(choice["message"] or {}), "role": "assistant"})
 
 
 def _tail(choice: dict[str, Any]) -> list[Token]:

@@ -24,6 +24,18 @@ RUN = {
         {"role": "assistant", "content": "2"},
     ],
 }
+# In the other forms that logs have.
+LOGGED = {
+    "messages": [
+        {"from": "human", "value": "7 + 5"},
+        {"role": "tool_call", "content": '{"name": "add"}'},
+        {"role": "tool_response", "content": "12"},
+        {"role": "Assistant", "tool_calls": json.dumps([CALL])},
+        {"role": "tool", "content": "12"},
+        {"from": "gpt", "value": "12"},
+    ],
+    "finished": True,
+}
 QUIET = [
     "--disable-background-networking",
     "--disable-quic",
@@ -76,8 +88,10 @@ def test_the_page_in_a_browser(chromium, service, local):
         expect(page.locator("li .score")).to_have_text([f"{score:.3f}" for score in turns.scores])
         assert len(turns.scores) == 3 and page.title() != "ran" and page.locator("img, b").count() == 0
 
-        page.get_by_label("Messages and tools").fill(json.dumps(RUN | {"finished": True}))
+        page.get_by_label("Messages and tools").fill(json.dumps(LOGGED))
         page.get_by_role("button").click()
-        (ended,) = local["a"].score([RUN | {"finished": True}])
+        (ended,) = local["a"].score([LOGGED])
+        expect(page.locator("li .score")).to_have_text([f"{score:.3f}" for score in ended.scores])
+        expect(page.locator("li.context .text")).to_have_text(["7 + 5", "12", "12"])
         expect(page.get_by_role("status")).to_contain_text(f"The end's score is {ended.end:.3f}.")
     assert set(asked) == {f"{service.url}/", f"{service.url}/v1/score"}
