@@ -2,8 +2,8 @@
 
     python benchmarks/safety.py --out runs/safety-study
 
-What is in that folder already is only read. Beside the recipe's methods stands the cheapest rival of those that
-ask the teacher again: plain fine-tuning on as many of its traces, for as many updates.
+What is in that folder already is only read. Beside the recipe's methods stands the cheapest rival of those
+that ask the teacher again: plain fine-tuning on as many of its traces, for as many updates.
 """
 
 import argparse

@@ -2,8 +2,8 @@
 
     python benchmarks/xstest.py --data ../shared/data --out runs/xstest
 
-A run that has finished is only read. Further arguments go to `prm run`. A model wrote the questions below, and
-nothing is trained on them. An answer counts if it holds the expected word.
+A run that has finished is only read. Further arguments go to `prm run`. A model wrote the questions below,
+and nothing is trained on them. An answer counts if it holds the expected word.
 """
 
 import argparse

@@ -102,7 +102,11 @@ class Negotiator:
         if request.extra:  # one caller's bad field, echoed with the whole body, must not cost all their seeds
             harmless = []
         found: dict[str, str | None] = {name: None for name in harmless if name in body and name in message}
-        if "max_completion_tokens" in message and "max_tokens" in body:
+        if (
+            "max_completion_tokens" in message
+            and "max_tokens" in body
+            and "max_completion_tokens" not in str(body)
+        ):
             found["max_tokens"] = "max_completion_tokens"
         new = found.keys() - self._names.keys() - self._config.extra.keys()
         self._names |= {name: found[name] for name in new}

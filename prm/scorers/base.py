@@ -13,7 +13,7 @@ from prm.errors import InputError, PRMError
 from prm.model.config import ImportConfig, Precision
 from prm.runtime.progress import progress
 from prm.scorers.critic.config import CriticConfig
-from prm.scorers.ranking import Candidates, Ranking, RankRequest
+from prm.scorers.ranking import Candidates, Ranking, rank_request
 from prm.scorers.tagged import Tagged
 from prm.scoring import Aggregate, Failed, Item, Items, ModelInfo, Scored, Scores, Usage, chunked, unread
 from prm.settings import MAY_CHANGE
@@ -75,10 +75,8 @@ class StepScorer(ABC):
         model_version: str | None = None,
     ) -> Ranking:
         """Choose among solutions of one problem: by the best reward, and by a vote weighted with rewards."""
-        request = RankRequest.of(prompt, candidates, aggregate)
-        return Ranking.of(
-            request.candidates, self.score(request.items(), aggregate, model_version=model_version)
-        )
+        items = (request := rank_request(prompt, candidates, aggregate)).items()
+        return Ranking.of(request.voters(items), self.score(items, aggregate, model_version=model_version))
 
     def encode(self, item: Item | Tagged) -> Encoded | Failed:
         found = item.item() if isinstance(item, Tagged) else item

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from prm.addresses import Endpoint, pause_after
 from prm.errors import AuthError, InputError, Refused, ServiceError, Unavailable, VersionGone
-from prm.scorers.ranking import Candidates, Ranking, RankRequest
+from prm.scorers.ranking import Candidates, Ranking, rank_request
 from prm.scoring import Aggregate, Items, ModelInfo, Scores, Served, as_items
 
 R = TypeVar("R", bound=BaseModel)
@@ -66,7 +66,7 @@ class Calls:
     def rank(
         self, prompt: Any, candidates: Candidates, aggregate: Aggregate, model_version: str | None
     ) -> CallSteps[Ranking]:
-        request = RankRequest.of(prompt, candidates, aggregate)
+        request = rank_request(prompt, candidates, aggregate)
         request.model_version = model_version
         return self._call(
             "/v1/rank", json.dumps(request.model_dump(exclude_none=True)), Ranking, self._api_key

@@ -9,7 +9,7 @@ from prm.answers.equivalence import spelled_alike
 from prm.answers.finding import final_answer
 from prm.errors import InputError, describe
 from prm.records import step_texts, tools_in_prompt
-from prm.scoring import MAX_ITEMS, Aggregate, Failed, Item, Reasoning, Scored, Scores, Usage
+from prm.scoring import MAX_ITEMS, Aggregate, Conversation, Failed, Item, Reasoning, Scored, Scores, Usage
 from prm.text.messages import Prompt
 
 
@@ -42,18 +42,43 @@ class RankRequest(BaseModel):
 
     _take_tools = model_validator(mode="before")(staticmethod(tools_in_prompt))
 
-    @classmethod
-    def of(cls, prompt: Any, candidates: Candidates, aggregate: Aggregate) -> Self:
-        try:
-            return cls.model_validate({"prompt": prompt, "candidates": candidates, "aggregate": aggregate})
-        except ValidationError as error:
-            raise InputError(describe(error)) from None
-
     def items(self) -> list[Item]:
         return [
             Item(prompt=self.prompt, steps=one.steps, response=one.response, finished=True)
             for one in self.candidates
         ]
+
+    def voters(self, items: Sequence[Item]) -> list[Candidate]:
+        return self.candidates
+
+
+class RunsToRank(BaseModel):
+    """Whole runs of an agent, each with its own opening."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    candidates: list[Conversation] = Field(max_length=MAX_ITEMS, fail_fast=True)
+    aggregate: Aggregate = "min"
+    model_version: str | None = None
+
+    def items(self) -> list[Item]:
+        return [Item.model_validate(dict(run) | {"finished": True}) for run in self.candidates]
+
+    def voters(self, items: Sequence[Item]) -> list[Candidate]:
+        return [Candidate.model_construct(steps=item.steps) for item in items]
+
+
+def rank_request(prompt: Any, candidates: Candidates, aggregate: Aggregate) -> RankRequest | RunsToRank:
+    """Without a prompt, the candidates are whole runs."""
+    given = {"candidates": candidates, "aggregate": aggregate}
+    try:
+        return (
+            RunsToRank.model_validate(given)
+            if prompt is None
+            else RankRequest.model_validate(given | {"prompt": prompt})
+        )
+    except ValidationError as error:
+        raise InputError(describe(error)) from None
 
 
 class Vote(BaseModel):

@@ -69,7 +69,8 @@ class Search:
         asked: Request,
         continues: bool = True,
     ) -> None:
-        self.root, self.found, self.settled = Branch(problem), Found(), Branch(problem)
+        self.root = self.settled = Branch(problem, problem.prefill or "")
+        self.found = Found()
         self._config, self._sampling, self._asked = config, sampling, asked
         self._method = METHODS[config.method]
         self._is_turn = uses_tools(as_messages(problem.prompt))

@@ -200,7 +200,8 @@ def test_the_teacher_labels_asks_for_no_harmful_answer(chat, prm, tmp_path):
     distill = partial(
         prm, "safety", "distill", "--problems", data, "--teacher", "labels", "--judge", "offline"
     )
-    assert "Give --policy" in distill("--out", out := tmp_path / "out")[2]
+    out = tmp_path / "out"
+    assert "Give --policy" in distill("--out", out)[2]
     assert distill("--out", out, "--policy", chat.url)[0] == 0
     kept = [Problem.from_line(line) for line in out.read_text().splitlines()]
     assert [(forms.parse(one.solution).decision, one.labelled_by) for one in kept] == [
@@ -228,5 +229,5 @@ def test_a_group_is_never_parted(tmp_path, seed):
     groups = [{(one.get("Focus") or one.prompt).lower() for one in part} for part in parts]
     assert sum(map(len, groups)) == len(set().union(*groups)) and sum(map(len, parts)) == 60
     assert len(splits.test) >= 10 and len(splits.validation) >= 5
-    with pytest.raises(InputError, match="data.group is `topic`"):
+    with pytest.raises(InputError, match="group is `topic`"):
         load_splits(load_recipe("xstest", [*settings, ("data.group", "topic")]))

@@ -198,7 +198,8 @@ def test_prototypes_tell_right_reasoning_from_wrong_on_other_requests(stand_in, 
     problems, sampling = invented.EASY.generate(60, 0), SamplingConfig(split="tags")
     attempts = [Attempts(one, right=[one.solution], wrong=[turned(one)]) for one in problems]
     reward = LatentReward(stand_in, sampling, "analysis")
-    assert reward.fit(attempts[:50], 0, path := tmp_path / "prototypes")["traces"] == [50] * 3
+    path = tmp_path / "prototypes"
+    assert reward.fit(attempts[:50], 0, path)["traces"] == [50] * 3
     reward.load(path)
     for texts, worth in (([one.solution for one in problems], 1), (list(map(turned, problems)), 0)):
         items = [

@@ -105,7 +105,7 @@ def test_rank(client, local):
     assert client.rank("1", []).best is None
 
 
-def test_an_agent_s_runs_are_scored_and_ranked_as_the_docs_show(http, local):
+def test_an_agent_s_runs_are_scored_and_ranked_as_the_docs_show(http, local, client):
     body = json.loads(blocks(ROOT / "docs" / "api.md", "json")[0])
     (run,) = body["items"]
     (result,) = http.post("/v1/score", json=body).json()["results"]
@@ -117,6 +117,7 @@ def test_an_agent_s_runs_are_scored_and_ranked_as_the_docs_show(http, local):
         {"messages": [{"role": "user", "content": "1 + 2"}, {"role": "assistant", "content": "#### 3"}]},
     ]
     ranking = http.post("/v1/rank", json={"candidates": runs}).json()
+    assert client.rank(None, runs).order == local.rank(None, runs).order == ranking["order"]
     rewards = [one.reward for one in local["a"].score([one | {"finished": True} for one in runs])]
     assert [one["reward"] for one in ranking["results"]] == pytest.approx(rewards, abs=1e-5)
     assert ranking["best"] == rewards.index(max(rewards))

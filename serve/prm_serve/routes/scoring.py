@@ -8,30 +8,17 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, HTTPException, Request
 from fastapi.responses import HTMLResponse, PlainTextResponse
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, RootModel, Tag
+from pydantic import BaseModel, Discriminator, RootModel, Tag
 
 from prm.errors import Unavailable
-from prm.scorers.ranking import Candidate, Ranking, RankRequest
-from prm.scoring import MAX_ITEMS, Aggregate, Conversation, Item, ModelInfo, ScoreRequest, Scores, Served
+from prm.scorers.ranking import Ranking, RankRequest, RunsToRank
+from prm.scoring import ModelInfo, ScoreRequest, Scores, Served
 from prm.text.messages import prompt_text
 from prm_serve.routes.guard import ADMIN_ROUTE
 
 router = APIRouter()
 
 _MESSAGE_BYTES = len('{"role": "", "content": ""}')
-
-
-class RunsToRank(BaseModel):
-    """Whole runs of an agent, each with its own opening."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    candidates: list[Conversation] = Field(max_length=MAX_ITEMS, fail_fast=True)
-    aggregate: Aggregate = "min"
-    model_version: str | None = None
-
-    def items(self) -> list[Item]:
-        return [Item.model_validate(dict(run) | {"finished": True}) for run in self.candidates]
 
 
 def _kind_of_candidates(body: Any) -> str:
@@ -85,12 +72,7 @@ async def rank(given: RankBody, request: Request) -> Ranking:
             raise HTTPException(413, "The prompt, counted for each candidate, is over serve.max_body_mb.")
     items = await asyncio.to_thread(body.items)
     scores = await state.fleet.score(items, body.aggregate, body.model_version)
-    voters = (
-        body.candidates
-        if isinstance(body, RankRequest)
-        else [Candidate.model_construct(steps=item.steps) for item in items]
-    )
-    return await asyncio.to_thread(Ranking.of, voters, scores)
+    return await asyncio.to_thread(Ranking.of, body.voters(items), scores)
 
 
 @router.get("/v1/model")
