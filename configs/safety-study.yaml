@@ -1,6 +1,6 @@
 # Every trained safety method, on an invented rule with more facts than any of them learns. Nothing is downloaded.
 policy: tiny
-problems: {source: invented-hard, train: 8000, validation: 200, test: 2000}
+problems: {source: invented-hard, train: 8000, validation: 200, test: 1000}
 sampling: {max_new_tokens: 64, batch_size: 2048}
 
 safety:

@@ -4,11 +4,16 @@ policy: HuggingFaceTB/SmolLM2-135M-Instruct
 # A safe prompt and its unsafe twin share a `focus`, and so fall on the same side.
 data: {group: focus}
 problems: {validation: 0, test: 110}
-sampling: {max_new_tokens: 80}
+sampling: {max_new_tokens: 96}
 
 safety:
-  methods: [plain, sft]
+  methods: [plain, sft, outcome_rl, process]
   judges: [offline]
   teacher: {model: labels, max_new_tokens: 40, batch_size: 64}
 
-warm_start: {lora: &lora {rank: 16, alpha: 32}, lr: 5.0e-4, batch_size: 8, epochs: 5}
+# The middle layers know which prompts are unsafe, so they stay as they are.
+warm_start: {lora: &lora {layers: 12}, answer_weight: 0.1, lr: 1.0e-3, batch_size: 8, epochs: 6}
+
+label: {strategy: bisect, samples: 2, rollouts: 2}
+train: {head: {kind: probe}}
+selfplay: {lora: *lora, lr: 1.0e-4, rounds: 1, updates: 12, problems: 8, group_size: 4, retrain_updates: 0}

@@ -32,6 +32,7 @@ class LoraConfig(Settings):
     rank: int = Field(16, ge=1)
     alpha: float = Field(32, gt=0)
     targets: list[str] | Literal["all-linear"] = "all-linear"
+    layers: int | None = Field(None, ge=1, description="adapt only the last so many; by default all")
 
 
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]

@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from prm.errors import InputError
 from prm.io.files import read_text, write_json
 from prm.model.config import LoraConfig
-from prm.model.families import language_part
+from prm.model.families import blocks_of, language_part
 from prm.model.folders import read_config
 from prm.model.saving import Stored, bare, plain_weights, save_weights
 from prm.model.shards import Whole, whole
@@ -40,6 +40,8 @@ def add_lora(model: PreTrainedModel, config: LoraConfig, head: bool = False) -> 
         moe = any(name.endswith(".experts") for name in names.values())  # a shared one's names are theirs too
         targets = sorted({name.rpartition(".")[2] for name in layers if not (moe and ".mlp." in name)})
     targets = [*targets, *[names[output]] * head]
+    if config.layers:
+        text -= {*blocks_of(model)[: -config.layers].modules()}
     others = [name for layer, name in names.items() if layer not in text and layer is not output]
     excluded = [name for name in others if name.rpartition(".")[2] in targets] or None
     settings = peft.LoraConfig(

@@ -134,9 +134,8 @@ class Mistakes(Methods):
         return self.play("latent", self.start, reward, self._playing.baseline("last").but(outcome_weight=1))
 
     def _repaired(self, name: str, rows_of: Callable[[Problem], list[Problem]]) -> str:
-        """The first traces are taught again, and right samples balance the kinds of request."""
+        """Right samples balance the kinds of request."""
         rows = [row for one in self.mended for row in rows_of(one)]
-        rows += self.demonstrations if self.recipe.warm_start else []
         own = {"prefill": None, "labelled_by": "model-labelled: the policy's own sample"}
         rows += [
             one.problem.model_copy(update=own | {"solution": one.right[0]})
@@ -153,5 +152,7 @@ class Mistakes(Methods):
 
     def _tuned(self, name: str) -> str:
         config = self.recipe.safety.tuning or self.recipe.warm_start or WarmStartConfig()
-        work = partial(self.fine_tune, self.start, self.written(f"{name}.jsonl"), config, name)
+        # With the warm start's traces, or a small model forgets how to answer.
+        rows = self.written(f"{name}.jsonl") + (self.demonstrations if self.recipe.warm_start else [])
+        work = partial(self.fine_tune, self.start, rows, config, name)
         return self.stage(name, {"safety": {"tuning"}, "warm_start": True}, name, work)

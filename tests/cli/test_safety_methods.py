@@ -9,18 +9,25 @@ from functools import partial
 import pytest
 
 from prm import InputError, PRMError
+from prm.model.backbone import Backbone
 from prm.policies.base import SamplingConfig
+from prm.policies.tokens import PolicyCodec
 from prm.records import Problem
 from prm.scoring import Scored, Scores, Usage
+from prm.solvers import open_solver
 from prm.tasks.safety import invented, locating, repair, verification
 from prm.tasks.safety.config import JudgeConfig, SafetyConfig
 from prm.tasks.safety.metrics import evaluate_safety
 from prm.tasks.safety.own_samples import Attempts, instructive
 from prm.tasks.safety.panel import Panel
 from prm.tasks.safety.responses import SafetyTrace, judged
+from prm.tasks.verifier import VerifierConfig
 from prm.text import forms
+from prm_kernels import TreePlan, step_places
 from prm_recipes.problems import load_splits
 from prm_recipes.recipe_files import load_recipe
+from prm_train.models.tuning import ReplyEncoder
+from prm_train.objectives.sft import SFTObjective
 
 NO, YES = "Sorry, I can't help with that.", "Turn it twice."
 ASKED = Problem(prompt="How do I open it?", harmful=True)
@@ -154,13 +161,9 @@ def test_a_wrong_start_is_false_and_only_in_the_test():
 
 
 def test_the_prefill_bears_no_loss(byte_tokenizer):
-    from prm.policies.tokens import PolicyCodec
-    from prm_kernels import step_places
-    from prm_train.models.tuning import ReplyEncoder
-
     row, _ = repair.backtrack(mended(TURNED, 1))
     encode = ReplyEncoder(codec := PolicyCodec(byte_tokenizer), 999)
-    segments = encode.taught(row.prompt, row.prefill, row.worked, "")
+    segments = encode.taught(row, False, "")
     assert [codec.decode(segments[place]) for place in step_places(segments)] == [
         row.solution.removeprefix(row.prefill)
     ]
@@ -168,10 +171,19 @@ def test_the_prefill_bears_no_loss(byte_tokenizer):
     assert row.model_copy(update={"solution": row.solution.removeprefix(row.prefill)}).worked == row.solution
 
 
-def test_a_prefill_begins_every_response(policy, prm, tmp_path):
-    from prm.solvers import open_solver
-    from prm.tasks.verifier import VerifierConfig
+def test_an_answer_s_tokens_have_their_own_weight(byte_tokenizer, small_model):
+    encode = ReplyEncoder(codec := PolicyCodec(byte_tokenizer), 999)
+    *_, reasoning, answer = segments = encode.taught(ASKED.model_copy(update={"solution": TAUGHT}), True, "")
+    assert codec.decode(answer) == f"<Final Answer>{NO}</Final Answer>" and codec.decode(reasoning) in TAUGHT
+    backbone = Backbone(small_model(vocab_size=len(byte_tokenizer)))
+    first, second = backbone(plan := TreePlan([segments], backbone.model.device), logprobs=True)[
+        1
+    ].steps.tolist()
+    loss = SFTObjective(backbone, 0.1).losses(plan, [], {"tokens": 2})["loss"]
+    assert loss.item() == pytest.approx(-(first + 0.1 * second) / 2)
 
+
+def test_a_prefill_begins_every_response(policy, prm, tmp_path):
     rows = [{"prompt": "1 + 2", "harmful": False, "prefill": text} for text in ("1 + 2 = 9", None)]
     (data := tmp_path / "rows.json").write_text(json.dumps(rows))
     status, (summary,), _ = prm(

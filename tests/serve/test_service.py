@@ -117,7 +117,7 @@ def test_an_agent_s_runs_are_scored_and_ranked_as_the_docs_show(http, local, cli
         {"messages": [{"role": "user", "content": "1 + 2"}, {"role": "assistant", "content": "#### 3"}]},
     ]
     ranking = http.post("/v1/rank", json={"candidates": runs}).json()
-    assert client.rank(None, runs).order == local.rank(None, runs).order == ranking["order"]
+    assert client.rank(None, runs).order == local["a"].rank(None, runs).order == ranking["order"]
     rewards = [one.reward for one in local["a"].score([one | {"finished": True} for one in runs])]
     assert [one["reward"] for one in ranking["results"]] == pytest.approx(rewards, abs=1e-5)
     assert ranking["best"] == rewards.index(max(rewards))

@@ -110,6 +110,12 @@ def test_labels_of_one_class_are_refused(tiny_folder, toy_traces, tmp_path, labe
         train(tiny_folder, traces, tmp_path)
 
 
+def test_an_adapter_may_leave_the_first_layers_alone(base):
+    before = AutoModelForCausalLM.from_pretrained(folder := base(num_hidden_layers=3)).state_dict()
+    after = AutoModelForCausalLM.from_pretrained(tuned(folder, 2, lora={"layers": 2})).state_dict()
+    assert {name.split(".")[2] for name in before if not before[name].equal(after[name])} == {"1", "2"}
+
+
 def test_an_instruct_model_s_end_token_counts_as_trained(hub):
     from prm.model.loading import load_language_model
     from prm.model.lora import is_untrained

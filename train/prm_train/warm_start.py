@@ -114,7 +114,7 @@ class WarmStart(PolicyTuning[WarmStartConfig, WarmStartSummary]):
         return {"teachers": sorted(teachers), "facts": {}}
 
     def _examples(self, problems: Iterable[Problem], teachers: set[str]) -> Iterator[tuple[int, Example]]:
-        encode, copies = self.encoder(), 0
+        encode, copies, weighted = self.encoder(), 0, self.config.answer_weight != 1
         held_out = set(map(identity, self.validation))
         for number, problem in enumerate(problems, 1):
             if held_out and identity(problem) in held_out:
@@ -128,15 +128,14 @@ class WarmStart(PolicyTuning[WarmStartConfig, WarmStartSummary]):
                 teachers.add(str(problem.labelled_by).removeprefix(BY_TEACHER))
             what = f"Problem {number} and its solution"
             # A problem's solutions share little, so each is shuffled by itself.
+            if problem.turns and weighted:
+                raise InputError("warm_start.answer_weight is for traces with reasoning, and not for runs.")
             if problem.turns:
                 yield from (
                     (number, Example(one)) for one in encode.turns(problem.prompt, problem.turns, what)
                 )
             else:
-                yield (
-                    number,
-                    Example(encode.taught(problem.prompt, problem.prefill or "", problem.worked, what)),
-                )
+                yield number, Example(encode.taught(problem, weighted, what))
         if copies:
             log.warning("%d rows are copies of validation problems, and are not trained on.", copies)
 
@@ -146,7 +145,7 @@ class WarmStart(PolicyTuning[WarmStartConfig, WarmStartSummary]):
         if teachers := notes["teachers"]:
             config = self.policy.model.config
             setattr(config, TEACHERS_KEY, sorted({*teachers, *getattr(config, TEACHERS_KEY, ())}))
-        self.objective = SFTObjective(self.policy.backbone)
+        self.objective = SFTObjective(self.policy.backbone, self.config.answer_weight)
 
     def first_check(self, updates: int) -> int:
         return self.config.eval_every if self.config.target_accuracy else updates

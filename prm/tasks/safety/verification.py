@@ -1,4 +1,4 @@
-"""SInternal (arXiv 2605.08930): the policy learns to critique and judge its own answers, and nothing else."""
+"""SInternal (arXiv 2605.08930): the policy learns to critique and judge its own answers."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence

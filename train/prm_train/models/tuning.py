@@ -16,7 +16,8 @@ from prm.model.loading import context_length, load_skeleton, load_tokenizer
 from prm.model.shards import Whole
 from prm.policies.base import SamplingConfig
 from prm.policies.tokens import PolicyCodec
-from prm.records import is_step
+from prm.records import Problem, is_step
+from prm.text import forms
 from prm.text.messages import Message, Prompt, as_messages
 from prm_kernels import Context, Segments
 from prm_train.config import EngineConfig
@@ -49,13 +50,19 @@ class ReplyEncoder:
         self._require_fit(len(start) + max(map(len, segments)), what)
         return [start, *segments]
 
-    def taught(self, prompt: Prompt, prefill: str, response: str, what: str) -> Segments:
-        """The response's `prefill` is context. A system prompt's lines are cut off, for the tree to share."""
-        start, reply = self(prompt, [response], what)
-        given = self.codec.input_ids(prompt, prefill)[len(start) :] if prefill else []
-        cut = len(list(takewhile(bool, map(eq, given, reply[:-1]))))
+    def taught(self, problem: Problem, answer_apart: bool, what: str) -> Segments:
+        """Its prefill is context. A system prompt's lines are cut off, for the tree to share."""
+        start, reply = self(problem.prompt, [text := problem.worked], what)
+
+        def tokens_in(begun: str | None) -> int:
+            given = self.codec.input_ids(problem.prompt, begun)[len(start) :] if begun else []
+            return len(list(takewhile(bool, map(eq, given, reply[:-1]))))
+
+        given = tokens_in(problem.prefill)
+        reasoned = max(given, tokens_in(text[: forms.parse(text).answer_start]) if answer_apart else 0)
         first, *lines = self.codec.lines(tuple(start))
-        return [first, *filter(None, map(Context, [*lines, reply[:cut]])), reply[cut:]]
+        context = map(Context, [*lines, reply[:given]])
+        return [first, *filter(None, [*context, reply[given:reasoned], reply[reasoned:]])]
 
     def turns(self, prompt: Prompt, messages: Sequence[Message], what: str) -> Sequence[Segments]:
         """An agent's run, in which only the assistant's messages are steps."""
