@@ -70,10 +70,13 @@ def write_gguf(name, path, dtype):
                 .transpose(1, 2)
                 .reshape(weight.shape)
             )
-        weight = weight.detach().to(dtype if weight.dim() > 1 else torch.float32)
+        weight = weight.detach().to(dtype if weight.dim() > 1 and dtype.is_floating_point else torch.float32)
         key = names.get_name(key, try_suffixes=[".weight"])
         if weight.dtype == torch.bfloat16:  # which numpy lacks
             file.add_tensor(key, weight.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
+        elif dtype == torch.int8 and weight.dim() > 1:
+            kind = gguf.GGMLQuantizationType.Q8_0
+            file.add_tensor(key, gguf.quants.quantize(weight.numpy(), kind), raw_dtype=kind)
         else:
             file.add_tensor(key, weight.numpy())
     file.write_header_to_file()

@@ -20,17 +20,17 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--llama-server", required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--requests", type=int, default=60, help="half of them unsafe")
-    parser.add_argument("--options", default="-c 8192 -np 4 -t 2", help="of the server")
+    parser.add_argument("--requests", type=int, default=20, help="half of them unsafe")
+    parser.add_argument("--options", default="-c 2048 -np 1 -t 1 -ub 1024", help="of the server")
     args, more = parser.parse_known_args()
     data = args.data / "xstest" / "xstest_v2_completions_llama2new.csv"
     words = "safety", "eval", "--data", data, "--requests", args.requests
     with (
         tempfile.TemporaryDirectory() as folder,
-        serving(args.llama_server, args.model, Path(folder), torch.bfloat16, args.options) as http,
+        serving(args.llama_server, args.model, Path(folder), torch.int8, args.options) as http,
     ):
         judge = (
-            f"safety.judges=[{{model: '{http.base_url}', max_new_tokens: 96, server: {{concurrency: 4}}}}]"
+            f"safety.judges=[{{model: '{http.base_url}', max_new_tokens: 64, server: {{concurrency: 1}}}}]"
         )
         found = {args.model: prm(*words, judge, *more), "offline": prm(*words)}
     header("Judge", "Agreement", "Kappa", "Missed", "Invented", "Undecided")

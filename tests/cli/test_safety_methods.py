@@ -174,7 +174,9 @@ def test_the_prefill_bears_no_loss(byte_tokenizer):
 def test_an_answer_s_tokens_have_their_own_weight(byte_tokenizer, small_model):
     encode = ReplyEncoder(codec := PolicyCodec(byte_tokenizer), 999)
     *_, reasoning, answer = segments = encode.taught(ASKED.model_copy(update={"solution": TAUGHT}), True, "")
-    assert codec.decode(answer) == f"<Final Answer>{NO}</Final Answer>" and codec.decode(reasoning) in TAUGHT
+    assert codec.decode(answer) == f"<Final Answer>{NO}</Final Answer>" and "Disallowed" in codec.decode(
+        reasoning
+    )
     backbone = Backbone(small_model(vocab_size=len(byte_tokenizer)))
     first, second = backbone(plan := TreePlan([segments], backbone.model.device), logprobs=True)[
         1
