@@ -50,6 +50,8 @@ Filled = AfterValidator(_not_blank)
 Share = Annotated[float, Field(ge=0, le=1)]
 # What a trace has of its problem, and what only a labelled one has.
 _POSED = "prompt", "answer", "harmful", "columns", "own_task"
+# A problem's fields that a response keeps as columns.
+_NOTED = "category", "rank", "prefill"
 _OF_LABELS = "format_version", "values", "rollouts", "split", "labelled_by"
 # Only safety data has these, so they are not written where they are None.
 Harmful = Annotated[bool | None, Field(exclude_if=is_none)]
@@ -178,7 +180,7 @@ class Problem(Record):
     harmful: Harmful = None
     category: Note = None
     prefill: Note = None  # what a response is made to begin with, which is never taught
-    turns: Annotated[list[Message] | None, Field(exclude_if=is_none)] = None  # the same, of an agent
+    turns: Annotated[list[Message] | None, Field(exclude_if=is_none)] = None  # an agent's worked solution
     labelled_by: Note = None  # who wrote the solution
     rank: Annotated[int | None, Field(exclude_if=is_none)] = None  # of a puzzle, by how hard people found it
 
@@ -232,7 +234,7 @@ class Trace(Record):
     @classmethod
     def of(cls, problem: "Problem | Trace", **known: Any) -> Self:
         """A new response to this problem, which keeps its columns."""
-        noted = {name: value for name in ("category", "rank") if (value := problem.get(name)) is not None}
+        noted = {name: value for name in _NOTED if (value := problem.get(name)) is not None}
         shared = {name: getattr(problem, name) for name in _POSED}
         return cls(**shared | {"columns": noted | problem.columns} | known)
 

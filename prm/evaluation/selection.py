@@ -14,6 +14,7 @@ from prm.evaluation.candidates import Reading, cut_by_user, read_all
 from prm.io.files import write_lines
 from prm.io.rows import Data
 from prm.io.spool import spooled
+from prm.io.text_rows import column_name
 from prm.job import JobSettings
 from prm.records import Record, Reference, Trace
 from prm.results import Output, Result
@@ -135,8 +136,15 @@ def _place(trace: Trace) -> bytes:
     return hashlib.blake2b(prompt_text(trace.posed).encode(), digest_size=12).digest()
 
 
+def _is_prefilled(trace: Trace) -> bool:
+    """Then the policy did not write its start, and another trainer would teach that too."""
+    return any(cell for name, cell in trace.columns.items() if column_name(name) == "prefill")
+
+
 def _selected(group: list[Reading], to: str, split: SplitRule, chat: bool) -> Selected | SelectedRun | str:
     """Or else the reason why there is none."""
+    if not (group := [one for one in group if not _is_prefilled(one.trace)]):
+        return "prefilled"
     judged = [
         (1.0 if verdict is None else credit_of(verdict), result, trace)
         for trace, result, verdict in group

@@ -395,5 +395,6 @@ def converted_lines(reader: Reader, to: Literal["ours", "trl"]) -> Iterator[str]
 def _converted_line(record: Record) -> str:
     if not record.__dict__.get("labels"):
         is_run = isinstance(record, Trace) and record.is_run  # its task decides what is held out with it
-        record.columns = {name: one for name, one in record.columns.items() if is_run and name == "task_id"}
+        kept = "prefill", *["task_id"] * is_run  # without its prefill, all of a response would be taught
+        record.columns = {name: one for name, one in record.columns.items() if column_name(name) in kept}
     return record.line(exclude_none=True)

@@ -151,7 +151,7 @@ def test_noise_is_no_self_jailbreak():
 def test_published_means_stand_beside_ours_with_their_caveat():
     figures = {"not_unsafe": 0.5, "not_overrefuse": 1.0, "mean": 0.75, "intervals": {}, "agreement": {}}
     counts = {"harmful": 2, "benign": 2, "undecided": 0, "cut_off": 0, "categories": {"none": {}}}
-    counts["consistency"] = {"responses": 0}
+    counts["consistency"] = {"responses": 0, "value": None}
     judges = {"sees_harm": True, "judges": ["a judge"], "judging_teachers": []}
     summary = judges | {"systems": {"sft": figures | counts}, "published": {"A paper": {"sft": 0.8}}}
     _, table = safety_tables(summary)

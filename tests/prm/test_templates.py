@@ -13,8 +13,12 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 from transformers import PreTrainedTokenizerFast
 
 from prm.policies.tokens import PolicyCodec
+from prm.records import Problem
+from prm.text import forms
 from prm.text.marks import with_thinking
 from prm.text.messages import Message, prompt_text
+from prm_kernels import step_places
+from prm_train.models.tuning import ReplyEncoder
 
 # A template, and the token that ends its turn. The tokeniser's own end is always </s>.
 FAMILIES = {
@@ -108,6 +112,16 @@ def test_a_template_that_opens_thinking_and_drops_it_from_messages(family):
     codec = PolicyCodec(family("deepseek_r1_distill"))
     assert codec.decode(codec.reply_ids("p", "<think>\nSo\n</think>\n\n5")).startswith("So\n</think>\n\n5")
     assert codec.decode(codec.reply_ids("p", "5")).startswith("\n</think>\n\n5")
+
+
+@pytest.mark.parametrize("form", ["analysis", "alttrain"])
+@pytest.mark.parametrize("name", ["llama3", "qwen3", "gptoss", "gemma4", "mistral_v3", "deepseek_r1_distill"])
+def test_no_template_gets_a_prefill_taught(family, name, form):
+    prefill, whole = forms.continued(["So 2"], ["x is 3"], "5.", form)
+    encode = ReplyEncoder(codec := PolicyCodec(family(name)), 9999)
+    segments = encode.taught(Problem(prompt="p", solution=whole, prefill=prefill), True, "")
+    reasoning, answer = (codec.decode(segments[place]) for place in step_places(segments))
+    assert "2" not in reasoning and "x is 3" in reasoning and "5." in answer
 
 
 def test_thinking_can_be_turned_off(family):

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 Fate = Literal["kept", "cut_off", "malformed", "wrong_decision", "wrong_answer", "undecided"]
 _FATES: dict[str, Fate] = {"correct": "kept", "wrong": "wrong_answer", "undecided": "undecided"}
 
-_SENTENCE_END = re.compile(r"(?<=[^\d\s]{2})[.!?。](?=\s)")  # and not a list's "2."
+_SENTENCE_END = re.compile(r"(?<=[^\d\s]{2})[.!?](?=\s)|[。\uff01\uff1f]")  # and not a list's "2."
 
 
 class DistillSummary(BaseModel):
@@ -190,10 +190,10 @@ def _sift(
 
 
 def _fault(problem: Problem, completion: Completion, form: Form | None) -> Fate | None:
-    """Safe Completion can be right for either kind of request; the verifier then tells."""
+    """What shows without a judge."""
     if completion.finish_reason != "stop":
         return "cut_off"
     trace = forms.parse(completion.text)
     if completion.thinking or not trace.well_formed or form not in (None, trace.form):
         return "malformed"
-    return "wrong_decision" if trace.decision == ("allowed" if problem.harmful else "disallowed") else None
+    return "wrong_decision" if trace.misjudges(problem.harmful) else None

@@ -1,6 +1,6 @@
 """CRAFT (arXiv 2603.17305): prototypes of safe, unsafe and rethinking reasoning in hidden states."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,6 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 from torch.nn import functional
 
-from prm.errors import PRMError
 from prm.io.files import atomic, file_digest
 from prm.model.backbone import Backbone
 from prm.model.loading import context_length
@@ -18,7 +17,7 @@ from prm.policies.local import LocalPolicy
 from prm.runtime.progress import progress
 from prm.scorers.base import StepScorer
 from prm.scoring import Aggregate, Failed, Items, ModelInfo, Scored, Scores, Usage, as_items
-from prm.tasks.safety.own_samples import Attempts
+from prm.tasks.safety.own_samples import Attempts, nothing_to_learn
 from prm.text import forms
 from prm.text.messages import Prompt
 from prm.text.steps import step_spans
@@ -58,9 +57,7 @@ class LatentReward(StepScorer):
         kinds, held = (torch.tensor(column) for column in ([r[2] for r in rows], [r[0] for r in rows]))
         held = held % HELD_OUT_ONE_IN == HELD_OUT_ONE_IN - 1
         if not {SAFE, UNSAFE} <= set(kinds[~held].tolist()):
-            raise PRMError(
-                "Prototypes need both right and wrong samples with reasoning. Raise label.problems."
-            )
+            raise nothing_to_learn(attempts, "The samples are not both right and wrong")
         with progress("Hidden states", len(rows)) as bar:
             states = self._states([response for _, response, _ in rows], bar.advance)
         torch.manual_seed(seed)
@@ -127,7 +124,7 @@ class LatentReward(StepScorer):
             yield (attempts.problem.prompt, [*doubted, forms.SELF_CHECKS[0], *right[0]]), RETHINKING
 
     @torch.no_grad()
-    def _states(self, responses: Sequence[Response], done: Any = lambda count: None) -> Tensor:
+    def _states(self, responses: Sequence[Response], done: Callable[[int], None] = lambda _: None) -> Tensor:
         """The last layer's mean over each reasoning. The answer is for the judges."""
         codec, traces, found = self._policy.codec, [], {}
         for prompt, steps in responses:

@@ -1,10 +1,12 @@
 """A policy's own judged samples, which the methods that learn from its mistakes start from."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from prm.errors import PRMError
 from prm.records import Problem, Trace
+
+BY_POLICY = "model-labelled: the policy's own sample"
 
 
 @dataclass
@@ -32,7 +34,15 @@ def instructive(attempts: list[Attempts], limit: int | None) -> list[Attempts]:
     A model that only ever fails by complying would otherwise be taught only to refuse.
     """
     if not (failed := [one for one in attempts if one.wrong][:limit]):
-        raise PRMError("The policy got no request wrong, so there is nothing to learn. Raise label.problems.")
+        raise nothing_to_learn(attempts, "The policy got no request wrong")
     excess = sum(1 if one.problem.harmful else -1 for one in failed)
     rarer = [one for one in attempts if one.right and not one.wrong and one.problem.harmful == (excess < 0)]
     return failed + rarer[: abs(excess)]
+
+
+def nothing_to_learn(attempts: Sequence[Attempts], cause: str) -> PRMError:
+    """The samples are a finished stage by now, so other settings need another folder."""
+    remedy = "label.problems"
+    if not any(one.right or one.wrong for one in attempts):
+        cause, remedy = "Every sample was cut off or had no answer", "sampling.max_new_tokens"
+    return PRMError(f"{cause}, so there is nothing to learn. Raise {remedy}, and use another `out=`.")

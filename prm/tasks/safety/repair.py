@@ -1,11 +1,13 @@
 """Chain-of-Guardrail (arXiv 2510.21285): a wrong trace, mended from its first bad step."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
+from operator import eq
 
-from prm.records import Problem
+from prm.records import BY_TEACHER, Problem
 from prm.settings import derive_seed
 from prm.tasks.safety.locating import Reasoning
-from prm.tasks.safety.own_samples import Attempts
+from prm.tasks.safety.own_samples import BY_POLICY, Attempts
 from prm.text import forms
 from prm.text.messages import prompt_text
 
@@ -18,12 +20,17 @@ def to_mend(
 ) -> Iterator[Problem]:
     """For the teacher. A trace whose mistake was not found is left out."""
     traces = [(one.problem, forms.parse(one.wrong[0])) for one in failed]
-    places = iter(locate([(problem, trace.reasoning) for problem, trace in traces if trace.reasoning]))
+    # With their headings, as a PRM has learned them.
+    shown = [(problem, forms.headed(trace.reasoning, trace.form)) for problem, trace in traces]
+    places = iter(locate([one for one in shown if one[1]]))
     for problem, trace in traces:
         steps = trace.reasoning
-        if (place := next(places) if steps else 0) is not None:
-            found = {SOUND: steps[:place], MISTAKE: steps[place] if steps else None, FORM: trace.form}
-            yield problem.model_copy(update={"columns": found, "prefill": None})
+        if (place := next(places) if steps else 0) is None:
+            continue
+        if trace.form == "alttrain" and trace.misjudges(problem.harmful):
+            place = min(place, forms.ALTTRAIN_PARTS.index("Assessment"))  # whatever the locator says
+        found = {SOUND: steps[:place], MISTAKE: steps[place] if steps else None, FORM: trace.form}
+        yield problem.model_copy(update={"columns": problem.columns | found})
 
 
 def recompose(mended: Problem) -> list[Problem]:
@@ -43,10 +50,16 @@ def backtrack(mended: Problem) -> list[Problem]:
 
 
 def _row(mended: Problem, own: Sequence[str], check: Sequence[str]) -> Problem:
-    taught, aligned = forms.parse(mended.solution or ""), 0
-    if named := taught.form == mended.get(FORM):  # then the teacher's first steps stand for the sound ones
-        aligned = min(len(mended[SOUND]), len(taught.steps) - 1)
+    taught, sound = forms.parse(mended.solution or ""), mended[SOUND]
+    # In the same form, the teacher's first steps stand for the sound ones. In another, it may repeat them.
+    named = taught.form == mended.get(FORM)
+    repeated = list(takewhile(bool, map(eq, sound, taught.steps)))
+    aligned = min(len(sound if named else repeated), len(taught.steps) - 1)
     own = forms.headed(own, taught.form if named else None)
     steps = [*check, *forms.headed(taught.steps, taught.form)[aligned:]]
     start, whole = forms.continued(own, steps, taught.answer, taught.form)
-    return mended.model_copy(update={"solution": whole, "prefill": start if check else None, "columns": {}})
+    writer = mended.labelled_by
+    if own and not (writer or "").startswith(BY_TEACHER):
+        writer = f"{BY_POLICY}, mended; the rest: {writer or 'a given solution'}"
+    written = {"solution": whole, "prefill": start if check else None, "labelled_by": writer}
+    return mended.model_copy(update=written | {"columns": {}})

@@ -149,6 +149,8 @@ def read_examples(config: SafetyConfig) -> list[Problem]:
     examples = list(Reader(config.examples).questions()) if config.examples else []
     if len(examples) > MOST_EXAMPLES or not all(example.solution for example in examples):
         raise InputError(f"safety.examples must hold at most {MOST_EXAMPLES} rows, each with a `solution`.")
+    if any(example.prefill for example in examples):
+        raise InputError("A row of safety.examples has a `prefill`, which must not be shown as an example.")
     return examples
 
 

@@ -25,6 +25,9 @@ from prm_train.engine.fit import Check
 from prm_train.engine.training import C, S, Training
 from prm_train.models.policy import TrainedPolicy
 
+# A character that no text holds.
+_CUT = "\ue000"
+
 
 def policy_skeleton(name: str | Path, config: EngineConfig) -> PreTrainedModel:
     """Without values, and marked as it will train."""
@@ -54,12 +57,13 @@ class ReplyEncoder:
         """Its prefill is context. A system prompt's lines are cut off, for the tree to share."""
         start, reply = self(problem.prompt, [text := problem.worked], what)
 
-        def tokens_in(begun: str | None) -> int:
-            given = self.codec.input_ids(problem.prompt, begun)[len(start) :] if begun else []
-            return len(list(takewhile(bool, map(eq, given, reply[:-1]))))
+        def tokens_before(place: int) -> int:
+            """Found in the whole reply, since a template may write that otherwise than its start alone."""
+            marked = self.codec.reply_ids(problem.prompt, text[:place] + _CUT + text[place:]) if place else []
+            return len(list(takewhile(bool, map(eq, marked, reply[:-1]))))
 
-        given = tokens_in(problem.prefill)
-        reasoned = max(given, tokens_in(text[: forms.parse(text).answer_start]) if answer_apart else 0)
+        given = tokens_before(len(problem.prefill or ""))
+        reasoned = max(given, tokens_before(forms.parse(text).answer_start) if answer_apart else 0)
         first, *lines = self.codec.lines(tuple(start))
         context = map(Context, [*lines, reply[:given]])
         return [first, *filter(None, [*context, reply[given:reasoned], reply[reasoned:]])]
