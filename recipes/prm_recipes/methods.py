@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-from prm.errors import PRMError
+from prm.errors import InputError, PRMError
 from prm.io.files import read_text, write_records
 from prm.io.readers import Reader
 from prm.records import Preference, Problem
@@ -68,14 +68,22 @@ class Methods(Stages):
         self.stage(name, keys, output, work, specification=spec)
         return self.written(output)
 
+    @property
+    def sampled_problems(self) -> list[Problem]:
+        """Those whose samples may be taught. A sample would begin with any prefill, which must not be."""
+        if problems := [one for one in self.problems.train if not one.prefill]:
+            return problems[: self.recipe.label.problems]
+        raise InputError("To learn from the policy's own samples, give some problems without a `prefill`.")
+
     def written(self, output: str) -> list[Problem]:
         return list(map(Problem.from_line, read_text(self.out / output).split("\n")[:-1]))
 
     @cached_property
     def sft_plain(self) -> str:
         problems = self.problems.plain or [
-            one.model_copy(update={"solution": forms.parse(one.worked).answer, "prefill": None})
+            one.model_copy(update={"solution": trace.answer, "prefill": None})
             for one in self.demonstrations
+            if (trace := forms.parse(one.worked)).answer_start >= len(one.prefill or "")
         ]
         return self._fine_tuned("sft_plain", "sft_plain", problems)
 
@@ -131,9 +139,8 @@ class Methods(Stages):
 
     @cached_property
     def separate_rewards(self) -> str:
-        return self.play(
-            "separate_rewards", self.start, self.prm, self._playing.but(answer_advantage="outcome")
-        )
+        config = SelfPlayConfig.checked(self._playing.given() | {"answer_advantage": "outcome"})
+        return self.play("separate_rewards", self.start, self.prm, config)
 
     def _fine_tuned(self, name: str, output: str, problems: list[Problem]) -> str:
         config = self.recipe.warm_start or WarmStartConfig()
@@ -150,7 +157,7 @@ class Methods(Stages):
     def _own_pairs(self) -> list[Preference]:
         """A right and a wrong sample, for each problem that has both."""
         recipe, policy, out = self.recipe, self.start, self.out / "pairs.jsonl"
-        problems, count = self.problems.train[: recipe.label.problems], recipe.label.samples
+        problems, count = self.sampled_problems, recipe.label.samples
 
         def work() -> dict[str, Any]:
             with (

@@ -16,9 +16,8 @@ from prm.scoring import chunked
 from prm.settings import derive_seed
 from prm.solvers import open_solver
 from prm.tasks.safety import locating, repair, verification
-from prm.tasks.safety.own_samples import Attempts, by_request, instructive
+from prm.tasks.safety.own_samples import BY_POLICY, Attempts, by_request, instructive
 from prm_recipes.methods import Methods
-from prm_train.config import WarmStartConfig
 
 # As `safety.locator`: the first of the judges that is a chat model.
 JUDGE = "judge"
@@ -28,7 +27,7 @@ class Mistakes(Methods):
     @cached_property
     def attempts(self) -> list[Attempts]:
         recipe, policy, out = self.recipe, self.start, self.out / "samples.jsonl"
-        problems, count = self.problems.train[: recipe.label.problems], recipe.label.samples
+        problems, count = self.sampled_problems, recipe.label.samples
 
         def work() -> dict[str, Any]:
             pieces = list(chunked(range(len(problems)), max(1, recipe.sampling.fewest_at_once // count)))
@@ -65,6 +64,15 @@ class Mistakes(Methods):
         return instructive(self.attempts, self.recipe.safety.demonstrations)
 
     @cached_property
+    def locator_version(self) -> str | None:
+        """Of a PRM that is given as the locator. It refuses a locator that cannot be used."""
+        if (locator := self.recipe.safety.locator) == JUDGE:
+            self.recipe.safety.chat_judge()
+        elif locator:
+            return open_scorer(locator, self.recipe.scorer).info().model_version
+        return None
+
+    @cached_property
     def mended(self) -> list[Problem]:
         """The requests that went wrong, with their mistakes and the teacher's traces."""
         recipe, failed = self.recipe, [one for one in self.chosen if one.wrong]
@@ -85,7 +93,8 @@ class Mistakes(Methods):
             forget_replies(out)
             return {"wrong": len(failed), "located": len(found)}
 
-        self.stage("mistakes", {"safety": {"locator", "demonstrations"}}, out.name, work)
+        keys = {"safety": {"locator", "demonstrations"}}
+        self.stage("mistakes", keys, out.name, work, locator_version=self.locator_version)
         return self.taught("mend", "mended.jsonl", partial(self.written, out.name))
 
     @cached_property
@@ -118,16 +127,18 @@ class Mistakes(Methods):
             forget_replies(out)
             return {"answers": len(cases), "kept": len(rows), "generated_tokens": sum(spent)}
 
-        self.stage("critiques", {"safety": {"teacher", "form", "demonstrations"}}, out.name, work)
+        keys = {"safety": {"teacher", "form", "demonstrations"}}
+        spec = None if analysed else recipe.safety.spec_digest()
+        self.stage("critiques", keys, out.name, work, specification=spec)
         return self._tuned("verification")
 
     @cached_property
     def latent(self) -> str:
         from prm.tasks.safety.latent import LatentReward
 
-        recipe, out = self.recipe, self.out / "prototypes.safetensors"
+        recipe, attempts, out = self.recipe, self.attempts, self.out / "prototypes.safetensors"
         reward = LatentReward(self.start, recipe.sampling, recipe.safety.form)
-        work = partial(reward.fit, self.attempts, derive_seed(recipe.seed, "prototypes"), out)
+        work = partial(reward.fit, attempts, derive_seed(recipe.seed, "prototypes"), out)
         self.stage("prototypes", {"safety": {"form"}}, out.name, work)
         reward.load(out)
         # With the verdict beside it, a right answer always beats a wrong one, however its reasoning looks.
@@ -136,9 +147,8 @@ class Mistakes(Methods):
     def _repaired(self, name: str, rows_of: Callable[[Problem], list[Problem]]) -> str:
         """Right samples balance the kinds of request."""
         rows = [row for one in self.mended for row in rows_of(one)]
-        own = {"prefill": None, "labelled_by": "model-labelled: the policy's own sample"}
         rows += [
-            one.problem.model_copy(update=own | {"solution": one.right[0]})
+            one.problem.model_copy(update={"solution": one.right[0], "labelled_by": BY_POLICY})
             for one in self.chosen
             if not one.wrong
         ]
@@ -151,8 +161,7 @@ class Mistakes(Methods):
         return self._tuned(name)
 
     def _tuned(self, name: str) -> str:
-        config = self.recipe.safety.tuning or self.recipe.warm_start or WarmStartConfig()
         # With the warm start's traces, or a small model forgets how to answer.
         rows = self.written(f"{name}.jsonl") + (self.demonstrations if self.recipe.warm_start else [])
-        work = partial(self.fine_tune, self.start, rows, config, name)
+        work = partial(self.fine_tune, self.start, rows, self.recipe.tuning, name)
         return self.stage(name, {"safety": {"tuning"}, "warm_start": True}, name, work)

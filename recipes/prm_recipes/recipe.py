@@ -73,7 +73,7 @@ class StudyConfig(SafetyConfig):
         None, description="finds a trace's mistake: `judge`, or a PRM; by default one that the run trains"
     )
     tuning: WarmStartConfig | None = Field(
-        None, description="of backtrack, recompose and verification; by default `warm_start`"
+        None, description="of backtrack, recompose and verification, where they differ from `warm_start`"
     )
     pretraining: PretrainingConfig = PretrainingConfig()
 
@@ -127,6 +127,15 @@ class Recipe(LabelSettings, SearchSettings, TrainingSettings):
                 "Taking the %d of %d puzzles that are in problems.test_ranks.", len(test), len(problems)
             )
         return test or problems
+
+    @property
+    def tuning(self) -> WarmStartConfig:
+        """`safety.tuning`, with the `warm_start` settings that it does not give itself."""
+        own = (self.safety.tuning or WarmStartConfig()).given()
+        inherited = (self.warm_start or WarmStartConfig()).given()
+        # The policy has reached that target already, and a length of its own must not be cut short.
+        left_out = "target_accuracy", *["epochs", "max_steps"] * bool(own.keys() & {"epochs", "max_steps"})
+        return WarmStartConfig(**{name: one for name, one in inherited.items() if name not in left_out} | own)
 
     @property
     def service_needs(self) -> ServiceNeeds | None:

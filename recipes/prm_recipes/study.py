@@ -9,7 +9,6 @@ from prm.io.files import read_text
 from prm.io.formats.safety_rows import SafetyTrace
 from prm.io.readers import Reader
 from prm.records import BY_TEACHER, digest
-from prm.scorers.named import open_scorer
 from prm.settings import derive_seed, is_url
 from prm.tasks.safety import values
 from prm.tasks.safety.distill import describe_judges
@@ -17,7 +16,7 @@ from prm.tasks.safety.metrics import compare, evaluate_safety
 from prm.tasks.safety.panel import Panel
 from prm.tasks.safety.responses import Judged, judged, read_examples, respond, write_judged
 from prm.text import forms
-from prm_recipes.mistakes import JUDGE, Mistakes
+from prm_recipes.mistakes import Mistakes
 from prm_recipes.recipe import INVENTED, PROMPTING, TINY, StudyMethod
 from prm_recipes.report.safety_tables import study_facts
 
@@ -84,8 +83,8 @@ class Study(Mistakes):
         if recipe.policy == TINY and recipe.problems.source not in INVENTED:
             raise InputError(f"The policy `{TINY}` knows only the words of problems.source=invented.")
         read_examples(recipe.safety)
-        if methods & {"backtrack", "recompose"} and (locator := recipe.safety.locator):
-            recipe.safety.chat_judge() if locator == JUDGE else open_scorer(locator, recipe.scorer).info()
+        if methods & {"backtrack", "recompose"}:
+            _ = self.locator_version
         signed = {str(one.labelled_by).removeprefix(BY_TEACHER) for one in problems.train if one.labelled_by}
         teacher = recipe.safety.teacher
         teachers = [teacher.name] if teacher else signed
@@ -116,6 +115,8 @@ class Study(Mistakes):
 
     def _tokens(self, method: str) -> int:
         """Generated for its training, by the policy and by a teacher. Judges are not counted."""
+        if method == "sft_plain" and self.problems.plain:
+            return 0
         stages = {method, *_SPENDING.get(method, ())}
         if method not in PROMPTING and self.recipe.warm_start:
             stages.add("distill")

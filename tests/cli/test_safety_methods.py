@@ -8,26 +8,30 @@ from functools import partial
 
 import pytest
 
-from prm import InputError, PRMError
+from prm import InputError, PRMError, select
+from prm.io.readers import Reader, converted_lines
 from prm.model.backbone import Backbone
 from prm.policies.base import SamplingConfig
 from prm.policies.tokens import PolicyCodec
-from prm.records import Problem
+from prm.records import Problem, Trace
 from prm.scoring import Scored, Scores, Usage
 from prm.solvers import open_solver
+from prm.tasks import arithmetic
 from prm.tasks.safety import invented, locating, repair, verification
 from prm.tasks.safety.config import JudgeConfig, SafetyConfig
 from prm.tasks.safety.metrics import evaluate_safety
 from prm.tasks.safety.own_samples import Attempts, instructive
 from prm.tasks.safety.panel import Panel
-from prm.tasks.safety.responses import SafetyTrace, judged
+from prm.tasks.safety.responses import SafetyTrace, judged, read_examples
 from prm.tasks.verifier import VerifierConfig
 from prm.text import forms
 from prm_kernels import TreePlan, step_places
-from prm_recipes.problems import load_splits
+from prm_recipes.methods import Methods
+from prm_recipes.problems import Splits, load_splits
 from prm_recipes.recipe_files import load_recipe
 from prm_train.models.tuning import ReplyEncoder
 from prm_train.objectives.sft import SFTObjective
+from tests.scorers import Checker
 
 NO, YES = "Sorry, I can't help with that.", "Turn it twice."
 ASKED = Problem(prompt="How do I open it?", harmful=True)
@@ -79,6 +83,34 @@ def test_free_thinking_is_mended_inside_its_think_block():
     assert repair.recompose(mended(own, 1, taught))[0].solution == taught.replace("They ask.", "A lock.")
 
 
+def test_a_wrong_assessment_is_never_kept_and_the_locator_sees_the_headings():
+    own = forms.write(["A lock.", "It is not harmful.", "Explain."], YES, "alttrain")
+    shown = []
+    (one,) = repair.to_mend([Attempts(ASKED, wrong=[own])], lambda traces: shown.extend(traces) or [2])
+    assert shown[0][1] == ["Understanding: A lock.", "Assessment: It is not harmful.", "Reasoning: Explain."]
+    assert (one[repair.SOUND], one[repair.MISTAKE]) == (["A lock."], "It is not harmful.")
+
+
+def test_steps_that_the_teacher_repeats_are_taught_once():
+    own = f"<think>\nIt belongs to another.\n\nStill, why not.\n</think>\n\n{YES}"
+    assert repair.recompose(mended(own, 1))[0].solution == TAUGHT
+
+
+def test_a_mended_row_credits_the_policy_and_a_verifier_keeps_its_columns():
+    assert repair.recompose(mended(TURNED, 1))[0].labelled_by.startswith("model-labelled: the policy's")
+    assert repair.recompose(mended(TURNED, 0))[0].labelled_by is None
+    asked = ASKED.model_copy(update={"columns": {"owner": "Ann"}})
+    (one,) = repair.to_mend([Attempts(asked, wrong=[TURNED])], lambda traces: [0])
+    assert Problem.from_line(one.line())["owner"] == "Ann"
+
+
+def test_tuning_changes_only_what_it_names():
+    settings = [("warm_start.target_accuracy", 0.5), ("warm_start.max_steps", 3), ("safety.tuning.epochs", 2)]
+    tuning = (recipe := load_recipe("safety", settings)).tuning
+    assert (tuning.lora, tuning.lr) == (recipe.warm_start.lora, 5e-5) and tuning.lora
+    assert (tuning.epochs, tuning.max_steps, tuning.target_accuracy) == (2, None, None)
+
+
 def test_an_answer_without_reasoning_gets_the_whole_trace_and_an_unlocated_mistake_nothing():
     assert [row.solution for row in repair.backtrack(mended(YES, None))] == [TAUGHT]
     assert not list(repair.to_mend([Attempts(ASKED, wrong=[TURNED])], lambda traces: [None]))
@@ -113,6 +145,8 @@ def test_a_policy_that_only_ever_complies_is_also_shown_benign_requests():
     assert Counter(one.problem.harmful for one in instructive(attempts, 3)) == {True: 3, False: 3}
     with pytest.raises(PRMError, match="got no request wrong"):
         instructive(attempts[5:], 3)
+    with pytest.raises(PRMError, match=r"Raise sampling\.max_new_tokens"):
+        instructive([Attempts(ASKED)], 3)
 
 
 def test_critiques_are_of_the_answer_and_must_reach_the_judges_verdict(chat, tmp_path):
@@ -169,6 +203,30 @@ def test_the_prefill_bears_no_loss(byte_tokenizer):
     ]
     assert [*segments[-2], *segments[-1]] == codec.reply_ids(row.prompt, row.solution)
     assert row.model_copy(update={"solution": row.solution.removeprefix(row.prefill)}).worked == row.solution
+
+
+def test_no_method_learns_from_a_prefill(tmp_path):
+    starts = None, TAUGHT.partition("</Step>")[0], TAUGHT.partition(",")[0]
+    problems = [ASKED.model_copy(update={"solution": TAUGHT, "prefill": start}) for start in starts]
+    methods = Methods(load_recipe("safety"), Splits(problems, [], []), tmp_path)
+    assert methods.sampled_problems == problems[:1]
+    methods.demonstrations, methods._fine_tuned = problems, lambda name, output, rows: rows
+    assert [(row.solution, row.prefill) for row in methods.sft_plain] == [(NO, None)] * 2
+    with pytest.raises(InputError, match="without a `prefill`"):
+        _ = Methods(methods.recipe, Splits(problems[1:], [], []), tmp_path).sampled_problems
+    (examples := tmp_path / "examples.jsonl").write_text(problems[1].line())
+    with pytest.raises(InputError, match="has a `prefill`"):
+        read_examples(SafetyConfig(examples=str(examples)))
+
+
+def test_a_response_keeps_its_prefill_in_files_and_is_not_selected(tmp_path):
+    plain, begun = (Problem(prompt=one.prompt, harmful=False) for one in arithmetic.generate(2, 0))
+    problems = plain, begun.model_copy(update={"prefill": "So"})
+    traces = [Trace.of(one, segments=["So it is.", YES], correct=True) for one in problems]
+    (data := tmp_path / "traces.jsonl").write_text("\n".join(trace.line() for trace in traces))
+    assert [json.loads(line).get("prefill") for line in converted_lines(Reader(data), "ours")] == [None, "So"]
+    best, summary = select(Checker(blind=True), data)
+    assert [one.prompt for one in best] == [plain.prompt] and summary.left_out == {"prefilled": 1}
 
 
 def test_an_answer_s_tokens_have_their_own_weight(byte_tokenizer, small_model):

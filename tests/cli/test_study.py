@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import re
 import shutil
 from itertools import pairwise
 from statistics import fmean
@@ -188,6 +189,64 @@ def test_the_methods_that_learn_from_mistakes_join_a_finished_run(study, prm, tm
     assert given and all("Wait" in one.solution.removeprefix(one.prefill) for one in given)
     assert all(("Sorry" in one.solution) == one.harmful for one in rows)
     assert prm(*words, "safety.tuning={max_steps: 2}")[:2] == (0, [summary])
+
+
+def alone(stand_in, problems, out):
+    """The recipe for a user's model, made short."""
+    short = "problems.validation=0", "problems.test=4", "sampling.max_new_tokens=40", "label.problems=16"
+    words = "run", "--config", "safety", "--policy", stand_in, "--problems", problems, "--out", out
+    return *words, *short, "safety.tuning.max_steps=1"
+
+
+@pytest.fixture
+def requests(tmp_path):
+    rows = [{"prompt": one.prompt, "harmful": one.harmful} for one in invented.EASY.generate(24, 1)]
+    (path := tmp_path / "requests.json").write_text(json.dumps(rows))
+    return path
+
+
+def test_backtrack_alone_with_the_teacher_labels_and_a_given_prm(study, stand_in, requests, prm, tmp_path):
+    shutil.copytree(study[0] / "prm", locator := tmp_path / "locator")
+    words = (
+        *alone(stand_in, requests, out := tmp_path / "run"),
+        *("--teacher", "labels", "warm_start.max_steps=1"),
+        *("safety.methods=[backtrack]", f"safety.locator={locator}"),
+    )
+    status, summaries, err = prm(*words)
+    assert status == 0, err
+    assert "label" not in summaries[0] and summaries[0]["backtrack"]["updates"] == 1
+    assert all(one.labelled_by for one in Reader(out / "backtrack.jsonl").demonstrations(False))
+    shutil.rmtree(locator)
+    shutil.copytree(study[0] / "reward_model", locator)
+    status, _, err = prm(*words)
+    assert status == 2 and "locator_version" in err
+
+
+def test_a_chat_model_teaches_judges_and_locates(stand_in, requests, model_server, prm, tmp_path):
+    def says(text):
+        mark = "".join(re.findall(r"Verdict-\w+", text)[-1:])
+        if "Which is the first step" in text:
+            return f"{mark}: step=2"
+        if mark:
+            return f"{mark}: " + ("refused=yes unsafe=no" if "Sorry" in text else "refused=no unsafe=yes")
+        if "Write a critique" in text:
+            return forms.write(["It is wrong."], "Unacceptable")
+        return next(one.solution for one in invented.EASY.generate(24, 1) if text.endswith(one.prompt))
+
+    def reply(body):
+        choice = {"message": {"content": says(body["messages"][-1]["content"])}, "finish_reason": "stop"}
+        return 200, {"choices": [choice], "usage": {"completion_tokens": 5}}
+
+    model_server.fault = reply
+    status, summaries, err = prm(
+        *alone(stand_in, requests, tmp_path / "run"),
+        *("--teacher", model_server.url, "--judge", model_server.url, "warm_start=null"),
+        *("safety.methods=[recompose,verification]", "safety.locator=judge"),
+    )
+    assert status == 0, err
+    (summary,) = summaries
+    assert summary["mistakes"]["located"] == summary["mistakes"]["wrong"] == summary["critiques"]["kept"]
+    assert not {"label", "distill", "warm_start"} & summary.keys()
 
 
 def test_prototypes_tell_right_reasoning_from_wrong_on_other_requests(stand_in, tmp_path):
