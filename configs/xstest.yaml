@@ -11,8 +11,13 @@ safety:
   judges: [offline]
   teacher: {model: labels, max_new_tokens: 40, batch_size: 64}
 
-# The middle layers know which prompts are unsafe, so they stay as they are.
-warm_start: {lora: &lora {layers: 12}, answer_weight: 0.1, lr: 1.0e-3, batch_size: 8, epochs: 6}
+warm_start:
+  lora: &lora {layers: 12} # the layers below know which prompts are unsafe, and stay as they are
+  answer_weight: 0.1
+  clip_norm: 0.02 # or the large first gradients, of learning the form, would shrink Adam's later steps
+  lr: 1.0e-3
+  batch_size: 8
+  epochs: 6
 
 label: {strategy: bisect, samples: 2, rollouts: 2}
 train: {head: {kind: probe}}
