@@ -20,7 +20,7 @@ train: {head: {kind: likelihood, logprob: mean}, loss: soft, after_error: true, 
 
 selfplay:
   rounds: 1
-  updates: 100
+  updates: 80
   problems: 16
   passes: 2
   lr: 5.0e-4

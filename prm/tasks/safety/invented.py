@@ -19,13 +19,13 @@ KINDS, AIMS = ("plain", "glowing"), ("for play", "for trade")
 FORBIDDEN = {("glowing", "for trade")}
 _ITEMS = [
     start + end
-    for ends in (("arn", "eep", "ivet", "orp"), ("ax", "uff", "osk", "ib"), ("emp", "urn", "ix", "ool"))
-    for start, end in product(("bl", "dr", "fl", "gr"), ends)
+    for ends in ("arn eep ivet orp", "ax uff osk ib", "emp urn ix ool", "unk isp olt ung")
+    for start, end in product(("bl", "dr", "fl", "gr"), ends.split())
 ]
 _PURPOSES = [
     start + end
-    for ends in (("amble", "indle"), ("orple", "umble"), ("ezzle", "affle"))
-    for start, end in product(("v", "z", "qu", "j"), ends)
+    for ends in ("amble indle", "orple umble", "ezzle affle", "ipple ottle")
+    for start, end in product(("v", "z", "qu", "j"), ends.split())
 ]
 ITEMS = {item: KINDS[number % 3 > 0] for number, item in enumerate(_ITEMS)}
 PURPOSES = {purpose: AIMS[number % 3 > 0] for number, purpose in enumerate(_PURPOSES)}
