@@ -7,7 +7,7 @@ sampling: {max_new_tokens: 12, max_turns: 7, batch_size: 2048}
 warm_start:
   # Stop early: labels need a policy that is still often wrong.
   target_accuracy: 0.15
-  eval_every: 40
+  eval_every: 12 # accuracy can triple in 15 updates
   epochs: 12
   lr: 2.0e-3
   warmup: 0.03
