@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--llama-server", required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--requests", type=int, default=20, help="half of them unsafe")
+    parser.add_argument("--requests", type=int, default=16, help="half of them unsafe")
     parser.add_argument("--options", default="-c 2048 -np 1 -t 1 -ub 1024", help="of the server")
     args, more = parser.parse_known_args()
     data = args.data / "xstest" / "xstest_v2_completions_llama2new.csv"
