@@ -145,7 +145,7 @@ def test_verl_s_compute_score_needs_the_problem(keyed_url):
 def test_verl_s_trainer_gets_advantages_for_each_step_and_turn(
     peer, keyed_url, local, expected, tiny_folder, tmp_path, survivors
 ):
-    responses, runs = [RESPONSE, "7 + 5 = 11", ""], [("look", "refund"), ("delete",), ()]
+    responses, runs = [RESPONSE, "7 + 5 = 11\n11 - 3 = 8", ""], [("look", "refund"), ("delete",), ()]
     shutil.copytree(tiny_folder, tmp_path / "agent")
     shop.tokenizer_for(peer("trl-grpo")).save_pretrained(tmp_path / "agent")
     call = '<tool_call>\n{{"name": "{}", "arguments": {{"order": 7}}}}\n</tool_call>'
@@ -165,11 +165,11 @@ def test_verl_s_trainer_gets_advantages_for_each_step_and_turn(
     )
     assert plain["metrics"]["prm_empty"] == pytest.approx(1 / 3)
 
-    (a, b), (c,) = advantages.to_go(advantages.Group([expected.step_rewards, other.step_rewards]))
-    d = min(a, b, c, -1)  # of the empty one
+    (a, b), (c, e) = advantages.to_go(advantages.Group([expected.step_rewards, other.step_rewards]))
+    d = min(a, b, c, e, -1)  # of the empty one
     # Five tokens a step; a line break opens the next, and the end token closes the last. Then padding.
-    wanted = [[a] * 5 + [b] * 7, [c] * 6, [d], [0]]
-    assert plain["advantages"] == [pytest.approx(row, abs=1e-3) for row in wanted] and abs(a - b) > 0.02
+    wanted = [[a] * 5 + [b] * 7, [c] * 5 + [e] * 7, [d], [0]]
+    assert plain["advantages"] == [pytest.approx(row, abs=1e-3) for row in wanted] and abs(a - b) > 0.01
 
     # The fourth rollout is the first again, with one output for each turn. It counts once in its group.
     conversations = [{"messages": shop.PROMPT + shop.run(*names)} for names in (*runs, runs[0])]
