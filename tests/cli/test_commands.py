@@ -24,8 +24,10 @@ def test_every_shipped_recipe_loads():
     recipes = {name: load_recipe(name) for name in shipped_recipes()}
     for name in ("quickstart", "gsm8k-cpu", "game24"):
         assert recipes[name].warm_start and recipes.pop(name).selfplay.rounds >= 2
-    studies = [recipes.pop(name) for name in list(recipes) if name.startswith(("safety", "system2"))]
-    assert len(studies) == 10 and all(study.safety.methods for study in studies)
+    assert recipes.pop("agent-quickstart").environment
+    starts = "safety", "system2", "xstest"
+    studies = [recipes.pop(name) for name in list(recipes) if name.startswith(starts)]
+    assert len(studies) == 13 and all(study.safety.methods for study in studies)
     assert len(recipes) == 4 and all(recipe.train.model for recipe in recipes.values())
 
 
