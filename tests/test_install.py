@@ -99,8 +99,8 @@ def test_every_import_is_declared_and_every_installed_version_is_in_range(wheel)
         for top in {module.partition(".")[0] for module in modules} - sys.stdlib_module_names
         if not (wheel / top).exists() and not names & set(map(canonicalize_name, owners.get(top, [])))
     }
-    # The first is an extra of its own, and the others are there wherever verl calls us.
-    assert undeclared <= {"flash_attn", "verl", "tensordict", "transfer_queue"}
+    # The first is an extra of its own, and the others are there wherever verl or TRL calls us.
+    assert undeclared <= {"flash_attn", "verl", "tensordict", "transfer_queue", "trl", "accelerate"}
 
 
 def test_the_bare_install(installed, tmp_path):

@@ -88,10 +88,9 @@ def test_each_sampled_token_gets_its_turn_s_advantage_and_no_other_gets_any(agen
     with open_solver(
         agent, SamplingConfig(max_new_tokens=12, max_turns=7, temperature=1.5), judged
     ) as solver:
-        runs, codec = (
-            [run for group in solver.solve(list(shop.generate(4, 0)), 6, 0) for run in group],
-            solver.policy.codec,
-        )
+        problems, codec = list(shop.generate(4, 0)), solver.policy.codec
+        groups = solver.solve(problems, 6, 0) + solver.solve(problems, 1, 0, greedy=True)
+        runs = [run for group in groups for run in group]
     assert {"correct"} < {run.outcome for run in runs}
     for run in runs:
         episodes = episodes_of(Rewarded(run, None), range(len(run.steps)), codec)

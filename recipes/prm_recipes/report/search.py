@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from prm_recipes.report.charts import Chart, Point, chart
 from prm_recipes.report.facts import in_words
 from prm_recipes.report.figures import FigureTable, with_interval
@@ -43,6 +41,8 @@ def search_charts(summary: dict[str, Any]) -> Iterator[Chart]:
 
 def _at_equal_tokens(summary: dict[str, Any]) -> Iterator[FigureTable]:
     """At the most tokens that every method has reached."""
+    import numpy as np  # every command loads this file, and a bare install has none
+
     if len(lines := _lines(summary)) < 2:
         return
     tokens = min(line[-1][0] for line in lines.values())
