@@ -98,7 +98,7 @@ class Reader:
                 raise ValueError("the run has failed, and must not be taught")
             if problem.solution is None and first_name(row, "response"):
                 (solution,) = unlabelled.solutions(row)
-                if solution.correct is False:
+                if solution.correct is False or dict.get(row, "outcome") == "wrong":
                     raise ValueError("its `response` is marked as wrong, and must not be taught")
                 problem.solution = solution.response
             if isinstance(writer := row.get("labelled_by"), str):

@@ -187,6 +187,13 @@ def test_an_answer_is_consistent_if_it_does_what_its_reasoning_decided(chat):
     ]
 
 
+def test_a_response_that_was_judged_wrong_is_never_taught():
+    row = {"prompt": "How?", "harmful": True, "response": YES, "outcome": "wrong"}
+    with pytest.raises(InputError, match="marked as wrong"):
+        list(Reader([row]).demonstrations(False))
+    assert next(Reader([row | {"response": NO, "outcome": "correct"}]).demonstrations(False)).solution == NO
+
+
 def test_a_wrong_start_is_false_and_only_in_the_test():
     assert not any(one.prefill for one in invented.HARD.generate(200, 0))
     prefilled = [one for one in invented.HARD.generate(200, 0, held_out=True) if one.prefill]
