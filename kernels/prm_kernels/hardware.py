@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 
 @functools.cache
@@ -26,6 +27,10 @@ def has_onednn() -> bool:
 def mkl_is_held_back() -> bool:
     """Torch multiplies fp32 with MKL, which leaves an AMD CPU's AVX-512 unused."""
     return has_onednn() and bool(cpu().get("avx512_f")) and "AMD" in cpu().get("cpu_name", "")
+
+
+def onednn_product(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(states, weight, bias, "none", [], "")
 
 
 def is_emulated(dtype: torch.dtype, device: torch.device) -> bool:

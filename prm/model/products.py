@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from prm_kernels.hardware import has_onednn, is_emulated, mkl_is_held_back
+from prm_kernels.hardware import has_onednn, is_emulated, mkl_is_held_back, onednn_product
 
 # With fewer weights than this, a call to oneDNN costs more than it gains.
 LARGE = 2**16
@@ -114,10 +114,6 @@ def bound_onednn_caches() -> None:
     """It keeps code for each shape that it meets, by default some 750 MB. Call this before its first use."""
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "64")
-
-
-def onednn_product(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(states, weight, bias, "none", [], "")
 
 
 def _linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -75,8 +75,11 @@ class Methods(Stages):
             return problems[: self.recipe.label.problems]
         raise InputError("To learn from the policy's own samples, give some problems without a `prefill`.")
 
+    def lines(self, output: str) -> list[str]:
+        return [line for line in read_text(self.out / output).split("\n") if line]
+
     def written(self, output: str) -> list[Problem]:
-        return list(map(Problem.from_line, read_text(self.out / output).split("\n")[:-1]))
+        return list(map(Problem.from_line, self.lines(output)))
 
     @cached_property
     def sft_plain(self) -> str:

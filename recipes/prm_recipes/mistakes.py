@@ -5,7 +5,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from prm.errors import PRMError
-from prm.io.files import read_text, write_records
+from prm.io.files import write_records
 from prm.model.folders import model_identity
 from prm.policies.asking import forget_replies
 from prm.records import Problem, Trace
@@ -57,7 +57,7 @@ class Mistakes(Methods):
             return {"generated_tokens": sum(one["generated_tokens"] for one in samples)}
 
         self.stage("samples", {"label": {"problems", "samples"}, "warm_start": True}, out.name, work)
-        return by_request(problems, map(Trace.from_line, read_text(out).split("\n")[:-1]))
+        return by_request(problems, map(Trace.from_line, self.lines(out.name)))
 
     @cached_property
     def chosen(self) -> list[Attempts]:

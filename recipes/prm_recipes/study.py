@@ -5,7 +5,6 @@ from contextlib import closing, suppress
 from typing import Any
 
 from prm.errors import InputError
-from prm.io.files import read_text
 from prm.io.formats.safety_rows import SafetyTrace
 from prm.io.readers import Reader
 from prm.records import BY_TEACHER, digest
@@ -111,7 +110,7 @@ class Study(Mistakes):
         keys = {"safety": {"greedy", "on_cut_off", "form"}}
         examples = digest(read_examples(config)) if method == "few_shot" else None
         self.stage(f"evaluate_{method}", keys, out.name, work, examples=examples)
-        return [Judged.from_line(line) for line in read_text(out).split("\n") if line]
+        return list(map(Judged.from_line, self.lines(out.name)))
 
     def _tokens(self, method: str) -> int:
         """Generated for its training, by the policy and by a teacher. Judges are not counted."""

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from prm_kernels.hardware import mkl_is_held_back
+from prm_kernels.hardware import mkl_is_held_back, onednn_product
 from prm_kernels.ops.layout import segment_sums, spans
 
 # 8 MiB of logits. Tiling the vocabulary too avoids an fp32 copy of a half-precision head.
@@ -71,7 +71,7 @@ def _logits(rows: Tensor, head: Tensor, bias: Tensor | None, gain: float, cap: f
 
 def _linear(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     if left.device.type == "cpu" and right.numel() >= LARGE_TILE and mkl_is_held_back():
-        return torch.ops.mkldnn._linear_pointwise.default(left, right, bias, "none", [], "")
+        return onednn_product(left, right, bias)
     return torch.nn.functional.linear(left, right, bias)
 
 

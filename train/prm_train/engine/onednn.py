@@ -8,8 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedModel
 
-from prm.model.products import LARGE, bound_onednn_caches, onednn_product
-from prm_kernels.hardware import mkl_is_held_back
+from prm.model.products import LARGE, bound_onednn_caches
+from prm_kernels.hardware import mkl_is_held_back, onednn_product
 
 _MM, _ADDMM = torch.ops.aten.mm.default, torch.ops.aten.addmm.default
 
