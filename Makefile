@@ -4,15 +4,23 @@ INSTALLED := .venv/.installed
 WORKERS ?= 3
 DATA ?= ../shared/data
 PEERS := $(patsubst tests/peers/%.txt,.venv/peers/%,$(wildcard tests/peers/*.txt))
+# On Linux, PyPI's torch brings gigabytes of CUDA. TORCH=pypi takes it even where there is no GPU.
+TORCH ?= $(shell test "$$(uname)" = Linux && ! nvidia-smi -L >/dev/null 2>&1 && echo cpu || echo pypi)
+CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
+CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 
-.PHONY: install quickstart test check bench
+.PHONY: install quickstart test check docs bench
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -c constraints.txt torch
+ifeq ($(TORCH),cpu)
+	@# A torch that is there already stays. Your own index or mirror is asked before PyTorch's.
+	$(BIN)/pip show -q torch 2>/dev/null || $(BIN)/pip install $(CPU_TORCH) 2>/dev/null || \
+		$(BIN)/pip install $(CPU_TORCH) --index-url $(CPU_INDEX)
+endif
 	$(BIN)/pip install -c constraints.txt -e '.[all,dev]'
 	touch $@
 
@@ -28,6 +36,9 @@ check: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: install
+	$(BIN)/python docs/reference/generate.py
 
 # Other projects that we test against. Each is installed apart, and runs on our torch and transformers.
 .venv/peers/%: tests/peers/%.txt | $(INSTALLED)

@@ -147,3 +147,30 @@ print([name for name in ("ray", "deepspeed", "triton") if importlib.util.find_sp
     assert done.stdout == "2\n[]\n", done.stderr
     done = python("-m", "prm_cli", "quickstart")
     assert done.returncode == 2 and "stepwise-prm[all]" in done.stderr and not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("system", "gpu", "has", "asked"),
+    [
+        ("Linux", False, "nothing", ["own index", "PyTorch's index"]),
+        ("Linux", False, "mirror", ["own index"]),
+        ("Linux", False, "torch", []),
+        ("Linux", True, "nothing", []),
+        ("Darwin", False, "nothing", []),
+    ],
+)
+def test_make_gets_a_cpu_torch_on_linux_without_a_gpu(tmp_path, system, gpu, has, asked):
+    pip = f"""echo "$*" >> calls
+case "$*" in show*) test {has} = torch;; *+cpu) test {has} = mirror;; esac"""
+    (programs := tmp_path / ".venv" / "bin").mkdir(parents=True)
+    for name, script in {"pip": pip, "uname": f"echo {system}", "nvidia-smi": str(gpu).lower()}.items():
+        (programs / name).write_text(f"#!/bin/sh\n{script}\n")
+        (programs / name).chmod(0o755)
+    for name in ("Makefile", "pyproject.toml", "constraints.txt"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    environment = {"PATH": f"{programs}:{os.defpath}", "PYTHON": sys.executable}
+    subprocess.run(["make", "install"], cwd=tmp_path, env=environment, check=True, capture_output=True)
+    *calls, last = (tmp_path / "calls").read_text().splitlines()
+    torch = [call for call in calls if call.startswith("install torch==")]
+    assert ["PyTorch's index" if "download.pytorch.org" in call else "own index" for call in torch] == asked
+    assert last == "install -c constraints.txt -e .[all,dev]"

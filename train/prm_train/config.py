@@ -149,6 +149,7 @@ class TrainConfig(FitConfig, ImportConfig):
 class WarmStartConfig(FitConfig):
     target_accuracy: float | None = Field(None, gt=0, le=1, description="stop once samples are this good")
     eval_every: int = Field(25, ge=1)
+    greedy: bool = Field(False, description="Measure `target_accuracy` with greedy decoding, not with samples.")
     answer_weight: float = Field(1.0, gt=0, description="of the tokens that follow a trace's reasoning")
 
 

@@ -156,7 +156,7 @@ class WarmStart(PolicyTuning[WarmStartConfig, WarmStartSummary]):
         self.policy.refresh_sampler(engine)
         with Verifier(self.verifier) as verifier:
             solver = solver_for(self.policy.sampler, verifier, self.sampling)
-            groups = solver.solve(self.validation, 1, self.seed)
+            groups = solver.solve(self.validation, 1, self.seed, greedy=self.config.greedy)
         reached, counts = accuracy(groups), count_outcomes(sample.outcome for (sample,) in groups)
         # Accuracy can jump twenty points in ten updates, so look more often as the target nears.
         wait = math.ceil(self.config.eval_every * (1 - reached / target))
