@@ -2,13 +2,13 @@
 policy: tiny
 environment: prm.tasks.shop:Shop
 problems: {source: shop, train: 4000, validation: 128, test: 400}
-sampling: {max_new_tokens: 12, max_turns: 7, batch_size: 2048}
+sampling: {temperature: 0.7, max_new_tokens: 12, max_turns: 7, batch_size: 2048}
 
 warm_start:
   # Stop early: labels need a policy that is still often wrong. Samples are no guide to that here,
   # since greedy decoding can be 94% right while they are 19% right.
   greedy: true
-  target_accuracy: 0.55
+  target_accuracy: 0.6
   eval_every: 10 # accuracy can rise by fifty points in 20 updates
   epochs: 12
   lr: 2.0e-3
