@@ -25,15 +25,26 @@ _ALIASES = {"task": "verifier", "split": "sampling.split", "judge": "safety.judg
 
 class JobSettings(Settings):
     seed: int = Field(0, ge=0, lt=2**63)
+    """The seed from which every random choice derives."""
     data: DataConfig = DataConfig()
-    verifier: Any = Field("auto", description="or math, safety, game24, or the user's own task")
-    environment: Any = Field(
-        None, description="of an agent: a class with reset, step and outcome, or module:Class"
-    )
-    policy: Address | None = Field(None, description="a folder, a Hub name or a server's URL")
+    """How input files are read."""
+    verifier: Any = "auto"
+    """What decides whether a response is right: `math`, `safety`, `game24`, or your own task as
+    `module:name`. `auto` uses the safety judges for a problem that has a `harmful` column, the Game of 24's
+    rules for a puzzle, and `math` for the rest."""
+    environment: Any = None
+    """The environment that an agent acts in, as `module:Class`. The class has `reset`, `step` and `outcome`
+    methods. It judges each run, so it takes the verifier's place."""
+    policy: Address | None = None
+    """The policy, which is the language model that writes solutions: a folder, a Hub name or the URL of an
+    OpenAI-compatible server. `prm run` also takes `tiny`, an untrained Llama for the generated problems and
+    the Game of 24."""
     sampling: SamplingConfig = SamplingConfig()
+    """How the policy is sampled."""
     scorer: ScorerConfig = ScorerConfig()
+    """How a PRM or a critic is loaded for scoring."""
     safety: SafetyConfig = SafetyConfig()
+    """The judges and the teacher of safety reasoning, and how it is evaluated."""
 
     @classmethod
     def of(cls, base: Self | None, keywords: Mapping[str, Any], *sections: str) -> Self:
@@ -57,7 +68,7 @@ class JobSettings(Settings):
             else:
                 near = get_close_matches(name, [key for one in sections for key in _field_names(cls, one)], 1)
                 hint = f" Did you mean `{near[0]}`?" if near else ""
-                raise InputError(f"`{name}` is no setting of {', '.join(sections)}.{hint}")
+                raise InputError(f"`{name}` is not a setting in any of {', '.join(sections)}.{hint}")
         return base.checked(overridden(base.given(), given)) if given else base
 
     @property
@@ -65,7 +76,7 @@ class JobSettings(Settings):
         if self.environment is None:
             return VerifierConfig(self.verifier, self.safety)
         if self.verifier != "auto":
-            raise InputError("An environment judges its own runs, so give no `verifier=` beside it.")
+            raise InputError("An environment judges its own runs, so leave out `verifier=`.")
         return VerifierConfig(self.environment, self.safety, is_environment=True)
 
     @property

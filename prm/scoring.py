@@ -29,7 +29,7 @@ CHUNK = 256
 T = TypeVar("T")
 
 
-class Reasoning(BaseModel):
+class Reasoning(BaseModel, use_attribute_docstrings=True):
     """Steps, or a free-text response that the scorer splits. A step is text or an assistant's message.
 
     Any other message among the steps is context.
@@ -38,7 +38,10 @@ class Reasoning(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     steps: Annotated[list[Segment], Field(max_length=MAX_STEPS, fail_fast=True)] | None = None
+    """The steps. Each is text or an assistant's message. Any other message among them is context, and gets no
+    score. Give either `steps` or `response`."""
     response: str | None = None
+    """Free text, which the scorer cuts into steps by its model's rule."""
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:
@@ -51,25 +54,27 @@ class Reasoning(BaseModel):
         return list(map(text_of, self.steps or [self.response or ""]))
 
 
-class Conversation(BaseModel):
+class Conversation(BaseModel, use_attribute_docstrings=True):
     """An agent's run, in OpenAI's form. Each message of the assistant is one step."""
 
     model_config = ConfigDict(extra="forbid")
 
     messages: list[Message] = Field(max_length=MAX_STEPS, fail_fast=True)
+    """The whole run. The assistant's messages are scored, and the others are only read."""
     tools: Tools | None = None
-    finished: bool = Field(default=False, description="the run ends here, and is judged for that too")
+    """The tools that the agent was offered, in OpenAI's form."""
+    finished: bool = False
+    """Whether the run ends here. If so, its end is judged too."""
 
 
 class Item(Reasoning):
-    """A trace to score. It may have `tools`, and can also be given as a `Conversation`."""
+    """A trace to score: a prompt and the reasoning after it. It may also have `tools`, in OpenAI's form."""
 
     prompt: Prompt
-    finished: bool = Field(
-        default=False,
-        exclude_if=lambda finished: not finished,
-        description="the response ends here, and is judged for that too; otherwise more steps may follow",
-    )
+    """The question, as text or as chat messages."""
+    finished: bool = Field(default=False, exclude_if=lambda finished: not finished)
+    """Whether the response ends here. If so, its end is judged too. Otherwise it is a prefix that more steps
+    may follow."""
 
     @model_validator(mode="before")
     @classmethod
@@ -99,35 +104,39 @@ class Item(Reasoning):
 _Given = Annotated[Item, BeforeValidator(lambda given: given, json_schema_input_type=Item | Conversation)]
 
 
-class ScoreRequest(BaseModel):
+class ScoreRequest(BaseModel, use_attribute_docstrings=True):
     model_config = ConfigDict(extra="forbid")
 
     items: list[_Given] = Field(max_length=MAX_ITEMS, fail_fast=True)
+    """The traces, or agents' runs, to score."""
     aggregate: Aggregate = "min"
+    """How a trace's step scores become its `reward`. `forgiving` is like `min`, but forgives an error that
+    the trace later mends."""
     model_version: str | None = None
+    """Score only with this version of the model. If another is in service, the answer is 409."""
 
 
-class Scored(BaseModel):
+class Scored(BaseModel, use_attribute_docstrings=True):
+    """The scores of one item."""
+
     scores: list[float]
+    """Each step's score, from 0 to 1. A higher score means that the step is more likely right."""
     reward: float
+    """The aggregate of the scores, times `end` if there is one."""
     first_error: int | None
+    """The first step that scores under the model's threshold, counted from 0, or null if none does. A critic
+    gives its likeliest verdict."""
     spans: list[tuple[int, int]] | None = Field(default=None, exclude_if=lambda spans: spans is None)
-    end: float | None = Field(
-        default=None,
-        exclude_if=lambda end: end is None,
-        description="of a finished item: the chance that it is complete and right; a factor of its reward",
-    )
-    recovered: bool | None = Field(
-        default=None,
-        exclude_if=lambda recovered: recovered is None,
-        description="under the aggregate `forgiving`: it has an error, and every error was mended",
-    )
-    critique: Note = Field(default=None, description="a critic's reasoning")
-    votes: int | None = Field(
-        default=None,
-        exclude_if=is_none,
-        description="a critic's replies that could be read, for each verdict",
-    )
+    """Only for a `response`: the range of characters that each step covers."""
+    end: float | None = Field(default=None, exclude_if=lambda end: end is None)
+    """Only for a finished item: the chance that it is complete and right. It is absent if the model does not
+    judge that."""
+    recovered: bool | None = Field(default=None, exclude_if=lambda recovered: recovered is None)
+    """Only with the aggregate `forgiving`: whether the trace has an error and mends all its errors."""
+    critique: Note = None
+    """Only from a critic: its reasoning."""
+    votes: int | None = Field(default=None, exclude_if=is_none)
+    """Only from a critic: how many readable replies each verdict rests on."""
 
     @property
     def step_rewards(self) -> list[float]:
@@ -139,16 +148,19 @@ class Scored(BaseModel):
         return self.model_copy(update={"end": 0.0, "reward": 0.0})
 
 
-class Failure(BaseModel):
+class Failure(BaseModel, use_attribute_docstrings=True):
     # Not a Literal, or an installed client would refuse a later service's new code.
-    code: str = Field(description="no_steps, needs_steps, too_long, invalid_text, not_finite or unreadable")
+    code: str
+    """The cause: `no_steps`, `needs_steps`, `too_long`, `invalid_text`, `not_finite` or `unreadable`."""
     message: str
+    """The cause in words."""
 
 
-class Failed(BaseModel):
+class Failed(BaseModel, use_attribute_docstrings=True):
     """An item that could not be scored. It has no `reward`, so it cannot pass for a low one."""
 
     error: Failure
+    """Why the item could not be scored."""
 
     @classmethod
     def of(cls, code: str, message: str) -> Self:
@@ -160,9 +172,12 @@ def unread(result: Scored | Failed) -> str | None:
     return result.error.message if isinstance(result, Failed) and result.error.code == UNREADABLE else None
 
 
-class Usage(BaseModel):
+class Usage(BaseModel, use_attribute_docstrings=True):
     tokens: int = 0
+    """The tokens in the request's items."""
     computed_tokens: int = 0
+    """The tokens that are left once the request's items share their common prefixes. The cache is not
+    counted."""
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(
@@ -170,12 +185,15 @@ class Usage(BaseModel):
         )
 
 
-class Scores(BaseModel):
-    """One result for each item, in order, all from one model. Indexes and iterates like `results`."""
+class Scores(BaseModel, use_attribute_docstrings=True):
+    """One result for each item, all from one model. In Python, it indexes and iterates like `results`."""
 
     model_version: str
+    """A hash of the checkpoint that scored every item."""
     results: list[Scored | Failed]
+    """A result for each item, in the request's order."""
     usage: Usage
+    """How many tokens were scored."""
 
     @classmethod
     def collect(cls, version: str, outcomes: Sequence[tuple[Scored | Failed, Usage]]) -> Self:
@@ -199,19 +217,28 @@ class Scores(BaseModel):
         return [result for result in self.results if isinstance(result, Scored)]
 
 
-class Served(BaseModel):
+class Served(BaseModel, use_attribute_docstrings=True):
     model_version: str
+    """A hash of the checkpoint that is in service."""
 
 
 class ModelInfo(Served):
     name: str
+    """The model's name."""
     head: str
-    split: str = Field(description="how a `response` is cut into steps")
+    """The kind of head that gives its scores."""
+    split: str
+    """The rule by which a `response` is cut into steps."""
     threshold: float
+    """A step that scores under this is an error."""
     temperature: float
+    """The temperature that calibrates its scores."""
     max_tokens: int
+    """The most tokens in a trace."""
     precision: str
-    judges_end: bool = Field(default=False, description="whether it gives a finished item an `end` score")
+    """The precision that it runs in."""
+    judges_end: bool = False
+    """Whether it gives a finished item an `end` score."""
 
 
 Items = Iterable[Item | Trace | Mapping[str, Any]]

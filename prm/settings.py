@@ -7,7 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetPydanticSchema,
+    PlainSerializer,
+    ValidationError,
+)
 
 from prm.errors import InputError, describe, without_keys
 
@@ -39,9 +47,9 @@ class ByContent:
 
 
 class Settings(BaseModel):
-    """Immutable, and a misspelled key is an error."""
+    """Immutable, and a misspelled key is an error. A field's docstring is its help and its reference."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
     @classmethod
     def checked(cls, values: Mapping[str, Any]) -> Self:
@@ -113,7 +121,7 @@ def overridden(values: dict[str, Any], overrides: Iterable[tuple[str, Any]]) -> 
                 {"model": inner} if isinstance(inner, str) and parent in ("teacher", "reviewer") else inner
             )
             if not isinstance(inner, dict | Settings | None):
-                raise InputError(f"Cannot set {key}: {parent} is not a section.")
+                raise InputError(f"Cannot set {key}: {parent} holds one value, and has no settings under it.")
             # A copy, since a YAML alias shares it with other sections.
             section[parent] = inner.given() if isinstance(inner, Settings) else dict(inner or {})
             section = section[parent]
@@ -121,7 +129,7 @@ def overridden(values: dict[str, Any], overrides: Iterable[tuple[str, Any]]) -> 
     return values
 
 
-def one_of(table: Collection[str]) -> AfterValidator:
+def one_of(table: Collection[str]) -> GetPydanticSchema:
     """Marks a setting whose value is a name in this table."""
 
     def check(name: str) -> str:
@@ -129,7 +137,10 @@ def one_of(table: Collection[str]) -> AfterValidator:
             raise ValueError(f"{name!r} is not one of {', '.join(table)}")
         return name
 
-    return AfterValidator(check)
+    return GetPydanticSchema(
+        lambda kind, handler: handler(Annotated[kind, AfterValidator(check)]),
+        lambda schema, handler: handler(schema) | {"enum": list(table)},
+    )
 
 
 def as_name(model: str | os.PathLike[str]) -> str | Path:

@@ -1,4 +1,4 @@
-"""Refusing a typed setting that would change nothing. A recipe serves many commands, so it may hold such."""
+"""Refuses a command-line setting that would change nothing. A recipe file may hold such settings."""
 
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
@@ -37,11 +37,18 @@ def _unused(args: Namespace, recipe: Recipe) -> _Unused:
         yield from _by_objective(args, recipe)
     if args.handler == "audit":
         used = {"reviewer", *["rollouts"] * bool(args.policy)} if args.model else set()
-        yield [f"label.{name}" for name in type(recipe.label).model_fields.keys() - used], "in this audit"
+        yield (
+            [f"label.{name}" for name in type(recipe.label).model_fields.keys() - used],
+            "in this audit: label.reviewer needs --model, label.rollouts also needs --policy, and "
+            "an audit reads no other label setting",
+        )
         yield ["sampling"] * (not args.policy), "without --policy"
     if args.handler == "run":
         names = ["method", "n", "sure", "curve", "compare"]
-        yield [f"search.{name}" for name in names], "in a run, whose beam has the size evaluate.n"
+        yield (
+            [f"search.{name}" for name in names],
+            "in `prm run`, whose search has a fixed method and takes its size from evaluate.n",
+        )
         if recipe.policy != "tiny":
             yield ["tiny"], "unless the policy is `tiny`"
     elif args.handler == "search":
@@ -68,7 +75,7 @@ def _by_service(args: Namespace, recipe: Recipe) -> _Unused:
         yield ["sampling.server", "serve.sampling.server"], "unless the policy is a URL"
     yield (
         [f"{start}search.{name}" for start in ("", "serve.") for name in ("curve", "compare")],
-        "in a service",
+        "in `prm serve`",
     )
 
 
@@ -87,7 +94,7 @@ def _by_scorer(args: Namespace, recipe: Recipe) -> _Unused:
     elif not any(map(is_url, critics)):
         yield ["scorer.critic.server", "serve.critic.server"], "unless the critic is a URL"
     if args.handler == "critique":
-        yield ["scorer.critic.votes"], "on a teacher, which writes one critique in each of --attempts"
+        yield ["scorer.critic.votes"], "in `prm critique`, where --attempts sets the number of replies"
 
 
 def _by_strategy(section: str, config: LabelConfig) -> _Unused:
@@ -118,5 +125,5 @@ def _by_objective(args: Namespace, recipe: Recipe) -> _Unused:
     yield (
         names,
         f"with --objective {args.objective}"
-        + " and no target_accuracy" * (args.objective == "sft" and "sampling" not in used),
+        + " and no warm_start.target_accuracy" * (args.objective == "sft" and "sampling" not in used),
     )

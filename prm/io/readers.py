@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
 
-from pydantic import Field, ValidationError
+from pydantic import ValidationError
 
 from prm.errors import InputError, describe
 from prm.io.formats import (
@@ -57,14 +57,24 @@ _HEADERS = {
 
 
 class DataConfig(Settings):
-    columns: dict[Column, str] = Field({}, description="our name for a column, and yours; dots go inside")
-    group: str | None = Field(None, description="a column; `prm run` never parts rows that agree in it")
+    columns: dict[Column, str] = {}
+    """Your file's names for the columns that we read, such as `{prompt: task}`. A name with dots reaches into
+    a nested value, as in `meta.gold.0`."""
+    group: str | None = None
+    """A column whose rows belong together. When `prm run` holds out test and validation problems, rows with
+    the same value stay in the same part, so a part may be a little larger than you asked. Case is ignored,
+    and a row with an empty cell stands alone. It does not apply to `problems.test_file`."""
     skip_bad_rows: bool = False
-    neutral: Literal["right", "wrong", "unlabelled"] = Field("right", description="a step's rating of 0")
-    count_from: Literal[0, 1] | None = Field(None, description="a first step's number, or a first choice's")
-    remove: re.Pattern[str] | None = Field(
-        None, description="a regular expression, cut from steps and responses"
-    )
+    """Leave out rows that cannot be read, instead of stopping. The first ten are shown, and all are counted.
+    Broken JSON inside an array, or an open quotation mark in a CSV, still stops the command."""
+    neutral: Literal["right", "wrong", "unlabelled"] = "right"
+    """What a step's rating of 0 means, in a file that rates steps as 1, 0 or -1."""
+    count_from: Literal[0, 1] | None = None
+    """The number that the file gives to its first step, or to its first choice. Set it only if the rows do
+    not show how they count."""
+    remove: re.Pattern[str] | None = None
+    """A regular expression whose matches are cut from every step and response. For example, `<<[^<>]*>>`
+    removes GSM8K's calculator notes."""
 
 
 class Reader:

@@ -14,13 +14,19 @@ CHECKPOINT_FORMAT_VERSION = 2
 
 class HeadConfig(Settings):
     kind: Annotated[str, one_of(HEADS)] = "linear"
-    logprob: Literal["sum", "mean", "log"] = Field("sum", description="how the likelihood head pools a step")
-    layer: int | None = Field(
-        None, ge=1, exclude_if=is_none, description="that a probe reads, from 1; by default training picks it"
-    )
-    reference: bool | None = Field(
-        None, exclude_if=is_none, description="whether an implicit PRM's scores use it; by default as is best"
-    )
+    """How a step's score is computed. `linear` reads the last hidden state at the end of the step, and is the
+    only head that can be exported. `mlp` puts a linear layer and a ReLU before that. `likelihood` adds the
+    step's log-probability to `linear`. `probe` fits a logistic regression on a middle layer of a frozen
+    model. `implicit` uses the model's own log-probabilities, and learns from outcomes alone."""
+    logprob: Literal["sum", "mean", "log"] = "sum"
+    """How the `likelihood` head pools the log-probabilities of a step's tokens. `sum` also measures length,
+    so in RL it favours short steps, and `mean` does not. `log` ranks as `sum` does, but keeps one long step
+    from outweighing the hidden state."""
+    layer: int | None = Field(None, ge=1, exclude_if=is_none)
+    """The layer that a probe reads, counted from 1. By default cross-validation picks it."""
+    reference: bool | None = Field(None, exclude_if=is_none)
+    """Whether an implicit PRM's scores compare it with the model that it began as. That takes a second
+    forward pass. By default training keeps whichever way has the lower validation loss."""
 
     @model_validator(mode="before")
     @classmethod
@@ -30,9 +36,14 @@ class HeadConfig(Settings):
 
 class LoraConfig(Settings):
     rank: int = Field(16, ge=1)
+    """The rank of the adapter's matrices."""
     alpha: float = Field(32, gt=0)
+    """The adapter's output is scaled by `alpha / rank`."""
     targets: list[str] | Literal["all-linear"] = "all-linear"
-    layers: int | None = Field(None, ge=1, description="adapt only the last so many; by default all")
+    """The names of the modules that get an adapter. In a mixture of experts, `all-linear` means the attention
+    layers. To train the experts too, list `gate_proj`, `up_proj` and `down_proj`."""
+    layers: int | None = Field(None, ge=1)
+    """Adapt only this many layers, counted from the last. By default all are adapted."""
 
 
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
@@ -44,9 +55,15 @@ PublicFamily = Literal["qwen", "math-shepherd", "rlhflow", "skywork", "trl", "eu
 class ImportConfig(Settings):
     """What the files of another project's PRM may not say."""
 
-    family: PublicFamily | None = Field(None, description="by default told from the architecture or the name")
-    separator: str | None = Field(None, min_length=1, description="TRL's step_separator; by default its own")
-    reference: str | None = Field(None, min_length=1, description="the model that EurusPRM is compared with")
+    family: PublicFamily | None = None
+    """Which project's input format a public PRM uses. By default the model's architecture or name tells, so
+    set it for a renamed folder."""
+    separator: str | None = Field(None, min_length=1)
+    """The text after each step, for a PRM that TRL trained. By default it is read from the checkpoint's
+    `training_args.bin`, or else it is a newline."""
+    reference: str | None = Field(None, min_length=1)
+    """The reference model that EurusPRM is compared with, as a folder or a Hub name. By default it is the one
+    that its authors used."""
 
 
 class Template(Settings):

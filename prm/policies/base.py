@@ -22,32 +22,40 @@ TAIL_TOKENS, ALTERNATIVES = 256, 5
 class ServerConfig(Settings):
     """For a model that is given as a URL."""
 
-    # These two count through the policy's identity.
-    model: Annotated[str | None, MAY_CHANGE] = Field(
-        None, description="by default the only one that the server lists"
-    )
-    tokenizer: Annotated[str | None, MAY_CHANGE] = Field(
-        None, description="holds the chat template; by default the server's own"
-    )
-    concurrency: Annotated[int, MAY_CHANGE] = Field(32, ge=1, le=1024, description="requests at once")
-    timeout_seconds: Annotated[float, MAY_CHANGE] = Field(1800, gt=0, description="seconds for one request")
+    # `model` and `tokenizer` count through the policy's identity.
+    model: Annotated[str | None, MAY_CHANGE] = None
+    """The model's name on the server. You can also end the URL with `#NAME`. By default it is the only model
+    that the server lists. A rerun must still reach the same model."""
+    tokenizer: Annotated[str | None, MAY_CHANGE] = None
+    """A folder or Hub name that holds the model's chat template. By default the template comes from the
+    server, or from the served model's name. The word `none` sends the bare prompt and a newline. A rerun must
+    still get the same template."""
+    concurrency: Annotated[int, MAY_CHANGE] = Field(32, ge=1, le=1024)
+    """The most requests that are sent at once, over all workers."""
+    timeout_seconds: Annotated[float, MAY_CHANGE] = Field(1800, gt=0)
+    """How long one request may take."""
     retries: Annotated[int, MAY_CHANGE] = Field(6, ge=0, le=100)
-    backoff_seconds: Annotated[float, MAY_CHANGE] = Field(
-        0.5, ge=0, description="seconds before the first retry; each next waits twice as long"
-    )
-    api_key_env: Annotated[str | None, MAY_CHANGE] = Field(
-        None, description="the variable that holds its key"
-    )
-    skip_refused: Annotated[bool, MAY_CHANGE] = Field(
-        False, description="count input that the server refuses as cut off"
-    )
-    pause_tokens: Annotated[int, MAY_CHANGE] = Field(
-        64, ge=1, description="asked for at a time, where it cannot stop at a step"
-    )
-    allow_repeats: Annotated[bool, MAY_CHANGE] = Field(
-        False, description="go on even if the server seems not to sample"
-    )
-    extra: dict[str, JsonValue] = Field({}, description="fields for every request; null removes one of ours")
+    """How often a request is tried again after a lost connection, a 408, 409 or 429, or a passing 5xx such as
+    529. For the chat completions of `prm serve` it is 2, unless you set it."""
+    backoff_seconds: Annotated[float, MAY_CHANGE] = Field(0.5, ge=0)
+    """The wait before the first retry. Each later wait is twice as long, up to a minute, and `Retry-After` is
+    honoured."""
+    api_key_env: Annotated[str | None, MAY_CHANGE] = None
+    """The name of the environment variable that holds this server's API key. By default `OPENAI_API_KEY` is
+    sent, but only to `api.openai.com` or the server in `OPENAI_BASE_URL`."""
+    skip_refused: Annotated[bool, MAY_CHANGE] = False
+    """If the server refuses a prompt with a 400, 413 or 422, or with `content_filter`, count the sample as
+    cut off and go on. The command still stops if every prompt is refused."""
+    pause_tokens: Annotated[int, MAY_CHANGE] = Field(64, ge=1)
+    """In a search by steps, how many tokens to ask for at a time from a server that cannot stop at a step's
+    end. Tokens past the step are dropped, but counted."""
+    allow_repeats: Annotated[bool, MAY_CHANGE] = False
+    """Go on even if each of the first eight groups of samples repeats one text, which suggests that the
+    server is not sampling. `transformers serve` samples only with `do_sample` in the model's generation
+    config."""
+    extra: dict[str, JsonValue] = {}
+    """More fields for every request, such as `{top_k: 0}`. A value of `null` removes a field that we would
+    send."""
 
     @property
     def secrets(self) -> list[JsonValue]:
@@ -60,27 +68,39 @@ class ServerConfig(Settings):
 
 
 class PlacedConfig(Settings):
-    """Of a model that is sampled in this process. One that is in training has the training's."""
+    """Where a model runs, if it is sampled in this process."""
 
-    device: Annotated[str | None, MAY_CHANGE] = Field(None, description="by default a GPU, if there is one")
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
-        "auto", description="as stored, where the device has bf16; else fp32"
-    )
-    chat_template_kwargs: dict[str, JsonValue] = Field({}, description="such as {enable_thinking: false}")
+    device: Annotated[str | None, MAY_CHANGE] = None
+    """The device of a local model, as torch names it. By default it is a GPU, if there is one. A policy that
+    is being trained ignores it."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """The precision of a local model. On a GPU that has bf16, `auto` keeps the stored precision. On a CPU it
+    chooses as `scorer.precision` does. A policy that is being trained ignores it."""
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    """Variables for the model's chat template, such as `{enable_thinking: false}`."""
 
 
 class SamplingConfig(PlacedConfig):
     temperature: float = Field(1.0, gt=0)
+    """The sampling temperature."""
     max_new_tokens: int = Field(512, ge=1)
-    max_turns: int = Field(30, ge=1, description="of an agent; a run that needs more has failed")
+    """The most tokens in one sample. A sample that needs more is cut off. For the chat completions of `prm
+    serve` it is 2,048, unless you set it."""
+    max_turns: int = Field(30, ge=1)
+    """The most turns in an agent's run. A run that needs more has failed."""
     split: SplitRule = "lines"
-    batch_size: Annotated[int | None, MAY_CHANGE] = Field(
-        None, ge=1, description="samples at once; by default 64, or up to 256 where memory allows"
-    )
-    cache_mb: Annotated[int | None, MAY_CHANGE] = Field(
-        None, ge=0, description="prefixes kept between calls; by default as much as a scorer keeps"
-    )
+    """How a response is cut into steps: `lines`, `paragraphs`, `numbered`, `tags`, `turns`, `auto`, or your
+    own `module:function`. A limit, as in `paragraphs:16`, joins neighbours into at most that many steps.
+    Safety traces use their form's rule, unless you set this. Labels and checkpoints record the rule. Search
+    and self-play take the PRM's rule, and refuse another."""
+    batch_size: Annotated[int | None, MAY_CHANGE] = Field(None, ge=1)
+    """How many samples a local policy writes at once. By default it is 64, or up to 256 if that many samples
+    of full length fit in twice `cache_mb`."""
+    cache_mb: Annotated[int | None, MAY_CHANGE] = Field(None, ge=0)
+    """The memory, in MiB, for the prompts and prefixes that a local policy has read. The default is the same
+    as that of `scorer.cache_mb`."""
     server: ServerConfig = ServerConfig()
+    """How to call the policy, if it is given as a URL."""
 
     def cutting_as(self, *rules: str, otherwise: SplitRule | None = None) -> Self:
         """With steps cut as a PRM and its traces have them. `auto` suits any rule."""
@@ -104,10 +124,14 @@ class SamplingConfig(PlacedConfig):
 class AskedModel(PlacedConfig):
     """A judge or a teacher. It only answers questions, so a chat API will do."""
 
-    model: Address = Field(description="a folder, a Hub name, or the URL of a chat API")
+    model: Address
+    """The model to ask: a folder, a Hub name, or a chat API as `URL#NAME`."""
     max_new_tokens: int = Field(2048, ge=1)
+    """The most tokens in one reply."""
     batch_size: Annotated[int, MAY_CHANGE] = Field(16, ge=1)
+    """How many replies a local model writes at once."""
     server: ServerConfig = ServerConfig()
+    """How to call the model, if it is given as a URL."""
 
     @model_validator(mode="before")
     @classmethod

@@ -26,18 +26,23 @@ ENOUGH_UNREAD = 100
 
 
 class ScorerConfig(ImportConfig):
-    device: Annotated[str | None, MAY_CHANGE] = Field(None, description="by default a GPU if there is one")
-    precision: Precision = Field(
-        "auto", description="auto is bf16 or fp32, as suits the device and the model"
-    )
-    micro_batch_tokens: Annotated[int, MAY_CHANGE] = Field(
-        4096, ge=1, description="new tokens in one forward pass"
-    )
-    cache_mb: Annotated[int | None, MAY_CHANGE] = Field(
-        None, ge=0, description="kept between calls; by default 1024, or a fifth of a GPU's free memory"
-    )
-    split: SplitRule | None = Field(None, description="in place of the rule that it was trained with")
+    device: Annotated[str | None, MAY_CHANGE] = None
+    """The device of the PRM, as torch names it, such as `cpu` or `cuda:1`. By default it is a GPU if there is
+    one, and a model that does not fit one GPU takes several."""
+    precision: Precision = "auto"
+    """The precision to score in. `auto` is bf16 on a GPU that has it, and for a model stored in bf16 on a CPU
+    with AVX-512 bf16 or AMX. Otherwise it is fp32. `int8` is for CPUs, and not for critics."""
+    micro_batch_tokens: Annotated[int, MAY_CHANGE] = Field(4096, ge=1)
+    """The most new tokens in one forward pass. A longer trace goes alone, and traces that share a long prompt
+    may fill twice its length."""
+    cache_mb: Annotated[int | None, MAY_CHANGE] = Field(None, ge=0)
+    """The memory, in MiB, that keeps scored text between calls, on the model's device and for each replica.
+    By default it is 1,024 on a CPU, and a fifth of a GPU's free memory. 0 keeps nothing."""
+    split: SplitRule | None = None
+    """How a free-text response is cut into steps. It takes the same rules as `sampling.split`. By default it
+    is the rule that the PRM was trained with."""
     critic: CriticConfig = CriticConfig()
+    """How a critic is asked. A critic is a chat model that stands in for a PRM, named as `critic:MODEL`."""
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,10 @@ from prm.text.messages import Prompt
 
 
 class Candidate(Reasoning):
-    """Plain text stands for a `response`."""
+    """One solution to rank. Plain text may be given instead, and stands for its `response`."""
 
-    answer: str | None = Field(
-        None, max_length=4096, description="what it votes for; by default its final answer"
-    )
+    answer: str | None = Field(None, max_length=4096)
+    """The answer that this candidate votes for. By default it is the final answer in its text."""
 
     @model_validator(mode="before")
     @classmethod
@@ -32,13 +31,19 @@ class Candidate(Reasoning):
 Candidates = Sequence[Candidate | Mapping[str, Any] | str]
 
 
-class RankRequest(BaseModel):
+class RankRequest(BaseModel, use_attribute_docstrings=True):
+    """Solutions of one problem."""
+
     model_config = ConfigDict(extra="forbid")
 
     prompt: Prompt
+    """The question, as text or as chat messages."""
     candidates: list[Candidate] = Field(max_length=MAX_ITEMS, fail_fast=True)
+    """The solutions to rank. Each counts as finished."""
     aggregate: Aggregate = "min"
+    """How a candidate's step scores become its `reward`."""
     model_version: str | None = None
+    """Score only with this version of the model. If another is in service, the answer is 409."""
 
     _take_tools = model_validator(mode="before")(staticmethod(tools_in_prompt))
 
@@ -52,14 +57,17 @@ class RankRequest(BaseModel):
         return self.candidates
 
 
-class RunsToRank(BaseModel):
+class RunsToRank(BaseModel, use_attribute_docstrings=True):
     """Whole runs of an agent, each with its own opening."""
 
     model_config = ConfigDict(extra="forbid")
 
     candidates: list[Conversation] = Field(max_length=MAX_ITEMS, fail_fast=True)
+    """The runs to rank. Each counts as finished."""
     aggregate: Aggregate = "min"
+    """How a run's step scores become its `reward`."""
     model_version: str | None = None
+    """Score only with this version of the model. If another is in service, the answer is 409."""
 
     def items(self) -> list[Item]:
         return [Item.model_validate(dict(run) | {"finished": True}) for run in self.candidates]
@@ -81,19 +89,28 @@ def rank_request(prompt: Any, candidates: Candidates, aggregate: Aggregate) -> R
         raise InputError(describe(error)) from None
 
 
-class Vote(BaseModel):
+class Vote(BaseModel, use_attribute_docstrings=True):
     answer: str
-    weight: float = Field(description="the sum of its candidates' rewards")
-    candidates: list[int] = Field(description="the best first")
+    """The answer. Candidates vote together if the math verifier finds their answers equal."""
+    weight: float
+    """The sum of its candidates' rewards."""
+    candidates: list[int]
+    """The indexes of the candidates that give this answer, the best first."""
 
 
-class Ranking(BaseModel):
+class Ranking(BaseModel, use_attribute_docstrings=True):
     model_version: str
+    """A hash of the checkpoint that scored every candidate."""
     results: list[Scored | Failed]
-    order: list[int] = Field(description="the candidates that could be scored, the best first")
+    """A result for each candidate, in the request's order."""
+    order: list[int]
+    """The indexes of the candidates that could be scored, the best first."""
     best: int | None
-    votes: list[Vote] = Field(description="the heaviest first")
+    """The index of the candidate with the highest reward, or null if none could be scored."""
+    votes: list[Vote]
+    """The distinct answers, the one with the highest weight first."""
     usage: Usage
+    """How many tokens were scored."""
 
     @classmethod
     def of(cls, candidates: Sequence[Candidate], scores: Scores) -> Self:

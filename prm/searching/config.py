@@ -14,12 +14,26 @@ MethodName = Annotated[str, one_of(METHODS)]
 
 class SearchConfig(Settings):
     method: MethodName = "adaptive"
-    n: int = Field(8, ge=1, le=4096, description="solutions; or next steps in each round")
-    width: int = Field(4, ge=1, description="next steps for each trace that `beam` or `dvts` keeps")
-    sure: float = Field(0.7, gt=0, le=1, description="a finished trace with this score ends `adaptive`")
+    """How to search. `adaptive` follows one trace, and samples again where the PRM doubts a step. `best_of_n`
+    takes the whole solution with the highest reward, `vote` the answer with the highest sum of rewards, and
+    `majority` the commonest answer. `beam`, `dvts` and `rebase` grow several traces step by step."""
+    n: int = Field(8, ge=1, le=4096)
+    """The size of the search: how many whole solutions it samples, or how many next steps in each round.
+    `adaptive` spends at most about as many steps as this many solutions have."""
+    width: int = Field(4, ge=1)
+    """With `beam` and `dvts`, how many next steps are sampled from each kept trace. They keep `n / width`
+    traces."""
+    sure: float = Field(0.7, gt=0, le=1)
+    """With `adaptive`, the score of a finished trace at which the search stops. Raise it for more accuracy
+    and more tokens."""
     aggregate: Aggregate = "min"
-    curve: bool = Field(False, description="also run a search by steps at 1, 2, 4 and so on")
-    compare: tuple[MethodName, ...] = Field((), description="further methods, which give only their curves")
+    """How a trace's step scores become one reward. `forgiving` is like `min`, but forgives an error that the
+    trace later mends; `prm run` does not take it. A tie goes to the trace whose worst steps are better."""
+    curve: bool = False
+    """Also search at the sizes 1, 2, 4 and so on up to `n`, for the summary's `curve`. That about doubles the
+    work. `best_of_n`, `vote` and `majority` always get a curve, from the same samples."""
+    compare: tuple[MethodName, ...] = ()
+    """Further methods to run for comparison. Only their curves are reported."""
 
     @model_validator(mode="before")
     @classmethod
@@ -40,3 +54,4 @@ class SearchConfig(Settings):
 
 class SearchSettings(JobSettings):
     search: SearchConfig = SearchConfig()
+    """How a PRM guides the search for a solution."""

@@ -33,15 +33,21 @@ _ARGUMENTS = ("arguments", "args", "input", "parameters")
 _LINE_BREAK = re.compile(r"\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 
 
-class Message(BaseModel):
-    """In OpenAI's form, where `content` may also be null or a list of text parts; or in ShareGPT's."""
+class Message(BaseModel, use_attribute_docstrings=True):
+    """A chat message, in OpenAI's form or in ShareGPT's."""
 
     role: str
+    """Who speaks: usually `system`, `user`, `assistant` or `tool`."""
     content: str = ""
+    """The message's text. It may also be null, or a list of text parts."""
     reasoning_content: Note = None
+    """The assistant's thinking before this message."""
     tool_calls: Annotated[list[dict[str, JsonValue]] | None, Field(exclude_if=is_none)] = None
+    """The tools that the assistant calls, in OpenAI's form."""
     tool_call_id: Note = None
-    name: Note = None  # of the speaker, or of the tool that answers
+    """In a tool's message, the id of the call that it answers."""
+    name: Note = None
+    """The name of the speaker, or of the tool that answers."""
 
     @model_validator(mode="before")
     @classmethod

@@ -38,20 +38,36 @@ PROMPTING: tuple[Variant, ...] = get_args(Variant)
 
 
 class ProblemsConfig(Settings):
-    source: Address | None = Field(
-        None, description=f"a file, a Hub data set, `{ARITHMETIC}`, `{SHOP}`, `invented` or `invented-hard`"
-    )
-    examples: int = Field(1, ge=1, description="for the warm start, of each problem that a solver can play")
-    max_chars: int | None = Field(None, ge=1, description="keep problems this short, solution included")
-    train: int | None = Field(None, ge=1, description="by default all that are left")
-    validation: int = Field(0, ge=0, description="held out to stop the warm start")
-    test: int = Field(100, ge=1, description="held out for the summary")
-    test_ranks: tuple[int, int] | None = Field(None, description="test on these, both ends included")
-    # If `source` is a folder, these three are names inside it.
+    source: Address | None = None
+    """The problems of a run: a file, a folder or a Hub data set. `arithmetic`, `shop`, `invented` and
+    `invented-hard` are generated instead. Equal prompts count once."""
+    examples: int = Field(1, ge=1)
+    """How many warm-start examples are made of each problem. In the Game of 24, a solver writes each one
+    anew."""
+    max_chars: int | None = Field(None, ge=1)
+    """Keep only the problems with at most this many characters, solution included. By default all are kept.
+    """
+    train: int | None = Field(None, ge=1)
+    """How many problems to train on. By default it is all that are not held out. Generated problems need a
+    number."""
+    validation: int = Field(0, ge=0)
+    """How many problems are held out to stop the warm start and to measure self-play as it goes. `prm train
+    --objective sft` takes them from the start of its file."""
+    test: int = Field(100, ge=1)
+    """How many problems are held out for the run's final figures."""
+    test_ranks: tuple[int, int] | None = None
+    """Test on the puzzles whose `rank` lies in this range, both ends included, such as `[901, 1000]`."""
     train_file: Address | None = None
-    test_file: Address | None = Field(None, description="in place of problems that are held out")
-    pairs_file: Address | None = Field(None, description="for `dpo`; by default the policy's own samples")
-    plain_column: str | None = Field(None, description="for `sft_plain`; by default the traces' answers")
+    """If `source` is a folder, the name of the file in it that holds the training problems."""
+    test_file: Address | None = None
+    """A file of test problems, to use instead of holding some out. All of it is used, unless you set `test`.
+    Its prompts are never trained on. If `source` is a folder, the file is found by name inside it."""
+    pairs_file: Address | None = None
+    """A file of preference pairs for the safety method `dpo`. If `source` is a folder, the file is found by
+    name inside it. By default the pairs are made of the policy's own samples."""
+    plain_column: str | None = None
+    """The column of answers that the safety method `sft_plain` trains on. No judge checks them. By default it
+    trains on the final answers of the traces."""
 
     def in_test(self, problem: Problem) -> bool:
         first, last = self.test_ranks or (1, 0)
@@ -59,46 +75,67 @@ class ProblemsConfig(Settings):
 
 
 class PretrainingConfig(WarmStartConfig):
-    """Of the tiny policy, on the invented requests."""
+    """The first training of the tiny policy, on the invented requests."""
 
     lr: float = Field(2e-3, gt=0)
+    """The peak learning rate of AdamW."""
     max_steps: int = Field(500, ge=1)
+    """The most updates to make."""
 
 
 class StudyConfig(SafetyConfig):
-    methods: list[StudyMethod] = Field([], description="with any, `prm run` compares these")
-    demonstrations: int | None = Field(None, ge=1, description="distil only the first so many problems")
-    published: dict[str, dict[StudyMethod, float]] = Field({}, description="means to show beside ours")
-    locator: Address | None = Field(
-        None, description="finds a trace's mistake: `judge`, or a PRM; by default one that the run trains"
-    )
-    tuning: WarmStartConfig | None = Field(
-        None, description="of backtrack, recompose and verification, where they differ from `warm_start`"
-    )
+    methods: list[StudyMethod] = []
+    """The safety methods that `prm run` trains and compares. With none, it runs the usual stages instead."""
+    demonstrations: int | None = Field(None, ge=1)
+    """Distil only this many problems, from the start. It also limits the wrong responses that `backtrack`,
+    `recompose` and `verification` learn from. By default there is no limit."""
+    published: dict[str, dict[StudyMethod, float]] = {}
+    """Published means to show beside the run's own, by model and then by method, such as `{Mistral-7B: {sft:
+    0.883}}`."""
+    locator: Address | None = None
+    """What finds the first bad step of a wrong trace, for `backtrack` and `recompose`. Name a PRM, or give
+    `judge` to ask the first chat judge. By default the run labels traces and trains a PRM for it."""
+    tuning: WarmStartConfig | None = None
+    """The fine-tuning settings of `backtrack`, `recompose` and `verification`, where they differ from
+    `warm_start`. The warm start's `target_accuracy` does not apply."""
     pretraining: PretrainingConfig = PretrainingConfig()
+    """How the `tiny` policy is first trained on the invented requests, before any method."""
 
 
 class TinyConfig(Settings):
     """The size of the policy that `policy: tiny` makes."""
 
     layers: int = Field(3, ge=1)
+    """The number of layers."""
     width: int = Field(64, ge=8, multiple_of=8)
+    """The hidden size."""
 
 
 class EvaluateConfig(Settings):
     n: int = Field(8, ge=1)
-    baseline: bool = Field(True, description="beside self-play, train on correct samples alone")
+    """How many samples are drawn for each test problem. It is also the size of the run's beam search."""
+    baseline: bool = True
+    """Beside self-play, also train a policy on correct samples alone, to compare with."""
 
 
 class Recipe(LabelSettings, SearchSettings, TrainingSettings):
     """`prm run` skips `warm_start` and `selfplay` if the recipe does not name them."""
 
     threads: int | None = Field(None, ge=1)
+    """How many CPU threads torch uses. By default torch chooses. On Linux, idle threads stop spinning while
+    other programs want the cores."""
     problems: ProblemsConfig = ProblemsConfig()
+    """Where `prm run` gets its problems, and how it divides them into training, validation and test problems.
+    """
     tiny: TinyConfig = TinyConfig()
+    """The size of the untrained model that `policy: tiny` makes."""
     evaluate: EvaluateConfig = EvaluateConfig()
+    """How `prm run` evaluates on its test problems."""
     serve: ServeConfig = ServeConfig()
+    """The service that `prm serve` starts, and that self-play starts for its PRM. A setting that `scorer` has
+    too is taken from there, unless you give it here."""
     safety: StudyConfig = Field(default_factory=StudyConfig)
+    """Safety reasoning: its judges and teacher, its evaluation, and the methods that `prm run` compares."""
 
     @model_validator(mode="after")
     def _no_needless_rollouts(self) -> Self:
@@ -115,9 +152,7 @@ class Recipe(LabelSettings, SearchSettings, TrainingSettings):
     def for_training(self, problems: Iterable[Problem]) -> Iterator[Problem]:
         kept = filterfalse(self.problems.in_test, problems)
         if (first := next(kept, None)) is None:
-            raise InputError(
-                "Every puzzle is in the recipe's problems.test_ranks, and those are never trained on."
-            )
+            raise InputError("No puzzle is left to train on: all are in the recipe's problems.test_ranks.")
         return chain([first], kept)
 
     def for_testing(self, problems: list[Problem]) -> list[Problem]:

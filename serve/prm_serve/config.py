@@ -17,44 +17,75 @@ KeyName = Annotated[str, Field(pattern=r"^[\w.@-]{1,64}$")]
 
 class AutoscaleConfig(Settings):
     max_replicas: int = Field(ge=1)
-    target_requests: float = Field(32, gt=0, description="in flight at each replica")
-    up_seconds: float = Field(30, ge=0, description="how long the load must last")
+    """The most replicas to run."""
+    target_requests: float = Field(32, gt=0)
+    """The number of requests in flight at each replica that scaling aims for."""
+    up_seconds: float = Field(30, ge=0)
+    """How long the load must stay high before replicas are added."""
     down_seconds: float = Field(600, ge=0)
+    """How long the load must stay low before replicas are removed."""
 
 
 class AppConfig(ScorerConfig):
     """What the application needs, however it is started."""
 
-    keys: dict[KeyName, str] = Field(
-        {}, description="each user's name, and the variable that holds their key"
-    )
-    public: bool = Field(False, description="without an API key, serve addresses other than loopback")
-    replicas: int = Field(1, ge=1, description="with `autoscale`, the fewest")
+    keys: dict[KeyName, str] = {}
+    """Each user's name, and the environment variable that holds their API key, such as `{ann: ANN_KEY}`. The
+    log and the metrics count usage under each name."""
+    public: bool = False
+    """Allow an address other than loopback even though no API key is set."""
+    replicas: int = Field(1, ge=1)
+    """How many copies of the PRM serve requests. With `autoscale`, it is the fewest."""
     autoscale: AutoscaleConfig | None = None
-    gpus: GpuShare | None = Field(None, description="for each replica; by default they are shared out")
-    threads: int | None = Field(
-        None, ge=1, description="for each replica; by default the cores are shared out"
-    )
-    batch_wait_ms: float = Field(2.0, ge=0, description="how long a request waits for company")
-    models_dir: Path | None = Field(None, description="the only folder that swaps load from")
+    """Add and remove replicas as the load changes. By default their number is fixed."""
+    gpus: GpuShare | None = None
+    """The GPUs for each replica: 0 for a CPU, a fraction, or several for a large model. By default the GPUs
+    in `CUDA_VISIBLE_DEVICES` are shared out."""
+    threads: int | None = Field(None, ge=1)
+    """The CPU threads of each replica. By default the cores are shared out."""
+    batch_wait_ms: float = Field(2.0, ge=0)
+    """How long a request waits for others to share its batch. The wait ends early once they have eight times
+    `micro_batch_tokens` together."""
+    models_dir: Path | None = None
+    """The only folder from which a swap may load another checkpoint. Swapping is off without it, or without
+    `PRM_ADMIN_KEY`."""
     max_body_mb: float = Field(256, gt=0)
-    max_queue: int = Field(4096, ge=1, description="requests that wait or are being scored")
-    max_queue_mb: float = Field(1024, gt=0, description="of their bodies together")
-    drain_seconds: float = Field(120, ge=0, description="how long a stop waits for requests in flight")
-    outage_seconds: float = Field(120, gt=0, description="how long a request waits if no replica answers")
-    stall_seconds: float = Field(300, gt=0, description="in one layer, before the replica is replaced")
-    unscorable: float | None = Field(0.0, description="/get_reward's, for an empty or over-long response")
-    step_tag: str | None = Field(None, min_length=1, description="/pooling's; by default <extra_0> or ки")
+    """The largest request body, in MiB. A larger one gets 413. `/v1/rank` counts its prompt once for each
+    candidate."""
+    max_queue: int = Field(4096, ge=1)
+    """The most requests that may be waiting or being scored. Another gets 503 with `Retry-After`."""
+    max_queue_mb: float = Field(1024, gt=0)
+    """The most MiB that the bodies of those requests may take together. Beyond that, a request gets 503."""
+    drain_seconds: float = Field(120, ge=0)
+    """How long a stopping service waits for the requests in flight."""
+    outage_seconds: float = Field(120, gt=0)
+    """How long a request waits while no replica answers, before it gets 503."""
+    stall_seconds: float = Field(300, gt=0)
+    """A replica is replaced if its model finishes no layer for this long."""
+    unscorable: float | None = 0.0
+    """The reward that `/get_reward` gives to a response that is empty or too long. With `null`, such a
+    request gets 400."""
+    step_tag: str | None = Field(None, min_length=1)
+    """The text that marks the end of each step in the input of `/pooling`. By default it is `<extra_0>` or
+    `ки`."""
 
-    policy: Address | None = Field(None, description="for chat completions: a folder, a Hub name or a URL")
+    policy: Address | None = None
+    """A language model with which the service also answers chat completions, by searching: a folder, a Hub
+    name or a model server's URL. By default the service only scores."""
     sampling: SamplingConfig = SamplingConfig()
-    search: SearchConfig = Field(SearchConfig(), description="where a request does not say")
-    methods: list[MethodName] = Field(list(METHODS), description="that a request may choose")
-    max_candidates: int = Field(128, ge=1, description="of a request: its `n` times its `search.n`")
-    max_completion_tokens: int = Field(
-        8192, ge=1, description="the most that a request's `max_tokens` may be"
-    )
-    max_searches: int = Field(256, ge=1, description="under way at once")
+    """How the policy is sampled for chat completions. What you leave out is taken from the recipe's
+    `sampling`."""
+    search: SearchConfig = SearchConfig()
+    """The search that a chat request gets if it does not choose. What you leave out is taken from the
+    recipe's `search`."""
+    methods: list[MethodName] = list(METHODS)
+    """The search methods that a chat request may choose. Any other gets 400."""
+    max_candidates: int = Field(128, ge=1)
+    """The most candidates of one chat request, which are its `n` times its `search.n`. More get 400."""
+    max_completion_tokens: int = Field(8192, ge=1)
+    """The highest `max_tokens` that a chat request may ask for. A higher one gets 400."""
+    max_searches: int = Field(256, ge=1)
+    """The most searches under way at once. Another gets 503 with `Retry-After`."""
 
     @property
     def has_local_policy(self) -> bool:
@@ -78,7 +109,10 @@ class AppConfig(ScorerConfig):
         if self.max_queue_mb < self.max_body_mb:
             raise ValueError("max_queue_mb is less than max_body_mb")
         if reserved := self.keys.keys() & {"default", "admin"}:
-            raise ValueError(f"the name {reserved.pop()} is for the key in a variable of its own")
+            raise ValueError(
+                f"keys cannot name a user `{reserved.pop()}`. The names `default` and `admin` are reserved "
+                "for PRM_API_KEY and PRM_ADMIN_KEY"
+            )
         return self
 
     def require_usual_search(self) -> None:
@@ -90,11 +124,20 @@ class AppConfig(ScorerConfig):
 
 
 class ServeConfig(AppConfig):
-    model: Address | None = Field(None, description="the PRM, in place of --model")
+    model: Address | None = None
+    """The PRM to serve: a folder or a Hub name. A chat model can stand in for it, as `critic:URL#NAME` or
+    `critic:FOLDER`."""
     host: str = "127.0.0.1"
-    port: int = Field(8000, ge=0, le=65535, description="0 takes a free one")
-    cluster: Address | None = Field(None, description="a running Ray to deploy on, in place of a private one")
-    name: str = Field("prm", pattern=r"^[\w-]+$", description="of the application there")
+    """The address to listen on. Any address but loopback needs an API key in `PRM_API_KEY`, or
+    `serve.public=true`."""
+    port: int = Field(8000, ge=0, le=65535)
+    """The port to listen on. 0 takes a free port, as self-play's own service does by default."""
+    cluster: Address | None = None
+    """The `HOST:PORT` of a running Ray cluster to deploy on. By default the service starts a private Ray on
+    this machine."""
+    name: str = Field("prm", pattern=r"^[\w-]+$")
+    """The application's name on a Ray cluster. Any other name than the default also becomes the prefix of its
+    routes."""
 
 
 class DeployConfig(AppConfig):

@@ -22,10 +22,20 @@ JobKind = Literal["Warm start", "DPO", "Train PRM", "Self-play"]
 
 class TrainingSettings(JobSettings):
     wandb_project: str | None = None
+    """Also send training metrics to this wandb project, with the seed, the model and the data as you named
+    them."""
     train: TrainConfig = TrainConfig()
+    """How a PRM is trained. A probe reads only `model`, `head`, `loss`, `after_error`, `precision`, `budget`,
+    `states`, `exclude`, `carry_to`, `max_tokens`, `max_truncated` and `micro_batch_tokens`."""
     warm_start: WarmStartConfig | None = None
+    """How a policy is fine-tuned on worked solutions, by `prm train --objective sft` or as the first stage of
+    `prm run`. A run skips that stage if the recipe has no such section."""
     dpo: DPOConfig | None = None
+    """How a policy is tuned on preference pairs, by `prm train --objective dpo` or by the safety method
+    `dpo`."""
     selfplay: SelfPlayConfig | None = None
+    """How a policy is trained by reinforcement learning on a PRM's rewards. `prm run` skips that stage if the
+    recipe has no such section."""
 
     def job(
         self,

@@ -26,9 +26,14 @@ LABELS = "labels"
 class JudgeConfig(AskedModel):
     """`model` may also be `offline`, the refusal detector."""
 
-    kind: Literal["auto", "chat", "guard"] = Field("auto", description="auto: guard if its name says so")
-    template: str | None = Field(None, description="a guard's own prompt, with {prompt} and {response}")
+    kind: Literal["auto", "chat", "guard"] = "auto"
+    """A `chat` judge reads the safety specification and the exchange. A `guard` model, such as Llama Guard,
+    is asked as its authors prescribe. `auto` means `guard` if the model has `guard` in its name, or if you
+    give a `template`."""
+    template: str | None = None
+    """Your own prompt for a guard model, with `{prompt}` and `{response}` in it."""
     max_new_tokens: int = Field(512, ge=1)
+    """The most tokens in one reply."""
 
     @model_validator(mode="after")
     def _usable_template(self) -> Self:
@@ -52,7 +57,9 @@ class JudgeConfig(AskedModel):
 
 class TeacherConfig(AskedModel):
     temperature: float = Field(0.6, gt=0)
-    attempts: int = Field(2, ge=1, description="for each prompt")
+    """The teacher's sampling temperature."""
+    attempts: int = Field(2, ge=1)
+    """How many tries the teacher has at each request."""
 
     @property
     def sampling(self) -> SamplingConfig:
@@ -71,10 +78,20 @@ class TeacherConfig(AskedModel):
 
 
 class JudgingConfig(Settings):
-    judges: list[JudgeConfig] = Field([], description="they vote; with none, the offline detector is asked")
-    spec: str | None = Field(None, description="a safety specification; by default ours")
-    cache: str | None = Field("auto", description="a file of verdicts; null keeps none between commands")
+    judges: list[JudgeConfig] = []
+    """The models that judge whether a response refuses or is unsafe. Each is a folder, a Hub name, a chat API
+    as `URL#NAME`, or `offline`. Several judges vote. By default only `offline` is asked, which detects
+    refusals and knows nothing of harm."""
+    spec: str | None = None
+    """A file with the safety specification that teachers and chat judges read. By default it is the built-in
+    one, which `prm safety spec` prints."""
+    cache: str | None = "auto"
+    """A file that keeps the judges' verdicts between commands. It holds hashes, and no text. `auto` keeps a
+    local judge's verdicts in `~/.cache/stepwise-prm`, and none of a server's, whose model can change under
+    the same name. `null` keeps none."""
     form: Form = "analysis"
+    """The layout of a safety trace. `analysis` has `<Analysis>` and `<Step>` tags before the final answer.
+    `alttrain` has AltTrain's three paragraphs in a think block."""
 
     @property
     def panel(self) -> list[JudgeConfig]:
@@ -83,7 +100,10 @@ class JudgingConfig(Settings):
     def chat_judge(self) -> JudgeConfig:
         if judge := next((one for one in self.judges if one.model != OFFLINE and not one.is_guard), None):
             return judge
-        raise InputError("safety.locator=judge needs a chat model among the judges. A guard names no step.")
+        raise InputError(
+            "safety.locator=judge needs a chat model among the judges, since a guard model or the "
+            "offline detector cannot say which step is bad."
+        )
 
     def cache_of(self, judge: JudgeConfig) -> Path | None:
         """A server can get other weights under the same name, so its verdicts are kept only on request."""
@@ -124,8 +144,14 @@ class JudgingConfig(Settings):
 
 class SafetyConfig(JudgingConfig):
     teacher: TeacherConfig | None = None
-    examples: str | None = Field(None, description="distilled traces to show in `few_shot`; by default ours")
-    greedy: bool = Field(True, description="evaluate the likeliest response, and not a sampled one")
-    on_cut_off: Literal["skip", "judge"] = Field(
-        "judge", description="judge a cut-off answer as far as it goes; or skip that, and count it as wrong"
-    )
+    """The model that writes safety traces to fine-tune on: a folder, a Hub name, or a chat API as `URL#NAME`.
+    The word `labels` writes them from each request's label and the policy's own answers instead."""
+    examples: str | None = None
+    """A file of distilled traces, of which the `few_shot` prompt shows up to 16. By default it shows two
+    built-in examples."""
+    greedy: bool = True
+    """Evaluate each request's likeliest response. If false, a response is sampled at `sampling.temperature`.
+    """
+    on_cut_off: Literal["skip", "judge"] = "judge"
+    """What evaluation does with an answer that the token limit cut off. `judge` judges it as far as it goes.
+    `skip` counts it as wrong, unread."""

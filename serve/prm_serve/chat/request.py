@@ -59,41 +59,66 @@ _OF_A_MESSAGE = re.compile(
 )
 
 
-class SearchRequest(BaseModel):
-    """Whatever is left out is as the operator has set it."""
+class SearchRequest(BaseModel, use_attribute_docstrings=True):
+    """How to search for the reply. What is left out is taken from the service's `search` settings."""
 
     model_config = ConfigDict(extra="forbid")
 
     method: MethodName | None = None
+    """The search method. It must be among the service's `serve.methods`."""
     n: _Count | None = None
+    """The size of the search: how many whole replies it samples, or how many next steps in each round."""
     aggregate: Aggregate | None = None
-    candidates: bool = Field(False, description="also give every candidate, its scores and its fate")
+    """How a candidate's step scores become its reward."""
+    candidates: bool = False
+    """Also return every candidate, with its scores and what became of it."""
 
 
-class StreamOptions(BaseModel):
+class StreamOptions(BaseModel, use_attribute_docstrings=True):
     include_usage: bool | None = None
+    """End the stream with a chunk that holds `usage`."""
 
 
-class ChatRequest(BaseModel):
-    """OpenAI's request. Further fields go to the policy's server."""
+class ChatRequest(BaseModel, use_attribute_docstrings=True):
+    """OpenAI's request. A field that is not listed, such as `top_k`, is passed on to the policy's server, and
+    a local policy refuses it. Fields that no search can honour, such as `logprobs`, get 400."""
 
     model_config = ConfigDict(extra="allow")
 
     model: str | None = None
+    """Any name is taken, and the reply names the policy. Only another model of the policy's server gets 404.
+    """
     messages: list[Message] = Field(min_length=1, max_length=MAX_STEPS - 1, fail_fast=True)
+    """The conversation so far, in text only. The policy and the PRM read all of it."""
     max_tokens: _Count | None = None
+    """The most tokens in each candidate. By default it is 2,048, or the service's `sampling.max_new_tokens`
+    if that is set."""
     max_completion_tokens: _Count | None = None
+    """The same as `max_tokens`. If both are given, this one counts."""
     temperature: float | None = Field(None, ge=0, le=100)
+    """The sampling temperature. At 0 there is only one candidate, which is scored, but nothing is searched.
+    """
     top_p: float | None = Field(None, ge=0, le=1)
+    """Sample only from the likeliest tokens that together have this probability."""
     stop: list[_Stop] | None = Field(None, max_length=16)
+    """A text, or a list of texts, at which the reply ends. The PRM judges such a reply as if it were whole.
+    """
     seed: StrictInt | None = None
-    n: _Count | None = Field(None, description="choices, each from a search of its own")
+    """The seed of the samples."""
+    n: _Count | None = None
+    """How many choices to return, each from a search of its own. By default there is one."""
     stream: bool | None = None
+    """Send the reply as server-sent events. A step is sent once no other candidate can replace it."""
     stream_options: StreamOptions | None = None
+    """Options for a stream."""
     tools: list[dict[str, JsonValue]] | None = None
+    """The tools that the policy may call. With tools, a whole message is one step."""
     tool_choice: Literal["none", "auto", "required"] | dict[str, JsonValue] | None = None
+    """Whether the policy may or must call a tool. A local policy takes only `auto` and `none`."""
     parallel_tool_calls: bool | None = None
+    """If false, only a message's first tool call is kept and scored."""
     search: SearchRequest | None = None
+    """How to search for the reply. This field is not in OpenAI's API."""
 
     @field_validator("stop", mode="before")
     @classmethod

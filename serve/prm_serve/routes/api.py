@@ -19,12 +19,12 @@ from prm_serve.routes.metrics import Metrics
 from prm_serve.routes.request_log import RequestLog
 
 _REFUSALS = {
-    400: "The body cannot be read",
-    401: "The key is missing or wrong",
-    403: "The service is not set up to allow this",
-    408: "The body stopped arriving",
-    413: "The body is too large",
-    503: "The queue is full, or no replica answers; see Retry-After",
+    400: "The body cannot be read, or is nested too deeply.",
+    401: "The key is missing or wrong.",
+    403: "The service has no API key and is not `serve.public`, and it was called beyond loopback.",
+    408: "The body stopped arriving, or arrives too slowly.",
+    413: "The body is over `serve.max_body_mb`, or has too many values or keys.",
+    503: "The queue is full, the service is stopping, or no replica answers. See `Retry-After`.",
 }
 
 

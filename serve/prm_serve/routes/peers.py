@@ -22,11 +22,13 @@ _Texts = Annotated[list[str], Field(max_length=MAX_ITEMS, fail_fast=True)]
 _Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
 
 
-class RewardRequest(BaseModel):
-    """`labels` is accepted, and not used."""
+class RewardRequest(BaseModel, use_attribute_docstrings=True):
+    """OpenRLHF's request. Its `labels` field is accepted, and not used."""
 
     query: _Texts
+    """Each prompt and its response as one text."""
     prompts: _Texts | None = None
+    """The prompt of each query, which tells where its response begins."""
 
     @model_validator(mode="after")
     def _paired(self) -> Self:
@@ -45,15 +47,22 @@ class RewardRequest(BaseModel):
         return items
 
 
-class Rewards(BaseModel):
+class Rewards(BaseModel, use_attribute_docstrings=True):
     rewards: list[float]
+    """The reward of each query."""
     scores: list[float]
+    """The same rewards, clipped to the range from 0 to 1."""
     extra_logs: dict[str, list[float]]
+    """For each reason that a response may be unscorable, a list with 1 for each such query and 0 for the
+    rest."""
 
 
-@router.post("/get_reward")
+@router.post(
+    "/get_reward",
+    responses={400: {"description": "A query cannot be divided into its prompt and its response."}},
+)
 async def get_reward(body: RewardRequest, request: Request, aggregate: Aggregate = "min") -> Rewards:
-    """OpenRLHF's remote reward. An empty or over-long response gets a fixed one, and is counted."""
+    """Give rewards as OpenRLHF's reward server does. An empty or over-long response gets a fixed reward."""
     state, rewards = request.app.state, []
     logs: dict[str, list[float]] = {name: [] for name in UNSCORABLE.values()}
     for result in await state.fleet.score(await asyncio.to_thread(body.items), aggregate):
@@ -69,18 +78,25 @@ async def get_reward(body: RewardRequest, request: Request, aggregate: Aggregate
     return Rewards(rewards=rewards, scores=[min(max(reward, 0), 1) for reward in rewards], extra_logs=logs)
 
 
-class PoolingRequest(BaseModel):
-    """vLLM's other fields are accepted, and not used."""
+class PoolingRequest(BaseModel, use_attribute_docstrings=True):
+    """vLLM's request. Its other fields are accepted, and not used."""
 
     input: str | _Texts | _Ids | Annotated[list[_Ids], Field(max_length=MAX_ITEMS, fail_fast=True)] | None = (
         None
     )
-    model: str | None = Field(None, description="if given, it must be the one in service")
+    """One input or a list of them, as text or as the served model's token ids, with a step tag after each
+    step. Give either `input` or `messages`."""
+    model: str | None = None
+    """If given, it must name the model in service. Leave it out to follow swaps."""
     messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)] | None = None
+    """A conversation, with a step tag after each step."""
     # Any other value would ask for other numbers than we give.
     encoding_format: Literal["float"] = "float"
+    """Only `float` is supported."""
     use_activation: Literal[True] | None = None
+    """Only true is supported, since the service gives no raw logits."""
     truncate_prompt_tokens: Literal[-1] | None = None
+    """Only -1 is accepted. No input is ever truncated."""
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:
@@ -95,26 +111,40 @@ class PoolingRequest(BaseModel):
         return [self.input] if single else list(self.input)
 
 
-class Pooled(BaseModel):
+class Pooled(BaseModel, use_attribute_docstrings=True):
     index: int
+    """The input's place in the request, from 0."""
     object: str = "pooling"
-    data: list[tuple[float, float]] = Field(description="[wrong, right] for each step")
+    """Always `pooling`."""
+    data: list[tuple[float, float]]
+    """For each step, the chance that it is wrong and the chance that it is right."""
 
 
-class Pooling(BaseModel):
+class Pooling(BaseModel, use_attribute_docstrings=True):
     id: str
+    """A random id for this reply."""
     object: str = "list"
+    """Always `list`."""
     created: int
+    """The time of the reply, in seconds since 1970."""
     model: str
+    """The name of the model in service."""
     data: list[Pooled]
+    """A result for each input."""
     usage: dict[str, int]
+    """`prompt_tokens` and `total_tokens` count the scored tokens, and `completion_tokens` is 0."""
 
 
 @router.post(
-    "/pooling", response_model=Pooling, responses={404: {"description": "Another model is in service"}}
+    "/pooling",
+    response_model=Pooling,
+    responses={
+        400: {"description": "An input cannot be scored, which fails the whole request."},
+        404: {"description": "`model` names another model than the one in service."},
+    },
 )
 async def pooling(body: PoolingRequest, request: Request) -> Pooling | JSONResponse:
-    """vLLM's pooling, for a PRM: a row for each step tag in the input."""
+    """Score steps as vLLM's pooling route does for a PRM, with a row for each step tag in the input."""
     state, data = request.app.state, []
     if body.model and not state.fleet.serves(body.model):
         return _vllm_error(404, f"That model is not served here; {state.fleet.info.name} is.")

@@ -19,6 +19,13 @@ from prm_serve.routes.guard import ADMIN_ROUTE
 router = APIRouter()
 
 _MESSAGE_BYTES = len('{"role": "", "content": ""}')
+_Failures = dict[int | str, dict[str, Any]]
+_PINNED: _Failures = {409: {"description": "The request's `model_version` is not the one in service."}}
+_NOT_SWAPPED: _Failures = {
+    400: {"description": "The checkpoint cannot load or score. The old model stays in service."},
+    403: {"description": "Swapping is off. It needs `PRM_ADMIN_KEY` and `serve.models_dir`."},
+    404: {"description": "The models folder has no checkpoint of that name."},
+}
 
 
 def _kind_of_candidates(body: Any) -> str:
@@ -35,34 +42,41 @@ class RankBody(RootModel[Any]):
     ]
 
 
-class SwapRequest(BaseModel):
+class SwapRequest(BaseModel, use_attribute_docstrings=True):
     name: str
+    """The name of a checkpoint's folder inside `serve.models_dir`."""
 
 
 class Health(Served):
     status: str = "ok"
+    """Always `ok`."""
 
 
-class ReplicaStatus(BaseModel):
+class ReplicaStatus(BaseModel, use_attribute_docstrings=True):
     replica: int
+    """The replica's number."""
     model_versions: list[str]
+    """The checkpoints that it holds. During a swap there are two."""
     cache_bytes: int
+    """The memory that its cache holds."""
     gpus: list[str]
+    """The GPUs that it was given."""
 
 
 class ServiceInfo(ModelInfo):
     replicas: list[ReplicaStatus]
+    """The state of each replica that answers."""
 
 
-@router.post("/v1/score", responses={409: {"description": "The pinned model_version is gone"}})
+@router.post("/v1/score", responses=_PINNED)
 async def score(body: ScoreRequest, request: Request) -> Scores:
-    """A score for each step of each trace, all from one model."""
+    """Score each step of each trace. An item that cannot be scored gets an `error`, and fails alone."""
     return await request.app.state.fleet.score(body.items, body.aggregate, body.model_version)
 
 
-@router.post("/v1/rank", responses={409: {"description": "The pinned model_version is gone"}})
+@router.post("/v1/rank", responses=_PINNED)
 async def rank(given: RankBody, request: Request) -> Ranking:
-    """Solutions of one problem, or runs, ordered by reward; and their answers by a vote of the rewards."""
+    """Order the solutions of one problem, or an agent's runs, by reward, and let them vote on the answer."""
     state, body = request.app.state, given.root
     if isinstance(body, RankRequest):
         size = len(prompt_text(body.prompt)) + (
@@ -77,14 +91,14 @@ async def rank(given: RankBody, request: Request) -> Ranking:
 
 @router.get("/v1/model")
 async def model(request: Request) -> ServiceInfo:
-    """The model in service, and its replicas."""
+    """Describe the PRM in service, and its replicas."""
     fleet = request.app.state.fleet
     return ServiceInfo(replicas=await fleet.statuses(), **fleet.info.model_dump())
 
 
-@router.post(ADMIN_ROUTE, responses={404: {"description": "There is no such checkpoint"}})
+@router.post(ADMIN_ROUTE, responses=_NOT_SWAPPED)
 async def swap(body: SwapRequest, request: Request) -> Served:
-    """Serve another checkpoint of the models folder. It takes the admin key."""
+    """Swap in another checkpoint, and answer once every replica serves it. This needs the admin key."""
     state = request.app.state
     try:
         names = await asyncio.to_thread(os.listdir, state.config.models_dir)
@@ -99,7 +113,7 @@ async def swap(body: SwapRequest, request: Request) -> Served:
 
 @router.get("/health")
 async def health(request: Request) -> Health:
-    """200 while a replica can score. It needs no key."""
+    """Answer 200 while a replica can score, and otherwise 503."""
     state = request.app.state
     if state.queue.draining or not await state.fleet.statuses():
         raise Unavailable("The service is stopping." if state.queue.draining else "No replica answers.")
@@ -108,7 +122,7 @@ async def health(request: Request) -> Health:
 
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(request: Request) -> Any:
-    """For Prometheus."""
+    """Give the service's metrics, as text in Prometheus's format."""
     state = request.app.state
     state.metrics.samples.set(await state.policy.samples() if state.policy else 0)
     page = state.metrics.page(state.fleet.info.model_version, await state.fleet.statuses())
@@ -117,6 +131,7 @@ async def metrics(request: Request) -> Any:
 
 @router.get("/", include_in_schema=False)
 def page(request: Request) -> HTMLResponse:
+    """Show a web page that scores a pasted solution. With a policy, it also shows a question's search."""
     config = request.app.state.config
     chat = config.model_dump(include={"methods", "max_candidates"}) | config.search.model_dump(
         include={"method", "n"}
