@@ -18,7 +18,8 @@ class LabelConfig(Settings):
     OmegaPRM does. `positions` gives soft values at evenly spaced steps, for models that recover from errors.
     `outcome` uses no rollouts, and labels only the last step."""
     problems: int | None = Field(None, ge=1)
-    """Label only this many problems, from the start of the input. By default all are labelled."""
+    """Label only this many problems, from the start of the input. By default all are labelled. A rerun into
+    the same file may change it."""
     samples: int = Field(4, ge=1)
     """How many traces the policy writes for each problem."""
     rollouts: int = Field(8, ge=1)
@@ -38,8 +39,9 @@ class LabelConfig(Settings):
     """Keep at most this many right samples of a problem, and this many wrong ones. By default all are kept.
     """
     on_cut_off: Annotated[Literal["skip", "raise"], MAY_CHANGE] = "skip"
-    """What to do when a sample is cut off by the token limit. `skip` counts it and goes on without labelling
-    it. `raise` stops with an error at the first cut-off."""
+    """What to do when the token limit cuts off a sample or a rollout. With `skip` it is counted: such a
+    sample is not labelled, and such a rollout has failed. `raise` stops with an error at the first cut-off.
+    """
 
     def for_implicit(self) -> Self:
         """An implicit PRM reads only outcomes, so by default no rollout is spent on it."""

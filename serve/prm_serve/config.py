@@ -63,8 +63,8 @@ class AppConfig(ScorerConfig):
     stall_seconds: float = Field(300, gt=0)
     """A replica is replaced if its model finishes no layer for this long."""
     unscorable: float | None = 0.0
-    """The reward that `/get_reward` gives to a response that is empty or too long. With `null`, such a
-    request gets 400."""
+    """The reward that `/get_reward` gives to a response that is empty, too long or not valid text. With
+    `null`, such a request gets 400."""
     step_tag: str | None = Field(None, min_length=1)
     """The text that marks the end of each step in the input of `/pooling`. By default it is `<extra_0>` or
     `ки`."""

@@ -224,7 +224,7 @@ def test_prime_s_prm_learns_and_is_resumed_with_the_policy(policy, model, tmp_pa
 def test_without_a_prm_the_verifier_gives_the_rewards(policy, tmp_path):
     summary = self_play(PROBLEMS, policy=policy, out=tmp_path, rounds=1, updates=1, max_new_tokens=48)
     assert (summary.advantage, summary.label_tokens) == ("outcome", 0)
-    with pytest.raises(InputError, match="neither dpo"):
+    with pytest.raises(InputError, match="cannot go with objective=dpo"):
         self_play(PROBLEMS, policy=policy, dry_run=True, advantage="prime", objective="dpo")
 
 

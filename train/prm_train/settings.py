@@ -35,7 +35,8 @@ class TrainingSettings(JobSettings):
     `dpo`."""
     selfplay: SelfPlayConfig | None = None
     """How a policy is trained by reinforcement learning on a PRM's rewards. `prm run` skips that stage if the
-    recipe has no such section."""
+    recipe has no such section. Until the run has finished, a rerun may change `label`, `replay_ratio`,
+    `retrain_updates` and `retrain_lr`."""
 
     def job(
         self,

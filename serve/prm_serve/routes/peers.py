@@ -5,7 +5,7 @@ import time
 import uuid
 from typing import Annotated, Any, Literal, Self
 
-from fastapi import APIRouter, HTTPException, Request
+from fastapi import APIRouter, HTTPException, Query, Request
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field, StrictInt, model_validator
 
@@ -20,6 +20,7 @@ router = APIRouter()
 
 _Texts = Annotated[list[str], Field(max_length=MAX_ITEMS, fail_fast=True)]
 _Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
+_InQuery = Annotated[Aggregate, Query(description="How a response's step scores become its reward.")]
 
 
 class RewardRequest(BaseModel, use_attribute_docstrings=True):
@@ -61,7 +62,7 @@ class Rewards(BaseModel, use_attribute_docstrings=True):
     "/get_reward",
     responses={400: {"description": "A query cannot be divided into its prompt and its response."}},
 )
-async def get_reward(body: RewardRequest, request: Request, aggregate: Aggregate = "min") -> Rewards:
+async def get_reward(body: RewardRequest, request: Request, aggregate: _InQuery = "min") -> Rewards:
     """Give rewards as OpenRLHF's reward server does. An empty or over-long response gets a fixed reward."""
     state, rewards = request.app.state, []
     logs: dict[str, list[float]] = {name: [] for name in UNSCORABLE.values()}
