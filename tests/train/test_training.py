@@ -330,6 +330,10 @@ def test_a_warm_start_stops_at_its_target(tiny_folder, tmp_path, monkeypatch):
     )
     assert summary.updates < 200
     assert 0.5 <= summary.validation_accuracy < 0.8
+    greedy = WarmStart(tiny_folder, arithmetic.generate(1, seed=0), config.but(greedy=True), sampling).train(
+        problems, Job("Warm", tmp_path / "greedy")
+    )
+    assert greedy.validation_accuracy == 1 and greedy.updates < summary.updates
 
 
 def test_a_warm_start_that_misses_its_target_says_why(tiny_folder, tmp_path, caplog):
