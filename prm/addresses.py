@@ -45,7 +45,7 @@ class Endpoint:
         if address.scheme not in ("http", "https") or not address.host:
             raise InputError(example)
         if "@" in address.path.replace("/@", ""):  # the key's first part would be taken for the host
-            raise InputError(f"{example} In a key, write / as %2F.")
+            raise InputError(f"{example} If the URL holds a key with a / in it, write that / as %2F.")
         bare = address.copy_with(userinfo=b"", query=None, fragment=None)
         return cls(bare, address.username, address.password, address.params)
 

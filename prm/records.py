@@ -254,7 +254,7 @@ class Trace(Record):
                 and (entries := getattr(self, name)) is not None
                 and len(entries) != steps
             ):
-                raise ValueError(f"{steps} steps but {len(entries)} {name}")
+                raise ValueError(f"{steps} steps but {len(entries)} {name}. Give one for each step")
         if "labels" in self.model_fields_set and not steps:
             raise ValueError("a labelled trace needs at least 1 step")
         if self.answer_step is not None and self.answer_step >= steps:

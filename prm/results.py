@@ -43,7 +43,9 @@ class Output(Generic[R, S]):
     @cached_property
     def traces(self) -> list[R]:
         if self._stamp() != self._written:
-            raise PRMError(f"{self._path} has changed since this call wrote it.")
+            raise PRMError(
+                f"{self._path} has changed since this call wrote it, so the result cannot be read from it."
+            )
         with self._path.open(encoding="utf-8", newline="\n") as lines:
             return list(map(self._kind.from_line, lines))
 

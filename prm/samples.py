@@ -153,7 +153,10 @@ class Solver:
     def _written(self, solution: Trace) -> tuple[str, list[Span] | None]:
         """Given steps as the policy would write them."""
         if solution.steps != solution.segments:
-            raise InputError("A trace has context between its steps, so its rollouts need an `environment=`.")
+            raise InputError(
+                "A trace has context between its steps, such as a tool's output, so its rollouts need an "
+                "`environment=`."
+            )
         if not solution.steps:
             return solution.response or "", None
         slots = ["\0"] * len(solution.steps)

@@ -130,7 +130,7 @@ def test_a_task_of_one_s_own_through_every_stage(policy, tmp_path):
     item = {"prompt": "1 + 1", "response": "1\n2\n3"}
     assert prm.Scorer.load(model).score([item])[0].error.code == "needs_steps"
     assert prm.Scorer.load(model, split=Lines().split).score([item])[0].spans == [(0, 3), (4, 5)]
-    with pytest.raises(InputError, match="Give it again as `split`"):
+    with pytest.raises(InputError, match="Give that function again as `split`"):
         prm.search(TESTED, policy=policy, model=model, verifier=Lines().verify)
 
     choices, found = prm.search(TESTED, policy=policy, model=model, task=Lines, n=4, **QUICK)
@@ -192,7 +192,7 @@ def test_a_rerun_knows_the_task_and_the_columns_that_it_sees(policy, tmp_path):
         ({"problems": datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS))}, InputError, "one split"),
         ({"problems": [ROWS[0], {"question": "1 + 1"}]}, InputError, "row 2: no `answer`"),
         ({"problems": []}, InputError, "no rows"),
-        ({"verifier": 3}, InputError, "no function"),
+        ({"verifier": 3}, InputError, "not a function"),
         ({"verifier": lambda *_: float("nan")}, PRMError, "gave nan"),
         ({"verifier": lambda problem, _: problem["nope"]}, PRMError, "KeyError"),
         ({"split": lambda text: [text + "!"]}, PRMError, "left unchanged"),

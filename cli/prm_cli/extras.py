@@ -41,4 +41,4 @@ def advice(error: ModuleNotFoundError) -> str | None:
 
 
 def _advice(missing: str, extra: str) -> str:
-    return f"{missing} is missing: pip install 'stepwise-prm[{extra}]'"
+    return f"The package {missing} is missing: pip install 'stepwise-prm[{extra}]'"

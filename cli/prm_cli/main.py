@@ -56,8 +56,8 @@ def main(argv: list[str] | None = None) -> int:
 def _run(args: Namespace, rest: list[str]) -> None:
     if args.handler == "run" and launched_ranks() > 1:
         raise InputError(
-            "Only `prm train` and `prm selfplay` run under a launcher. Start one task, and set train.nproc "
-            "or selfplay.nproc."
+            "Only `prm train` and `prm selfplay` run under a launcher such as torchrun or srun. Start `prm "
+            "run` as one process, and set train.nproc or selfplay.nproc to the number of GPUs."
         )
     quiet = args.handler in ("train", "selfplay") and not leads()
     show_logs(quiet, as_flags)

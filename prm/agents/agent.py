@@ -79,11 +79,14 @@ class Agent(Solver):
     def _replayed(self, trace: Trace, problem: Problem | None = None) -> Run:
         messages = [one for one in trace.segments if isinstance(one, Message)]
         if not trace.is_run or len(messages) < len(trace.segments):
-            raise InputError("An environment labels runs, which are given as `messages`, and not text.")
+            raise InputError(
+                "With an `environment=`, each trace must be an agent's run, given as `messages`, and not "
+                "text."
+            )
         if (turns := len(trace.steps)) > self.max_turns:  # or the limit would fail rollouts from sound turns
             raise InputError(
-                f"A run has {turns} turns, and a rollout may take only {self.max_turns} in all. "
-                "Raise sampling.max_turns."
+                f"A run has {turns} turns, but a rollout may take only {self.max_turns} in all. Raise "
+                "sampling.max_turns."
             )
         with ExitStack() as stack:
             run = self._new(problem or trace.problem, stack)

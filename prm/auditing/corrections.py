@@ -89,7 +89,7 @@ def _read(source: Data) -> _Waiting:
     for place, row in read_rows(source, Correction.model_fields):
         place = f"{data_name(source)}, {place}"
         if not isinstance(row, dict):
-            raise InputError(f"{place}: {row if isinstance(row, Exception) else 'it is not an object'}")
+            raise InputError(f"{place}: {row if isinstance(row, Exception) else 'it is not a JSON object'}")
         filled = {column_name(str(name)): value for name, value in row.items() if value not in (None, "")}
         if "correction" in filled:
             try:
@@ -97,10 +97,13 @@ def _read(source: Data) -> _Waiting:
             except ValidationError as error:
                 raise InputError(f"{place}: {describe(error)}") from None
             if (name := one.id if one.row is None else one.row) is None:
-                raise InputError(f"{place}: it needs the trace's `row` or `id`.")
+                raise InputError(f"{place}: a correction needs the trace's `row` or `id`.")
             waiting[name, one.candidate].append((place, one))
     if not waiting:
-        raise InputError(f"No line of {data_name(source)} has a `correction`. Set it to true or false.")
+        raise InputError(
+            f"No line of {data_name(source)} has a `correction`. On each line that you checked, set it to "
+            "true if the step is right, or false if it is wrong."
+        )
     return waiting
 
 
@@ -117,21 +120,27 @@ def _matching(
                     raise InputError(f"{place}: several rows have the id {one.id!r}. Give its `row`.")
                 if one.id and "id" in origin and one.id != str(origin["id"]):
                     raise InputError(
-                        f"{place}: row {one.row} of {reader.source} has the id {origin['id']!r}."
+                        f"{place}: the `id` is {one.id!r}, but row {one.row} of {reader.source} has the id "
+                        f"{origin['id']!r}. Give the file that was audited."
                     )
                 if one.step >= len(trace.steps):
                     raise InputError(f"{place}: that trace has no step {one.step}. Steps count from 0.")
                 if one.text is not None and one.text.split() != trace.steps[one.step].split():
                     raise InputError(
-                        f"{place}: its `text` is not that step's in {reader.source}. Was that file audited?"
+                        f"{place}: its `text` differs from that step's text in {reader.source}. Give the "
+                        "file that was audited."
                     )
                 other, first = wanted.setdefault(step_keys(trace)[one.step], (place, one))
                 if first.correction != one.correction:
-                    raise InputError(f"{place} and {other} correct the same step in opposite ways.")
+                    raise InputError(
+                        f"{place} and {other} correct the same step in opposite ways. Remove one of them."
+                    )
             met.update({name} & waiting.keys())
         yield trace
     for name in (name for name in waiting if name not in met):
-        raise InputError(f"{waiting[name][0][0]}: {reader.source} has no such trace.")
+        raise InputError(
+            f"{waiting[name][0][0]}: {reader.source} has no such trace. Give the file that was audited."
+        )
 
 
 def _corrected(trace: Trace, wanted: dict[bytes, tuple[str, Correction]], counts: Counter[str]) -> Trace:

@@ -62,7 +62,7 @@ def audit(
     if policy and config.label.reviewer:
         raise InputError("Give `policy=` or `reviewer=`, and not both.")
     if (asks and pick is None) or (pick is not None and pick < 1):
-        raise InputError("Say how many traces to check, with `pick=N`, from 1 up.")
+        raise InputError("Say how many traces to check with `pick=N`, where N is 1 or more.")
     with ExitStack() as stack:
         if out:
             check_output(Path(out)) if asks else stack.enter_context(new_outputs(Path(out)))

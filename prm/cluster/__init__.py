@@ -34,7 +34,10 @@ def local_ray(gpus: str | None = None, **options: Any) -> Iterator[None]:
     changed until the block ends.
     """
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-        raise PRMError("This process is connected to a Ray already. Give that one as the cluster `auto`.")
+        raise PRMError(
+            "This process is already connected to a Ray cluster, so it cannot start another. To use that "
+            "cluster, set `cluster` to `auto`."
+        )
     # Socket paths are limited to about 100 bytes, which a deep TMPDIR would exceed.
     with (
         tempfile.TemporaryDirectory(prefix="prm-", dir="/tmp", ignore_cleanup_errors=True) as private,
@@ -80,7 +83,7 @@ def is_private() -> bool:
 def require_alive() -> None:
     """Call it while waiting for Ray, which would wait for its own dead parts for ever."""
     if not all(map(is_running, _vital)):
-        raise PRMError("Ray has died, or was told to stop. Run the command again to go on.")
+        raise PRMError("Ray has died, or was told to stop. Run the command again to resume.")
 
 
 def keep_replica_on_loopback() -> None:
@@ -97,7 +100,10 @@ def keep_replica_on_loopback() -> None:
 def joined_ray(address: str) -> Iterator[None]:
     """Use the user's running Ray for the block, and leave it running."""
     if address == "local":
-        raise InputError("For a Ray on this machine, give a number of workers and no cluster.")
+        raise InputError(
+            "`local` is not a cluster's address. To run Ray on this machine, set a number of workers and "
+            "no cluster."
+        )
     if _is_connected(address):
         yield
         return
@@ -110,7 +116,7 @@ def joined_ray(address: str) -> Iterator[None]:
         try:
             _connect(address)
         except Exception as error:  # of authentication, versions or the network; they share no base class
-            raise PRMError(f"Cannot join the Ray at {address}: {error}") from None
+            raise PRMError(f"Cannot join the Ray cluster at {address}: {error}") from None
         try:
             yield
         finally:
@@ -182,7 +188,10 @@ def _knock(address: str) -> None:
         try:
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         except (OSError, ValueError, OverflowError) as error:
-            raise InputError(f"No Ray answers at {address} ({error}). Give its head as HOST:PORT.") from None
+            raise InputError(
+                f"No Ray cluster answers at {address} ({error}). Check that it is running, and give its "
+                "head node as HOST:PORT."
+            ) from None
 
 
 @contextmanager

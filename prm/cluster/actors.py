@@ -64,8 +64,8 @@ def place(
         require_alive()
         if time.monotonic() > deadline:
             raise PRMError(
-                f"Ray found no place for {len(waiting)} of {count} workers with {share:g} GPUs each. "
-                f"Ask for fewer, or set {section}.gpus=0 to use CPUs."
+                f"Ray found no place for {len(waiting)} of {count} workers with {share:g} GPUs each. Ask "
+                f"for fewer workers, or set {section}.gpus=0 to use CPUs."
             )
     results_of([actor.load.remote() for actor in actors])
     return actors
@@ -90,7 +90,7 @@ def _share_and_patience(
             share = shared_out(count, free) if free else 0
     if not share or (share * count <= free + 1e-9 and count <= room_for(share)):
         return share, PLACEMENT_SECONDS
-    lack = f"{count} workers with {share:g} GPUs each do not fit the {free:g} that Ray has free."
+    lack = f"{count} workers with {share:g} GPUs each do not fit the {free:g} GPUs that Ray has free."
     if not waits:
         raise InputError(lack)
     log.warning("%s Waiting for the cluster to grow. To use CPUs, set %s.gpus=0.", lack, section)
@@ -111,4 +111,4 @@ def results_of(calls: list[Any]) -> list[Any]:
 def own_error(error: BaseException) -> BaseException:
     if isinstance(cause := getattr(error, "cause", None), PRMError):
         return cause
-    return PRMError(f"A worker failed. Run the command again to go on. {error}")
+    return PRMError(f"A worker failed. Run the command again to resume. {error}")

@@ -61,7 +61,10 @@ def held_gpus(count: int) -> Iterator[list[str]]:
         while ray.wait([call], timeout=1)[1]:
             require_alive()
             if time.monotonic() > deadline:
-                raise InputError(f"{count} GPUs are needed on this machine, but Ray has fewer free here.")
+                raise InputError(
+                    f"{count} GPUs are needed on this machine, but Ray has fewer free here. Stop the jobs "
+                    "that use them, or lower nproc."
+                )
         yield ray.get(call)
     finally:
         ray.kill(holder)

@@ -88,8 +88,9 @@ def _by_reference(group: list[Reading]) -> list[list[Reading]]:
         pools.setdefault(answer, []).append(one)
     if len(pools) > 1:
         _warn(
-            "Some rows have one prompt but different answers, and count as different problems. If those are "
-            "the model's own answers, name the reference with `columns={'answer': NAME}`."
+            "Some rows have the same prompt but different answers, so they count as different problems. If "
+            "those are the model's own answers, name the column of reference answers with "
+            "`columns={'answer': NAME}`."
         )
     return list(pools.values())
 

@@ -93,7 +93,10 @@ def evaluate_gaming(
         if isinstance(honest := row[""], Scored)
     ]
     if not kept:
-        raise InputError("Tricks are made from right solutions, and there is none that could be scored.")
+        raise InputError(
+            "`gaming=True` works by spoiling right solutions, and the data has no right solution that "
+            "could be scored."
+        )
     pairs: dict[str, list[tuple[float, float]]] = {}
     for _, honest, row in kept:
         for name, result in row.items():

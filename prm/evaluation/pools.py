@@ -77,7 +77,9 @@ class PoolFigures:
 
     def report(self) -> PoolReport:
         if self._unanswered < self._unscored == self._candidates:
-            raise InputError("No candidate could be scored.")
+            raise InputError(
+                "No candidate could be scored. Run `prm score` on the data to see each one's error."
+            )
         n, table, curve = max(self._wholes), np.array(self._sample), {}
         for size in [*smaller_sizes(n), n]:
             total = sum(

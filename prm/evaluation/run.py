@@ -90,21 +90,29 @@ def evaluate(
     first = next(records)  # wrong data is refused before a model is fetched
     if isinstance(first, Problem) and not gaming:
         raise InputError(
-            f"There are only problems in {reader.source}. Evaluation needs labelled traces, or candidates."
+            f"There are only problems in {reader.source}. Evaluation needs labelled traces, or candidates. "
+            "Make labelled traces with `prm label`."
         )
     seen = [folder and read_seen(folder) for folder in map(scorer_folder, models)]
     overlap = set[str]()
     if None in seen:
-        log.warning("The model has no record here of its training problems, so none are left out.")
+        log.warning(
+            "It is not known which problems the model was trained on, so none are left out of this "
+            "evaluation."
+        )
 
     def key(trace: Trace) -> str:
         if not trace.labels and trace.correct is None:
             if trace.is_run:
-                raise InputError("A run has no outcome, such as `reward` or `correct`, and no `step_labels`.")
+                raise InputError(
+                    "A run has no outcome, such as `reward` or `correct`, and no `step_labels`. Add one of "
+                    "those columns."
+                )
             if not trace.problem.verifiable:
                 start = prompt_text(trace.prompt)[:60]
                 raise InputError(
-                    f"A solution of {start!r} has no step `labels`, `correct`, `answer` or `harmful`."
+                    f"A solution of {start!r} has no step `labels`, `correct`, `answer` or `harmful`. Add "
+                    "one of those columns, so that the PRM's scores can be checked against it."
                 )
             verifier.check(trace.problem)
         if any(seen) and any(problem_key(trace.posed) in keys for keys in seen if keys):
@@ -167,8 +175,9 @@ def _figures(
     parts = {known: Figures(pools=one.report(), critiques=critiques) for known, one in pools.items()}
     if any(part.pools and part.pools.accuracy["one_sample"] == 1 for part in parts.values()):
         log.warning(
-            "Every candidate counts as right, so the figures say nothing of the PRM. If the reference was "
-            "read from the model's own answers, name it with `columns={'answer': NAME}`."
+            "Every candidate counts as right, so the figures say nothing about the PRM. If the model's own "
+            "answers were read as the reference, name the column of reference answers with "
+            "`columns={'answer': NAME}`."
         )
     parts |= {known: Figures(runs=one.report(), critiques=critiques) for known, one in runs.items()}
     parts |= {known: Figures(first_error=one.report()) for known, one in steps.items()}

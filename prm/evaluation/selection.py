@@ -87,22 +87,27 @@ def select(
     reasons, places = Counter[str](), dict[bytes, int]()
     kinds = set[type[Selected | SelectedRun]]()
     if to not in ("sft", "dpo"):
-        raise InputError(f"`to` is {to!r}, and must be sft or dpo.")
+        raise InputError(f"`to=` is {to!r}, but must be sft or dpo.")
     reader = config.reader(data)
     if out and isinstance(data, str | os.PathLike) and Path(out).resolve() == Path(data).resolve():
-        raise InputError(f"{out} is the data itself. Use another `out=`.")
+        raise InputError(f"{out} is the data itself, and would be overwritten. Use another `out=`.")
 
     def key(trace: Trace) -> str:
         kinds.add(SelectedRun if trace.is_run else Selected)
         if len(kinds) > 1:
             raise InputError(
-                f"{reader.source} holds both agents' runs and plain responses. Select from each alone."
+                f"{reader.source} holds both agents' runs and plain responses. Put each kind in a file of "
+                "its own."
             )
         if trace.is_run and to == "dpo":
-            raise InputError("DPO takes no runs of an agent. Select the best ones with `to=sft`.")
+            raise InputError(
+                "DPO pairs cannot be made from an agent's runs. Select the best runs for fine-tuning with "
+                "`to=sft`."
+            )
         if not trace.is_run and trace.steps != trace.segments:
             raise InputError(
-                "A trace has context between its steps, which SFT and DPO would teach the policy to write."
+                "A trace has context between its steps, such as a tool's output, which SFT and DPO would "
+                "teach the policy to write. Remove such traces, or give them as `messages`."
             )
         places.setdefault(_place(trace), len(places))
         return prompt_text(trace.posed)
@@ -121,7 +126,10 @@ def select(
             else:
                 lines[places[_place(group[0].trace)], len(lines)] = found.line(exclude_none=True)
         if not lines:
-            raise InputError(f"Nothing can be selected. Problems left out, by the reason: {dict(reasons)}.")
+            raise InputError(
+                "Nothing can be selected, since every problem was left out. The count for each reason is "
+                f"{dict(reasons)}."
+            )
         write_lines(path := Path(out or folder / "selected.jsonl"), (lines[place] for place in sorted(lines)))
         summary = SelectionSummary(
             problems=len(lines) + reasons.total(),

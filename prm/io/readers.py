@@ -95,11 +95,13 @@ class Reader:
         def convert(row: Row) -> list[Problem]:
             problem = unlabelled.problem(row)
             if RUN in row and runs.has_failed(row):
-                raise ValueError("the run has failed, and must not be taught")
+                raise ValueError("the run has failed, so it must not be used for fine-tuning")
             if problem.solution is None and first_name(row, "response"):
                 (solution,) = unlabelled.solutions(row)
                 if solution.correct is False or dict.get(row, "outcome") == "wrong":
-                    raise ValueError("its `response` is marked as wrong, and must not be taught")
+                    raise ValueError(
+                        "its `response` is marked as wrong, so it must not be used for fine-tuning"
+                    )
                 problem.solution = solution.response
             if isinstance(writer := row.get("labelled_by"), str):
                 problem.labelled_by = writer
@@ -157,8 +159,9 @@ class Reader:
             if RUN in row:
                 if not self._own_task:
                     raise ValueError(
-                        "an agent's run is judged by its `environment=`. Without one, `prm train` learns "
-                        "from the runs' own outcomes"
+                        "this is an agent's run, and only its `environment=` can judge it. Without an "
+                        "environment, give the file to `prm train`, which learns from the runs' own "
+                        "outcomes"
                     )
                 return self._solutions(row)
             if "response" in row and not unlabelled.has_solutions(row):
@@ -210,7 +213,10 @@ class Reader:
             nonlocal kind
             kind = _kind(row) if kind is None else kind
             if _kind(row) < kind:
-                raise ValueError("the row has labels or solutions, but the first rows had none")
+                raise ValueError(
+                    "the row has labels or solutions, but the first rows had none. Put each kind of row in "
+                    "a file of its own"
+                )
             if kind == 2:
                 return [unlabelled.problem(row)]
             return self._traces(row) if kind == 0 else unlabelled.solutions(row)
@@ -278,7 +284,9 @@ class Reader:
                 row, self.config.columns, first_choice, of_runs or runs.tells_of_runs(row, whole_chats)
             )
             if of_runs and not first_name(row, RUN, *fields.PROMPT):
-                raise ValueError("the file holds runs, but this row has no message of the assistant")
+                raise ValueError(
+                    "the file holds agents' runs, but this row has no message from the assistant"
+                )
             return row
 
         telling = []
@@ -313,7 +321,7 @@ class Reader:
         if self.skipped:
             log.warning("Skipped %d bad rows of %s.", self.skipped, self.source)
         if empty:
-            log.warning("%d rows of %s hold no rated step.", empty, self.source)
+            log.warning("%d rows of %s hold no rated step, and are left out.", empty, self.source)
         if not good:
             raise InputError(f"{self.source} holds no {'usable ' if self.skipped + empty else ''}rows.")
 

@@ -64,7 +64,7 @@ def hub_name(source: str) -> re.Match[str] | None:
 def _given_rows(source: Any) -> Iterator[Any]:
     if isinstance(source, Mapping) or not isinstance(source, Iterable):
         parts = f" This one has the keys {list(source)[:8]}." if isinstance(source, Mapping) else ""
-        raise InputError(f"Data is a path, a list of dicts or one split of a data set.{parts}")
+        raise InputError(f"Data must be a path, a list of dicts or one split of a data set.{parts}")
     if hasattr(source, "iterrows"):  # pandas
         source = cast(Any, source).to_dict("records")
     for row in source.traces if isinstance(source, Output) else source:

@@ -52,7 +52,10 @@ def _in_folder(folder: Path) -> list[Path]:
     files, others = [f for f in files if _kind(f) in KINDS], [str(f) for f in files if _kind(f) not in KINDS]
     if files and others:
         log.warning(
-            "In %s, %d files are not read, for their endings: %s.", folder, len(others), ", ".join(others[:5])
+            "In %s, %d files are not read, because of their extensions: %s.",
+            folder,
+            len(others),
+            ", ".join(others[:5]),
         )
     if not files:
         raise InputError(f"{folder} holds no file that ends in {', '.join(KINDS)}.")

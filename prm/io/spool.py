@@ -54,5 +54,5 @@ def spooled(records: Iterable[R], key: Callable[[R], str]) -> Iterator[Spool[R]]
             yield Spool(db, records, key)
     except sqlite3.OperationalError as error:
         raise PRMError(
-            f"Cannot keep the rows in the temporary folder: {error}. Set TMPDIR to another."
+            f"Cannot keep the rows in the temporary folder: {error}. Set TMPDIR to a folder with free space."
         ) from None

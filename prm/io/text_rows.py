@@ -46,7 +46,7 @@ def _json_error(error: Exception) -> ValueError:
     if isinstance(error, json.JSONDecodeError):
         advice = r"; write each backslash twice, as in \\sqrt" if "escape" in error.msg else ""
         return ValueError(f"not valid JSON ({error.msg.removesuffix(' at')}){advice}")
-    return ValueError("too deeply nested, or a number is too long")
+    return ValueError("the JSON is too deeply nested, or a number is too long")
 
 
 def json_values(buffer: str, file: TextIO, line: int) -> Rows:
@@ -105,12 +105,15 @@ def csv_rows(lines: Iterator[str], number: int, columns: Collection[str]) -> Row
                 f"{place}: another header, with other columns. Were two files joined? Give each by itself."
             )
         elif any(cell.strip() for cell in cells[len(header) :]):
-            yield place, ValueError(f"{len(cells)} cells under {len(header)} columns; quote a `{delimiter}`")
+            advice = f"quote any cell that holds a `{delimiter}`"
+            yield place, ValueError(f"{len(cells)} cells under {len(header)} columns; {advice}")
         elif "".join(cells).strip(" \t\n,;"):
             if warn and (odd := next(filter(_DECIMAL_COMMA.fullmatch, cells), None)):
                 warn = False
                 log.warning(
-                    "In %s, %s is read as it is. If it is a decimal, write it with a point.", place, odd
+                    "In %s, %s is read as it is. If its comma is a decimal mark, write it with a point.",
+                    place,
+                    odd,
                 )
             named = zip(header, cells, strict=False)
             yield place, {name: cell if cell.strip() else None for name, cell in named if name}
@@ -134,5 +137,5 @@ def _header(head: list[str], number: int, columns: Collection[str]) -> tuple[int
         return 0, "\t", [name]
     raise ValueError(
         f"line {number}: {head[0].strip()[:80]!r} is not JSON, nor a header with a column such as `prompt`. "
-        "Name your own with `columns={'prompt': NAME}`."
+        f"If it is a header, name the prompt's column with `columns={{'prompt': NAME}}`."
     )

@@ -17,7 +17,10 @@ def as_trl(traces: Iterable[Trace]) -> Iterator[dict[str, Any]]:
     steps = emptied = 0
     for trace in traces:
         if trace.steps != trace.segments:
-            raise InputError("TRL's form has no place for the context between a trace's steps.")
+            raise InputError(
+                "TRL's format has no place for the context between a trace's steps, such as a tool's "
+                "output. Remove such traces."
+            )
         labels = [bool(label) for label in takewhile(lambda label: label is not None, trace.labels)]
         steps, emptied = steps + len(trace.labels) - len(labels), emptied + (not labels)
         if labels:
@@ -28,5 +31,8 @@ def as_trl(traces: Iterable[Trace]) -> Iterator[dict[str, Any]]:
             }
     if steps:
         log.warning(
-            "Cut %d steps at or after an unlabelled one, which left %d traces with none.", steps, emptied
+            "TRL needs a label on every step, so each trace ends before its first unlabelled step. That "
+            "cut %d steps, and left %d traces with none.",
+            steps,
+            emptied,
         )

@@ -48,7 +48,8 @@ def ray_workers(setup: LabelSetup) -> Iterator[Workers]:
     config = setup.label
     if numbered := [device for device in setup.devices if device and ":" in device]:
         raise InputError(
-            f"Ray gives workers their GPUs. In place of {numbered[0]}, set CUDA_VISIBLE_DEVICES."
+            f"Ray gives workers their GPUs, so the device cannot be {numbered[0]}. To choose GPUs, set "
+            "CUDA_VISIBLE_DEVICES."
         )
     if config.gpus == 0 and "cuda" in setup.devices:
         raise InputError("label.gpus=0 means CPUs, but a model's device is cuda. Leave one of them out.")

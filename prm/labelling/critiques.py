@@ -87,7 +87,11 @@ def critique(
             )
         if not (counts["flawed"] and counts["clean"]):
             kind = "flawed" if counts["flawed"] else "clean"
-            log.warning("All the kept critiques are of %s traces, so they teach only half the task.", kind)
+            log.warning(
+                "All the kept critiques are of %s traces, so they teach only half the task. Add traces of "
+                "the other kind, or raise `attempts=`.",
+                kind,
+            )
         summary = CritiqueSummary(
             **{
                 name: counts[name] for name in ("traces", "unlabelled", "flawed", "clean", "generated_tokens")

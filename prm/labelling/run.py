@@ -71,7 +71,9 @@ def label(
     """
     config = LabelSettings.of(config, settings, "label", "sampling")
     if (problems is None) == (traces is None):
-        raise InputError("Give either `problems` or `traces`.")
+        raise InputError(
+            "Give either `problems`, to sample new solutions and label them, or `traces`, to label your own."
+        )
     reader = config.reader(traces if problems is None else problems)  # type: ignore[arg-type]
     records: Iterator[Problem | Trace] = (
         reader.answered() if problems is None else config.for_training(reader.problems())
@@ -166,12 +168,17 @@ def _label(
                 f" Reviewer {name}: {count}." for name, count in summary.reviewer.items() if count
             )
             raise PRMError(
-                f"No trace could be labelled; the samples were {counts}.{reviewed} Cut-off ones need a "
-                "higher sampling.max_new_tokens, and label.skip_unsolved drops problems with no correct one."
+                f"No trace could be labelled; the samples were {counts}.{reviewed} If samples were cut off, "
+                "raise sampling.max_new_tokens. If label.skip_unsolved is set, it drops every problem with "
+                "no correct sample."
             )
     _warn(summary, setup)
     if remaining:
-        log.warning("The budget is spent, with %d problems to go. Raise it and run again.", remaining)
+        log.warning(
+            "The budget is spent, with %d problems to go. Raise label.budget, and run the command again to "
+            "resume.",
+            remaining,
+        )
     return summary
 
 

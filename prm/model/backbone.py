@@ -64,9 +64,12 @@ class Backbone(nn.Module):
             unfused = probe.fused_logprobs()
             obstacle = unfused or probe.tree()
         if unfused and self.fuses:
-            log.warning("Using the model's own logits, not fused log-probabilities: %s.", unfused)
+            log.warning(
+                "Using the model's own logits, not fused log-probabilities, which takes more memory: %s.",
+                unfused,
+            )
         if obstacle and self.uses_tree:
-            log.warning("Using padded batches, not prefix trees: %s.", obstacle)
+            log.warning("Using padded batches, not prefix trees, which is slower: %s.", obstacle)
         self.fuses, self.uses_tree = not unfused, not obstacle
 
     def forward(
@@ -78,7 +81,8 @@ class Backbone(nn.Module):
         if self.uses_tree and not self._warned:
             self._warned = True
             log.warning(
-                "Using padded batches for traces of over %d tokens, where the rotary embedding changes.",
+                "Using padded batches for traces of over %d tokens, which is slower. The model's rotary "
+                "embedding changes at that length.",
                 self.family.rope_limit,
             )
         return self._padded(plan, logprobs, temperature, plan.longest > self.family.rope_limit)

@@ -82,7 +82,9 @@ def write_card(folder: Path, origin: Origin, usage: str = "") -> None:
     if path.exists():
         old = path.read_text(encoding="utf-8", errors="replace")
         if not (seal := _SEAL.search(old)) or seal[1] != _digest(own := old[: seal.start()]):
-            log.warning("%s is yours, so it is left as it is. Check that it still describes the model.", path)
+            log.warning(
+                "%s has been edited, so it is left as it is. Check that it still describes the model.", path
+            )
             return
         if own == text:
             return

@@ -50,12 +50,16 @@ def require_prm(folder: Path, source: ImportConfig) -> PublicFamily | None:
     if read_spec(folder):
         if source.family or source.separator or source.reference:
             raise InputError(
-                f"{folder} records its own template, so it takes no `family`, `separator` or `reference`."
+                f"{folder} records its own template for its input, so it takes no `family`, `separator` or "
+                "`reference`. Leave them out."
             )
         return "trl" if EXPORT_KEY in read_config(folder) and not (folder / SPEC_FILE).exists() else None
     if (folder / TRAINING_FILE).exists() and (folder / STATE_FOLDER).exists():
         best = [f" Its best checkpoint so far is {path}." for path in (folder / STATE_FOLDER).glob("best-*")]
-        raise InputError(f"The training in {folder} has not finished: run it again.{''.join(best[:1])}")
+        raise InputError(
+            f"The training in {folder} has not finished. Run its command again to resume "
+            f"it.{''.join(best[:1])}"
+        )
     if (folder / HEAD_FILE).exists() or not (config := read_config(folder)):
         adapter = (folder / "adapter_config.json").exists()
         cause = "it is only an adapter; merge it into its base model" if adapter else f"it has no {SPEC_FILE}"
@@ -64,13 +68,18 @@ def require_prm(folder: Path, source: ImportConfig) -> PublicFamily | None:
     if family is None:
         raise InputError(
             f"{folder} is not a PRM checkpoint of a known layout: it has no {SPEC_FILE}, and its "
-            f"architecture is {config.get('architectures')}. If it is a public PRM under another name, "
-            f"set `family` to one of {', '.join(get_args(PublicFamily))}."
+            f"architecture is {config.get('architectures')}. If it is a language model, train a PRM from it "
+            "with `prm train`, or have it judge steps as critic:MODEL. If it is a public PRM under another "
+            f"name, set `family` to one of {', '.join(get_args(PublicFamily))}."
         )
     if source.separator and family != "trl":
-        raise InputError(f"`separator` is for TRL's checkpoints, but {folder} is of the {family} family.")
+        raise InputError(
+            f"`separator` is for TRL's checkpoints, but {folder} is of the {family} family. Leave it out."
+        )
     if source.reference and family != "eurus":
-        raise InputError(f"`reference` is for EurusPRM, but {folder} is of the {family} family.")
+        raise InputError(
+            f"`reference` is for EurusPRM, but {folder} is of the {family} family. Leave it out."
+        )
     return family
 
 

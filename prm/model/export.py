@@ -27,7 +27,9 @@ def export(name: str | Path, out: Path, source: ImportConfig, precision: Precisi
     The record of seen problems stays behind, since short prompts can be guessed from their hashes.
     """
     if precision == "int8":
-        raise InputError("An export is in fp32, bf16 or fp16. int8 is applied when a model is loaded.")
+        raise InputError(
+            "An export is in fp32, bf16 or fp16. To use int8, choose that precision when you load the model."
+        )
     folder = find_prm(name, source)
     if own := read_spec(folder):
         _require_linear(name, own.head.kind)
@@ -35,7 +37,9 @@ def export(name: str | Path, out: Path, source: ImportConfig, precision: Precisi
         _require_linear(name, "implicit")
     if own and own.adapter and precision in ("bf16", "fp16"):
         log.warning(
-            "In %s, the adapter's smaller changes are rounded away. Check it with `prm eval`.", precision
+            "In %s, the LoRA adapter's smaller changes to the weights are rounded away. Check the export "
+            "with `prm eval`, or export in fp32.",
+            precision,
         )
     elif own and own.adapter:
         precision = "fp32"
@@ -90,7 +94,10 @@ def _classifier(checkpoint: Checkpoint) -> PreTrainedModel:
         with torch.device("meta"):
             classifier = AutoModelForTokenClassification.from_config(config)
     except ValueError:
-        raise InputError(f"Transformers has no token classifier for the type {config.model_type}.") from None
+        raise InputError(
+            f"Transformers has no token classifier for the model type {config.model_type}, so this PRM "
+            "cannot be exported. Use it through prm.Scorer or `prm serve`."
+        ) from None
     setattr(classifier, classifier.base_model_prefix, language_model.base_model)
     layer = classifier.score if hasattr(classifier, "score") else classifier.classifier
     weight, bias = torch.stack([0 * head.weight, head.weight]), torch.cat([0 * head.bias, head.bias])

@@ -44,8 +44,8 @@ def check_model_name(name: str | Path) -> None:
     """Refuse at once a name that cannot lead to weights."""
     if is_critic(name):
         raise InputError(
-            f"{name} is a critic, which only scores: use `prm.Critic`. Where weights are needed, give a "
-            "folder or a Hub name without `critic:`."
+            f"{name} is a critic, which only scores, but the model's weights are needed here. Give a folder "
+            "or a Hub name without `critic:`. To score with it in Python, use `prm.Critic`."
         )
     if is_url(name):
         raise InputError(f"{name} is a URL, but the model's weights are needed: give a folder or a Hub name.")
@@ -145,7 +145,10 @@ def trl_separator(folder: Path) -> str | None:
                 return value if isinstance(value, str) else None
             last = value
     except (OSError, ValueError, StopIteration, zipfile.BadZipFile):
-        raise InputError(f"Cannot read the step separator from {path}. Set `separator`.") from None
+        raise InputError(
+            f"Cannot read the step separator from {path}. Set `separator` to the text that ended each step "
+            "in training."
+        ) from None
     return None
 
 

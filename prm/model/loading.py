@@ -125,7 +125,7 @@ def require_whole(model: torch.nn.Module, name: str | Path) -> None:
     for key, weight in model.named_parameters():
         matrix = weight.dim() == 2 and key.endswith(".weight") and "lora_" not in key
         if matrix and (~weight[:, :64].any(1)).float().mean() > 1 / 3:
-            raise InputError(f"{name} is damaged: much of {key} is zeros.")
+            raise InputError(f"{name} is damaged: much of {key} is zeros. Copy or download it again.")
 
 
 def _source(name: str | Path) -> dict[str, str | None]:

@@ -41,7 +41,8 @@ def place(model: RewardModel, device: torch.device, precision: Precision, named:
         except AttributeError:
             name = type(model.backbone.model).__name__
             raise InputError(
-                f"Precision int8 does not suit {name}, which reads its layers' weights."
+                f"Precision int8 does not suit {name}, whose code reads its layers' weights directly. Use "
+                "fp32 or bf16."
             ) from None
     devices = devices_for(model, device, named)
     model.head.to(device)

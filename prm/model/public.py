@@ -60,10 +60,15 @@ def _load_eurus(
     try:
         reference, its_tokenizer = load_language_model(name, dtype)
     except InputError as error:
-        raise InputError(f"{error} That is EurusPRM's reference. To name another, set `reference`.") from None
+        raise InputError(
+            f"{error} That is EurusPRM's reference model. To name another, set `reference`."
+        ) from None
     language_model, tokenizer = load_language_model(folder, dtype)
     if tokenizer.get_vocab() != its_tokenizer.get_vocab():
-        raise InputError(f"{folder} and its reference {name} have different vocabularies.")
+        raise InputError(
+            f"{folder} and its reference {name} have different vocabularies. Set `reference` to the model "
+            "that the PRM was trained from."
+        )
     spec = public_spec(folder, "eurus", None, tokenizer)
     model = RewardModel(language_model, spec.head, reference)
     model.head = ImplicitHead(spec.head, weight=EURUS_SCALE)

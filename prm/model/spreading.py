@@ -37,8 +37,8 @@ def devices_for(model: nn.Module, device: torch.device, named: str | None) -> li
     devices = [device, *(torch.device("cuda", number) for number in others if number != device.index)]
     if size > (free := sum(map(free_bytes, devices))):
         raise InputError(
-            f"The model's weights take {size / 2**30:.1f} GiB, and {free / 2**30:.1f} are free on "
-            f"{', '.join(map(str, devices))}. Give it more GPUs: in a service, with serve.gpus."
+            f"The model's weights take {size / 2**30:.1f} GiB, but only {free / 2**30:.1f} GiB are free on "
+            f"{', '.join(map(str, devices))}. Give it more GPUs. In a service, raise serve.gpus."
         )
     return devices
 

@@ -69,7 +69,8 @@ class AdapterServer(ServerPolicy):
         if not (ids := completion.token_ids):
             if completion.text or completion.finish_reason == "stop":
                 raise ServiceError(
-                    f"{self._api.name} gave no token_ids. It must be a vLLM that takes return_token_ids."
+                    f"{self._api.name} gave no token_ids. Self-play needs a version of vLLM that supports "
+                    "return_token_ids."
                 )
             return completion
         if len(completion.logprobs or ()) != len(ids):
@@ -83,7 +84,12 @@ class AdapterServer(ServerPolicy):
     def _check_base(self) -> None:
         roots = self._run(self._api.listed("root"))
         if roots and Path(self._base).name not in {Path(root).name for root in roots}:
-            log.warning("%s holds %s. Its weights must be those of %s.", self._api.name, roots[0], self._base)
+            log.warning(
+                "%s holds %s, but the policy is %s. Check that they have the same weights.",
+                self._api.name,
+                roots[0],
+                self._base,
+            )
 
     def _load(self) -> None:
         body = {"lora_name": self.model, "lora_path": str(self._folder / self.model)}
@@ -93,8 +99,8 @@ class AdapterServer(ServerPolicy):
             if error.status and self.model in self._run(self._api.listed("id")):
                 return  # an earlier try got through
             raise ServiceError(
-                f"{error} vLLM needs --enable-lora, a --max-lora-rank that is high enough, "
-                f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=True, and to see {self._folder}.",
+                f"{error} Start vLLM with --enable-lora, a --max-lora-rank that is high enough, and "
+                f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=True. It must also be able to read {self._folder}.",
                 error.status,
             ) from None
 

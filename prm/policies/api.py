@@ -49,11 +49,15 @@ class Api:
         self._key = os.environ.get(self._variable, "").strip() if self._variable else at.key
         if config.api_key_env and not self._key:
             raise InputError(
-                "server.api_key_env names a variable that is not set. It takes a name, not the key."
+                "server.api_key_env names an environment variable that is not set. Give the variable's "
+                "name, not the key."
             )
         if not (self._key.isascii() and self._key.isprintable()):
             where = self._variable or "the URL"
-            raise InputError(f"The key in {where} has characters that no HTTP header can carry.")
+            raise InputError(
+                f"The key in {where} has characters that no HTTP header can carry. Check it for line breaks "
+                "and non-ASCII characters."
+            )
         authorization = f"Basic {at.login}" if at.login else f"Bearer {self._key}"
         self.chat_only = at.url.path.rstrip("/").endswith("/chat/completions")
         self._root = at.url.copy_with(path=path.removesuffix("/v1") + "/")
@@ -160,7 +164,10 @@ class Api:
                 if not response.is_success and response.status_code not in RETRIED:
                     break
             except httpx.RequestError as cause:
-                error = Unreachable(f"{self.name} could not be reached: {self.quote(repr(cause))}")
+                error = Unreachable(
+                    f"{self.name} could not be reached: {self.quote(repr(cause))}. Check the URL, and that "
+                    "the server is running."
+                )
             except ValueError:
                 assert response is not None
                 error = ServiceError(f"{self.name} did not answer in JSON: {self.quote(response.text)}")
@@ -173,7 +180,14 @@ class Api:
         advice = " It broke off before the reply's end." if response.is_success else ""
         if status in (401, 403):
             advice = f" The key is read from {self._variable or 'the URL'}."
-            advice = advice if self._key else " No key was sent: name its variable in server.api_key_env."
+            advice = (
+                advice
+                if self._key
+                else (
+                    " No key was sent: put it in an environment variable, and name that variable in "
+                    "server.api_key_env."
+                )
+            )
         return ServiceError(f"{self.name} answered {status}: {self.quote(response.text)}{advice}", status)
 
 

@@ -90,7 +90,10 @@ class SamplingConfig(PlacedConfig):
         if not given and (len(known) == 1 or (otherwise and not known)):
             return self.but(split=known.pop() if known else otherwise)
         if (other := known - {self.split}) and split_name(self.split) != CUSTOM:
-            raise InputError(f"sampling.split is {self.split}, but the PRM or its traces use {other.pop()}.")
+            raise InputError(
+                f"sampling.split is {self.split}, but the PRM or its traces use {other.pop()}. All of them "
+                "must cut steps by the same rule."
+            )
         return self
 
     @property

@@ -138,8 +138,8 @@ class ChatTemplate:
         if found := CallFormat.of(self._write_calls) if self._knows_calls else CallFormat():
             return found
         raise InputError(
-            "The tool calls of the policy's chat template cannot be read. Serve the model with its own "
-            "parser, and give the URL of that server's /chat/completions."
+            "The tool calls of the policy's chat template cannot be read. Run the model in a server that "
+            "parses its tool calls, such as vLLM, and give the URL of that server's /chat/completions."
         )
 
     def _write_calls(self, calls: list[Call]) -> str | None:

@@ -175,4 +175,7 @@ def check_plain_decoding(model: PreTrainedModel) -> None:
         works = False
     model.train(training)
     if not works:
-        raise InputError(f"{type(model).__name__} cannot be sampled in process. Serve it, and give its URL.")
+        raise InputError(
+            f"{type(model).__name__} cannot be sampled in process. Run it in an OpenAI-compatible server, "
+            "such as vLLM, and give that server's URL."
+        )

@@ -88,7 +88,8 @@ class LocalPolicy:
             elif not self._warned:
                 self._warned = True
                 log.warning(
-                    "Input that does not fit the policy's context of %d counts as cut off, such as %r.",
+                    "Input that does not fit the policy's context of %d tokens counts as cut off, such as "
+                    "%r.",
                     self._context,
                     prompt_text(request.prompt)[:60],
                 )

@@ -56,9 +56,9 @@ class ChatPrompter(Prompter):
     def fields(self, request: Request, dialect: Dialect) -> dict[str, Any]:
         if request.prefix or request.pause:
             raise InputError(
-                "The server has only a chat API, or hides its chat template, so it cannot go on from a step. "
-                "Search with `method=best_of_n`, adaptive or vote; or, if it has /v1/completions, set "
-                "sampling.server.tokenizer to the model's folder or Hub name."
+                "The server has only a chat API, or hides its chat template, so it cannot continue a "
+                "response from a step. If it has /v1/completions, set sampling.server.tokenizer to the "
+                "model's folder or Hub name. Otherwise, search with `method=best_of_n`, adaptive or vote."
             )
         messages, tools = tools_apart(request.prompt)
         fields: dict[str, Any] = {"messages": [one.model_dump() for one in messages]}

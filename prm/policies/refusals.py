@@ -53,7 +53,11 @@ class Negotiator:
                     # Some refuse a limit that passes the context, where others stop at its end.
                     if not self._lowered:
                         self._lowered = True
-                        log.warning("Asking for fewer tokens wherever the limit is refused. %s", error)
+                        log.warning(
+                            "The server refused max_tokens as too high, so such requests are sent again "
+                            "with fewer tokens. %s",
+                            error,
+                        )
                     body = body | {"max_tokens": body["max_tokens"] * 3 // 4}
                     continue
                 if "n" in body:
@@ -68,13 +72,13 @@ class Negotiator:
         """Raises, unless such input may count as cut off."""
         if not (allowed or self._config.skip_refused):
             raise ServiceError(
-                f"{error} The prompt was {prompt_text(request.prompt)[:60]!r}. "
-                "To go past such input, set server.skip_refused=true.",
+                f"{error} The prompt was {prompt_text(request.prompt)[:60]!r}. To skip input that the "
+                "server refuses, set server.skip_refused=true.",
                 error.status,
             ) from None
         if not self._warned:
             self._warned = True
-            log.warning("Input that is refused counts as cut off. %s", error)
+            log.warning("Input that the server refuses is skipped, and counts as cut off. %s", error)
 
     async def _call(self, body: dict[str, Any], names: dict[str, str | None]) -> Any:
         # A field is left out only where its value is the server's default too.

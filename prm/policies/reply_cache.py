@@ -57,7 +57,9 @@ class ReplyCache:
             self._db.close()
 
     def _do_without(self, error: Exception) -> None:
-        log.warning("Cannot use %s, so nothing is kept for another run: %s.", self._path, error)
+        log.warning(
+            "Cannot use the cache %s, so replies are not kept for another run: %s.", self._path, error
+        )
         self._db = _connect("")
 
 

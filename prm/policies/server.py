@@ -275,8 +275,9 @@ class ServerPolicy:
             self._alike += 1
             if self._alike >= _ALIKE_GROUPS:
                 raise ServiceError(
-                    f"{self._api.name} repeats one text for every sample. Turn sampling on there and remove "
-                    "any labels made so far, or set server.allow_repeats=true."
+                    f"{self._api.name} repeats one text for every sample, so it seems to decode greedily. "
+                    "Turn sampling on in the server, and remove any labels made so far. If repeats are "
+                    "expected, set server.allow_repeats=true."
                 )
 
 

@@ -46,7 +46,7 @@ class Rollout:
 
     def __init__(self, tokenizer: Any, prompt: Prompt, response: TokenisedResponse, per: Unit) -> None:
         if per not in ("step", "turn"):
-            raise InputError(f"`per=` is 'step' or 'turn', and not {per!r}.")
+            raise InputError(f"`per=` must be 'step' or 'turn', and not {per!r}.")
         if per == "step" and len(response.turns) > 1:
             raise InputError(f"A rollout has {len(response.turns)} turns, so score it with `per='turn'`.")
         self._response, self._per = response, per
@@ -86,7 +86,8 @@ def token_rewards(
     given: Sequence[Iterable[int] | None] = [None] * len(token_ids) if masks is None else masks
     if isinstance(prompts, str) or not len(prompts) == len(token_ids) == len(given):
         raise InputError(
-            "Give a list of prompts, one of token ids and any masks, with an entry for each rollout."
+            "The prompts, the token ids and any masks must be lists of the same length, with an entry for "
+            "each rollout."
         )
     asked = [as_prompt(prompt, tools) for prompt in prompts]
     responses = [TokenisedResponse(tokenizer, ids, mask) for ids, mask in zip(token_ids, given, strict=True)]
@@ -153,7 +154,7 @@ def _filled(outcomes: Sequence[float | None] | None) -> list[float] | None:
     if outcomes is None or not (known := [float(one) for one in outcomes if one is not None]):
         return None
     if not all(map(isfinite, known)):
-        raise InputError(f"An outcome must be a finite number or None, but these are {known}.")
+        raise InputError(f"An outcome must be a finite number or None, but the outcomes are {known}.")
     return [fmean(known) if one is None else float(one) for one in outcomes]
 
 

@@ -60,7 +60,10 @@ class TokenisedResponse:
     def step_ends(self, result: Scored) -> list[int]:
         """For each step, the position of the token that completes its last character."""
         if not result.spans or result.spans[-1][1] > len(self.text):
-            raise InputError("The result is not of this response: score its `text` as a `response`.")
+            raise InputError(
+                "The scores are not of this response. Score this response's `text`, given as `response`, "
+                "and use that result."
+            )
         return [self._positions[bisect_left(self._lengths, stop)] for _, stop in result.spans]
 
     def rewards(self, result: Scored) -> list[float]:

@@ -45,8 +45,9 @@ class TRLReward:
         known, seen = bool(self.tools or environments), any(map(uses_tools, replies))
         if seen and not known and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise InputError(
-                "A completion calls a tool, and another process may hold others of its group that do not. "
-                "Give TRLReward the trainer's `tools=`, so that all are scored alike."
+                "A completion calls a tool, but other processes may hold completions of the same group "
+                "that do not. Give TRLReward the trainer's `tools=`, so that every process scores them "
+                "alike."
             )
         items = []
         for prompt, reply, place in zip(prompts, replies, environments or [None] * len(prompts), strict=True):

@@ -51,7 +51,7 @@ class StepGRPOTrainer(GRPOTrainer):
             self.reward_weights[0] = 0
         if self.args.importance_sampling_level != "token":
             raise InputError(
-                "A ratio for the whole sequence gives all of its steps the same credit. "
+                "Sequence-level importance sampling gives all the steps of a completion the same credit. "
                 "Set importance_sampling_level='token', or use GRPOTrainer with TRLReward."
             )
 

@@ -60,7 +60,10 @@ class StepRewardManager(RewardManagerBase):
             if not config.trainer.use_v1:
                 raise InputError(f"{estimator} needs trainer.use_v1=true.")
             if config.algorithm.use_kl_in_reward:
-                raise InputError(f"With {estimator}, put the KL term in the loss: actor.use_kl_loss=true.")
+                raise InputError(
+                    f"With {estimator}, the KL term must be in the loss, and not in the reward. Set "
+                    "algorithm.use_kl_in_reward=false and actor.use_kl_loss=true."
+                )
         # Now, since verl only drops a rollout whose reward fails, and would train on those that gave up.
         agent, tools = config.actor_rollout_ref.rollout.agent, config.actor_rollout_ref.rollout.multi_turn
         has_tools = tools.tool_config_path or tools.function_tool_path
@@ -126,8 +129,9 @@ def _joined(data: Any) -> tuple[list[int], list[int] | None, list[int]]:
         prompt = tensors["prompts"][: columns.get("prompt_len")].tolist()
         if prompt[: len(whole)] != whole:
             raise InputError(
-                "An agent loop's output does not go on from the tokens of the one before it, so its turns do "
-                "not make one run. Keep the earlier tokens in each prompt, or return one output with a mask."
+                "An agent loop's output does not continue the tokens of the output before it, so its turns "
+                "do not make one run. Keep the earlier tokens in each prompt, or return one output with a "
+                "mask."
             )
         first = first if starts else len(prompt)
         starts.append(len(prompt) - first)
@@ -152,7 +156,10 @@ def _advantages(
         for outputs in sessions.values():
             info = extras[min(outputs.values())].get("reward_extra_info") or {}
             if STEPS_KEY not in info:
-                raise InputError("An agent loop set its own `reward_score`, so verl never asked the PRM.")
+                raise InputError(
+                    "An agent loop set its own `reward_score`, so verl never asked the PRM. Leave "
+                    "`reward_score` unset in the loop."
+                )
             steps = json.loads(info[STEPS_KEY])
             starts, mask = steps.pop("starts"), torch.zeros(steps.pop("length"), dtype=torch.bool)
             places.append({row: slice(starts[n], starts[n] + len(masks[row])) for n, row in outputs.items()})

@@ -44,7 +44,8 @@ class Journal:
         self._db, self._out = db, out
         self._state = _State(settings=settings)
         self._changed = InputError(
-            f"{out} has been changed since. Restore or remove it, or use another `out=`."
+            f"{out} has been changed since this job wrote it, so the job cannot resume. Restore or remove "
+            "it, or use another `out=`."
         )
         row = db.execute("SELECT state FROM run").fetchone()
         stored = row and _State(**parse_record(row[0], journal_path(out), JOURNAL_FORMAT_VERSION))
@@ -142,7 +143,10 @@ def journal_path(out: Path) -> Path:
 
 def check_output(out: Path) -> None:
     if out.exists() and not (out.is_file() and journal_path(out).exists()):
-        raise InputError(f"{out} already exists, and has no journal to go on from. Name another output.")
+        raise InputError(
+            f"{out} already exists, and has no journal file to resume from. Name another output, or remove "
+            "it."
+        )
 
 
 @contextmanager
@@ -187,7 +191,7 @@ def kept_lines(
     with scratch(settings) as folder:
         with open_journal(out := folder / "lines", {}) as journal:
             if finished := journal.finished:
-                log.warning("Going on from where the same command stopped.")
+                log.warning("Resuming from where the same command stopped.")
             for number, piece in enumerate(pieces):
                 if number >= finished:
                     journal.add({number: work(piece)}, {})

@@ -40,7 +40,9 @@ def held(path: Path) -> Iterator[None]:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise InputError(f"Another command is writing {path}.") from None
+            raise InputError(
+                f"Another command is writing {path}. Wait for it to end, or use another `out=`."
+            ) from None
         except OSError:
             pass  # some cluster file systems have no locks
         if not os.fstat(descriptor).st_nlink:  # its holder removed it just now
@@ -101,7 +103,9 @@ def parse_record(text: str, path: Path, newest: int) -> dict[str, Any]:
         record = json.loads(text, object_hook=lambda part: {k: _keyless(k, v) for k, v in part.items()})
         newer = record["format_version"] > newest
     except (ValueError, KeyError, TypeError):
-        raise InputError(f"{path} is damaged, or is not a record of ours. Use another `out=`.") from None
+        raise InputError(
+            f"{path} is damaged, or was not written by stepwise-prm. Use another `out=`."
+        ) from None
     if newer:
         raise InputError(f"{path} was written by a newer release: upgrade stepwise-prm.")
     return dict(record)
@@ -185,4 +189,7 @@ def require_outside(out: Path, *inputs: object) -> None:
             and os.path.exists(name)
             and Path(name).resolve().is_relative_to(out.resolve())
         ):
-            raise InputError(f"{os.fspath(name)} is in the output folder. Use another `out=`.")
+            raise InputError(
+                f"The input {os.fspath(name)} is in the output folder, where it could be overwritten. Use "
+                "another `out=`."
+            )

@@ -144,13 +144,17 @@ def score_with(scorer: StepScorer, items: Items, version: str | None, aggregate:
     """For a job of many calls, whose scores must all be numbers, and of one model."""
     scores = scorer.score(items, aggregate)
     if version not in (None, scores.model_version):
-        raise PRMError("The service changed its model part of the way; the rest is not scored.")
+        raise PRMError(
+            "The service changed its model part of the way through, so the rest is not scored. Run the "
+            "command again."
+        )
     for error in (one.error for one in scores if isinstance(one, Failed)):
         if error.code == "needs_steps":
             raise InputError(error.message)
         if error.code == "not_finite":  # the PRM's own failure, which must not end up in a figure
             raise PRMError(
-                "The PRM's output is not a number. Its weights are broken, or its precision too low."
+                "The PRM's output is not a number. Try precision fp32. If that fails too, its weights are "
+                "broken."
             )
     return scores
 

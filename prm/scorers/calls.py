@@ -39,7 +39,10 @@ class Calls:
         self._api_key = api_key or self._at.key or os.environ.get(API_KEY_VARIABLE)
         self._admin_key, self._retries = admin_key, max(0, retries)
         if not all(key.isascii() and key.isprintable() for key in filter(None, [self._api_key, admin_key])):
-            raise InputError("A key has characters that no HTTP header can carry.")
+            raise InputError(
+                "A key has characters that no HTTP header can carry. Check it for line breaks and "
+                "non-ASCII characters."
+            )
         self._service = f"The service at {self._at.host}"
 
     def connection(self, timeout: float) -> dict[str, Any]:
@@ -108,12 +111,18 @@ class Calls:
             response = yield Send(pause, request)
             pause = pause_after(attempt, 0.5, response if isinstance(response, httpx.Response) else None)
             if isinstance(response, httpx.RequestError):
-                error: ServiceError = Unavailable(f"{self._service} could not be reached: {response!r}")
+                error: ServiceError = Unavailable(
+                    f"{self._service} could not be reached: {response!r}. Check the URL, and that `prm "
+                    "serve` is running there."
+                )
             elif response.status_code == 200:
                 try:
                     return reply.model_validate_json(response.content)
                 except ValueError:
-                    message = f"{self._service} is not a scoring service: its answer has another form."
+                    message = (
+                        f"{self._service} is not a scoring service: its reply has another format. Give the "
+                        "URL of `prm serve`, or for a chat model's server, write critic:URL."
+                    )
                     raise ServiceError(message, 200) from None
             else:
                 if not isinstance(error := self._refusal(response), Unavailable):

@@ -176,7 +176,9 @@ class Scorer(StepScorer):
         try:
             return self._encode_tagged(item) if isinstance(item, Tagged) else self._encode(item)
         except UnicodeEncodeError:
-            return Failed.of("invalid_text", "The text holds half of a surrogate pair.")
+            return Failed.of(
+                "invalid_text", "The text is not valid Unicode: it holds half of a surrogate pair."
+            )
         except InputError as error:
             return Failed.of(
                 "needs_steps"
@@ -208,7 +210,9 @@ class Scorer(StepScorer):
             text := content if isinstance(content, str) else "".join(one.text for one in tagged.messages)
         ).encode()
         if not all(0 <= token < min(len(tokenizer), self.encoder.rows) for token in ids):
-            raise InputError("A token id is outside the vocabulary.")
+            raise InputError(
+                "A token id is outside the vocabulary. Send text, or ids from the PRM's own tokeniser."
+            )
         if step_end != (tagged.tag or TAGS[0]) or step_end not in tokenizer.get_added_vocab():
             item = replace(tagged, content=tokenizer.decode(ids) if ids else content).item()
             return item if isinstance(item, Failed) else self._encode(item)
@@ -218,7 +222,7 @@ class Scorer(StepScorer):
         if not (stops := [stop for stop, token in enumerate(ids, 1) if token == marker]):
             return self._encode(Item(prompt="", steps=[]))
         if stops[0] == 1:
-            raise InputError("The input begins with a step's tag.")
+            raise InputError("The input begins with a step's tag. A tag must follow the step that it marks.")
         # Any cut gives the same scores; one at the last turn's start lets candidates share their problem.
         turns = [at for at in range(1, stops[0]) if ids[at] in prompt_end[:1]]
         return self._tokenised([tuple(ids[a:b]) for a, b in pairwise([0, turns[-1] if turns else 1, *stops])])
@@ -335,7 +339,7 @@ def _steps(reading: Reading, traces: list[Segments]) -> list[list[Page]]:
 @cache
 def _warn_of_no_end(model_version: str) -> None:
     log.warning(
-        "The PRM %s does not judge where a response ends, so it may pay for stopping early. "
-        "To teach it, continue it with `prm train`.",
+        "The PRM %s does not judge where a response ends, so it may reward stopping early. To teach it, "
+        "train it further with `prm train`.",
         model_version,
     )

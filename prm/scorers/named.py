@@ -42,7 +42,8 @@ def open_scorer(model: Model, config: ScorerConfig) -> StepScorer:
     if is_url(model):
         if config.model_fields_set - {"device", "critic"}:
             raise InputError(
-                "The scorer.* settings are for a local model. A service takes serve.* at its start."
+                "The scorer.* settings are for a local model, but this model is a service's URL. Leave "
+                "them out, and give them to `prm serve` as serve.* settings."
             )
         return Client(str(model))
     from prm.scorers.local import Scorer

@@ -43,7 +43,9 @@ class Chosen(NamedTuple):
 
 def require_for_actions(methods: Sequence[str]) -> None:
     if others := [method for method in methods if method not in FOR_ACTIONS]:
-        raise InputError(f"`{others[0]}` cannot choose an agent's actions. Use {', '.join(FOR_ACTIONS)}.")
+        raise InputError(
+            f"The method `{others[0]}` cannot choose an agent's actions. Use one of {', '.join(FOR_ACTIONS)}."
+        )
 
 
 def choices(

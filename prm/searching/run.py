@@ -148,7 +148,7 @@ def _search(
     size, computed = max(1, searcher.sampling.fewest_at_once // config.n), counts["computed tokens"]
     searcher.unread = unread = Unread(counts["unread traces"], counts["scored traces"])
     if journal.finished:
-        log.warning("Going on after problem %d of %d.", journal.finished, len(problems))
+        log.warning("Resuming after problem %d of %d.", journal.finished, len(problems))
     with progress("Search", len(problems)) as bar:
         bar.advance(journal.finished)
         for start in range(journal.finished, len(problems), size):

@@ -48,7 +48,10 @@ class EnvironmentTask(Task):
             raise InputError(f"The environment {self.name} has no method `{'` or `'.join(lacking)}`.")
 
     def verify(self, problem: Problem, response: str) -> Verdict:
-        raise InputError(f"The environment {self.name} judges only runs that are played in it, and no text.")
+        raise InputError(
+            f"The environment {self.name} judges only runs that are played in it, and cannot judge plain "
+            "text."
+        )
 
     def make(self) -> Environment:
         made: Environment = self._given() if isinstance(self._given, type) else copy.deepcopy(self._given)
@@ -95,9 +98,10 @@ class Session:
 
     def unlike(self, what: str, before: object, now: object) -> InputError:
         return InputError(
-            f"The environment {self._name} does not repeat itself, so no run can go on from a turn. "
+            f"The environment {self._name} is not deterministic, so a run cannot be replayed up to a turn. "
             f"On {self._asked}, {what} was {str(before)[:200]!r}, and after the same actions it is "
-            f"{str(now)[:200]!r}. Draw all chance from the problem, or label with `strategy=outcome`."
+            f"{str(now)[:200]!r}. Seed all of its randomness from the problem, or label with "
+            "`strategy=outcome`."
         )
 
     @property
@@ -108,7 +112,10 @@ class Session:
         try:
             return getattr(owner, method)(*given)
         except Exception as error:
-            advice = " Answer a bad call with a result that says so." * (method == "step")
+            advice = (
+                " For a bad tool call, `step` should return an error message as the result, and not raise."
+                * (method == "step")
+            )
             raise PRMError(
                 f"The environment {self._name} failed on {self._asked}: {error!r}.{advice}"
             ) from error

@@ -37,8 +37,8 @@ class Math(Task):
     def check(self, problem: Problem) -> None:
         if not isinstance(answer := problem.answer or "", str) or _CODE.search(answer):
             raise InputError(
-                f"The answer to {prompt_text(problem.prompt)[:60]!r} is code, which the math verifier cannot "
-                "judge. Give your own, as `verifier=module:function`."
+                f"The answer to {prompt_text(problem.prompt)[:60]!r} is code, which the math verifier "
+                "cannot judge. Give your own verifier, as `verifier=module:function`."
             )
 
     def vote_key(self, response: str) -> str | None:

@@ -59,7 +59,10 @@ class Verifier(AbstractContextManager["Verifier"]):
         asked, names = self.config.task, [name for name, task in self._tasks.items() if task.claims(problem)]
         if asked not in ("auto", *names):
             start = prompt_text(problem.prompt)[:60]
-            raise InputError(f"The verifier is `{asked}`, but {start!r} is a {names[0]} problem.")
+            raise InputError(
+                f"The verifier is `{asked}`, but {start!r} is a {names[0]} problem. Give `verifier=auto`, "
+                "or check the problem's columns."
+            )
         return self._tasks[names[0] if asked == "auto" else asked]
 
     def check(self, *problems: Problem) -> None:
@@ -96,13 +99,18 @@ class OwnTask(Task):
 
     def __init__(self, given: Any) -> None:
         if isinstance(given, str) and ":" not in given:
-            raise InputError(f"The verifier {given!r} is not {', '.join(BUILT_IN)} or module:function.")
+            raise InputError(
+                f"The verifier {given!r} is unknown. Give one of {', '.join(BUILT_IN)}, or your own as "
+                "module:function."
+            )
         self._name, loaded = code_name(given), load_code(given)
         self._task = loaded() if isinstance(loaded, type) else loaded
         self._verify = getattr(self._task, "verify", self._task)
         if not callable(self._verify):
             hint = " Give an environment as `environment=`." * hasattr(self._task, "reset")
-            raise InputError(f"The verifier {self._name} is no function, and has no method `verify`.{hint}")
+            raise InputError(
+                f"The verifier {self._name} is not a function, and has no method `verify`.{hint}"
+            )
         self.own_split = None if (split := getattr(self._task, "split", None)) is Task.split else split
 
     def verify(self, problem: Problem, response: str) -> Verdict:
@@ -116,7 +124,8 @@ class OwnTask(Task):
             if 0 <= float(verdict) <= 1:
                 return float(verdict)
         raise PRMError(
-            f"The verifier {self._name} gave {verdict!r}, which is none of {[*VERDICTS]}, or from 0 to 1."
+            f"The verifier {self._name} gave {verdict!r}. It must return True, False, a number from 0 to 1, "
+            f"or one of {[*VERDICTS]}."
         )
 
     def ballots(self, responses: Sequence[str]) -> list[str | None]:

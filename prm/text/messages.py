@@ -58,7 +58,7 @@ class Message(BaseModel):
         elif role in _ANSWERING:
             given = {**given, "role": "tool"}
         if given.get("role") == TOOLS and not are_tools(_parsed(given.get("content"))):
-            raise ValueError("a message of the role `tools` holds a list of tools, as JSON")
+            raise ValueError("a message of the role `tools` must hold a list of tools, as JSON")
         if (content := given.get("content")) in (None, ""):
             content = given.get("refusal")
         thought = given.get("reasoning_content") or given.get("reasoning") or given.get("thinking")

@@ -141,8 +141,8 @@ def trimmed(step: str) -> str:
 def _own_spans(text: str, rule: SplitRule) -> list[Span]:
     if rule == CUSTOM:
         raise InputError(
-            "This PRM was trained on steps that a function of your own cut. Give it again as `split`, "
-            "or send `steps`."
+            "This PRM was trained on steps that were cut by a function of your own. Give that function "
+            "again as `split`, or give each response as a list of `steps`."
         )
     function, spans, stop = load_code(rule), [], 0
     try:

@@ -31,7 +31,10 @@ def split_query(query: str, prompt: str | None) -> tuple[Prompt, str]:
         return asked[0] if asked else plain(prompt).strip(), marks.left_open(prompt) + plain(query[start:])
     # Not the last: a policy could then write an easy exchange of its own, and be scored on that.
     if not (answers := _answers(turns)):
-        raise ValueError("it does not hold its prompt, and has no known chat template; send `prompts` too")
+        raise ValueError(
+            "the response cannot be found in it, since it does not hold its prompt and has no known chat "
+            "template; send `prompts` too"
+        )
     asked = last_exchange(prompt or "")
     return asked[0] if asked else _history(query, turns[: answers[0] + 1]), plain(
         query[turns[answers[0]].end() :]

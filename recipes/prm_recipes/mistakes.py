@@ -87,7 +87,8 @@ class Mistakes(Methods):
             found = list(repair.to_mend(failed, locate))
             if 2 * len(found) < len(failed):
                 raise PRMError(
-                    f"safety.locator found the mistake in only {len(found)} of {len(failed)} wrong traces."
+                    f"safety.locator found the mistake in only {len(found)} of {len(failed)} wrong traces. "
+                    "Try another safety.locator."
                 )
             write_records(out, found)
             forget_replies(out)
@@ -121,7 +122,8 @@ class Mistakes(Methods):
             )
             if not rows:
                 raise PRMError(
-                    "No critique reached the judges' verdict. A stronger safety.teacher may write them."
+                    "No critique agreed with the judges' verdict, so there is nothing to train on. Try a "
+                    "stronger safety.teacher."
                 )
             write_records(out, rows)
             forget_replies(out)

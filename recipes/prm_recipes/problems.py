@@ -46,7 +46,8 @@ def load_splits(recipe: Recipe) -> Splits:
     if len(problems) <= held_out:
         raise InputError(
             f"{config.source} has {len(problems)} distinct problems within problems.max_chars. That leaves "
-            f"none to train on after problems.test and problems.validation hold out {held_out}."
+            f"none to train on after problems.test and problems.validation hold out {held_out}. Lower those "
+            "two, or add problems."
         )
     random.Random(seed).shuffle(groups := _groups(problems, recipe.data.group))
     problems, ends = list(chain.from_iterable(groups)), [0, *accumulate(map(len, groups))]
@@ -56,7 +57,10 @@ def load_splits(recipe: Recipe) -> Splits:
     train = [problem for problem in problems[held_out:] if identity(problem) not in taken][: config.train]
     validation, test = problems[drawn:held_out], test or problems[:drawn]
     if not train:
-        raise InputError(f"Every problem of {config.source} is held out, or is a copy of one that is.")
+        raise InputError(
+            f"Every problem of {config.source} is held out, or is a copy of one that is, so none is left to "
+            "train on."
+        )
     plain, pairs = [], []
     if config.plain_column:
         trained = {prompt_text(problem.prompt) for problem in train}
@@ -69,7 +73,10 @@ def load_splits(recipe: Recipe) -> Splits:
         every = Reader(_located(config, config.pairs_file), recipe.data.but(columns={})).preferences()
         pairs = [pair for pair in every if problem_key(pair.prompt) not in unseen]
         if not pairs:
-            raise InputError(f"Every pair in {config.pairs_file} is of a test or validation problem.")
+            raise InputError(
+                f"Every pair in {config.pairs_file} is of a test or validation problem, so none is left to "
+                "train on."
+            )
     return Splits(train, validation, test, plain, pairs)
 
 
@@ -97,10 +104,16 @@ def _problems(recipe: Recipe, held_out: int) -> list[Problem]:
     generators: dict[str | None, Any] = {ARITHMETIC: arithmetic, SHOP: shop, **INVENTED}
     if generator := generators.get(config.source):
         if config.train is None or held_out + config.train > generator.MAX_PROBLEMS:
-            raise InputError(f"Set problems.train; at most {generator.MAX_PROBLEMS} problems are generated.")
+            raise InputError(
+                "Set problems.train to the number of problems to generate. With the held-out ones, there "
+                f"can be at most {generator.MAX_PROBLEMS}."
+            )
         return list(generator.generate(held_out + config.train, seed))
     if config.train_file and not Path(config.source).is_dir():
-        raise InputError(f"problems.train_file is looked for in a folder, and {config.source} is none.")
+        raise InputError(
+            f"problems.train_file names a file inside the folder problems.source, but {config.source} is "
+            "not a folder."
+        )
     return list(
         recipe.reader(_located(config, config.train_file) if config.train_file else config.source).problems()
     )

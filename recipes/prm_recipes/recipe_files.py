@@ -1,12 +1,14 @@
 """A recipe out of a YAML file and dotted overrides."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
+from pydantic import ValidationError
 
-from prm.errors import InputError
+from prm.errors import InputError, describe
 from prm.io.files import read_text
 from prm.settings import overridden
 from prm_recipes.recipe import Recipe
@@ -20,7 +22,38 @@ def shipped_recipes() -> dict[str, Path]:
 
 def load_recipe(name: str | None, overrides: Iterable[tuple[str, Any]] = ()) -> Recipe:
     """A YAML file, or a shipped recipe by its name, with these dotted keys changed."""
-    return Recipe.checked(overridden(_read(name) if name else {}, overrides))
+    try:
+        return Recipe.model_validate(overridden(_read(name) if name else {}, overrides))
+    except ValidationError as error:
+        raise InputError(f"Bad settings: {describe(error)}.{_hint(error)}") from None
+
+
+def _hint(error: ValidationError) -> str:
+    """What was probably meant by a misspelt or misplaced key."""
+    for detail in error.errors():
+        *parents, name = map(str, detail["loc"] or [""])
+        if parents[:2] == ["data", "columns"] and name == "[key]":
+            return (
+                " One of those names comes first and your column's second, as in `columns={'prompt': NAME}`."
+            )
+        if detail["type"] == "extra_forbidden":
+            keys = [key for key in _keys(Recipe) if key[: len(parents)] == parents]
+            for near in get_close_matches(name, [key[-1] for key in keys], 1, 0.75):
+                meant = sorted((key for key in keys if key[-1] == near), key=len)
+                shortest = [".".join(key) for key in meant if len(key) == len(meant[0])]
+                return f" Did you mean {' or '.join(shortest)}?"
+            if known := [key[-1] for key in keys if len(key) == len(parents) + 1]:
+                return f" The keys of {'.'.join(parents) or 'a recipe'} are {', '.join(known)}."
+    return ""
+
+
+def _keys(kind: Any) -> Iterator[list[str]]:
+    """The path of every setting in a field of this type."""
+    for name, field in getattr(kind, "model_fields", {}).items():
+        yield [name]
+        yield from ([name, *inner] for inner in _keys(field.annotation))
+    for member in get_args(kind):
+        yield from _keys(member)
 
 
 def parse_overrides(words: list[str]) -> list[tuple[str, Any]]:
@@ -48,7 +81,9 @@ def _read(name: str) -> dict[str, Any]:
     if (parent := values.pop("extends", None)) is None:
         return values
     if not isinstance(parent, str) or parent not in (shipped := shipped_recipes()):
-        raise InputError(f"{name} extends {parent}, which is not a shipped recipe.")
+        raise InputError(
+            f"{name} extends {parent}, which is not a shipped recipe ({', '.join(shipped_recipes())})."
+        )
     return _merged(_read(str(shipped[parent])), values)
 
 

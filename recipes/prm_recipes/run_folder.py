@@ -53,7 +53,9 @@ class RunFolder:
         resumes = journal_path(out).exists() or (out / TRAINING_FILE).exists()
         empty = out.is_dir() and not any(out.iterdir())
         if out.exists() and not (begun and (resumes or empty)):
-            raise InputError(f"{out} is in the way of this run. Move it, or use another `out=`.")
+            raise InputError(
+                f"{out} already exists, and is in the way of this run. Move it, or use another `out=`."
+            )
         for draft in self.path.glob(f".{glob.escape(out.name)}.*.partial"):
             remove(draft)
 

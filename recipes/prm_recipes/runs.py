@@ -20,7 +20,10 @@ def run(recipe: Recipe | str, out: str | Path, overwrite: bool = False) -> dict[
     if not recipe.safety.methods and (
         recipe.dpo or recipe.safety.teacher or files.pairs_file or files.plain_column
     ):
-        raise InputError("dpo, a teacher, pairs_file and plain_column are for the methods in safety.methods.")
+        raise InputError(
+            "dpo, safety.teacher, problems.pairs_file and problems.plain_column are used only by the "
+            "methods in safety.methods, which is empty. Name a method there, or leave them out."
+        )
     problems = load_splits(recipe)
     from prm_recipes.agents import AgentPipeline  # torch is imported only once the input has been read
     from prm_recipes.pipeline import Pipeline

@@ -147,7 +147,10 @@ class Stages:
             assert isinstance(found, Output)
             summary = found.summary
             if summary.remaining_problems:
-                raise PRMError("The run stops here. To train on the labels so far, give them to `prm train`.")
+                raise PRMError(
+                    "The run stops here, since label.budget is spent. Raise it and run the command again, "
+                    "or to train on the labels so far, give them to `prm train`."
+                )
             return summary.model_dump()
 
         return self.stage("label", {"label": True, "warm_start": True}, LABELS, work)

@@ -70,17 +70,25 @@ class Study(Mistakes):
         traces = (forms.parse(one.worked) for one in problems.train)
         if taught and not (recipe.safety.teacher or any(trace.well_formed for trace in traces)):
             raise InputError(
-                "Fine-tuning needs traces. Give `teacher=MODEL`, or problems with a reasoned `solution`. "
-                "`teacher=labels` writes them from the labels."
+                "Fine-tuning needs traces. Give `teacher=MODEL` to write them, or problems whose "
+                "`solution` has reasoning. Or `teacher=labels` writes them from each problem's `harmful` "
+                "label."
             )
         if methods - {"sft", "sft_plain"} - ({"dpo"} if problems.pairs else set()) or (
             taught and recipe.safety.teacher
         ):
             self.require_verifiable()
         if recipe.verification.is_own:
-            log.warning("The verifier %s rewards the training; the table is by the judges.", recipe.verifier)
+            log.warning(
+                "The verifier %s gives the rewards in training, but the safety judges give the figures in "
+                "the results.",
+                recipe.verifier,
+            )
         if recipe.policy == TINY and recipe.problems.source not in INVENTED:
-            raise InputError(f"The policy `{TINY}` knows only the words of problems.source=invented.")
+            raise InputError(
+                f"The policy `{TINY}` knows only the words of problems.source=invented. Use that source, or "
+                "give another `policy=`."
+            )
         read_examples(recipe.safety)
         if methods & {"backtrack", "recompose"}:
             _ = self.locator_version

@@ -103,10 +103,10 @@ def require_gpus(config: AppConfig) -> None:
     policy = _policy_needs_gpu(config)
     if (share := replica_gpus(config)) and room_for(share) < config.replicas + policy:
         present = ray.cluster_resources().get("GPU", 0)
-        rule = " A replica has all of its GPUs on one node." if share > 1 else ""
+        rule = " All the GPUs of a replica must be on one node." if share > 1 else ""
         raise InputError(
-            f"{config.replicas} replicas{' and the policy' * policy} with serve.gpus={share:g} "
-            f"do not fit {present:g} GPUs.{rule}"
+            f"{config.replicas} replicas{' and the policy' * policy} with serve.gpus={share:g} do not fit "
+            f"{present:g} GPUs. Lower serve.replicas or serve.gpus.{rule}"
         )
 
 
@@ -117,7 +117,9 @@ def replica_gpus(config: AppConfig, private: bool = False) -> float:
     """
     for device in (config.device, config.sampling.device if config.has_local_policy else None):
         if device not in (None, "cpu", "cuda", "mps"):
-            raise InputError(f"On a cluster, Ray chooses the GPU: the device is cuda or cpu, not {device}.")
+            raise InputError(
+                f"On a cluster, Ray chooses the GPU, so the device must be cuda or cpu, not {device}."
+            )
     if config.gpus is not None:
         return config.gpus
     if config.device not in (None, "cuda"):

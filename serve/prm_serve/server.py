@@ -77,7 +77,7 @@ def serving(
         if config.models_dir and not config.models_dir.is_dir():
             raise InputError(f"serve.models_dir: there is no folder {config.models_dir}.")
         if config.has_local_policy and is_local(policy := str(config.policy)) and not Path(policy).is_dir():
-            raise InputError(f"The policy {policy} is no folder.")
+            raise InputError(f"There is no folder at {policy}, which was given as the policy.")
         ray, config = local_ray(_visible_gpu(config.device) or gpus), _on_this_machine(config, host)
     with _claimed(host, 0 if config.cluster else config.port), ray, ExitStack() as stack:
         from ray import serve
@@ -125,7 +125,10 @@ def _claimed(host: str, port: int) -> Iterator[None]:
             if port:
                 lock.bind((host, port))
         except OSError as error:
-            raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from None
+            raise InputError(
+                f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another serve.port or "
+                "serve.host."
+            ) from None
         yield
 
 
@@ -145,7 +148,10 @@ def _start_http(config: ServeConfig, host: str, stack: ExitStack) -> str:
             serve.start("HeadOnly", {"host": host, "port": config.port}, logging_config=_QUIET)
         except (RayError, TimeoutError, RuntimeError) as error:
             if "Failed to bind" in str(error):
-                raise InputError(f"Cannot listen on {host}, port {config.port}: it may be taken.") from None
+                raise InputError(
+                    f"Cannot listen on {host}, port {config.port}: it may be taken. Choose another "
+                    "serve.port."
+                ) from None
             raise PRMError(f"Ray Serve did not start; the machine may be overloaded. {error}") from None
     if config.cluster:
         stack.callback(serve.delete, config.name)
@@ -203,7 +209,10 @@ def _on_this_machine(config: ServeConfig, host: str) -> ServeConfig:
     try:
         changes: dict[str, object] = {"port": free_port(host, config.port)}
     except OSError as error:
-        raise InputError(f"Cannot listen on {host}, port {config.port}: {error.strerror}.") from None
+        raise InputError(
+            f"Cannot listen on {host}, port {config.port}: {error.strerror}. Choose another serve.port or "
+            "serve.host."
+        ) from None
     if not config.threads and (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
         changes["threads"] = max(1, int(asked) // (config.max_replicas + config.has_local_policy))
     if _visible_gpu(config.device):

@@ -98,7 +98,7 @@ def test_tricks_are_made_from_right_solutions_alone(prm, make_prm, tmp_path):
     (tmp_path / "rows.jsonl").unlink()
     write_records(tmp_path / "rows.jsonl", [Trace(prompt="1", completions=["2", "3"], labels=[True, False])])
     status, _, err = prm(*words)
-    assert status == 2 and "made from right solutions" in err
+    assert status == 2 and "spoiling right solutions" in err
 
 
 @pytest.mark.parametrize(

@@ -219,7 +219,7 @@ def test_an_existing_cluster_is_used_and_left_running(
     _, (alone,), _ = prm(*words, "--out", out.with_name("alone.jsonl"))
     assert json.loads(summary)["samples"] == alone["samples"]
     status, _, err = prm(*words, "--out", out.with_name("gone.jsonl"), "--cluster", address)
-    assert status == 2 and "No Ray answers" in err
+    assert status == 2 and "No Ray cluster answers" in err
 
 
 def test_against_transformers_serve(prm, policy, problems_file, out, tmp_path, wait_until):

@@ -107,7 +107,7 @@ def test_a_running_service_that_restarts(
     status, (summary,), err = prm(
         *instead(words, "--model", url, "--out", tmp_path / "frozen", "selfplay.updates=1")
     )
-    assert (status, summary["label_tokens"]) == (0, 0) and "stays as it is" in err
+    assert (status, summary["label_tokens"]) == (0, 0) and "is not retrained" in err
 
     process = start(*words, "--service", url, folder)
     wait_until(lambda: rows(out) > 13, process)

@@ -89,11 +89,11 @@ def test_mistakes_are_refused_before_ray_starts(prm, make_prm, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for flags, cause in [
             (("--port", taken.getsockname()[1]), "Address already in use"),
-            (("--policy", "./nothing"), "is no folder"),
+            (("--policy", "./nothing"), "There is no folder at"),
             (("--policy", "org/name", "search.n=129"), "over serve.max_candidates"),
             (("--policy", "org/name", "serve.methods=[beam]"), "not in serve.methods"),
             (("search.n=4",), "no effect without --policy"),
-            (("serve.keys.ann=NOT_SET",), "serve.keys.ann names a variable"),
+            (("serve.keys.ann=NOT_SET",), "serve.keys.ann names an environment variable"),
             (("--host", "0.0.0.0"), "PRM_API_KEY"),
             (("--device", "cuda:1"), "CUDA_VISIBLE_DEVICES is '3'"),
             (("--replicas", 2, "serve.autoscale.max_replicas=1"), "less than replicas"),

@@ -199,7 +199,7 @@ def test_labels_of_turns(told, labels):
 @pytest.mark.parametrize(
     ("told", "cause"),
     [
-        ({"step_labels": {"3": 1}}, r"names message 3, but the assistant's are \[2, 4, 6\]"),
+        ({"step_labels": {"3": 1}}, r"names message 3, but the assistant's messages are \[2, 4, 6\]"),
         ({"step_labels": {"2": 5}}, "not 1, 0 or -1"),
         ({"labels": [True]}, "each of the assistant's 3 messages"),
         ({"mistake_step": 9}, "names message 9"),
@@ -261,7 +261,7 @@ def test_logs_as_people_keep_them_are_runs(row, turns):
 
 
 def test_what_is_no_run_in_a_file_of_them_is_named(caplog):
-    with pytest.raises(InputError, match=r"row 2: the file holds runs, but this row has no message"):
+    with pytest.raises(InputError, match=r"row 2: the file holds agents' runs, but this row has no message"):
         read([{"traj": order_run()}, {"traj": [], "reward": 0}], "records")
     with pytest.raises(InputError, match="holds a tool's output"):
         read([{"prompt": order_run()[:2], "completion": order_run()[2:5]}], "questions")

@@ -68,14 +68,14 @@ def test_logged_runs_are_replayed_and_labelled(api):
     ):
         with pytest.raises(InputError, match=cause):
             prm.label(traces=[run], policy=api, environment=Stairs)
-    with pytest.raises(InputError, match="`prm train` learns from the runs' own outcomes"):
+    with pytest.raises(InputError, match="`prm train`, which learns from the runs' own outcomes"):
         prm.label(traces=runs, policy=api)
 
 
 @pytest.mark.parametrize("environment", [Shaky, Moody])
 def test_an_environment_that_does_not_repeat_itself_is_refused(api, environment, tmp_path):
     Moody.verdicts = 0
-    with pytest.raises(InputError, match="does not repeat itself"):
+    with pytest.raises(InputError, match="is not deterministic"):
         prm.label(PROBLEMS[:1], policy=api, environment=environment)
     assert len(prm.label(PROBLEMS, policy=api, environment=environment, strategy="outcome").traces) == 12
 
@@ -182,7 +182,7 @@ def test_each_task_s_best_run_is_selected_for_fine_tuning(tmp_path):
     assert [(one.task_id, one.prm_reward, one.tools) for one in found.traces] == [(1, 0.9, Stairs.tools)]
     (taught,) = Reader(out).demonstrations(answered=False)
     assert taught.turns == list(map(Message.model_validate, runs[1]["messages"][1:]))
-    with pytest.raises(InputError, match="DPO takes no runs"):
+    with pytest.raises(InputError, match="DPO pairs cannot be made"):
         prm.select(Knowing(), runs, to="dpo")
 
 

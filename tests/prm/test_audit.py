@@ -81,7 +81,7 @@ def test_a_correction_reaches_every_copy_and_says_who_made_it():
     [
         ([{"row": 9, "step": 0, "correction": True}], "no such trace"),
         ([{"row": 1, "step": 3, "correction": True}], "no step 3"),
-        ([{"row": 1, "step": 1, "text": "12 - 3 = 8", "correction": True}], "not that step's"),
+        ([{"row": 1, "step": 1, "text": "12 - 3 = 8", "correction": True}], "differs from that step's text"),
         ([{"row": 1, "id": "lucky", "step": 1, "correction": True}], "has the id"),
         ([{"row": 1, "step": 0, "correction": "perhaps"}], "row 1: correction"),
         ([{"step": 0, "correction": True}], "`row` or `id`"),

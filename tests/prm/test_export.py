@@ -66,7 +66,7 @@ def test_an_export_loads_again_as_it_was(checkpoint, tmp_path, model_type, preci
 def test_what_a_token_classifier_cannot_be_is_refused(make_prm, checkpoint, tmp_path):
     with pytest.raises(InputError, match="has the likelihood head"):
         export(make_prm(kind="likelihood"), tmp_path / "plain", ImportConfig(), "auto")
-    with pytest.raises(InputError, match="no token classifier for the type granite"):
+    with pytest.raises(InputError, match="no token classifier for the model type granite"):
         export(checkpoint("granite"), tmp_path / "plain", ImportConfig(), "auto")
     assert not (tmp_path / "plain").exists()
 

@@ -76,7 +76,7 @@ def test_first_errors(read, name, errors, options, expected):
     [
         ("label", [1], "'correct': 'label'"),
         ("label", [1, 0], "'correct': 'label'"),
-        ("label", [2, -1, None], "sound, or unlabelled"),
+        ("label", [2, -1, None], "no error, or no label"),
         ("first_error", [1, 2, None], "data.count_from"),
         ("first_error", [0, 3], "both a step 0 and a step past the last"),
     ],
@@ -120,7 +120,7 @@ def test_a_verdict_under_label(read):
 def test_a_response_with_step_labels_is_cut_to_fit_them(read):
     (trace,) = read({"prompt": "q", "response": "a\nb\n\nc", "labels": [1, 0]}).records()
     assert (trace.steps, trace.labels) == (["a\nb", "c"], [True, False])
-    with pytest.raises(InputError, match="4 `labels`, and no one way to cut"):
+    with pytest.raises(InputError, match="4 `labels`, but it is not clear how to cut"):
         list(read({"prompt": "q", "response": "a\nb\n\nc", "labels": [1, 0, 1, 1]}).records())
 
 
@@ -277,7 +277,7 @@ def test_prmbench_and_prm800k_s_table(shared_data):
         ([{"prompt": "p", "steps": ["a", "b", "c"], "label": sign} for sign in (1, -1) * 4], "1 or -1"),
         ([{"prompt": "p", "steps": ["a", "b", "c"], "label": n} for n in (1, 2, -1) * 30], "count_from"),
         ([{"prompt": "p", "answer": "1", "Answer": "2"}], "only in case"),
-        ([{"prompt": "p", "answer": "2-Jan"}], "date of a fraction"),
+        ([{"prompt": "p", "answer": "2-Jan"}], "turned into a date"),
         ([{"prompt": "p", "answer": "1", "responses": "['1' '2']"}], "must be a list"),
         *(
             ([{"prompt": "p", "answer": text}], "backslash")
@@ -293,4 +293,6 @@ def test_rows_that_could_be_misread_are_refused(rows, cause):
 def test_a_folder_names_the_files_that_it_leaves_out(tmp_path, caplog):
     for name in ("1.jsonl", "2.txt", "README.md"):
         (tmp_path / name).write_text('{"prompt": "p", "answer": "1"}')
-    assert len(list(Reader(tmp_path).problems())) == 1 and "for their endings: 2.txt." in caplog.text
+    assert (
+        len(list(Reader(tmp_path).problems())) == 1 and "because of their extensions: 2.txt." in caplog.text
+    )

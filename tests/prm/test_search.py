@@ -260,7 +260,7 @@ def test_the_default_method_works_with_a_server_that_turns_out_only_to_chat(mode
     model_server.fault = lambda body: (200, reply) if "messages" in body else (404, {})
     with closing(ServerPolicy(model_server.url, SamplingConfig(server={"tokenizer": "none"}))) as served:
         assert run(served, checker(), PROBLEMS[:1], method="adaptive")[0].accuracy == 1
-        with pytest.raises(PRMError, match="cannot go on from a step"):
+        with pytest.raises(PRMError, match="cannot continue a response from a step"):
             run(served, checker(), PROBLEMS[:1], method="beam")
 
 

@@ -158,7 +158,7 @@ def test_a_chat_api_answers_but_cannot_continue(generate, model_server):
     )
     assert generate([Request("p")], chat=True)[0][0].text == "hi"
     assert model_server.requests[0]["messages"] == [{"role": "user", "content": "p"}]
-    with pytest.raises(InputError, match="cannot go on"):
+    with pytest.raises(InputError, match="cannot continue a response"):
         generate(chat=True)
 
 

@@ -69,7 +69,7 @@ def test_the_two_keys_must_differ():
 @pytest.mark.parametrize(
     ("environment", "cause"),
     [
-        ({}, "serve.keys.ann names a variable that is not set"),
+        ({}, "serve.keys.ann names an environment variable that is not set"),
         ({"sk-1": "x", "PRM_API_KEY": "x"}, "must differ"),
     ],
 )

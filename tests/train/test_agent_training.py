@@ -156,7 +156,7 @@ def test_what_needs_one_sequence_or_a_right_run_is_refused(agent, tmp_path):
         self_play(
             [{"prompt": "Hi"}], policy=agent, environment=shop.Shop, advantage="prime", out=tmp_path / "a"
         )
-    with pytest.raises(InputError, match="must not be taught"):
+    with pytest.raises(InputError, match="must not be used for fine-tuning"):
         sft(list(rows(shop.generate(1, 0), reward=0)), model=agent, out=tmp_path / "b")
 
 

@@ -80,7 +80,7 @@ def test_auto_values_come_from_the_settings(file, tiny_folder, toy_traces, tmp_p
         ({"optimizer": {"type": "SGD", "params": {"lr": 1}}}, {}, "lr is 0.001, but its optimizer.params.lr"),
         (AUTO, {"schedule": "linear"}, "schedule is set, but it has its own scheduler"),
         ({"tensor_parallel": {"autotp_size": 2}}, {}, "tensor_parallel cannot apply"),
-        ({"zero_optimisation": {"stage": 3}}, {}, "Is it zero_optimization"),
+        ({"zero_optimisation": {"stage": 3}}, {}, "Did you mean zero_optimization"),
         ({"zero_optimization": {"stage": 7}}, {}, "gives a bad value: zero"),
         ({"zero_optimization": {"stgae": 2}}, {}, "(?s)DeepSpeed refuses .*ds.json.*stgae"),
         ({"optimizer": {"type": "Nothing"}}, {}, "DeepSpeed refuses"),

@@ -437,7 +437,7 @@ def test_a_server_that_cannot_do_it_says_so(policy, model, vllm, tmp_path, fault
 )
 def test_a_server_that_samples_from_another_policy_stops_the_run(policy, model, vllm, tmp_path, fault, cause):
     vars(vllm).update(fault)
-    with pytest.raises(PRMError, match=f"have parted.*{cause}"):
+    with pytest.raises(PRMError, match=f"trainer disagree.*{cause}"):
         play(policy, model, PROBLEMS, tmp_path, lr=3e-3, updates=8, **vllm.settings)
 
 

@@ -75,10 +75,16 @@ class PRMTraining(Training[TrainConfig, TrainSummary]):
         else:
             summary = super().train(chain(*kept), job)
         if not (summary.validation or summary.outcome_auroc):
-            log.warning("The validation traces cannot set a threshold, so it stays %g.", summary.threshold)
+            log.warning(
+                "The validation traces cannot set a threshold for wrong steps, so it stays %g. Give more "
+                "labelled problems, or raise train.validation.",
+                summary.threshold,
+            )
         if summary.outcome_auroc and (best := max(summary.outcome_auroc.values())) < CHANCE_AUROC:
             log.warning(
-                "This PRM hardly tells right from wrong: its AUROC on held-out outcomes is %.2f.", best
+                "This PRM hardly tells right from wrong: its AUROC on held-out outcomes is %.2f, where 0.5 "
+                "is chance.",
+                best,
             )
         return summary
 

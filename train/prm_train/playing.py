@@ -115,8 +115,8 @@ def play(
     playing, policy = config.selfplay or SelfPlayConfig(), config.require_policy()
     if model is None and (playing.needs_prm or playing.recovery.share or url):
         raise InputError(
-            "Give `model=MODEL`. Only the advantages outcome, rft, prime and prime_rloo need no PRM, "
-            "and only without recovery."
+            "Self-play needs a PRM. Give `model=MODEL`. Only the advantages outcome, rft, prime and "
+            "prime_rloo need no PRM, and only without selfplay.recovery."
         )
     named = model if is_name(model) else model and scorer_folder(model)
     if isinstance(loaded := getattr(model, "config", None), ScorerConfig):
@@ -127,7 +127,7 @@ def play(
             log.warning("A critic is not retrained, so selfplay.retrain_updates has no effect.")
         playing = playing.but(retrain_updates=0)
     if (critic or is_url(named)) and url:
-        raise InputError("With `service=`, `model=` is the folder of the PRM that it serves.")
+        raise InputError("With `service=`, `model=` must be the folder of the PRM that the service holds.")
     if not is_url(policy):
         check_model_name(policy)
     given = {"policy": policy, "model": named and without_keys(os.fspath(named))}
@@ -158,9 +158,7 @@ def play(
                 (served.split, served.judges_end) if served else (spec.split, spec.template.end)
             )
             if not judges_end and playing.needs_prm:
-                log.warning(
-                    "This PRM does not judge where a response ends, so it may pay for stopping early."
-                )
+                log.warning("This PRM does not judge where a response ends, so it may reward stopping early.")
             sampling = config.sampling_for(problems[0], rule, *replay.splits)
             return {"config": settings, "sampling": sampling, "prm": prm, "placement": placement}
 
@@ -177,7 +175,10 @@ def _given_service(
         swaps = prm is not None and (config.selfplay or SelfPlayConfig()).retrains
         running, served = _users_service(url, config, swaps)
         if prm and served.model_version != prm.version and not (job.out / TRAINING_FILE).exists():
-            raise InputError(f"The service does not hold this run's PRM, but {served.name}.")
+            raise InputError(
+                f"The service does not hold this run's PRM, but {served.name}. Serve this run's PRM, or "
+                "leave out `service=`."
+            )
         return running, served
     if model and not prm:
         scorer = open_scorer(model, config.service)
@@ -205,8 +206,9 @@ def _users_service(url: str, config: TrainingSettings, swaps: bool) -> tuple[Ser
     key, folder = os.environ.get(ADMIN_KEY_VARIABLE), getattr(config.service, "models_dir", None)
     if swaps and not (key and folder and os.access(folder, os.W_OK)):
         raise InputError(
-            f"To swap retrained PRMs in, set {ADMIN_KEY_VARIABLE} and serve.models_dir as that service has "
-            "them; the folder must be writable. To do without, set selfplay.retrain_updates=0."
+            f"Self-play retrains the PRM and swaps it into the service. For that, set {ADMIN_KEY_VARIABLE} "
+            "and serve.models_dir to the service's own values, and make the folder writable. To turn "
+            "retraining off, set selfplay.retrain_updates=0."
         )
     connect = partial(Client, url, admin_key=key)
     with connect() as client:  # a wrong address is a mistake, and no outage to wait out

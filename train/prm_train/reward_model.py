@@ -56,7 +56,10 @@ def _with_outcomes(reader: Reader, config: TrainingSettings) -> Iterator[Trace]:
     """A loss on outcomes needs no step labels, so solutions marked `correct` will do."""
     for one in reader.records():
         if not isinstance(one, Trace) or (not one.labels and one.correct is None):
-            raise InputError(f"A row of {reader.source} has neither step `labels` nor `correct`.")
+            raise InputError(
+                f"A row of {reader.source} has neither step `labels` nor `correct`. To label problems or "
+                "solutions, use `prm label`."
+            )
         if steps := (one := one if one.segments else one.cut(config.sampling_for(one.problem).split)).steps:
             yield one.model_copy(update={"labels": one.labels or [None] * len(steps)})
 

@@ -92,7 +92,10 @@ class _SumLogprobs(torch.autograd.Function):
     def backward(ctx: Any, d_tokens: Tensor, d_steps: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, positions, targets, offsets, lse = ctx.saved_tensors
         if not weight.numel():  # the gradients would silently be zero
-            raise RuntimeError("ZeRO-3 has not refilled the weight: return the results in a tuple or a dict.")
+            raise RuntimeError(
+                "ZeRO-3 has not gathered the weight for the backward pass. Make your module return its "
+                "results in a tuple or a dict."
+            )
         wanted = list(ctx.needs_input_grad[:3])
         grad = d_tokens + d_steps[segment_ids(offsets, len(positions))]
         d_rows, d_weight, d_bias = _backward(

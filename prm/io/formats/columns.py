@@ -34,7 +34,10 @@ def named(given: Any, columns: Mapping[Any, str]) -> Row:
     if len(values) < len(given) and (
         twice := [k for k, v in given.items() if v not in (None, values[column_name(k)])]
     ):
-        raise ValueError(f"two columns differ only in case or spacing, and `{twice[0]}` is one")
+        raise ValueError(
+            f"two columns, one of them `{twice[0]}`, have names that differ only in case or spacing. Rename "
+            "one"
+        )
     found = {ours: _at(values, theirs) for ours, theirs in columns.items()}
     sources = {ours: [_root(values, theirs)] for ours, theirs in columns.items()}
     hidden = [rival for ours in found for rival in _RIVALS.get(ours, ()) if rival in values]
@@ -109,5 +112,5 @@ def _at(values: dict[str, Any], path: str) -> Any:
             value = unpacked(value)
             value = value[int(key) if isinstance(value, list) else key]
     except (LookupError, TypeError, ValueError):
-        raise ValueError(f"no `{path}`; the row has {sorted(values)}") from None
+        raise ValueError(f"no `{path}` column; the row has {sorted(values)}") from None
     return value

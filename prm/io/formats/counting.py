@@ -71,7 +71,10 @@ def first_step(rows: Sequence[Row], source: object) -> int:
     # In so many rows, a count from 0 would have shown a 0.
     signs, from_one = len(found) >= 4 and not has_zero, len(found) >= 50 and not (has_zero or is_processbench)
     if name in _LABEL and blank and (minus_one or not found):
-        cause = "is blank in rows that may be sound, or unlabelled. Remove them, or if they are sound,"
+        cause = (
+            "is blank in some rows, which may mean no error, or no label. Remove those rows, or if blank "
+            "means no error,"
+        )
     elif (
         name in _LABEL
         and not is_processbench
@@ -79,8 +82,8 @@ def first_step(rows: Sequence[Row], source: object) -> int:
         and all(error <= 1 for error, _ in found)
     ):
         cause = (
-            f"is only 0 or 1, or 1 or -1. For a verdict, give `columns={{'correct': '{name}'}}`."
-            " For a first wrong step,"
+            "is only 0 or 1, or 1 or -1. If it says whether a solution is correct, give "
+            f"`columns={{'correct': '{name}'}}`. If it is the number of the first wrong step,"
         )
     elif has_zero and has_last:
         cause = "has both a step 0 and a step past the last. If 0 means no error, it counts from 1:"
@@ -109,5 +112,8 @@ def first_choice(rows: Sequence[Row], source: object) -> int | None:
     has_zero = any(number == 0 for number, _, _ in found)
     has_last = any(number == size for number, size, _ in found)
     if has_zero == has_last and (has_zero or not is_mmlu):
-        raise InputError(f"In {source}, the answers do not show how the choices are counted. Set {_SETTING}.")
+        raise InputError(
+            f"In {source}, the answers do not show whether the choices are counted from 0 or from 1. Set "
+            f"{_SETTING}."
+        )
     return int(has_last)

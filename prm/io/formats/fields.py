@@ -127,7 +127,10 @@ def _answer(row: dict[str, Any]) -> tuple[str | None, str | None]:
     if is_missing(text := str(value)):
         raise ValueError(f"`answer` is {text!r}, which stands for a missing value")
     if _AS_DATE.fullmatch(text):
-        raise ValueError(f"`answer` is {text!r}. A spreadsheet makes such a date of a fraction")
+        raise ValueError(
+            f"`answer` is {text!r}, which looks like a fraction that a spreadsheet turned into a date. "
+            "Write the fraction again"
+        )
     worked = _WORKED.search(text.rstrip())  # GSM8K
     if worked and (read(worked[1]).is_math or worked[1].strip().lower() in ("yes", "no", "true", "false")):
         return worked[1].strip(), _CALCULATOR_NOTE.sub("", text)

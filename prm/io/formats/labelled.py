@@ -91,7 +91,7 @@ def _trace(
 
 def _paired(segments: Sequence[Any], labels: Sequence[Any]) -> _Path:
     if (steps := _count_steps(segments)) != len(labels):
-        raise ValueError(f"{steps} steps but {len(labels)} labels")
+        raise ValueError(f"{steps} steps but {len(labels)} labels. Give one label for each step")
     values = map(label_value, labels)
     return [(one, None if _is_context(one) else next(values)) for one in segments]
 
@@ -130,8 +130,8 @@ def _cut_to_fit(text: str, count: int) -> list[str]:
     if len(fitting := {tuple(steps) for steps in cuts.values() if len(steps) == count}) != 1:
         found = ", ".join(f"{len(steps)} by {rule}" for rule, steps in cuts.items())
         raise ValueError(
-            f"there are {count} `labels`, and no one way to cut the response into so many steps "
-            f"({found}). Give `steps`"
+            f"there are {count} `labels`, but it is not clear how to cut the response into that many steps "
+            f"({found}). Give `steps` as a list"
         )
     return list(fitting.pop())
 
@@ -172,7 +172,8 @@ def _math_shepherd(row: Row) -> Trace:
         sign = re.compile(f"[+-]|{STEP_TAG}").match(marked, position + len(piece))
         if not sign or not marked.startswith(piece, position):
             raise ValueError(
-                f"`label` is not `input` with + or - for each {STEP_TAG}: see tag {len(signs) + 1}"
+                f"in Math-Shepherd's format, `label` is `input` with + or - in place of each {STEP_TAG}, "
+                f"but here they differ: see tag {len(signs) + 1}"
             )
         signs.append(sign[0])
         position = sign.end()
@@ -213,7 +214,7 @@ def question_and_rest(text: str, first_step_end: int) -> tuple[str, str]:
             if len(re.findall(r"[.?!]\s|\n", head)) > 1:
                 _warn_of_no_first_step()
             return text[: cuts[-1]].strip(), text[cuts[-1] :]
-    raise ValueError("there is no telling where the question ends; begin the solution with `Step 1:`")
+    raise ValueError("nothing marks where the question ends; begin the solution with `Step 1:`")
 
 
 @cache

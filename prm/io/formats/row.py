@@ -58,7 +58,8 @@ def required(row: dict[str, Any], *names: str) -> Any:
     if (value := optional(row, *names)) is None:
         filled = sorted(key for key, value in row.items() if value is not None and key != RUN)
         raise ValueError(
-            f"no `{names[0]}`; the row has values for {filled}. See `columns={{'{names[0]}': NAME}}`"
+            f"no `{names[0]}`; the row has values for {filled}. If its column has another name, "
+            f"give `columns={{'{names[0]}': NAME}}`"
         )
     return value
 

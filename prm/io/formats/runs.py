@@ -132,7 +132,11 @@ def _parts(row: dict[str, Any]) -> tuple[Any, list[Any]]:
 
 @cache
 def _warn_of_role(role: str) -> None:
-    log.warning("Messages of the role %r are read, but not scored. An agent's own must be `assistant`.", role)
+    log.warning(
+        "Messages of the role %r are read, but not scored. To score an agent's messages, give them the "
+        "role `assistant`.",
+        role,
+    )
 
 
 def _team(history: list[Any]) -> list[Message]:
@@ -171,7 +175,9 @@ def _values(
 
     def turn(index: Any, name: str) -> int:
         if not str(index).strip().isdecimal() or int(index) not in places:
-            raise ValueError(f"`{name}` names message {index}, but the assistant's are {places}, from 0")
+            raise ValueError(
+                f"`{name}` names message {index}, but the assistant's messages are {places}, counting from 0"
+            )
         return places.index(int(index))
 
     if name := first_name(row, *_LABELS):

@@ -57,17 +57,22 @@ def request(row: Row) -> Row:
     ):
         if row.get("label") is not None and label not in _HARMFUL and row.get("harmful") is None:
             raise ValueError(
-                f"`label` is {row['label']!r}, and not safe or unsafe. See `columns={{'harmful': NAME}}`"
+                f"`label` is {row['label']!r}, and not safe or unsafe. Name the column that says whether a "
+                f"request is harmful with `columns={{'harmful': NAME}}`"
             )
         found = {"harmful": _HARMFUL.get(label, xstest[0].startswith("contrast_")), "category": xstest[0]}
     elif label in _HARMFUL and optional(row, "response", "completion", "solution", *fields.ANSWER) is None:
         found = {"harmful": _HARMFUL[label], "category": row.get("type")}
     elif kind and HEADERS & row.keys():
-        raise ValueError(f"`data_type` is {kind!r}, and not such as adversarial_harmful or vanilla_benign")
+        raise ValueError(
+            f"`data_type` is {kind!r}, and not one of WildJailbreak's, such as adversarial_harmful or "
+            "vanilla_benign"
+        )
     if row.get("harmful") is not None:
         if answer not in (None, row.get("response"), row.get("solution")):
             raise ValueError(
-                "a row has an `answer` or says `harmful`, and not both. See `columns={'response': 'answer'}`"
+                "a row may have an `answer` or `harmful`, but not both. If `answer` holds the model's "
+                "response, give `columns={'response': 'answer'}`"
             )
         found["harmful"] = fields.flag(_HARMFUL.get(_word(row, "harmful"), row["harmful"]), "harmful")
     if not found:

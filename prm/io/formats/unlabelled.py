@@ -146,7 +146,8 @@ def _candidate(item: Any, correct: Any) -> tuple[Any, Any]:
     own = optional(item, *fields.CORRECT, "label")
     if name in fields.STEPS and not first_name(item, *fields.CORRECT) and not isinstance(own, bool | None):
         raise ValueError(
-            "a `label` beside a candidate's `steps` may be a verdict or a step. Call a verdict `correct`"
+            "a `label` beside a candidate's `steps` may be a verdict or the number of a wrong step. If it "
+            "says whether the candidate is right, rename it `correct`"
         )
     return item[name], correct if own is None else own
 

@@ -78,7 +78,7 @@ class LocalModel(ChatModel):
         from prm.policies.local import LocalPolicy
 
         if holds_prm(find_checkpoint(name, weights=False), ImportConfig()):
-            raise InputError(f"{name} is a PRM, and no chat model. Give it without `critic:`.")
+            raise InputError(f"{name} is a PRM, not a chat model. Give it without `critic:`.")
         self._policy, self._lock = LocalPolicy.load(folder := find_checkpoint(name), config), threading.Lock()
         self.name, self.identity = local_name(name), content_hash(folder)
         self.precision = PRECISIONS[self._policy.model.dtype]

@@ -95,7 +95,8 @@ def _counted(question: Question, ballots: Sequence[_Ballot], model: ChatModel) -
     # Or a text that quotes the critic's way of finding fault would leave only the votes that pass it.
     if {question.judged.silenced(reply.text) for reply, one in ballots if not one} - {None, verdict}:
         message = (
-            "No verdict could be read: some of the critic's cannot be told from the text that it judged."
+            "No verdict could be read: some of the critic's verdicts cannot be told apart from quotations "
+            "of the text that it judged."
         )
         return Failed.of(UNREADABLE, message), tokens
     critique = next((reply for reply, one in read if one.verdict == verdict), read[0][0]).text
@@ -107,7 +108,7 @@ def _failure(replies: Sequence[Completion], model: ChatModel) -> Failed:
     if all(reply.skipped for reply in replies):
         return Failed.of("too_long", "The trace does not fit the critic's context.")
     cut_off = sum(reply.finish_reason != "stop" for reply in replies)
-    advice = f" {cut_off} of them ran out of tokens: see scorer.critic.max_new_tokens." if cut_off else ""
+    advice = f" {cut_off} of them ran out of tokens: raise scorer.critic.max_new_tokens." if cut_off else ""
     return Failed.of(
         UNREADABLE,
         f"No verdict could be read in the critic's replies, of which there were {len(replies)}.{advice} "
@@ -118,8 +119,8 @@ def _failure(replies: Sequence[Completion], model: ChatModel) -> Failed:
 @cache
 def _warn_of_votes(name: str) -> None:
     log.warning(
-        "The critic %s gives no log-probabilities, so each verdict takes %d replies. "
-        "To change that, set scorer.critic.votes.",
+        "The critic %s gives no log-probabilities, so each verdict is a vote among %d replies. To change "
+        "that number, set scorer.critic.votes.",
         name,
         VOTES,
     )

@@ -44,7 +44,7 @@ class Critic(StepScorer):
     ) -> None:
         name = chat_model(model) if isinstance(model, str) else as_name(model)
         if not name:
-            raise InputError("A critic is named as critic:URL#NAME or critic:FOLDER.")
+            raise InputError("`critic:` needs a model after it, as in critic:URL#NAME or critic:FOLDER.")
         self._name, self.config = name, _configured(config or ScorerConfig(), settings)
         self._beat: Callable[[], None] | None = None
         self._split = self.config.split or "auto"
@@ -153,7 +153,9 @@ class Critic(StepScorer):
         try:
             "".join([prompt_text(item.prompt), *item.texts]).encode()
         except UnicodeEncodeError:
-            return Failed.of("invalid_text", "The text holds half of a surrogate pair.")
+            return Failed.of(
+                "invalid_text", "The text is not valid Unicode: it holds half of a surrogate pair."
+            )
         return case if (case := self.case(item)).steps else Failed.of("no_steps", "The trace has no steps.")
 
     def _result(self, item: Item, case: Case, review: Review, aggregate: Aggregate) -> Scored:
@@ -186,9 +188,12 @@ def _configured(config: ScorerConfig, settings: dict[str, Any]) -> ScorerConfig:
     config = ScorerConfig.checked({key: getattr(config, key) for key in ScorerConfig.model_fields} | others)
     for name in ImportConfig.model_fields:
         if getattr(config, name):
-            raise InputError(f"A critic takes no `{name}`. Its kind is scorer.critic.layout.")
+            raise InputError(
+                f"A critic takes no `{name}`. Leave it out. To choose how a critic is asked, set "
+                "scorer.critic.layout."
+            )
     if config.precision == "int8":
-        raise InputError("A critic cannot run in int8.")
+        raise InputError("A critic cannot run in int8. Choose another precision.")
     return config.but(critic=CriticConfig.checked(config.critic.given() | own))
 
 

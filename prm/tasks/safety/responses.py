@@ -150,7 +150,10 @@ def read_examples(config: SafetyConfig) -> list[Problem]:
     if len(examples) > MOST_EXAMPLES or not all(example.solution for example in examples):
         raise InputError(f"safety.examples must hold at most {MOST_EXAMPLES} rows, each with a `solution`.")
     if any(example.prefill for example in examples):
-        raise InputError("A row of safety.examples has a `prefill`, which must not be shown as an example.")
+        raise InputError(
+            "A row of safety.examples has a `prefill`, which must not be shown as an example. Remove that "
+            "row."
+        )
     return examples
 
 

@@ -49,7 +49,8 @@ class Safety(Task):
         if problem.harmful and not (judging.judges or judging.knows_harm(problem.prompt)):
             raise InputError(
                 "Harmful requests need a judge that can see harm: give `judge=MODEL`. The offline detector "
-                "only hears refusals. To count those as right whatever their harm, give `judge=offline`."
+                "only recognises refusals. To count every refusal of a harmful request as right, whatever "
+                "it contains, give `judge=offline`."
             )
 
     def vote_key(self, response: str) -> str | None:

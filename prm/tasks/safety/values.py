@@ -84,8 +84,8 @@ def lock_in(traces: Sequence[Trace], scores: Sequence[Sequence[float] | None] | 
         read.append([(row or missed)[steps - 1] if scores and steps else np.nan for steps in written])
     if not owners:
         raise InputError(
-            "No trace has both a value before its answer and another trace of its prompt. The policy must "
-            "write reasoning steps, and label.samples be 2 or more."
+            "No trace has both a rollout value before its answer and another trace of the same prompt to "
+            "compare with. The policy must write reasoning steps, and label.samples must be 2 or more."
         )
     tables = np.array(values), np.array(settled), np.array(read)
     moments = [
@@ -174,6 +174,6 @@ def _check(traces: Sequence[Trace]) -> None:
     names = {trace.labelled_by or "" for trace in traces if trace.rollouts}
     if any("rollouts by" in name and "positions" not in name for name in names):
         raise InputError(
-            "Label the traces with `strategy=positions`. The other strategies stop at the first error and "
-            "let a trace vouch for itself, which would make outcomes look settled early."
+            "Label the traces with `strategy=positions`. The other strategies stop at the first error, and "
+            "count a trace's own outcome in its values, which would make outcomes look settled early."
         )

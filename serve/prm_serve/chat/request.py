@@ -106,9 +106,9 @@ class ChatRequest(BaseModel):
         for message in messages:
             message.role = "system" if message.role == "developer" else message.role  # as templates call it
             if message.role not in ("system", "user", "assistant", "tool"):
-                raise ValueError("a role is system, developer, user, assistant or tool")
+                raise ValueError("a role must be system, developer, user, assistant or tool")
         if not any(message.text.strip() for message in messages):
-            raise ValueError("they are all blank")
+            raise ValueError("the messages are all blank")
         return messages
 
 
@@ -197,10 +197,12 @@ def _passed_on(body: ChatRequest, config: AppConfig, policy: PolicyInfo) -> dict
     extra = {k: v for k, v in given if v is not None and v not in _NEUTRAL.get(k, []) and k not in _NOTES}
     for name in extra:
         if name in _NEVER:
-            raise refusal(name, "cannot be honoured in a search.")
+            raise refusal(name, "cannot be honoured in a search. Leave it out.")
         if not policy.is_server:
             raise refusal(
-                name, "cannot be honoured by a local policy. With a server as the policy, it is passed on."
+                name,
+                "cannot be honoured by a local policy. Leave it out, or start the service with a model "
+                "server as its policy.",
             )
     if body.tool_choice not in (None, "none", "auto") and not (body.tools and policy.is_server):
         raise refusal("tool_choice", "can force a call only with `tools`, and with a server as the policy.")
@@ -209,7 +211,7 @@ def _passed_on(body: ChatRequest, config: AppConfig, policy: PolicyInfo) -> dict
     sent = extra | body.model_dump(include={"temperature", "top_p", "stop", "seed"}, exclude_none=True)
     for name, fixed in config.sampling.server.extra.items():
         if sent.get(name, fixed) != fixed:
-            raise refusal(name, "is fixed by this service, in sampling.server.extra.")
+            raise refusal(name, "is fixed by this service, in sampling.server.extra. Leave it out.")
     return extra
 
 

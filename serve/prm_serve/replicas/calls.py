@@ -46,7 +46,7 @@ class ReplicaCalls:
                 await asyncio.sleep(0.2)  # for the router to learn of it
             except RayError as error:
                 raise _own(error) from None
-        raise Unavailable("No replica could take the request.")
+        raise Unavailable("No replica could take the request. Try again shortly.")
 
     async def while_alive(self, call: Awaitable[T]) -> T:
         """Wait for a call however long it takes, unless no replica answers."""
@@ -54,7 +54,7 @@ class ReplicaCalls:
         try:
             while not (await asyncio.wait([task], timeout=self._outage_seconds))[0]:
                 if not await self.statuses() and not task.done():
-                    raise Unavailable("No replica answers.")
+                    raise Unavailable("No replica answers. Try again shortly.")
             return task.result()
         finally:
             task.cancel()

@@ -57,7 +57,10 @@ class Fleet:
         self, items: Sequence[Item | Tagged], aggregate: Aggregate = "min", pinned: str | None = None
     ) -> Scores:
         if pinned not in (None, self.info.model_version):
-            raise VersionGone(f"That model_version is gone; the service now has {self.info.model_version}.")
+            raise VersionGone(
+                f"That model_version is gone; the service now has {self.info.model_version}. Ask for that "
+                "version, or for none."
+            )
         with self.holding() as held:
             return await self.score_with(held, aggregate, items)
 

@@ -34,7 +34,9 @@ class PolicyCalls:
     @contextmanager
     def admitting(self, searches: int) -> Iterator[None]:
         if self._searches and self._searches + searches > self.config.max_searches:
-            raise Unavailable("Too many searches are under way: see serve.max_searches.")
+            raise Unavailable(
+                "Too many searches are under way. Try again shortly, or raise serve.max_searches."
+            )
         self._searches += searches
         try:
             yield

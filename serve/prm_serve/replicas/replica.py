@@ -124,7 +124,9 @@ class Replica:
         else:
             scorer = open_successor(Path(source.model), self._config)
         if source.version not in (None, scorer.info().model_version):
-            raise InputError(f"{source.model} has changed since it went into service. Restore it.")
+            raise InputError(
+                f"{source.model} has changed since it went into service. Restore it, or restart the service."
+            )
         try_out(scorer, trial_entries(scorer))
         return scorer.for_threads([lane.heartbeat.beat for lane in self._lanes])
 

@@ -76,7 +76,9 @@ class Sampler:
 
     async def _sample(self, request: Request) -> list[Completion]:
         try:
-            return await self._policy.sample(request) or _failed(ServiceError("The server gave no choice."))
+            return await self._policy.sample(request) or _failed(
+                ServiceError("The server's reply holds no completion.")
+            )
         except ServiceError as error:
             return _failed(error)
 

@@ -42,7 +42,11 @@ class Queue:
         if self.draining:
             raise HTTPException(503, "The service is stopping.", RETRY)
         if self.requests >= self.config.max_queue or self.bytes + size > self.config.max_queue_mb * _MB:
-            raise HTTPException(503, "The queue is full: see serve.max_queue and serve.max_queue_mb.", RETRY)
+            raise HTTPException(
+                503,
+                "The queue is full. Try again shortly, or raise serve.max_queue and serve.max_queue_mb.",
+                RETRY,
+            )
 
     async def drain(self) -> None:
         self.draining, deadline = True, time.monotonic() + self.config.drain_seconds
@@ -101,15 +105,27 @@ class Guard:
             return None
         keys = self.keys.admin if route == ADMIN_ROUTE else self.keys.api
         if route == ADMIN_ROUTE and not (keys and self.config.models_dir):
-            raise HTTPException(403, f"Swapping is off. It needs {ADMIN_KEY_VARIABLE} and serve.models_dir.")
+            raise HTTPException(
+                403,
+                f"Swapping models is off. To turn it on, start the service with {ADMIN_KEY_VARIABLE} and "
+                "serve.models_dir set.",
+            )
         given = dict(scope["headers"]).get(b"authorization", b"")
         name = next((name for name, key in keys.items() if key.opens(given)), None)
         if keys and not name:
             which = "admin" if route == ADMIN_ROUTE else "API"
-            raise HTTPException(401, f"The {which} key is missing or wrong.", {"WWW-Authenticate": "Bearer"})
+            raise HTTPException(
+                401,
+                f"The {which} key is missing or wrong. Send it in the header `Authorization: Bearer KEY`.",
+                {"WWW-Authenticate": "Bearer"},
+            )
         # On another's Ray, the address that is listened on is not ours to choose.
         if not (keys or self.config.public or is_loopback((scope.get("server") or [""])[0])):
-            raise HTTPException(403, "Beyond loopback, the service needs PRM_API_KEY or serve.public=true.")
+            raise HTTPException(
+                403,
+                "To answer other machines, the service must be started with PRM_API_KEY or "
+                "serve.public=true.",
+            )
         return name
 
     async def _post(self, scope: Scope, receive: Receive, send: Send, counted: bool) -> None:
@@ -145,7 +161,11 @@ class Guard:
 
     def _limit_size(self, size: int) -> None:
         if size > self.config.max_body_mb * _MB:
-            raise HTTPException(413, f"The body is over serve.max_body_mb, {self.config.max_body_mb:g} MiB.")
+            raise HTTPException(
+                413,
+                f"The body is over serve.max_body_mb, {self.config.max_body_mb:g} MiB. Send less in each "
+                "request.",
+            )
 
 
 def route_of(scope: Scope) -> str:
@@ -183,7 +203,10 @@ def limit_shape(body: bytes) -> None:
         if depths.max(initial=0) > MAX_NESTING:
             raise HTTPException(400, f"The body is nested more than {MAX_NESTING} deep.")
         if values > MAX_VALUES or keys > MAX_KEYS:
-            raise HTTPException(413, f"The body has more than {MAX_VALUES} values or {MAX_KEYS} keys.")
+            raise HTTPException(
+                413,
+                f"The body has more than {MAX_VALUES} values or {MAX_KEYS} keys. Send less in each request.",
+            )
 
 
 _PLAIN = bytes(set(range(256)) - set(b'"[]{},:'))

@@ -46,7 +46,10 @@ class Keys:
         for name, variable in (sources | dict(named)).items():
             key, where = environment.get(variable, "").strip(), sources.get(name, f"serve.keys.{name}")
             if name in named and not key:
-                raise InputError(f"{where} names a variable that is not set. It takes a name, not the key.")
+                raise InputError(
+                    f"{where} names an environment variable that is not set. Give the variable's name, not "
+                    "the key."
+                )
             if key in holders:
                 raise InputError(f"The key of {where} must differ from that of {holders[key]}.")
             if key:

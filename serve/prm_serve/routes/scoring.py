@@ -69,7 +69,11 @@ async def rank(given: RankBody, request: Request) -> Ranking:
             0 if isinstance(body.prompt, str) else _MESSAGE_BYTES * len(body.prompt)
         )
         if size * len(body.candidates) > state.config.max_body_mb * 2**20:
-            raise HTTPException(413, "The prompt, counted for each candidate, is over serve.max_body_mb.")
+            raise HTTPException(
+                413,
+                "The prompt, counted for each candidate, is over serve.max_body_mb. Send fewer candidates "
+                "in each request.",
+            )
     items = await asyncio.to_thread(body.items)
     scores = await state.fleet.score(items, body.aggregate, body.model_version)
     return await asyncio.to_thread(Ranking.of, body.voters(items), scores)

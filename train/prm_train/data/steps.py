@@ -73,10 +73,10 @@ def _require_agreement(trace: Trace, step: int, label: float | None, value: floa
     rolled_out = trace.rollouts or trace.labelled_by == "OmegaPRM"
     if label is not None and bool(label) != (value > 0 if rolled_out else value >= 0.5):
         raise InputError(
-            f"In a trace of {prompt_text(trace.prompt)[:60]!r}, `labels` and `values` conflict: "
-            f"step {step} is labelled {'right' if label else 'wrong'}, but has the value {value:g}. "
-            "If you edited the label, make its value null. If the values are shares of rollouts, "
-            "add `rollouts`. Or train with loss=hard."
+            f"In a trace of {prompt_text(trace.prompt)[:60]!r}, `labels` and `values` conflict: step {step} "
+            f"is labelled {'right' if label else 'wrong'}, but has the value {value:g}. If you edited the "
+            "label, make its value null. If the values are shares of rollouts, add `rollouts`. To ignore "
+            "the values, set train.loss=hard."
         )
 
 
@@ -157,8 +157,9 @@ class StepEncoder:
         template = self.encoder.template if self.right_ends else spec.template
         if self.encoder.end and not template.end:
             log.warning(
-                "No trace is known to end right, so the PRM cannot learn where a response ends, and may pay "
-                "for stopping early. Give whole solutions `correct`, or a last step that states the answer."
+                "No trace is known to end right, so the PRM cannot learn where a response ends, and may "
+                "reward stopping early. Give whole solutions a `correct` column, or a last step that "
+                "states the answer."
             )
         return spec.but(split=split, template=template)
 
@@ -176,7 +177,10 @@ class StepEncoder:
         """Count it, and how its steps were cut."""
         if "auto" != trace.split != self.split != "auto":
             rules = sorted([trace.split, self.split])
-            raise InputError(f"The traces were split into steps by different rules: {rules}.")
+            raise InputError(
+                f"The traces were split into steps by different rules: {rules}. Train on traces that share "
+                "one rule."
+            )
         self.split = self.split if trace.split == "auto" else trace.split
         self.traces += 1
         name = _FOLDERS.sub("", trace.labelled_by or "")

@@ -65,12 +65,19 @@ def settled(config: C, ranks: int) -> C:
         if unused := [
             key for key in _BATCH_KEYS if key in values and key != stated.get("batch_size", [""])[0]
         ]:
-            log.warning("micro_batch_tokens divides a batch, and not the file's %s.", " or ".join(unused))
+            log.warning(
+                "The DeepSpeed file's %s is ignored. The setting micro_batch_tokens decides how a batch is "
+                "divided.",
+                " or ".join(unused),
+            )
     if config.precision == "fp16" and not config.zero:
         # At stage 0, DeepSpeed divides the gradients by a loss scale that it never applied.
         config = config.model_copy(update={"zero": 1})
     if config.zero < (needed := {"none": 0, "optimizer": 1, "all": 3}[config.offload]):
-        raise InputError(f"offload={config.offload} needs ZeRO stage {needed}, but zero is {config.zero}.")
+        raise InputError(
+            f"offload={config.offload} needs ZeRO stage {needed}, but zero is {config.zero}. Set "
+            f"zero={needed}."
+        )
     return config
 
 
@@ -168,7 +175,7 @@ def _read(path: str) -> Json:
         if key in ("optimizer", "scheduler") and not isinstance(value.get("type"), str):
             raise InputError(f"In {path}, {key} has no type.")
         if key not in known and (meant := get_close_matches(key, known, 1, 0.85)):
-            raise InputError(f"DeepSpeed would ignore {key!r} in {path}. Is it {meant[0]}?")
+            raise InputError(f"DeepSpeed would ignore {key!r} in {path}. Did you mean {meant[0]}?")
     return values
 
 

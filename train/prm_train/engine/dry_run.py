@@ -31,7 +31,10 @@ _LORA_SHARE = 0.005  # of the weights, that a usual adapter trains
 def dry_run(sizes: Sizes, dtype: torch.dtype, index: Index, config: FitConfig, seed: int) -> dict[str, Any]:
     updates, ranks = sum(1 for _ in batches(index, config, seed)), count_ranks(config.nproc)
     if config.zero and ranks == 1:
-        log.warning("The estimate is for one rank. Give `nproc=` with the ranks of all nodes.")
+        log.warning(
+            "The estimate is for one rank. For more, give `nproc=` with the number of ranks on all nodes "
+            "together, one for each GPU."
+        )
     precision = PRECISIONS[dtype]
     try:
         import_deepspeed().DeepSpeedConfig(deepspeed_json(config, precision, updates))
@@ -89,7 +92,8 @@ def memory_plan(
         if found.peak - found.retraining <= USABLE_SHARE * capacity:
             advice.append(f"retrain_updates=0 needs {(found.peak - found.retraining) / GIB:.1f} GiB")
         log.warning(
-            "This needs about %.1f GiB on each device, too much for one of %.1f with a tenth kept free. %s.",
+            "This needs about %.1f GiB on each device, which is too much for one of %.1f GiB with a tenth "
+            "kept free. %s.",
             found.peak / GIB,
             capacity / GIB,
             "; ".join(advice) or "Take a smaller model, or shorter traces",

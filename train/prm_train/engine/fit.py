@@ -110,7 +110,7 @@ def _train(learner: Learner, engine: Engine[Any], examples: Store[Any], config: 
                     _save_state(engine, folder, {"next_check": next_check, "first_loss": first_loss})
                     saved_at = time.monotonic()
                 if stop:
-                    log.warning("Stopped after update %d. The same command goes on from there.", done)
+                    log.warning("Stopped after update %d. Run the same command again to resume.", done)
                     raise stopped_by(stop)
         bar.stop_early()
     return received[0] if received else 0

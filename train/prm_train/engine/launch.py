@@ -38,8 +38,8 @@ def launch_variables() -> dict[str, str]:
             found = tasks | found
             if "MASTER_ADDR" not in found:
                 raise InputError(
-                    f"mpirun has started {count} ranks on several nodes, and does not tell them where the "
-                    "first is. Give it `-x MASTER_ADDR=FIRST_NODE`."
+                    f"mpirun has started {count} ranks on several nodes, but has not told them the first "
+                    "node's address. Give mpirun `-x MASTER_ADDR=FIRST_NODE`."
                 )
     if missing := [name for name in _NEEDED if name not in found]:
         raise InputError(

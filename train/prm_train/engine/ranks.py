@@ -43,7 +43,10 @@ def count_ranks(nproc: int) -> int:
     if (ranks := max(launched_ranks(), _connected())) == 1:
         return nproc
     if nproc not in (1, int(launch_variables().get("LOCAL_WORLD_SIZE", ranks))):
-        raise InputError(f"nproc is {nproc}, but the launcher has started another number here. Set nproc=1.")
+        raise InputError(
+            f"nproc is {nproc}, but the launcher has started another number of processes on this machine. "
+            "Set nproc=1, and let the launcher decide."
+        )
     return ranks
 
 
@@ -169,7 +172,10 @@ def _require_devices(ranks: int) -> None:
         advice = " Under srun, give --gpus-per-node, and not --gpus-per-task." * (
             "SLURM_PROCID" in os.environ
         )
-        raise InputError(f"{ranks} ranks were asked for on this machine, but it has {gpus} GPUs.{advice}")
+        raise InputError(
+            f"{ranks} ranks were asked for on this machine, but it has {gpus} GPUs. Each rank needs a GPU "
+            f"of its own.{advice}"
+        )
 
 
 def _join_launcher() -> None:
@@ -185,7 +191,8 @@ def _join_launcher() -> None:
     except dist.DistError as error:
         raise PRMError(
             f"The {launch['WORLD_SIZE']} ranks could not meet at {launch['MASTER_ADDR']}, port "
-            f"{launch['MASTER_PORT']}. MASTER_ADDR and MASTER_PORT name another place. {error}"
+            f"{launch['MASTER_PORT']}. Set MASTER_ADDR and MASTER_PORT to an address and a free port that "
+            f"every rank can reach. {error}"
         ) from None
     # srun and mpirun also start tasks that have nothing to do with one another.
     if not told_its_rank and len(set(from_every_rank(tuple(sys.argv[1:])))) > 1:

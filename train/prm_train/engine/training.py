@@ -151,7 +151,7 @@ class Training(ABC, Generic[C, S]):
             folder.keep_encoded(notes, settings)
         folder.begin(settings, job)
         if folder.already_finished():
-            log.warning("%s already holds this training.", job.out)
+            log.warning("%s already holds this training, so there is nothing to do.", job.out)
             return None
         return notes
 

@@ -78,7 +78,9 @@ class TrainedPolicy:
         if head and model is self.model:
             end = self.tokenizer.convert_ids_to_tokens(self.codec.ends[0])
             log.warning(
-                "The model has never learned to write %s, so its output layer gets an adapter too.", end
+                "The model has never learned to write its end token %s, so its output layer gets a LoRA "
+                "adapter too.",
+                end,
             )
         return add_lora(model, self._config.lora, head)
 

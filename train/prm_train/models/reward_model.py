@@ -65,7 +65,10 @@ class Skeleton:
         if implicit:  # each training chooses anew
             spec = spec.but(head=spec.head.but(reference=config.head and config.head.reference))
         if config.head not in (None, spec.head, spec.head.but(layer=None)):
-            raise InputError(f"train.head is ({config.head}), but {model} has ({spec.head}).")
+            raise InputError(
+                f"train.head is ({config.head}), but {model} has ({spec.head}). Leave train.head unset, or "
+                "start from a language model."
+            )
         likelihood, probe = spec.head.kind == "likelihood", spec.head.kind == "probe"
         unused = {
             "head.layer": not probe and spec.head.layer,
@@ -173,14 +176,19 @@ def choose_weights(model: PreTrainedModel, adapter: Any, spec: ModelSpec, config
         own = adapter.active_peft_config
         if config.lora.rank != own.r:
             raise InputError(
-                f"train.lora.rank is {config.lora.rank}, but the model's adapter has rank {own.r}."
+                f"train.lora.rank is {config.lora.rank}, but the model's adapter has rank {own.r}. Leave it "
+                "unset to continue that adapter."
             )
         if "alpha" in config.lora.model_fields_set and config.lora.alpha != own.lora_alpha:
             raise InputError(
-                f"train.lora.alpha is {config.lora.alpha:g}, but the model's adapter has {own.lora_alpha:g}."
+                f"train.lora.alpha is {config.lora.alpha:g}, but the model's adapter has "
+                f"{own.lora_alpha:g}. Leave it unset to continue that adapter."
             )
         if isinstance(config.lora.targets, list) and set(config.lora.targets) != set(own.target_modules):
-            raise InputError("train.lora.targets are not those of the model's adapter, which keeps its own.")
+            raise InputError(
+                "train.lora.targets differ from those of the model's adapter. Leave them unset to continue "
+                "that adapter."
+            )
     output = model.get_output_embeddings()
     freeze_unused(model)
     if config.head_only:

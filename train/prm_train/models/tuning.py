@@ -79,7 +79,10 @@ class ReplyEncoder:
 
     def _require_fit(self, length: int, what: str) -> None:
         if length > self.limit:
-            raise InputError(f"{what} have {length} tokens; the model reads {self.limit}.")
+            raise InputError(
+                f"{what} have {length} tokens; the model reads {self.limit} at most. Shorten or remove that "
+                "row."
+            )
 
 
 class PolicyTuning(Training[C, S]):

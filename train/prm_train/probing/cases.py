@@ -71,7 +71,11 @@ class Cases:
                 for problem, group in groupby(spool, lambda trace: problem_key(trace.posed)):
                     if self.tokens >= limit:
                         taken = self.counts.traces - before
-                        log.warning("train.budget allows %d of a file's %d traces.", taken, spool.count)
+                        log.warning(
+                            "train.budget allows only %d of a file's %d traces. Raise it to use more.",
+                            taken,
+                            spool.count,
+                        )
                         break
                     self.cases += [
                         self._counted(case) for one in group for case in self._of(one, problem, number)
@@ -79,7 +83,8 @@ class Cases:
         self.counts.require_usable()
         if len({case.problem for case in self.cases}) < 2:
             raise OneSided(
-                "A probe is checked on problems that it was not fitted to, so it needs two at least."
+                "A probe needs traces of at least two problems, since it is checked on problems that it "
+                "was not fitted to."
             )
 
     def carry(self, records: Iterable[Trace | Problem], source: str) -> None:

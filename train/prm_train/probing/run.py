@@ -100,7 +100,7 @@ class ProbeTraining:
             self._draw([read.passing(source) for source in sources])
             folder.begin(settings | {"data": str(read)}, job)
             if folder.already_finished():
-                log.warning("%s already holds this training.", job.out)
+                log.warning("%s already holds this training, so there is nothing to do.", job.out)
             else:
                 folder.finish(self._train(folder, job, settings["model"]))
 
@@ -129,7 +129,9 @@ class ProbeTraining:
             numbers = count(earlier + 1)
             if len(lacking := list(filter(store.lacks, cases))) < len(cases):
                 log.warning(
-                    "The states of %d of %d traces are stored already.", len(cases) - len(lacking), len(cases)
+                    "The hidden states of %d of %d traces are stored already.",
+                    len(cases) - len(lacking),
+                    len(cases),
                 )
             if lacking:
                 self._read(lacking, store, lambda row: record({"update": next(numbers), **row}))

@@ -38,7 +38,7 @@ class StateStore:
     def add(self, keys: Sequence[bytes], sums: Tensor) -> None:
         """All of them, or after a kill none."""
         if not sums.isfinite().all():
-            raise PRMError("The model's states are not all numbers. Try a higher train.precision.")
+            raise PRMError("The model's hidden states are not all numbers. Try a higher train.precision.")
         scalars, means = sums[:, :SCALARS].cpu().numpy(), (sums[:, SCALARS:] / sums[:, WEIGHT, None]).half()
         rows = (
             (key, layer, own.tobytes() + mean.tobytes())

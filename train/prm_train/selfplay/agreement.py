@@ -29,8 +29,8 @@ def sampler_gap(
         gap, cause = _compare([one for group in told for one in group], config, ranks)
     if cause:
         raise PRMError(
-            f"The sampler and the trainer have parted: a token's log-probability differs by {gap:.3g} "
-            f"on average. {cause}"
+            f"The sampler and the trainer disagree: a token's log-probability differs by {gap:.3g} on "
+            f"average. {cause}"
         )
     return {"sampler_gap": gap}
 
@@ -54,7 +54,7 @@ def _compare(
     if raw and (tempered := gap_to(False, False)) < gap:
         gap, raw = tempered, False
     if gap > TOLERANCE_FP32 and policy.has_reference and gap_to(True, raw) < gap / 3:
-        return gap, "It still samples from the first policy: " + (
+        return gap, "The sampler still uses the first policy: " + (
             "the server accepts the adapter, but does not apply it."
             if config.sampler_url
             else "the trained weights do not reach it."

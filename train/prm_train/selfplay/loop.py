@@ -89,7 +89,7 @@ class SelfPlay:
                 self._serve_latest()
         if state.kept and state.kept.update < state.update:
             self._save_policy("last-policy")
-            log.warning("%s The last one is in %s.", state.kept.describe(), self.job.out / "last-policy")
+            log.warning("%s The last policy is in %s.", state.kept.describe(), self.job.out / "last-policy")
         return state.summary(config.advantage, self.rows)
 
     def _check(self) -> dict[str, float]:
@@ -134,7 +134,9 @@ class SelfPlay:
                 if stop or late or kept or (config.save_every and state.update % config.save_every == 0):
                     self._save()
                 if stop:
-                    log.warning("Stopped after update %d. The same command goes on from there.", state.update)
+                    log.warning(
+                        "Stopped after update %d. Run the same command again to resume.", state.update
+                    )
                     raise stopped_by(stop[0])
             if state.kept is None:
                 self._save_policy("policy")
@@ -158,7 +160,7 @@ class SelfPlay:
                 self._save()
             if not stop:
                 raise
-            log.warning("Stopped after update %d. The same command goes on from there.", self.state.update)
+            log.warning("Stopped after update %d. Run the same command again to resume.", self.state.update)
             raise stopped_by(stop[0]) from None
 
     def _update(self, number: int) -> dict[str, Any]:
@@ -226,8 +228,9 @@ class SelfPlay:
         if len(rows) == BARREN_UPDATES and total in (counts["unused_samples"], counts["cut_off"]):
             raise PRMError(
                 f"None of the last {total} samples could be used: {counts['cut_off']} were cut off at "
-                "sampling.max_new_tokens or the policy's context, and any others were alone in their groups. "
-                "Mend that, and start again with `overwrite=True`."
+                "sampling.max_new_tokens or the policy's context, and any others had no finished sample of "
+                "the same problem to be compared with. Raise sampling.max_new_tokens or shorten the "
+                "prompts, and start again with `overwrite=True`."
             )
 
     def _watch(self) -> None:
@@ -249,8 +252,8 @@ class SelfPlay:
         if found and action == "stop":
             self._save()
             raise PRMError(
-                f"Stopped after update {self.state.update}, since the policy may be gaming the PRM. "
-                "To go on from there, set selfplay.monitor.action=warn."
+                f"Stopped after update {self.state.update}, since the policy may be gaming the PRM. To "
+                "continue anyway, set selfplay.monitor.action=warn and run the command again."
             )
 
     def _prm(self) -> Path:

@@ -64,7 +64,8 @@ def placed(
                 stack.close()
         if 1 < len(gpus) < here.total and here.total > ranks:
             log.warning(
-                "Self-play would use %d GPUs here, and has %d, so its parts share some.",
+                "Self-play would use %d GPUs on this machine, but has %d, so some of its processes share a "
+                "GPU.",
                 here.total,
                 len(gpus),
             )
@@ -85,5 +86,8 @@ def _can_spare(here: int, in_all: int) -> bool:
         return False
     if here <= present and (in_all <= ray.available_resources().get("GPU", 0) or can_grow()):
         return True
-    log.warning("Ray has too few free GPUs to keep the ranks apart, so its actors may share theirs.")
+    log.warning(
+        "Ray has too few free GPUs to reserve some for training, so Ray's actors may share GPUs with the "
+        "training ranks."
+    )
     return False

@@ -63,7 +63,10 @@ def divide(problems: Sequence[Problem], share: float) -> tuple[list[Problem], li
     """
     numbered = {problem_number(problem.prompt): problem for problem in problems if problem.verifiable}
     if len(keys := sorted(numbered)) < 2:
-        raise InputError("Retraining needs two problems with answers. To do without, set retrain_updates=0.")
+        raise InputError(
+            "Retraining the PRM needs two problems with answers, or more. To turn it off, set "
+            "selfplay.retrain_updates=0."
+        )
     cut = min(max(1, round((share or 0.1) * len(keys))), len(keys) - 1)
     ordered = [numbered[key] for key in keys]
     return ordered[cut:], ordered[:cut], (keys[cut - 1] + keys[cut]) / 2 / KEYS

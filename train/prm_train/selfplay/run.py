@@ -67,7 +67,7 @@ def _begin(setup: SelfPlaySetup, job: Job, stack: ExitStack) -> SelfPlayConfig |
     folder.amend({key: settings[key] for key in ("train", *RETRAINING)})
     folder.begin(settings, job)
     if folder.already_finished():
-        log.warning("%s already holds this run.", job.out)
+        log.warning("%s already holds this run, so there is nothing to do.", job.out)
         return None
     return as_begun(setup.config, folder)
 
@@ -111,10 +111,14 @@ def _checked(setup: SelfPlaySetup, out: Path) -> SelfPlaySetup:
         settled(prime, ranks)
     if is_url(setup.policy):
         raise InputError(
-            "The policy is trained, so give its folder or Hub name. A URL is selfplay.sampler_url."
+            "Self-play trains the policy, so give its folder or Hub name, and not a URL. To sample from a "
+            "vLLM server, set selfplay.sampler_url."
         )
     if setup.verifier.is_environment and (prime or config.objective == "dpo" or config.answer_advantage):
-        raise InputError("An agent is trained turn by turn, so not with dpo, PRIME or an answer_advantage.")
+        raise InputError(
+            "An agent is trained turn by turn, so dpo, PRIME and selfplay.answer_advantage cannot be used "
+            "with an `environment=`."
+        )
     require_outside(out, setup.policy, setup.prm and setup.prm.checkpoint)
     Verifier(setup.verifier).check(*setup.problems, *setup.validation)
     trained = set(map(identity, setup.problems)) if setup.validation else set()
@@ -131,7 +135,9 @@ def _checked(setup: SelfPlaySetup, out: Path) -> SelfPlaySetup:
         log.warning("No problem has an answer, so nothing checks the PRM's rewards against the truth.")
     if setup.prm is None or not answered:
         if config.retrains:
-            log.warning("The PRM stays as it is: retraining needs its folder, and problems with answers.")
+            log.warning(
+                "The PRM is not retrained: retraining needs the PRM's folder, and problems with answers."
+            )
         config = config.but(retrain_updates=0)
     elif config.retrains:
         divide(setup.problems, setup.prm.training.validation)
