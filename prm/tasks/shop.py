@@ -54,7 +54,7 @@ class Shop:
     def reset(self, problem: Problem) -> None:
         request = as_messages(problem.prompt)[-1].content
         if not (found := _REQUEST.fullmatch(request)):
-            raise InputError("a request to the shop reads: Ala Ashby returns the lamp.")
+            raise InputError(f"The shop cannot read {request!r}. Write it as: Ala Ashby returns the lamp.")
         name, item = found.groups()
         rng = random.Random(request)  # all chance comes from the problem, so a run can be replayed
         order, count, price, stock = (

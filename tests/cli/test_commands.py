@@ -69,6 +69,7 @@ def test_held_out_problems_are_not_trained_on(tmp_path, problems_file):
         ("quickstart --out {new} train.rl=1", "train.rl: unknown key"),
         ("quickstart --out {new} train.lr=-1", "train.lr"),
         ("quickstart --out {new} --sede 1", "sede: unknown key"),
+        ("quickstart --out {new} label.rolouts=1", "Did you mean label.rollouts?"),
         ("quickstart --out {new} stray", "Unknown argument 'stray'"),
         ("quickstart --out {policy} problems.train=10", "already exists"),
         ("run --config nope --out {new}", "gsm8k-cpu, processbench, quickstart, "),

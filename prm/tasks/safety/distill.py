@@ -177,7 +177,8 @@ def _sift(
     harmful = sum(bool(problem.harmful) for problem in kept.values())
     if harmful in (0, len(kept)):
         log.warning(
-            "All the kept requests are %s, so they teach one answer.", "harmful" if harmful else "benign"
+            "All the kept requests are %s, so a model would learn to %s refuse. Add the other kind.",
+            *(("harmful", "always") if harmful else ("benign", "never")),
         )
     write_lines(out, (kept[i].line(exclude_none=True) for i in sorted(kept)))
     return DistillSummary(
