@@ -150,7 +150,11 @@ def test_the_readme_s_request(keyed_url):
     assert reply["usage"]["tokens"] == shown["usage"]["tokens"]
 
 
-@pages_with(bool)
+@pytest.mark.parametrize(
+    "page",
+    sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]),
+    ids=lambda page: str(page.relative_to(ROOT)),
+)
 def test_links(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / (target or page.name)
