@@ -93,5 +93,5 @@ def test_the_page_in_a_browser(chromium, service, local):
         (ended,) = local["a"].score([LOGGED])
         expect(page.locator("li .score")).to_have_text([f"{score:.3f}" for score in ended.scores])
         expect(page.locator("li.context .text")).to_have_text(["7 + 5", "12", "12"])
-        expect(page.get_by_role("status")).to_contain_text(f"The end's score is {ended.end:.3f}.")
+        expect(page.get_by_role("status")).to_contain_text(f"complete and right is {ended.end:.3f}.")
     assert set(asked) == {f"{service.url}/", f"{service.url}/v1/score"}
