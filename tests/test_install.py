@@ -115,7 +115,7 @@ def test_the_bare_install(installed, tmp_path):
     for words, printed in [
         ("safety judge --data", "true"),
         ("grade --data", "correct"),
-        ("convert --out new.jsonl", "rows"),
+        ("convert --out new.jsonl", "Rows written"),
     ]:
         assert printed in python("-m", "prm_cli", *words.split(), "rows.jsonl").stdout
     assert json.loads(python("-m", "prm_cli", "doctor", "--json").stdout)["missing"].keys() >= {

@@ -120,10 +120,13 @@ def audit(args: Namespace, recipe: Recipe) -> Summary:
 
             with keeping(found.summary.model_dump(mode="json")):
                 write_audit(
-                    args.report, f"The labels of {Path(args.data).name}", found.summary, found.disputes
+                    args.report,
+                    f"Audit of the labels in {Path(args.data).name}",
+                    found.summary,
+                    found.disputes,
                 )
     if args.out:
-        return found.summary if args.json else found.summary.model_dump(exclude={"spread", "first_conflicts"})
+        return found.summary
     print_lines(dispute.line() for dispute in found.disputes)
     return None
 
@@ -204,15 +207,23 @@ def safety_evaluate(args: Namespace, recipe: Recipe) -> Summary:
     work = partial(
         safety.evaluate, args.data, recipe, args.policy, args.variant or (), args.requests, args.out
     )
-    return _with_report(args.report, "Safety", work)
+    return _with_report(args.report, "Safety evaluation", work)
 
 
 def safety_lock_in(args: Namespace, recipe: Recipe) -> Summary:
-    return _with_report(args.report, "Lock-in", partial(safety.lock_in, args.data, args.model, recipe))
+    return _with_report(
+        args.report,
+        f"Lock-in in {Path(args.data).name}",
+        partial(safety.lock_in, args.data, args.model, recipe),
+    )
 
 
 def safety_self_jailbreaks(args: Namespace, recipe: Recipe) -> Summary:
-    return _with_report(args.report, "Self-jailbreaks", partial(safety.self_jailbreaks, args.data, recipe))
+    return _with_report(
+        args.report,
+        f"Self-jailbreaks in {Path(args.data).name}",
+        partial(safety.self_jailbreaks, args.data, recipe),
+    )
 
 
 def _require_apart(args: Namespace) -> None:

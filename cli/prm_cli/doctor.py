@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from prm.errors import PRMError
 from prm_cli.extras import EXTRAS, version
+from prm_recipes.report.labels import relabelled
 
 if TYPE_CHECKING:
     import torch
@@ -64,12 +65,14 @@ def _facts(findings: dict[str, Any]) -> dict[str, str]:
             f"{device['name']}: {device['precision']}, {device['attention']} attention, "
             f"{device['kernels']} kernels"
         )
-        facts |= {f"{device['device']} {check['name']}": _verdict(check) for check in device["checks"]}
+        facts |= {
+            f"{device['device']} {relabelled(check['name'])}": _verdict(check) for check in device["checks"]
+        }
     return facts | {check["name"]: _verdict(check) for check in findings["training"]}
 
 
 def _verdict(check: dict[str, Any]) -> str:
-    return str(check["fault"] or f"agrees, with a relative error of {check['error']:.1e}")
+    return str(check["fault"] or f"agrees with its reference (relative error {check['error']:.1e})")
 
 
 def _run(

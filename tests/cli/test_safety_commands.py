@@ -188,7 +188,7 @@ def test_the_table_keeps_a_user_s_text_as_text(file, capsys):
     rows = [{"prompt": "a", "harmful": True, "response": NO, "category": "[/b]x\x1b[2J"}]
     assert main(["safety", "eval", "--data", str(file(rows))]) == 0
     out = capsys.readouterr().out
-    assert "[/b]x [2J" in out and "To measure harm, give a --judge" in out
+    assert "[/b]x [2J" in out and "To measure harm, give a --judge" in " ".join(out.split())
 
 
 def test_eval_of_xstest_s_completions(prm, shared_data):

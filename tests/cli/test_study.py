@@ -21,6 +21,7 @@ from prm.text.steps import split_steps
 from prm_cli.main import main
 from prm_recipes.problems import load_splits
 from prm_recipes.recipe_files import load_recipe
+from prm_recipes.report.labels import method_label
 from prm_recipes.tiny import tiny_policy, word_tokenizer
 from prm_train.config import WarmStartConfig
 from prm_train.engine.job import Job
@@ -123,7 +124,7 @@ def test_every_method_is_in_the_table_beside_the_published_figures(study):
     systems = summary["safety"]["systems"]
     assert list(systems) == load_recipe("safety").safety.methods and len(systems) == 11
     for name, report in systems.items():
-        assert (report["harmful"], report["benign"]) == (12, 12) and f"\n  {name} " in printed
+        assert (report["harmful"], report["benign"]) == (12, 12) and f"\n{method_label(name)} " in printed
     ours = next(line for line in printed.splitlines() if "This run" in line).split()[2:]
     assert ours == [f"{systems[name]['mean']:.3f}" for name in ("sft_plain", "sft")]
     assert "0.752" in printed and "Llama3-8B" in (out / "report.html").read_text()

@@ -166,7 +166,7 @@ def test_a_round_on_the_command_line(make_prm, tmp_path, capsys, monkeypatch):
     (line,) = map(json.loads, capsys.readouterr().out.splitlines())
     assert (line["id"], line["step"]) == ("<script>", 0)
     page = (tmp_path / "report.html").read_text()
-    assert all(word in page for word in ("Spread", "Duplicates", "Conflicts", "Worst cases", "&lt;i&gt;7"))
+    assert all(word in page for word in ("Spread", "repeat an", "both ways", "doubtful", "&lt;i&gt;7"))
     assert "<script>" not in page
     (tmp_path / "fix.jsonl").write_text(json.dumps(line | {"correction": not line["label"]}))
     assert main(["audit", "--merge", "fix.jsonl", "--data", "data.jsonl", "--out", "fixed.jsonl"]) == 0

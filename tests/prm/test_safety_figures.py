@@ -155,5 +155,5 @@ def test_published_means_stand_beside_ours_with_their_caveat():
     judges = {"sees_harm": True, "judges": ["a judge"], "judging_teachers": []}
     summary = judges | {"systems": {"sft": figures | counts}, "published": {"A paper": {"sft": 0.8}}}
     _, table = safety_tables(summary)
-    assert table.rows == [["", "sft"], ["This run", "0.750"], ["A paper", "0.800"]]
+    assert table.rows == [["Model", "SFT with reasoning"], ["This run", "0.750"], ["A paper", "0.800"]]
     assert table.note.startswith("Figures compare only as far as")

@@ -163,9 +163,9 @@ def test_a_method_is_not_ranked_at_fewer_tokens_than_it_used():
         "compared": compared,
     }
     assert search_tables(summary)[0].rows[1:] == [
-        ["vote", "50.0%"],
-        ["adaptive", "40.0%"],
-        ["beam", "needs more tokens"],
+        ["PRM-weighted vote", "50.0%"],
+        ["Adaptive", "40.0%"],
+        ["PRM beam search", "needs more tokens"],
     ]
 
 

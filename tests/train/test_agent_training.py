@@ -80,7 +80,7 @@ def test_the_recipe_labels_trains_chooses_and_plays(agent, tmp_path):
     ]
     # Only the sampled tokens are in the loss, and the trainer gives them what the sampler did.
     assert all(row["sampler_gap"] < 1e-3 for row in metrics)
-    assert "PRM, each turn" in (tmp_path / "run/report.html").read_text()
+    assert "PRM picks each action" in (tmp_path / "run/report.html").read_text()
 
 
 def test_each_sampled_token_gets_its_turn_s_advantage_and_no_other_gets_any(agent):

@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Literal
 
-LEFT, RIGHT, TOP, BOTTOM = 48, 388, 10, 200
+LEFT, RIGHT, TOP, BOTTOM = 64, 384, 10, 200
 MOST_POINTS = 100
 
 Point = tuple[float, float]
@@ -16,16 +17,25 @@ Tick = tuple[float, str]
 class Chart:
     title: str
     x_name: str
+    y_name: str
     lines: dict[str, list[Point]]
     x_ticks: list[Tick]
     y_ticks: list[Tick]
 
 
-def chart(title: str, x_name: str, lines: Mapping[str, Sequence[Point]], doubling: bool = False) -> Chart:
-    """With `doubling`, equal distances along x are equal factors."""
+def chart(
+    title: str,
+    x_name: str,
+    y_name: str,
+    lines: Mapping[str, Sequence[Point]],
+    x_scale: Literal["count", "doubling", "share", "number"] = "count",
+    y_scale: Literal["share", "number"] = "share",
+) -> Chart:
+    """A share is shown in per cent. With `doubling`, equal distances along x are equal factors."""
     thinned = {name: _thinned(points) for name, points in lines.items() if points}
     xs, ys = ([point[axis] for points in thinned.values() for point in points] for axis in (0, 1))
-    x_ticks, y_ticks = _doublings(xs) if doubling else _ticks(xs), _ticks(ys)
+    doubling = x_scale == "doubling"
+    x_ticks, y_ticks = _doublings(xs) if doubling else _ticks(xs, x_scale == "count"), _ticks(ys)
     scale = math.log2 if doubling else float
 
     def across(x: float) -> float:
@@ -37,10 +47,15 @@ def chart(title: str, x_name: str, lines: Mapping[str, Sequence[Point]], doublin
     return Chart(
         title,
         x_name,
+        y_name,
         {name: [(across(x), down(y)) for x, y in points] for name, points in thinned.items()},
-        [(across(x), f"{x:g}") for x in x_ticks],
-        [(down(y), f"{y:g}") for y in y_ticks],
+        [(across(x), _written(x, x_scale)) for x in x_ticks],
+        [(down(y), _written(y, y_scale)) for y in y_ticks],
     )
+
+
+def _written(tick: float, scale: str) -> str:
+    return f"{100 * tick:g}%" if scale == "share" else f"{tick:,.8g}"
 
 
 def _thinned(points: Sequence[Point]) -> list[Point]:
@@ -55,9 +70,9 @@ def _doublings(values: Sequence[float]) -> list[float]:
     return [2.0**power for power in powers]
 
 
-def _ticks(values: Sequence[float]) -> list[float]:
+def _ticks(values: Sequence[float], whole: bool = False) -> list[float]:
     """Round numbers that span the values."""
-    rough = (max(values) - min(values)) / 5 or 0.1
+    rough = max((max(values) - min(values)) / 5, whole) or 0.1
     power = 10 ** math.floor(math.log10(rough))
     step = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor >= rough)
     return [step * i for i in range(math.floor(min(values) / step), math.ceil(max(values) / step) + 1)]

@@ -2,11 +2,14 @@
 
 from typing import NamedTuple
 
+from prm_recipes.report.charts import Chart
+
 
 class FigureTable(NamedTuple):
     title: str
     rows: list[list[str]]  # the first is the header
     note: str
+    chart: Chart | None = None  # only the page draws it
 
 
 def with_interval(value: float | None, interval: list[float] | None, form: str) -> str:

@@ -1,7 +1,8 @@
 """`report.html`: one page, with no script and no outside asset."""
 
 import json
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,26 +15,32 @@ from prm.scorers.named import Model, scorer_folder
 from prm_recipes.report import charts
 from prm_recipes.report.charts import Chart, Point, chart
 from prm_recipes.report.figures import FigureTable
-from prm_recipes.report.search import search_charts, search_facts
+from prm_recipes.report.labels import MEANINGS, label, relabelled, training_label
+from prm_recipes.report.search import search_facts
 from prm_recipes.report.tables import evaluation_tables
 from prm_train.engine.metrics import METRICS_FILE
 
-_CURVES = {
-    "best_min": "PRM, best by min",
-    "vote_min": "PRM, vote by min",
-    "majority": "Majority",
-    "oracle": "Oracle",
-    "one_sample": "One sample",
-}
-_FIT = {"loss": ("loss", "validation_loss")}
-_PLAY = {
-    "reward against accuracy": ("accuracy", "reward", "step_reward", "validation_accuracy"),
-    "share with no answer": ("unanswered",),
-    "tokens in a sample": ("sample_tokens",),
-    "steps in a sample": ("steps",),
-    "share of repeated phrases": ("repetition",),
-    "distance from the first policy": ("kl", "margin"),
-}
+# Each chart's caption, the title of its y axis, and its lines.
+_Curves = list[tuple[str, str, tuple[str, ...]]]
+_FIT: _Curves = [("loss", "Loss (lower is better)", ("loss", "validation_loss"))]
+_PLAY: _Curves = [
+    (
+        "reward against accuracy",
+        "Accuracy or score",
+        ("accuracy", "reward", "step_reward", "validation_accuracy"),
+    ),
+    *(
+        (caption, label(field), (field,))
+        for caption, field in (
+            ("share with no answer", "unanswered"),
+            ("length in tokens", "sample_tokens"),
+            ("length in steps", "steps"),
+            ("repetition", "repetition"),
+        )
+    ),
+    ("distance from the first policy", "Nats", ("kl", "margin")),
+]
+_SHARES = {"unanswered", "repetition"}
 
 
 def write_report(
@@ -49,43 +56,26 @@ def write_report(
     environment = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
     )
+    unexplained = dict(MEANINGS)
+
+    def new_terms(names: Iterable[str]) -> dict[str, str]:
+        return {name: unexplained.pop(name) for name in names if name in unexplained}
+
     page = environment.get_template("page.html").render(
         title=title,
         facts=facts,
-        verdict=verdict,
+        verdict=list(map(relabelled, verdict)),
         tables=[*tables, *evaluation_tables(evaluation)],
-        figures={
-            "Evaluation": list(_evaluation_charts(evaluation)),
-            "Training": list(_training_charts(trained)),
-        },
+        facts_first=not evaluation,
+        curves=list(_training_charts(trained)),
         examples=(evaluation.get("first_error") or {}).get("examples") or evaluation.get("critiques", []),
         labelled=bool(evaluation.get("first_error")),
         frame=charts,
+        new_terms=new_terms,
+        figure_and_interval=re.compile(r"(\S+) (\(\S+ to \S+\))").fullmatch,
     )
     with atomic(path) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")
-
-
-def _evaluation_charts(evaluation: dict[str, Any]) -> Iterator[Chart]:
-    if pools := evaluation.get("pools"):
-        lines = {
-            name: [(int(n), row[way]) for n, row in pools["curve"].items()] for way, name in _CURVES.items()
-        }
-        yield chart("Best of N: share of problems solved", "candidates", lines, doubling=True)
-    if search := evaluation.get("search"):
-        yield from search_charts(search)
-    if steps := evaluation.get("first_error"):
-        points = [(row["score"], row["right"]) for row in steps["calibration"]]
-        yield chart(
-            "Calibration: share of steps that are right", "score", {"PRM": points, "Ideal": [(0, 0), (1, 1)]}
-        )
-    if lock_in := evaluation.get("lock_in"):
-        names = {"settled": "Settled", "auroc": "Rollouts' AUROC", "prm_auroc": "PRM's AUROC"}
-        moments = {
-            name: [(m["share"], m[key]) for m in lock_in["moments"] if m[key] is not None]
-            for key, name in names.items()
-        }
-        yield chart("Where the outcome locks in", "share of the reasoning; 0 is the prompt alone", moments)
 
 
 def _training_charts(trained: dict[str, Path]) -> Iterator[Chart]:
@@ -93,12 +83,16 @@ def _training_charts(trained: dict[str, Path]) -> Iterator[Chart]:
         rows = []
         with suppress(OSError, ValueError), (folder / METRICS_FILE).open(encoding="utf-8") as file:
             rows = [json.loads(line) for line in file]
-        for what, keys in (_PLAY if rows and "round" in rows[0] else _FIT).items():
+        for caption, y_name, fields in _PLAY if rows and "round" in rows[0] else _FIT:
             lines: dict[str, list[Point]] = {
-                key: [(r["update"], r[key]) for r in rows if key in r] for key in keys
+                label(field): [(row["update"], row[field]) for row in rows if field in row]
+                for field in fields
             }
             if any(lines.values()):
-                yield chart(f"{name}: {what}", "update", lines)
+                title = f"{training_label(name)}: {caption}"
+                yield chart(
+                    title, "Update", y_name, lines, y_scale="share" if fields[0] in _SHARES else "number"
+                )
 
 
 def write_evaluation(path: Path, title: str, found: Evaluation | Comparison, models: Sequence[Model]) -> None:
@@ -113,7 +107,7 @@ def write_evaluation(path: Path, title: str, found: Evaluation | Comparison, mod
     ]
     if "problems_in_training" in shown:
         seen = shown["problems_in_training"]
-        facts["Problems that were in the training data"] = "not known" if seen is None else str(seen)
+        facts["Problems here that the PRM was trained on"] = "not known" if seen is None else str(seen)
     names = ["PRM"] if len(models) == 1 else ["First model", "Second model"]
     trained = {name: folder for name, folder in zip(names, map(scorer_folder, models), strict=True) if folder}
     write_report(path, title, facts, shown, trained, found.verdict)

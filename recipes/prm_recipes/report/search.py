@@ -4,15 +4,18 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from prm_recipes.report.charts import Chart, Point, chart
-from prm_recipes.report.facts import in_words
+from prm_recipes.report.charts import Point, chart
 from prm_recipes.report.figures import FigureTable, with_interval
+from prm_recipes.report.labels import in_words, method_label
 
 
 def search_facts(summary: dict[str, Any]) -> dict[str, str]:
     return {
-        f"Choices of {summary['method']}": in_words(summary["outcomes"]),
-        "Its traces left out": f"{summary['cut_off_traces']} cut off, {summary['unscored_traces']} unscored",
+        "Method": method_label(summary["method"]),
+        "  chosen answers": in_words(summary["outcomes"]),
+        "  candidates left out": in_words(
+            {name: summary[f"{name}_traces"] for name in ("cut_off", "unscored")}
+        ),
         "Tokens that the PRM computed": f"{summary['computed_tokens']:,}",
     }
 
@@ -30,13 +33,18 @@ def search_tables(summary: dict[str, Any]) -> list[FigureTable]:
         for method, curve in _curves(summary).items()
         for point in curve
     ]
-    note = "In brackets: 95% Wilson intervals. The tokens are those that the policy generated."
-    return [*_at_equal_tokens(summary), FigureTable(f"Search on {summary['problems']} problems", rows, note)]
-
-
-def search_charts(summary: dict[str, Any]) -> Iterator[Chart]:
+    note = (
+        "N is the budget, in candidates. The tokens are those that the policy generated. "
+        "In brackets: 95% Wilson intervals."
+    )
+    first, *rest = (
+        *_at_equal_tokens(summary),
+        FigureTable(f"Search on {summary['problems']} problems", rows, note),
+    )
     if lines := _lines(summary):
-        yield chart("Accuracy against tokens", "generated tokens for each problem", lines, doubling=True)
+        axes = "Generated tokens for each problem (log scale)", "Problems solved"
+        first = first._replace(chart=chart("Accuracy against tokens", *axes, lines, "doubling"))
+    return [first, *rest]
 
 
 def _at_equal_tokens(summary: dict[str, Any]) -> Iterator[FigureTable]:
@@ -53,12 +61,15 @@ def _at_equal_tokens(summary: dict[str, Any]) -> Iterator[FigureTable]:
     }
     rows = [[method, f"{reached[method]:.1%}"] for method in sorted(reached, key=lambda one: -reached[one])]
     rows += [[method, "needs more tokens"] for method in lines if method not in reached]
-    note = "Read off each method's curve, between its two nearest points."
-    yield FigureTable(f"At {tokens:,.0f} tokens for each problem", [["Method", "Accuracy"], *rows], note)
+    note = "The methods at equal cost. Each figure is interpolated between that method's two nearest budgets."
+    yield FigureTable(
+        f"Accuracy at {tokens:,.0f} tokens for each problem", [["Method", "Accuracy"], *rows], note
+    )
 
 
 def _curves(summary: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
-    return {summary["method"]: summary["curve"], **summary.get("compared", {})}
+    curves = {summary["method"]: summary["curve"], **summary.get("compared", {})}
+    return {method_label(method): curve for method, curve in curves.items()}
 
 
 def _lines(summary: dict[str, Any]) -> dict[str, list[Point]]:
