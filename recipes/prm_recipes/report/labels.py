@@ -31,7 +31,7 @@ _FIELDS: dict[str, Entry] = {
         "at every turn, the action that was sampled most often.",
     ),
     "actions": ("PRM picks each action", "at every turn, the sampled action that the PRM scores highest."),
-    "oracle": ("Oracle (upper bound)", "counts a problem as solved if any candidate is right."),
+    "oracle": ("Oracle", "a perfect pick among whole candidates. Choosing step by step can do better."),
     **{name: f"PRM, {words}" for name, words in _AGGREGATES.items()},
     **{f"best_{name}": f"PRM's pick ({words})" for name, words in _AGGREGATES.items()},
     **{f"vote_{name}": f"PRM's vote ({words})" for name, words in _AGGREGATES.items()},
