@@ -71,7 +71,7 @@ def test_every_stage_shows_a_bar_and_leaves_its_output(run):
         "Warm start",
         "Train PRM",
         *["Self-play"] * 5,
-        *["Baseline"] * 5,
+        *["Correct samples alone"] * 5,
     ]
 
 

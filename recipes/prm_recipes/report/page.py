@@ -56,6 +56,7 @@ def write_report(
     environment = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
     )
+    examples = (evaluation.get("first_error") or {}).get("examples") or evaluation.get("critiques", [])
     unexplained = dict(MEANINGS)
 
     def new_terms(names: Iterable[str]) -> dict[str, str]:
@@ -68,7 +69,7 @@ def write_report(
         tables=[*tables, *evaluation_tables(evaluation)],
         facts_first=not evaluation,
         curves=list(_training_charts(trained)),
-        examples=(evaluation.get("first_error") or {}).get("examples") or evaluation.get("critiques", []),
+        examples=[one for place, one in enumerate(examples) if one not in examples[:place]],
         labelled=bool(evaluation.get("first_error")),
         frame=charts,
         new_terms=new_terms,
