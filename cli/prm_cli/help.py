@@ -38,7 +38,7 @@ class Setting:
     @property
     def section(self) -> type[Settings] | None:
         """The class of the settings under this key, if there are any."""
-        kinds = self.field.annotation, *get_args(self.field.annotation)
+        kinds: list[Any] = [self.field.annotation, *get_args(self.field.annotation)]
         return next((kind for kind in kinds if Settings in getattr(kind, "__mro__", ())), None)
 
     def children(self) -> list["Setting"]:
