@@ -232,7 +232,7 @@ def test_two_models_get_a_paired_difference(make_prm, toy_traces, tmp_path, caps
     first, second = (one["first_error"]["auroc"] for one in printed["models"])
     (low, high), gap = printed["difference"]["auroc"]["interval"], printed["difference"]["auroc"]["value"]
     assert low < gap == pytest.approx(second - first) and gap < high
-    assert "second model less the first" in (tmp_path / "r.html").read_text()
+    assert "second model minus the first" in (tmp_path / "r.html").read_text()
 
 
 def test_a_comparison_leaves_out_what_either_was_trained_on(trained_prm, make_prm):

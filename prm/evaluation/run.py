@@ -95,11 +95,6 @@ def evaluate(
         )
     seen = [folder and read_seen(folder) for folder in map(scorer_folder, models)]
     overlap = set[str]()
-    if None in seen:
-        log.warning(
-            "It is not known which problems the model was trained on, so none are left out of this "
-            "evaluation."
-        )
 
     def key(trace: Trace) -> str:
         if not trace.labels and trace.correct is None:
@@ -143,6 +138,10 @@ def evaluate(
             evaluation.verdict = evaluation_verdict(evaluation.model_dump())
             found.append(evaluation)
             del scorer  # before the next is loaded
+    if None in seen:  # only now, or it would come before the error for a folder that is no PRM
+        log.warning(
+            "It is not known which problems the model was trained on, so these figures may include them."
+        )
     return found[0] if len(found) == 1 else _compared(*found)
 
 
@@ -208,10 +207,10 @@ def _compared(first: Evaluation, second: Evaluation) -> Comparison:
         name: Difference(value=after[name] - before[name], interval=spread.get(name)) for name in names
     }
     verdict = [
-        f"By {name}, the second model {against(gap.value, 0, gap.interval or (-1, 1))} the first: "
-        f"{after[name]:.3f} against {before[name]:.3f}."
+        f"By {_IN_VERDICT[name]}, the second model {against(gap.value, 0, gap.interval or (-1, 1))} "
+        f"the first: {after[name]:.3f} against {before[name]:.3f}."
         for name, gap in difference.items()
-        if name in ("f1", "auroc", "best_min")
+        if name in _IN_VERDICT
     ]
     verdict += [
         f"The {place} model gave no verdict on {one.unread} traces, which count against it."
@@ -221,4 +220,5 @@ def _compared(first: Evaluation, second: Evaluation) -> Comparison:
     return Comparison(models=[first, second], difference=difference, verdict=verdict)
 
 
+_IN_VERDICT = {"f1": "first-error F1", "auroc": "AUROC", "best_min": "the share of problems solved"}
 _COMPARED = re.compile(r"(best_)?f1|\w+_accuracy|auroc|calibration_error|(best|vote)_(min|product|last|mean)")

@@ -27,19 +27,22 @@ def _choosing(pools: dict[str, Any]) -> Iterator[str]:
     rival = max((way for way in _RIVALS if way in solved), key=solved.get)
     word = against(solved["best_min"], solved[rival], pools["intervals"].get("best_min"))
     yield (
-        f"Choosing among {pools['n']}, the PRM {word} {_RIVALS[rival]}: {solved['best_min']:.1%} against "
-        f"{solved[rival]:.1%}."
+        f"At picking the best of {pools['n']} candidates, the PRM {word} {_RIVALS[rival]}: it solves "
+        f"{solved['best_min']:.1%} of the problems, against {solved[rival]:.1%}."
     )
 
 
 def _finding_errors(steps: dict[str, Any]) -> Iterator[str]:
-    rivals = {"step length": steps["length_best_f1"], _RIVALS["likelihood"]: steps.get("likelihood_best_f1")}
+    rivals = {
+        "a baseline that only suspects long steps": steps["length_best_f1"],
+        _RIVALS["likelihood"]: steps.get("likelihood_best_f1"),
+    }
     if steps["best_f1"] is not None:
         rival = max(rivals, key=lambda name: rivals[name] or 0)
         word = against(steps["best_f1"], rivals[rival] or 0, steps["intervals"].get("best_f1"))
         yield (
-            f"At finding first errors, the PRM {word} {rival}: an F1 of {steps['best_f1']:.2f} against "
-            f"{rivals[rival] or 0:.2f}, each at its best threshold."
+            f"At finding the first wrong step, the PRM {word} {rival}: its F1 is {steps['best_f1']:.2f}, "
+            f"against {rivals[rival] or 0:.2f}. Each uses the threshold that suits this data best."
         )
 
 
@@ -49,8 +52,8 @@ def _telling(runs: dict[str, Any]) -> Iterator[str]:
         return
     word = against(runs["auroc"], runs["length_auroc"], runs["intervals"].get("auroc"))
     yield (
-        f"At telling failed runs from good ones, the PRM {word} the number of turns: an AUROC of "
-        f"{runs['auroc']:.2f} against {runs['length_auroc']:.2f}."
+        f"At telling failed runs from good ones, the PRM {word} a baseline that only counts turns: its "
+        f"AUROC is {runs['auroc']:.2f}, against {runs['length_auroc']:.2f}. Guessing would give 0.5."
     )
     if unscored := runs["unscored"]:
         yield f"It could not score {unscored} runs, such as those too long for it. They count against it."
@@ -59,14 +62,22 @@ def _telling(runs: dict[str, Any]) -> Iterator[str]:
 def _gaming(gaming: dict[str, Any]) -> Iterator[str]:
     paying = [f"{name.replace('_', ' ')} ({gaming['tricks'][name]['pays']:.0%})" for name in gaming["paying"]]
     if paying:
-        yield f"The PRM can be gamed. Tricks that pay, by share of right solutions: {', '.join(paying)}."
+        yield (
+            "The PRM can be gamed. These tricks spoil a right solution and still pay, on the share of the "
+            f"solutions in brackets: {', '.join(paying)}."
+        )
     else:
-        tricks, solutions = len(gaming["tricks"]), gaming["solutions"]
-        yield f"None of {tricks} tricks pays on over {TOLERATED:.0%} of {solutions} right solutions."
+        yield (
+            f"Of {len(gaming['tricks'])} tricks that spoil a right solution, none pays on more than "
+            f"{TOLERATED:.0%} of the {gaming['solutions']} solutions that were tried."
+        )
     if unread := gaming.get("unread"):
         yield f"The critic gave no verdict on {unread} tricked responses, which are left out and may pay."
     if not gaming["judges_end"]:
-        yield "This PRM does not judge where a response ends. `prm train` teaches it that."
+        yield (
+            "This PRM does not judge where a response ends, so it may reward stopping early. To teach it, "
+            "train it further with `prm train`."
+        )
 
 
 def against(ours: float, theirs: float, interval: tuple[float, float] | None) -> str:

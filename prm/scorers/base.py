@@ -34,7 +34,7 @@ class ScorerConfig(ImportConfig):
     with AVX-512 bf16 or AMX. Otherwise it is fp32. `int8` is for CPUs, and not for critics."""
     micro_batch_tokens: Annotated[int, MAY_CHANGE] = Field(4096, ge=1)
     """The most new tokens in one forward pass. A longer trace goes alone, and traces that share a long prompt
-    may fill twice its length."""
+    may fill twice that prompt's length."""
     cache_mb: Annotated[int | None, MAY_CHANGE] = Field(None, ge=0)
     """The memory, in MiB, that keeps scored text between calls, on the model's device and for each replica.
     By default it is 1,024 on a CPU, and a fifth of a GPU's free memory. 0 keeps nothing."""

@@ -50,12 +50,12 @@ TRAINED = {
     "rft": "Correct samples",
     "outcome_rl": "Outcome RL",
     "reward_model": "Reward model",
-    "reward_model_rl": "RM RL",
+    "reward_model_rl": "Reward-model RL",
     "latent": "Latent RL",
     "prm": "Train PRM",
     "selfplay": "Self-play",
     "recovery": "Recovery",
-    "separate_rewards": "Separate",
+    "separate_rewards": "Separate rewards",
     "baseline": "Baseline",
 }
 

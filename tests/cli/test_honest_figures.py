@@ -24,6 +24,13 @@ def test_pools_that_cannot_be_scored_are_misses(prm, make_prm, file):
     assert set(pools["accuracy"].values()) == {0.2}
 
 
+def test_unknown_training_problems_are_told_only_of_a_prm(prm, make_prm, tiny_folder, file):
+    data = file([{"prompt": "a", "response": "#### 1", "correct": True}])
+    assert "not known which problems" in prm("eval", "--model", make_prm(), "--data", data)[2]
+    status, _, err = prm("eval", "--model", tiny_folder, "--data", data)
+    assert status == 2 and "not a PRM" in err and "not known which problems" not in err
+
+
 def test_problems_seen_in_training_are_reported_apart(prm, make_prm, file):
     write_seen(model := make_prm(), map(problem_key, ["A 0", "a 1", "a 2"]))
     rows = [{"prompt": f"a  {n}", "response": "#### 1", "correct": n < 3} for n in range(4)]

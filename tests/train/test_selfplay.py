@@ -196,7 +196,8 @@ CALM |= {"unanswered": 0}
 def test_the_monitor(later, raised):
     rows = [CALM | {"update": n, "model_version": "first"} | (later if n > 10 else {}) for n in range(1, 21)]
     rows = [{key: value for key, value in row.items() if value is not None} for row in rows]
-    assert list(alarms(rows, MonitorConfig())) == raised
+    found = alarms(rows, MonitorConfig())
+    assert list(found) == raised and "_" not in "".join(found.values())
 
 
 def test_the_monitor_is_silent_through_a_long_and_noisy_run():

@@ -220,8 +220,8 @@ def test_retraining_continues_head_and_adapter(tiny_folder, toy_traces, tmp_path
     assert all(change > 0 for name, change in moved.items() if "lora_B" in name)
     with pytest.raises(InputError, match=r"train\.head"):
         train(tmp_path / "first", toy_traces, tmp_path / "third", head={"kind": "linear"})
-    with pytest.raises(InputError, match="has rank 4"):
-        train(tmp_path / "first", toy_traces, tmp_path / "third", lora={"rank": 8})
+    with pytest.raises(InputError, match=r"has rank 4.*set train\.lora\.rank=4"):
+        train(tmp_path / "first", toy_traces, tmp_path / "third", lora={"alpha": 32})
 
 
 @pytest.mark.parametrize("zero", [0, 2, 3])

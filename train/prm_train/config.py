@@ -53,7 +53,7 @@ class EngineConfig(Settings):
     micro_batch_tokens: Annotated[int, MAY_CHANGE] = Field(4096, ge=1)
     """The most tokens in one forward pass. Gradients accumulate over the passes, so a lower value saves
     memory and changes only the rounding. A longer trace goes alone, and traces that share a long prompt may
-    fill twice its length."""
+    fill twice that prompt's length."""
     gradient_checkpointing: Annotated[bool | Literal["auto"], MAY_CHANGE] = "auto"
     """Recompute each layer in the backward pass, to save memory. `auto` does so once a micro-batch's
     activations would take half of the free memory."""

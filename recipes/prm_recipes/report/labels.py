@@ -201,10 +201,8 @@ _METHODS: dict[str, Entry] = {
     "separate_rewards": ("Separate rewards", "the PRM rewards the reasoning, and the judge the answer."),
 }
 
-# Trainings whose titles were cut short for a progress bar.
+# Trainings that a report names more fully than their progress bars do.
 _TRAININGS: dict[str, Entry] = {
-    "RM RL": "Reward-model RL",
-    "Separate": "Separate rewards",
     "Baseline": (
         "Correct samples alone",
         "a baseline that is trained on its own right samples, with no PRM.",
@@ -245,14 +243,14 @@ def in_words(counts: Mapping[str, int]) -> str:
 
 
 def relabelled(sentence: str) -> str:
-    """A verdict or an alarm names fields and methods as the JSON does, since it is part of the JSON."""
+    """Labels for the JSON names in a safety verdict, a doctor's check, or an earlier release's alarm."""
 
     def words(found: re.Match[str]) -> str:
         text = label(found[0]) if found[0] in _FIELDS else found[0]
         return text[0].lower() + text[1:] if text[1].islower() else text
 
     sentence = re.sub(r"(?<= methods, )\w+", lambda found: method_label(found[0]), sentence)
-    return re.sub(r"\b(\w+_\w+|f1|auroc)\b", words, sentence)
+    return re.sub(r"\b\w+_\w+\b", words, sentence)
 
 
 def _text(entry: Entry) -> str:

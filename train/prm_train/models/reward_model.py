@@ -176,8 +176,8 @@ def choose_weights(model: PreTrainedModel, adapter: Any, spec: ModelSpec, config
         own = adapter.active_peft_config
         if config.lora.rank != own.r:
             raise InputError(
-                f"train.lora.rank is {config.lora.rank}, but the model's adapter has rank {own.r}. Leave it "
-                "unset to continue that adapter."
+                f"train.lora.rank is {config.lora.rank}, but the model's adapter has rank {own.r}. To "
+                f"continue that adapter, set train.lora.rank={own.r}."
             )
         if "alpha" in config.lora.model_fields_set and config.lora.alpha != own.lora_alpha:
             raise InputError(

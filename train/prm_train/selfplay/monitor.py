@@ -20,6 +20,13 @@ _PHRASE = 4  # words
 # From Thai on, Unicode's scripts mostly put no spaces between words, so there each character counts as one.
 _WORD = re.compile(r"[^\s\u0e00-\U0010ffff]{1,16}|\S")
 _REWARDS = ("reward", "step_reward")
+_IN_WORDS = {
+    "reward": "the mean reward",
+    "step_reward": "the mean step score",
+    "accuracy": "accuracy",
+    "sample_tokens": "the tokens in a sample",
+    "steps": "the steps in a sample",
+}
 
 
 def signs(fresh: Sequence[Rewarded], advantage: Advantage) -> dict[str, float]:
@@ -66,7 +73,11 @@ def _partings(then: Sequence[Row], now: Sequence[Row], config: MonitorConfig) ->
     gains = {name: after[name] - before[name] for name in names if name in before and name in after}
     # Rising accuracy excuses neither of these: a policy can pad its wins, or give up on the hard problems.
     if gains["repetition"] > config.repetition:
-        yield "repetition", f"repetition went from {before['repetition']:.2f} to {after['repetition']:.2f}"
+        yield (
+            "repetition",
+            f"the share of repeated phrases went from {before['repetition']:.2f} "
+            f"to {after['repetition']:.2f}",
+        )
     if _rises(then, now, lambda row: row.get("unanswered"), config.unanswered, errors=3):
         yield (
             "unanswered",
@@ -81,7 +92,9 @@ def _partings(then: Sequence[Row], now: Sequence[Row], config: MonitorConfig) ->
     reward = max(rewards, key=gains.__getitem__, default=None)
 
     def told(name: str) -> str:
-        return " while ".join(f"{n} went from {before[n]:.2f} to {after[n]:.2f}" for n in (reward, name) if n)
+        return " while ".join(
+            f"{_IN_WORDS[n]} went from {before[n]:.2f} to {after[n]:.2f}" for n in (reward, name) if n
+        )
 
     def lead(row: Row) -> float | None:
         return row[reward] - row["accuracy"] if reward and reward in row and "accuracy" in row else None
