@@ -162,6 +162,8 @@ def serve(args: Namespace, recipe: Recipe) -> Summary:
 
     if not (config := recipe.service).model:
         raise InputError("No PRM is named. Give --model MODEL, or serve.model in the config file.")
+    if sys.stderr.isatty():  # a collected log holds only JSON
+        print("Starting Ray and loading the model. This can take a minute.", file=sys.stderr)
     with (
         serving(config.model, config, Keys.from_environment(config.keys), sys.stderr) as service,
         suppress(KeyboardInterrupt, SystemExit),  # a signal is the normal way to stop

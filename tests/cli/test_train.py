@@ -187,9 +187,13 @@ def test_a_dry_run_needs_no_weights(prm, words, unbroken, tiny_folder, tmp_path)
     _, (plan,), said = prm(*large)
     assert not plan["fits"] and "too much for one of 80" in said
     changes = [advice.partition(" needs")[0].split() for advice in plan["advice"]]
-    assert changes == [["lora.rank=16"], ["zero=2", "offload=optimizer"], ["zero=3", "nproc=4"]]
+    assert changes == [
+        ["train.lora.rank=16"],
+        ["train.zero=2", "train.offload=optimizer"],
+        ["train.zero=3", "train.nproc=4"],
+    ]
     for change in changes:
-        assert prm(*large, *(f"train.{one}" for one in change))[1][0]["fits"]
+        assert prm(*large, *change)[1][0]["fits"]
 
 
 def test_the_outcome_loss_takes_solutions_without_step_labels(prm, tiny_folder, tmp_path):

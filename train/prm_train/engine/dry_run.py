@@ -82,15 +82,16 @@ def memory_plan(
         return found._replace(retraining=max(0, retraining - found.activations))
 
     found, advice = with_changes({}), []
+    section = "train" if isinstance(config, FitConfig) else "selfplay"  # as the command line spells it
     if not (fits := found.peak <= USABLE_SHARE * capacity):
         for options in _remedies(config, ranks, longest):
             peaks = ((changes, with_changes(changes).peak) for changes in options)
             for changes, peak in islice((one for one in peaks if one[1] <= USABLE_SHARE * capacity), 1):
                 advice.append(
-                    f"{' '.join(f'{k}={v}' for k, v in changes.items())} needs {peak / GIB:.1f} GiB"
+                    f"{' '.join(f'{section}.{k}={v}' for k, v in changes.items())} needs {peak / GIB:.1f} GiB"
                 )
         if found.peak - found.retraining <= USABLE_SHARE * capacity:
-            advice.append(f"retrain_updates=0 needs {(found.peak - found.retraining) / GIB:.1f} GiB")
+            advice.append(f"selfplay.retrain_updates=0 needs {(found.peak - found.retraining) / GIB:.1f} GiB")
         log.warning(
             "This needs about %.1f GiB on each device, which is too much for one of %.1f GiB with a tenth "
             "kept free. %s.",
