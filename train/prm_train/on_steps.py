@@ -76,8 +76,8 @@ class PRMTraining(Training[TrainConfig, TrainSummary]):
             summary = super().train(chain(*kept), job)
         if not (summary.validation or summary.outcome_auroc):
             log.warning(
-                "The validation traces cannot set a threshold for wrong steps, so it stays %g. That takes step "
-                "labels of both kinds. If your data has them, give more problems, or raise train.validation.",
+                "The validation traces cannot set a threshold for wrong steps, so it stays %g. That takes "
+                "right and wrong steps. If you have both, give more problems, or raise train.validation.",
                 summary.threshold,
             )
         if summary.outcome_auroc and (best := max(summary.outcome_auroc.values())) < CHANCE_AUROC:
