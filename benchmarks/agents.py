@@ -22,6 +22,7 @@ from prm_recipes.recipe_files import load_recipe
 RECIPE = "agent-quickstart"
 PER_TURN, OUTCOME = "Per turn", "Outcome"
 ARMS = {
+    "Per turn, `step`": ["selfplay.advantage=step"],
     OUTCOME: ["selfplay.advantage=outcome"],
     "Outcome, half the lr": ["selfplay.advantage=outcome", "selfplay.lr=2e-4"],
     "Correct runs alone": ["selfplay.advantage=rft"],
@@ -67,6 +68,7 @@ def played(out: Path, seed: int) -> dict[str, np.ndarray]:
     given = "--problems", out / f"train-{seed}.jsonl", "--validation", out / f"validation-{seed}.jsonl"
     for name, settings in ARMS.items():
         folder = out / f"{name}-{seed}"
+        model = ["--model", run / "prm"] if name.startswith(PER_TURN) else []
         prm(
             "selfplay",
             "--config",
@@ -76,6 +78,7 @@ def played(out: Path, seed: int) -> dict[str, np.ndarray]:
             "--policy",
             run / "policy",
             *given,
+            *model,
             "--out",
             folder,
             *settings,

@@ -106,7 +106,7 @@ def test_rank(client, local):
 
 
 def test_an_agent_s_runs_are_scored_and_ranked_as_the_docs_show(http, local, client):
-    body = json.loads(blocks(ROOT / "docs" / "api.md", "json")[0])
+    (body,) = (json.loads(one) for one in blocks(ROOT / "docs" / "api.md", "json") if '"messages"' in one)
     (run,) = body["items"]
     (result,) = http.post("/v1/score", json=body).json()["results"]
     assert len(result["scores"]) == 2

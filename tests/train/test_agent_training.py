@@ -22,6 +22,7 @@ from prm_recipes import run as run_recipe
 from prm_recipes.recipe_files import load_recipe
 from prm_train import self_play, sft, train_prm
 from prm_train.models.tuning import ReplyEncoder
+from prm_train.selfplay.config import SelfPlayConfig
 from prm_train.selfplay.episodes import Rewarded, episodes_of
 from tests.agents import TOOLS, order_run
 
@@ -75,6 +76,7 @@ def test_the_recipe_labels_trains_chooses_and_plays(agent, tmp_path):
     )
     assert {"actions", "common_actions", "greedy"} <= summary["evaluate"]["best_of_n"].keys()
     assert summary["selfplay"]["rounds"][0]["retraining"]["traces"] > 0
+    assert summary["selfplay"]["advantage"] == "to_go"
     metrics = [
         json.loads(line) for line in (tmp_path / "run/selfplay/metrics.jsonl").read_text().splitlines()
     ]
@@ -160,8 +162,23 @@ def test_what_needs_one_sequence_or_a_right_run_is_refused(agent, tmp_path):
         sft(list(rows(shop.generate(1, 0), reward=0)), model=agent, out=tmp_path / "b")
 
 
+def by_default(scores, credits):
+    """Each turn's advantage, as an agent's self-play has it."""
+    config, group = SelfPlayConfig().for_agents(), Group(scores, credits)
+    (advantage,) = config.advantages
+    rows = zip(advantage.compute(group), added_outcome(group), strict=True)
+    return [[a + config.verdict_weight(advantage) * b for a, b in zip(*row, strict=True)] for row in rows]
+
+
+def test_putting_off_a_hard_turn_earns_nothing():
+    """One run fails at its third turn. The other takes an easy turn there, and fails at its fourth."""
+    for more, credits in (([], []), ([[1.0] * 5], [1])):
+        tried, put_off, *_ = by_default([[1, 1, 0, 0, 0], [1, 1, 1, 0], *more], [0, 0, *credits])
+        assert put_off[2] <= tried[2] + 1e-9
+
+
 def earned(scores, credits):
-    """The sum of each run's advantages, as self-play has them by default."""
+    """The sum of each run's advantages under `step`."""
     group = Group(scores, credits)
     return [sum(a) + 0.5 * sum(b) for a, b in zip(step(group), added_outcome(group), strict=True)]
 
@@ -178,6 +195,11 @@ def test_neither_extra_turns_nor_giving_up_earn_anything(seed, extra):
     solved, tried, gave_up = map(sum, step(group))
     assert gave_up == pytest.approx(tried)
     assert gave_up < solved
+    # By default, where two runs part, an extra turn gets no more than the direct one, and giving up no more
+    # than trying and failing.
+    direct, longer, tried, gave_up = by_default([right, padded, wrong, [1.0]], [1, 1, 0, 0])
+    assert longer[2] <= direct[2] + 1e-9
+    assert gave_up[0] <= tried[0] + 1e-9 and gave_up[0] < direct[0]
 
 
 def test_the_shop_s_right_run_has_five_turns_and_wins():

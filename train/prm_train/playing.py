@@ -113,6 +113,8 @@ def play(
     from prm_train.selfplay.run import play_rounds
 
     playing, policy = config.selfplay or SelfPlayConfig(), config.require_policy()
+    if config.environment is not None:
+        playing = playing.for_agents()
     if model is None and (playing.needs_prm or playing.recovery.share or url):
         raise InputError(
             "Self-play needs a PRM. Give `model=MODEL`. Only the advantages outcome, rft, prime and "

@@ -92,7 +92,7 @@ class SelfPlayConfig(EngineConfig):
     """How scores and verdicts become each step's advantage. `step`, `to_go`, `min` and `blend` use a PRM's
     step scores, and `last` only its last score. `outcome` is plain GRPO on the verifier's verdict, and `rft`
     trains on correct samples alone. `prime` and `prime_rloo` learn an implicit PRM during the run. Without a
-    PRM, the default is `outcome`."""
+    PRM, the default is `outcome`. For an agent it is `to_go`, with an `outcome_weight` of 0.5."""
     answer_advantage: AdvantageName | None = None
     """A separate advantage for the final answer, which leaves `advantage` to the reasoning. By default
     `advantage` covers both."""
@@ -170,6 +170,13 @@ class SelfPlayConfig(EngineConfig):
             "advantage" in self.model_fields_set or self.answer_advantage or self.outcome_weight is not None
         )
         return self if asks else self.but(advantage="outcome")
+
+    def for_agents(self) -> Self:
+        """Under `step`, an agent learns to put off a hard turn for an easy one, and then never to take it."""
+        if "advantage" in self.model_fields_set:
+            return self
+        weight = ADVANTAGES["step"].outcome_weight if self.outcome_weight is None else self.outcome_weight
+        return self.but(advantage="to_go", outcome_weight=weight)
 
     def verdict_weight(self, advantage: Advantage) -> float:
         """Of the `outcome` advantage, beside one from step rewards. With separate rewards they stay apart."""
