@@ -22,7 +22,7 @@ class StepGRPOTrainer(GRPOTrainer):
     """It takes `GRPOTrainer`'s arguments, and a `scorer`: a service's URL, a critic or a loaded scorer.
 
     Any `reward_funcs`, and an environment's `get_reward`, give the outcome. TRL's own advantage from them is
-    added, times `outcome_weight`.
+    added, times `outcome_weight`. With `to_go`, that advantage takes the place of `step`.
     """
 
     def __init__(
@@ -32,11 +32,12 @@ class StepGRPOTrainer(GRPOTrainer):
         *more: Any,
         scorer: str | StepScorer | None = None,
         outcome_weight: float = OUTCOME_WEIGHT,
+        to_go: bool = False,
         **options: Any,
     ) -> None:
         if not outcome_weight >= 0:
             raise InputError(f"`outcome_weight=` must be 0 or more, and not {outcome_weight}.")
-        self.scorer, self.outcome_weight = scorer_at(scorer), outcome_weight
+        self.scorer, self.outcome_weight, self.to_go = scorer_at(scorer), outcome_weight, to_go
         self._masks: list[list[int]] | None = None
         self._rewarded: list[TokenRewards] = []
         self._outcomes: list[float | None] = []
@@ -95,7 +96,9 @@ class StepGRPOTrainer(GRPOTrainer):
             group, theirs = zip(*pairs[start : start + size], strict=True)
             outcomes = self._outcomes[start : start + size]
             weight = self.outcome_weight if any(one is not None for one in outcomes) else 0.0
-            rows += token_advantages(group, outcomes, outcome_weight=weight, outcome_advantages=theirs)
+            rows += token_advantages(
+                group, outcomes, outcome_weight=weight, outcome_advantages=theirs, to_go=self.to_go
+            )
         first, width = self.accelerator.process_index * len(inputs), output["completion_ids"].shape[1]
         padded = [row + [0.0] * (width - len(row)) for row in rows[first : first + len(inputs)]]
         return output | {"advantages": torch.tensor(padded, device=output["advantages"].device)}

@@ -200,7 +200,7 @@ def test_convert_counts_what_it_skips_and_what_trl_cannot_hold(prm, tmp_path):
     assert status == 2 and "rows.jsonl, line 2: `label` is 7" in err
     _, converted, err = prm(*words, "--skip-bad-rows")
     assert converted == [{"prompt": "p", "completions": ["a", "b"], "labels": [True, False]}]
-    assert "Skipped 1 bad rows" in err and "Cut 1 steps" in err
+    assert "Skipped 1 bad rows" in err and "cut 1 steps" in err
 
 
 def test_a_checkpoint_merges_steps_as_its_labels_did(prm, policy, problems_file, tmp_path):

@@ -119,7 +119,7 @@ def mask_of(tokenizer, ids):
     return mask
 
 
-def check(scorer, tokenizer, batch, tools, judged):
+def check(scorer, tokenizer, batch, tools, judged, to_go=False):
     """One group's advantages, as the plain functions give them, with TRL's own of the outcome."""
     ids = [row["ids"] for row in batch]
     masks = [mask_of(tokenizer, one) for one in ids]
@@ -129,7 +129,9 @@ def check(scorer, tokenizer, batch, tools, judged):
     outcomes = [float("<tool_response>\nsent 12" in tokenizer.decode(one)) for one in ids]
     theirs = [(one - fmean(outcomes)) / (stdev(outcomes) + 1e-4) for one in outcomes]
     wanted = (
-        token_advantages(group, outcomes, outcome_advantages=theirs) if judged else token_advantages(group)
+        token_advantages(group, outcomes, outcome_advantages=theirs, to_go=to_go)
+        if judged
+        else token_advantages(group)
     )
     assert [row["advantages"] for row in batch] == [pytest.approx(row, abs=1e-3) for row in wanted]
     return group, outcomes
@@ -158,8 +160,8 @@ def test_it_learns_from_the_prm_alone(runs, scorer, tokenizer, case):
 
 def test_an_environment_s_reward_is_the_outcome(runs, scorer, tokenizer):
     trained, evaluated = runs["environment"]["batches"]
-    check(scorer, tokenizer, evaluated, shop.TOOLS_BY_NAME, judged=True)
-    group, outcomes = check(scorer, tokenizer, trained, shop.TOOLS_BY_NAME, judged=True)
+    check(scorer, tokenizer, evaluated, shop.TOOLS_BY_NAME, judged=True, to_go=True)
+    group, outcomes = check(scorer, tokenizer, trained, shop.TOOLS_BY_NAME, judged=True, to_go=True)
     logged = runs["environment"]["log"][0]
     assert 0 < logged["reward"] == pytest.approx(fmean(outcomes), abs=1e-3) and not all(outcomes)
     assert logged["rewards/prm/mean"] == pytest.approx(fmean(one.reward for one in group), abs=1e-3)
