@@ -28,7 +28,7 @@ class Reader(ExitStack):
     def run(self, language, code):
         """Gives what the block prints."""
         code = code.replace(":8000", f":{self.port}").replace("29500", str(free_port()))
-        with redirect_stdout(io.StringIO()) as printed:
+        with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True)) as printed:
             if language == "bash":
                 for command in COMMAND.findall(code.replace("\\\n", " ")):
                     self._command(Template(command).safe_substitute(self.variables))
@@ -36,7 +36,7 @@ class Reader(ExitStack):
                 Path(named[1]).write_text(code)
             else:
                 exec(code, self.names)
-        return printed.getvalue()
+        return printed.buffer.getvalue().decode()
 
     def _command(self, command):
         if assigned := re.fullmatch(r"(\w+)=(\S+)", command):

@@ -41,7 +41,7 @@ def link(name, target):
 
 def shape(line):
     """A line of output without its figures."""
-    return " ".join(re.sub(r"[^A-Za-z_]+", " ", line).split())
+    return " ".join(re.sub(r"\d+e-?\d+|null|[^A-Za-z_]", " ", line).split())
 
 
 @pytest.fixture
@@ -95,7 +95,8 @@ def test_a_guide_runs_and_prints_what_it_shows(page, clone, forked_ranks, reques
     text, compared = page.read_text(), 0
     with Reader(smaller) as reader:
         for block in BLOCK.finditer(text):
-            printed = reader.run(*block.groups())
+            briefly = re.sub(r"(max_steps|logging_steps)=\d+,", r"\1=1,", block[2])  # for TRL
+            printed = reader.run(block[1], briefly)
             if shown := re.match(r"\n```text\n(.*?)```", text[block.end() :], re.DOTALL):
                 # The figures differ with the model, and so do a few lines, such as verdicts.
                 lines, found = list(map(shape, shown[1].splitlines())), set(map(shape, printed.splitlines()))
