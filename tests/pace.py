@@ -21,6 +21,7 @@ GROUPS = [
     ("cli/test_train.py", "train/test_selfplay_runs.py", "train/test_ranks.py", "train/test_preferences.py"),
     ("serve/",),
     ("cli/test_serve.py",),
+    ("test_guides.py",),
     ("cli/test_selfplay_command.py",),
     ("cli/test_clusters.py",),
     ("train/test_families.py",),
