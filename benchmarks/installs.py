@@ -46,7 +46,8 @@ def main() -> None:
     args, more = parser.parse_known_args()
     out = args.out.resolve()
     (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(out), versions=["standard"])
-    sources = {"wheel": Path(wheel).as_uri(), "git": f"git+{ROOT.as_uri()}"}
+    # An older pip refuses a git URL without a host.
+    sources = {"wheel": Path(wheel).as_uri(), "git": f"git+file://localhost{ROOT}"}
 
     def chosen(options: dict[str, str]) -> dict[str, str]:
         return {name: value for name, value in options.items() if name in args.only} or options
