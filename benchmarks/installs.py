@@ -65,7 +65,7 @@ def main() -> None:
             versions = {
                 one["name"]: one["version"] for one in json.loads(run(folder, "pip", "list", "--format=json"))
             }
-            row(age, name, *map(versions.get, SHOWN), f"{summary['evaluate']['first_error']['f1']:.3f}")
+            row(age, name, *map(versions.get, SHOWN), summary["evaluate"]["first_error"]["f1"])
 
 
 if __name__ == "__main__":
