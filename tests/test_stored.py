@@ -1,6 +1,7 @@
 """What each format version wrote must open, whole, in every later release."""
 
 import json
+import re
 import shutil
 import sqlite3
 from contextlib import closing
@@ -69,8 +70,11 @@ def test_a_run_is_found_finished(stored, name, capsys):
     before = read(f"{name}/summary.json")
     assert main(["run", "--config", f"{name}.yaml", "--out", name, "--json"]) == 0
     after = json.loads(capsys.readouterr().out)
-    for key in before.keys() - {"recipe", "format_version", "safety"}:
+    for key in before.keys() - {"recipe", "format_version", "safety", "verdict"}:
         assert after[key] == before[key], key
+    # The verdict is worded anew from the figures.
+    for old, new in zip(before.get("verdict", []), after.get("verdict", []), strict="verdict" in before):
+        assert re.findall(r"\d+", new) == re.findall(r"\d+", old)
     # Safety figures are worked out anew from the stored responses.
     for method, report in before.get("safety", {}).get("systems", {}).items():
         for count in ("harmful", "benign", "cut_off"):
