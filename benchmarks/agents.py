@@ -20,9 +20,9 @@ from prm_recipes.problems import load_splits
 from prm_recipes.recipe_files import load_recipe
 
 RECIPE = "agent-quickstart"
-PER_TURN, OUTCOME = "Per turn", "Outcome"
+PER_TURN, BY_STEP, OUTCOME = "Per turn", "Per turn by step", "Outcome"
 ARMS = {
-    "Per turn, `step`": ["selfplay.advantage=step"],
+    BY_STEP: ["selfplay.advantage=step"],
     OUTCOME: ["selfplay.advantage=outcome"],
     "Outcome, half the lr": ["selfplay.advantage=outcome", "selfplay.lr=2e-4"],
     "Correct runs alone": ["selfplay.advantage=rft"],
@@ -68,7 +68,7 @@ def played(out: Path, seed: int) -> dict[str, np.ndarray]:
     given = "--problems", out / f"train-{seed}.jsonl", "--validation", out / f"validation-{seed}.jsonl"
     for name, settings in ARMS.items():
         folder = out / f"{name}-{seed}"
-        model = ["--model", run / "prm"] if name.startswith(PER_TURN) else []
+        model = ["--model", run / "prm"] if name == BY_STEP else []
         prm(
             "selfplay",
             "--config",

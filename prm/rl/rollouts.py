@@ -108,13 +108,13 @@ def token_advantages(
     *,
     outcome_weight: float = OUTCOME_WEIGHT,
     outcome_advantages: Sequence[float] | None = None,
-    to_go: bool = False,
+    to_go: bool | None = None,
 ) -> list[list[float]]:
     """For the rollouts of one problem: each token gets its step's or turn's advantage, and a masked one 0.
 
     `outcomes` are a verifier's rewards: 1 or more for a success, 0 or less for a failure, None if unknown.
     They are normalised in the group and added, unless the trainer gives its own `outcome_advantages`.
-    With `to_go`, that advantage takes the place of `step`.
+    Steps get the advantage `step` and turns get `to_go`, unless `to_go=` says otherwise.
     """
     if len({one.per for one in group}) > 1:
         raise InputError(
@@ -135,6 +135,8 @@ def token_advantages(
     ]
     if scored := [number for number, one in enumerate(group) if one.scores]:
         credits = verdicts and [min(1.0, max(0.0, verdicts[number])) for number in scored]
+        # Under `step`, an agent can learn to put off a hard turn for an easy one.
+        to_go = group[0].per == "turn" if to_go is None else to_go
         compute = advantages.to_go if to_go else advantages.step
         dense = compute(advantages.Group([scores[number] for number in scored], credits))
         for number, row in zip(scored, dense, strict=True):

@@ -22,7 +22,7 @@ class StepGRPOTrainer(GRPOTrainer):
     """It takes `GRPOTrainer`'s arguments, and a `scorer`: a service's URL, a critic or a loaded scorer.
 
     Any `reward_funcs`, and an environment's `get_reward`, give the outcome. TRL's own advantage from them is
-    added, times `outcome_weight`. With `to_go`, that advantage takes the place of `step`.
+    added, times `outcome_weight`. `to_go` is as in `token_advantages`.
     """
 
     def __init__(
@@ -32,7 +32,7 @@ class StepGRPOTrainer(GRPOTrainer):
         *more: Any,
         scorer: str | StepScorer | None = None,
         outcome_weight: float = OUTCOME_WEIGHT,
-        to_go: bool = False,
+        to_go: bool | None = None,
         **options: Any,
     ) -> None:
         if not outcome_weight >= 0:

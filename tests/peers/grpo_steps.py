@@ -86,7 +86,7 @@ CASES = {
     "tools": lambda: train(20, tools=shop.FUNCTIONS),
     "plain": lambda: train(20, "Steps:\n", {"max_completion_length": 8}),
     "environment": lambda: train(
-        1, [{"role": "user", "content": "Refund"}], to_go=True, environment_factory=shop.Shop
+        1, [{"role": "user", "content": "Refund"}], to_go=False, environment_factory=shop.Shop
     ),
     "rollout": lambda: train(1, reward_funcs=refunded, rollout_func=replayed),
     "refused": refused,

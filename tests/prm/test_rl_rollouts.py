@@ -215,30 +215,45 @@ scores = st.lists(st.floats(0.01, 1), min_size=1, max_size=4)
 def test_extra_turns_earn_nothing(own, others, more, judged):
     """A baseline for each turn's index, summed over a run, would depend on when the agent stops."""
     runs = [own, [*own, *[1.0] * more], *others]
-    short, long, *_ = of_turns(runs, [1] * len(runs) if judged else None)
+    outcomes = [1] * len(runs) if judged else None
+    short, long, *_ = of_turns(runs, outcomes, to_go=False)
     assert sum(long) == pytest.approx(sum(short), abs=1e-9)
     # Where one stops and the other goes on, going on is not the better choice.
     if short[-1] >= 0:
         assert long[len(own) - 1] <= short[-1] + 1e-9
+    short, long, *_ = of_turns(runs, outcomes)
+    assert long[: len(own)] == pytest.approx(short, abs=1e-9)
+
+
+def test_an_easy_turn_that_puts_off_a_hard_one_earns_nothing():
+    """The first run takes the easy turn, and then fails. The others try the hard turn at once."""
+    runs, outcomes = [[0.99, 0.1], [0.9, 0.9], [0.1, 0.1]], [0, 1, 0]
+    (put_off, _), (tried, _), _ = of_turns(runs, outcomes, outcome_weight=0)
+    assert put_off < 0 < tried
+    assert of_turns(runs, outcomes, outcome_weight=0, to_go=False)[0][0] > 0
 
 
 def test_a_right_run_s_verdict_is_not_paid_again_for_each_extra_turn():
-    usual, _, padded, _ = of_turns([[0.9] * 2, [0.9] * 2, [0.9] * 8, [0.9, 0.1]], [1, 1, 1, 0])
+    runs = [[0.9] * 2, [0.9] * 2, [0.9] * 8, [0.9, 0.1]]
+    usual, _, padded, _ = of_turns(runs, [1, 1, 1, 0], to_go=False)
     assert sum(padded) == pytest.approx(sum(usual)) and sum(usual) > 0
 
 
-def test_giving_up_earns_nothing_even_if_the_prm_likes_it():
+@pytest.mark.parametrize("to_go", [True, False])
+def test_giving_up_earns_nothing_even_if_the_prm_likes_it(to_go):
     quits, tries, succeeds = [0.99], [0.8, 0.3, 0.3], [0.8, 0.7, 0.7]
-    assert list(map(sum, of_turns([quits, tries], [0, 0]))) == pytest.approx([0, 0])
+    assert list(map(sum, of_turns([quits, tries], [0, 0], to_go=to_go))) == pytest.approx([0, 0])
     for outcomes in ([0, 0, 1], [-1, -1, 5]):
-        gave_up, tried, succeeded = of_turns([quits, tries, succeeds], outcomes)
-        assert gave_up[0] < min(0, tried[0]) and tried[0] < succeeded[0] and sum(succeeded) > 0
+        gave_up, tried, succeeded = of_turns([quits, tries, succeeds], outcomes, to_go=to_go)
+        assert gave_up[0] < 0 and tried[0] < succeeded[0] and sum(succeeded) > 0
+        # Under `to_go`, a failed try counts as giving up does.
+        assert gave_up[0] == pytest.approx(tried[0]) if to_go else gave_up[0] < tried[0]
 
 
 def test_outcomes_may_be_unknown_but_not_wrong():
     runs = [[0.9, 0.9]] * 3
     assert of_turns(runs, [None] * 3) == of_turns(runs)
-    assert sum(of_turns(runs, [1, None, 0])[1]) == pytest.approx(0)
+    assert sum(of_turns(runs, [1, None, 0], to_go=False)[1]) == pytest.approx(0)
     for outcomes, message in (([1], "as many outcomes"), ([1, float("nan"), 0], "finite")):
         with pytest.raises(InputError, match=message):
             of_turns(runs, outcomes)

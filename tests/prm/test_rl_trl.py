@@ -119,7 +119,7 @@ def mask_of(tokenizer, ids):
     return mask
 
 
-def check(scorer, tokenizer, batch, tools, judged, to_go=False):
+def check(scorer, tokenizer, batch, tools, judged, to_go=None):
     """One group's advantages, as the plain functions give them, with TRL's own of the outcome."""
     ids = [row["ids"] for row in batch]
     masks = [mask_of(tokenizer, one) for one in ids]
@@ -149,10 +149,11 @@ def test_it_learns_from_the_prm_alone(runs, scorer, tokenizer, case):
     tools = shop.TOOLS if case == "tools" else None
     check(scorer, tokenizer, evaluated, tools, judged=False)
     group, _ = check(scorer, tokenizer, batches[0], tools, judged=False)
-    wanted = advantages.step(advantages.Group([one.scores for one in group if one.scores]))
+    compute = advantages.to_go if case == "tools" else advantages.step
+    wanted = compute(advantages.Group([one.scores for one in group if one.scores]))
     found = [[row["advantages"][end] for end in one.ends] for row, one in zip(batches[0], group, strict=True)]
     assert list(filter(None, found)) == [pytest.approx(row, abs=1e-3) for row in wanted]
-    assert any(row[0] > 0 > min(row) for row in wanted)  # a right step before a wrong one
+    assert case == "tools" or any(row[0] > 0 > min(row) for row in wanted)  # a right step before a wrong one
     logged = runs[case]["log"][0]
     assert logged["reward"] == pytest.approx(fmean(one.reward for one in group), abs=1e-3)
     assert logged["prm_too_long"] == 0 and "eval_prm_empty" in runs[case]["log"][-1]
@@ -160,8 +161,8 @@ def test_it_learns_from_the_prm_alone(runs, scorer, tokenizer, case):
 
 def test_an_environment_s_reward_is_the_outcome(runs, scorer, tokenizer):
     trained, evaluated = runs["environment"]["batches"]
-    check(scorer, tokenizer, evaluated, shop.TOOLS_BY_NAME, judged=True, to_go=True)
-    group, outcomes = check(scorer, tokenizer, trained, shop.TOOLS_BY_NAME, judged=True, to_go=True)
+    check(scorer, tokenizer, evaluated, shop.TOOLS_BY_NAME, judged=True, to_go=False)
+    group, outcomes = check(scorer, tokenizer, trained, shop.TOOLS_BY_NAME, judged=True, to_go=False)
     logged = runs["environment"]["log"][0]
     assert 0 < logged["reward"] == pytest.approx(fmean(outcomes), abs=1e-3) and not all(outcomes)
     assert logged["rewards/prm/mean"] == pytest.approx(fmean(one.reward for one in group), abs=1e-3)
