@@ -1,5 +1,6 @@
 """The library as a researcher uses it: data in memory, a task of their own, and many calls in one process."""
 
+import inspect
 import json
 import os
 import subprocess
@@ -411,7 +412,8 @@ def test_training_leaves_the_process_as_it_was(tiny_folder, toy_traces, tmp_path
         partial(prm_train.train_prm, toy_traces, model=tiny_folder, max_steps=1),
         torch.get_rng_state(),
     )
-    train(out=tmp_path / "first")
+    train(out=tmp_path / "first", zero=3)
+    assert inspect.isbuiltin(torch.nn.functional.linear)
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(train, out=tmp_path / "second").result().updates == 1
     assert "LOCAL_RANK" not in os.environ and torch.get_rng_state().equal(state)

@@ -57,8 +57,13 @@ def run_on_ranks(work: Callable[[], T], nproc: int, apart: bool = False, gpus: s
     """
     if (nproc == 1 and not (apart or gpus)) or _connected() > 1:
         # A LOCAL_RANK that stayed would make the user's next trainer think that a launcher started it.
-        with restoring(), torch.random.fork_rng(devices=[]):
-            result = work()
+        # ZeRO-3 replaces `linear` for good, with a slower one.
+        linear = torch.nn.functional.linear
+        try:
+            with restoring(), torch.random.fork_rng(devices=[]):
+                result = work()
+        finally:
+            torch.nn.functional.linear = linear
         gc.collect()  # an engine is full of cycles, and the next stage needs its memory
         return result
     if not gpus:
