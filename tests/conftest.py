@@ -10,6 +10,9 @@ import pytest
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"  # for nodes played here
 os.environ["WANDB_MODE"] = "offline"
+os.environ["SPT_NOENV"] = "1"  # or Ray's process titles overwrite the environment that `survivors` reads
+# The tests get a cache of their own, but the user's downloaded models are still used.
+os.environ.setdefault("HF_HOME", f"{os.environ.get('XDG_CACHE_HOME') or Path.home() / '.cache'}/huggingface")
 
 pytest_plugins = ["tests.pace", "tests.model_server", "tests.critics"]
 TESTS = Path(__file__).parent
@@ -44,9 +47,7 @@ def long_rope(limit):
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
-    """Unfinished work and verdicts stay out of the user's cache. Their downloaded models are still used."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
+    """Unfinished work and verdicts stay out of the user's cache."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
@@ -280,7 +281,6 @@ def survivors(monkeypatch):
 
     mark = uuid.uuid4().hex
     monkeypatch.setenv("PRM_TEST_MARK", mark)
-    monkeypatch.setenv("SPT_NOENV", "1")  # or Ray's process titles overwrite the environment that we read
 
     def alive(wait=0):
         deadline = time.monotonic() + wait

@@ -2,17 +2,16 @@
 
 import gc
 import os
+import subprocess
 import sys
-from multiprocessing import forkserver
+import tempfile
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
-if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ["OMP_NUM_THREADS"] = "1"  # threads that spin while they wait would starve the other workers
+from tests.site import fork_server
 
-gc.set_threshold(500_000)  # see SITECUSTOMIZE
+gc.set_threshold(500_000)  # see site/sitecustomize.py
 
 TESTS = Path(__file__).parent
 # Each group shares costly fixtures, and so one worker; any other file is a group of its own.
@@ -58,20 +57,6 @@ def _short_collections():
     gc.freeze()
 
 
-# Collections during torch's import, and the last ones at exit, are a quarter of a short process's time.
-# The quickstart and a launcher's ranks end as a user's do, to show any crash at exit.
-# Each of Serve's workers would import pandas only because it is there; the `serve` extra has none.
-# DeepSpeed would import torch's compiler, for an optimiser that we do not use.
-SITECUSTOMIZE = """
-import atexit, gc, os, sys
-gc.set_threshold(500_000)
-if "RANK" not in os.environ:
-    atexit.register(gc.freeze)
-if any(word.endswith("default_worker.py") for word in sys.orig_argv[:2]):
-    sys.modules["pandas"] = None
-if "prm_cli" in sys.orig_argv:
-    os.environ["TORCHDYNAMO_DISABLE"] = "1"
-"""
 # With Ray's own, an idle service takes a sixth of a core.
 SLOW_TIMERS = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
@@ -80,29 +65,25 @@ SLOW_TIMERS = {
 }
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _quick_processes(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("site")
-    (folder / "sitecustomize.py").write_text(SITECUSTOMIZE)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
-        for name, value in SLOW_TIMERS.items():
-            patch.setenv(name, value)
-        yield
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # it has inherited all this
+        return
+    paths = [str(TESTS / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    os.environ.update(SLOW_TIMERS, PYTHONPATH=os.pathsep.join(paths))
+    if not config.getoption("numprocesses", None):
+        return
+    os.environ["OMP_NUM_THREADS"] = "1"  # threads that spin while they wait would starve the other workers
+    if sys.platform == "linux":
+        folder = tempfile.TemporaryDirectory(dir="/tmp")  # a socket's path must be short
+        os.environ[fork_server.FOLDER] = folder.name
+        # Ray writes a worker's title over its arguments, so these leave room.
+        command = [sys.executable, fork_server.__file__, " " * 200]
+        server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+        for cleanup in (folder.cleanup, server.wait, server.kill):
+            config.add_cleanup(cleanup)
 
 
-@pytest.fixture(scope="session")
-def forked_ranks(_quick_processes):
-    """Our ranks come from a server that has done their imports. Those of a started command are spawned."""
-    import torch
-
-    with pytest.MonkeyPatch.context() as patch:
-        if sys.platform == "linux" and not torch.cuda.is_available():
-            patch.setattr("prm_train.engine.ranks.START_METHOD", "forkserver")
-            llama = "transformers.models.llama.modeling_llama"
-            forkserver.set_forkserver_preload(
-                ["prm_train.selfplay.run", "deepspeed", "peft", "datasets", llama]
-            )
-            with mock.patch.dict(os.environ, DS_ACCELERATOR="cpu", TORCHDYNAMO_DISABLE="1"):
-                forkserver.ensure_running()
-        yield
+@pytest.fixture
+def unforked(monkeypatch):
+    """For a test of how processes start and end."""
+    monkeypatch.delenv(fork_server.FOLDER, raising=False)

@@ -89,7 +89,7 @@ def for_safety(small_model, byte_tokenizer):
 
 
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
-def test_a_guide_runs_and_prints_what_it_shows(page, clone, forked_ranks, request):
+def test_a_guide_runs_and_prints_what_it_shows(page, clone, request):
     if (needs := f"for_{page.stem.replace('-', '_')}") in globals():
         request.getfixturevalue(needs)
     text, compared = page.read_text(), 0

@@ -16,6 +16,7 @@ import yaml
 from prm.tasks import arithmetic
 from prm_serve.config import DeployConfig
 from prm_serve.server import free_port
+from tests.processes import titled
 from tests.train.plays import assert_same_policy, play
 from tests.train.runs import metrics
 
@@ -89,7 +90,7 @@ def test_every_node_ends_when_slurm_stops_self_play(sbatch, words, survivors, wa
     assert (out / "state" / f"update-{2 * len(metrics(out))}").is_dir()
 
 
-def test_self_play_divides_eight_gpus(forked_ranks, prm, words, alone, survivors, monkeypatch, tmp_path):
+def test_self_play_divides_eight_gpus(prm, words, alone, survivors, monkeypatch, tmp_path):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "10,11,12,13,14,15,16,17")
     monkeypatch.setattr("torch.cuda.device_count", lambda: 8)
     port, ended, seen = free_port(), threading.Event(), {}
@@ -101,7 +102,7 @@ def test_self_play_divides_eight_gpus(forked_ranks, prm, words, alone, survivors
                 seen["replica"] = sorted(reply.json()["replicas"][0]["gpus"])
             for process in psutil.Process().children(recursive=True):
                 with suppress(psutil.Error):
-                    if "ray::SamplingWorker" in " ".join(process.cmdline()):
+                    if titled("ray::SamplingWorker", [process]):
                         seen["sampling"] = process.parent().environ()["CUDA_VISIBLE_DEVICES"]
 
     threading.Thread(target=watch).start()

@@ -18,6 +18,7 @@ from prm.io.readers import Reader
 from prm.tasks import arithmetic
 from prm_serve.server import free_port
 from tests.cli.words import instead
+from tests.processes import titled
 
 BRIEF = "sampling.batch_size=12", "sampling.max_new_tokens=48", "label.rollouts=2"
 
@@ -157,7 +158,7 @@ def test_a_reviewer_behind_a_chat_api(prm, words, model_server, out):
 
 
 def workers(survivors):
-    return [process for process in survivors() if "ray::LabelWorker" in " ".join(process.info["cmdline"])]
+    return titled("ray::LabelWorker", survivors())
 
 
 def test_ray_workers_outlast_a_killed_worker_and_a_killed_command(

@@ -24,7 +24,7 @@ CONTEXT = 512  # for all four slots together
 @pytest.fixture(scope="module")
 def server(llama_server, hub, tmp_path_factory):
     options = f"-c {CONTEXT} -np 4 --kv-unified -t 1 --metrics"
-    with serving(llama_server, MODEL, tmp_path_factory.mktemp("llama"), torch.float16, options) as http:
+    with serving(llama_server, MODEL, tmp_path_factory.mktemp("llama"), torch.float32, options) as http:
         yield http
 
 

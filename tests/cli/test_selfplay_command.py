@@ -13,6 +13,8 @@ from prm_serve.server import free_port
 from prm_train.config import TrainConfig
 from prm_train.selfplay.config import SelfPlayConfig
 from tests.cli.words import instead
+from tests.processes import titled
+from tests.site.fork_server import real
 from tests.train.plays import assert_same_policy, play
 from tests.train.runs import metrics
 
@@ -67,14 +69,14 @@ def test_ray_workers_kill_9_and_ctrl_c(
 ):
     process, out = start(*words, "--workers", 2), tmp_path / "out"
     wait_until(lambda: rows(out) > 2, process)
-    next(p for p in survivors() if "ray::SamplingWorker" in " ".join(p.info["cmdline"])).kill()
+    titled("ray::SamplingWorker", survivors())[0].kill()
     wait_until(lambda: rows(out) > 13, process)
     process.kill()
     assert process.wait() == -signal.SIGKILL and survivors(wait=120) == [] and rows(out) < 17
 
     process = start(*words)
     wait_until(lambda: rows(out) > 17, process)
-    os.killpg(process.pid, signal.SIGINT)
+    os.killpg(real(process.pid), signal.SIGINT)
     _, err = process.communicate(timeout=60)
     assert (process.returncode, survivors()) == (130, [])
     assert "Resuming after update" in err and "Traceback" not in err

@@ -19,8 +19,9 @@ from prm import Client, InputError
 from prm_serve.background import background_service
 from prm_serve.config import ServeConfig
 from prm_serve.server import free_port
-from tests.pace import SITECUSTOMIZE
+from tests.pace import TESTS
 from tests.serve.conftest import ITEM, deployed, metric
+from tests.site.fork_server import real
 
 BODY = {"items": [ITEM]}
 
@@ -141,7 +142,7 @@ def test_scoring_by_url_a_replica_s_restarts_and_ctrl_c(
         (tmp_path / "gone").rename(first)
         eventually(lambda: http.post("/v1/score", json=BODY).json().get("model_version") == version)
 
-    os.killpg(service.pid, signal.SIGINT)
+    os.killpg(real(service.pid), signal.SIGINT)
     _, err = service.communicate(timeout=60)
     assert (service.returncode, survivors()) == (0, []) and "Traceback" not in err
 
@@ -159,7 +160,7 @@ threading.Thread(target=wait, daemon=True).start()
 
 
 def test_a_replica_that_hangs_or_keeps_failing_is_replaced(make_prm, tmp_path, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text(SITECUSTOMIZE + FAULT)
+    (tmp_path / "sitecustomize.py").write_text((TESTS / "site" / "sitecustomize.py").read_text() + FAULT)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("FAULT_FILE", str(fault := tmp_path / "fault"))
     config = ServeConfig(port=0, stall_seconds=2, drain_seconds=1)

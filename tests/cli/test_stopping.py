@@ -12,6 +12,8 @@ import pytest
 
 from prm_serve.server import free_port
 
+pytestmark = pytest.mark.usefixtures("unforked")
+
 
 def ray_is_up(survivors):
     time.sleep(0.1)  # listing processes is costly

@@ -17,6 +17,7 @@ from prm.io.files import write_records
 from prm_cli.main import main
 from prm_serve.server import free_port
 from tests.cli.words import instead
+from tests.site.fork_server import real
 from tests.train.runs import metrics, weights
 
 BIN = Path(sys.executable).parent
@@ -54,13 +55,13 @@ def rows(out):
 
 
 def test_two_ranks_go_on_after_kill_9_ctrl_c_and_sigterm(
-    forked_ranks, prm, start, words, unbroken, survivors, wait_until, tmp_path
+    prm, start, words, unbroken, survivors, wait_until, tmp_path
 ):
     command = (*words, "--out", tmp_path, "--nproc", 2, "--zero", 3)
     for after, number, send, status in (9, signal.SIGKILL, os.kill, -9), (16, signal.SIGINT, os.killpg, 130):
         process = start(*command)
         wait_until(lambda after=after: rows(tmp_path) >= after, process)
-        send(process.pid, number)
+        send(real(process.pid), number)
         out, err = process.communicate(timeout=120)
         assert (process.returncode, out, survivors(wait=10)) == (status, "", []) and "Traceback" not in err
     assert (tmp_path / "state" / f"update-{rows(tmp_path)}").is_dir()
@@ -145,7 +146,7 @@ def test_the_two_node_recipe_under_deepspeed_with_a_hostfile(labels, tiny_folder
 
 
 @pytest.mark.parametrize(("recipe", "ranks"), [("qwen-1.5b-lora", 1), ("qwen-7b-32k", 2)])
-def test_a_recipe_with_a_tiny_model(forked_ranks, prm, labels, tiny_folder, tmp_path, recipe, ranks):
+def test_a_recipe_with_a_tiny_model(prm, labels, tiny_folder, tmp_path, recipe, ranks):
     words = (
         "--config",
         recipe,

@@ -1,5 +1,4 @@
 import httpx
-import psutil
 import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
@@ -8,6 +7,7 @@ from prm import Client, Scorer
 from prm_serve.background import background_service
 from prm_serve.config import ServeConfig
 from tests.prm.test_public import qwen
+from tests.processes import below, titled
 
 API_KEY = "an-api-key-0b5f"
 ITEM = {"prompt": "7 + 5 - 3", "steps": ["7 + 5 = 12", "12 - 3 = 9"]}
@@ -22,8 +22,7 @@ def metric(http, name, **labels):
 
 def deployed(service, name=""):
     """The processes of the gateway and the replicas, or of one kind."""
-    titles = {p: " ".join(p.cmdline()) for p in psutil.Process(service.pid).children(True)}
-    return [process for process, title in titles.items() if f"ServeReplica:prm:{name}" in title]
+    return titled(f"ServeReplica:prm:{name}", below(service.pid))
 
 
 @pytest.fixture(scope="package")

@@ -8,12 +8,12 @@ from itertools import count
 from pathlib import Path
 
 import openai
-import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from prm.tasks import arithmetic
 from tests.model_server import arithmetic_server
+from tests.processes import below
 from tests.serve.chatting import KEYS, chatting, eventually
 from tests.serve.conftest import deployed, metric
 from tests.serve.test_page import QUIET
@@ -212,7 +212,7 @@ def test_the_page_shows_a_policy_s_text_as_text(chromium, chat, server):
 
 
 def test_no_key_is_written_anywhere(chat):
-    commands = " ".join(" ".join(p.cmdline()) for p in psutil.Process(chat.pid).children(True))
+    commands = " ".join(" ".join(p.cmdline()) for p in below(chat.pid))
     files = [chat.log, *Path(re.search(r"/tmp/prm-\w+", commands)[0]).rglob("*")]
     written = b"".join(path.read_bytes() for path in files if path.is_file()) + commands.encode()
     assert len(written) > 10_000 and not any(key.encode() in written for key in (SERVER_KEY, *KEYS.values()))

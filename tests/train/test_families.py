@@ -184,7 +184,7 @@ def tune(model, out, **settings):
     dpo(rows, model=model, out=out, lr=1e-4, max_steps=3, batch_size=3, precision="fp32", **settings)
 
 
-def test_zero_3_gives_the_weights_of_one_rank(forked_ranks, base, four_bits, toy_traces, tmp_path):
+def test_zero_3_gives_the_weights_of_one_rank(base, four_bits, toy_traces, tmp_path):
     # As for a large model, DeepSpeed cannot keep all weights gathered, and fetches ahead.
     limits = {"max_reuse_distance": 0, "max_live_parameters": 6000, "prefetch_bucket_size": 3000}
     zero = {"stage": 3} | {f"stage3_{key}": value for key, value in limits.items()}

@@ -84,7 +84,7 @@ def held(model, out):
     return from_every_rank((memory.peak, more.peak))
 
 
-def test_under_zero_3_no_rank_holds_the_whole_model(forked_ranks, tmp_path):
+def test_under_zero_3_no_rank_holds_the_whole_model(tmp_path):
     for part in (made := tiny_policy(0, layers=16)):
         part.save_pretrained(tmp_path / "in")
     size = sum(weight.nbytes for weight in made[0].parameters())

@@ -45,7 +45,7 @@ def test_the_margin_is_measured_from_the_first_policy(tiny_folder, tmp_path, lor
     )
 
 
-def test_two_ranks_with_sharded_weights_equal_one(forked_ranks, tiny_folder, tmp_path):
+def test_two_ranks_with_sharded_weights_equal_one(tiny_folder, tmp_path):
     settings = {"lora": {"rank": 2}, "gradient_checkpointing": True}
     tune(tiny_folder, tmp_path / "one", **settings)
     tune(tiny_folder, tmp_path / "two", nproc=2, zero=3, **settings)

@@ -40,7 +40,7 @@ HALF = [("likelihood", {"zero": zero, "precision": "bf16"}) for zero in range(4)
 
 
 @pytest.fixture(scope="module")
-def runs(forked_ranks, tiny_folder, toy_traces, small_model, tmp_path_factory):
+def runs(tiny_folder, toy_traces, small_model, tmp_path_factory):
     """Each launch's folder on two ranks, which start once for all of them, and the plain run's."""
     from prm_recipes.tiny import tiny_tokenizer
 

@@ -102,7 +102,7 @@ def test_a_second_pass_is_clipped(policy, model, tmp_path):
     ],
     ids=["full", "dpo", "an idle rank", "prime"],
 )
-def test_two_ranks_make_the_policy_of_one(forked_ranks, policy, model, tmp_path, settings):
+def test_two_ranks_make_the_policy_of_one(policy, model, tmp_path, settings):
     one = play(policy, model, PROBLEMS, tmp_path / "one", **settings | {"zero": 0, "lr": 1e-4})
     two = play(policy, model, PROBLEMS, tmp_path / "two", **settings, nproc=2, lr=1e-4)
     assert [played["samples"] for played in one["rounds"]] == [played["samples"] for played in two["rounds"]]

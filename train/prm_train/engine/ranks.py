@@ -32,8 +32,6 @@ from prm_train.engine.stopping import deferred_signals, stopped_by
 
 T = TypeVar("T")
 
-START_METHOD = "spawn"  # CUDA does not survive a fork
-
 # ZeRO-3 would repeat this at every update.
 warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
 
@@ -70,14 +68,14 @@ def run_on_ranks(work: Callable[[], T], nproc: int, apart: bool = False, gpus: s
         _require_devices(nproc)
     release_gpu_memory()
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        replies = multiprocessing.get_context(START_METHOD).SimpleQueue()
+        replies = multiprocessing.get_context("spawn").SimpleQueue()  # CUDA does not survive a fork
         # The work travels by value, so a rank need not run the user's script again to find their functions.
         arguments = nproc, Path(folder), cloudpickle.dumps(work), replies
         script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
         try:
             with showing_gpus(gpus):
                 ranks = torch.multiprocessing.start_processes(
-                    _rank_main, arguments, nproc, join=False, start_method=START_METHOD
+                    _rank_main, arguments, nproc, join=False, start_method="spawn"
                 )
         finally:
             sys.modules["__main__"] = script

@@ -1,0 +1,152 @@
+"""Spares commands, ranks and Ray's workers their imports, which would be a third of the suite's time.
+
+Such a process hands its arguments, environment and open files to a server that has done the imports, and a
+fork of the server does its work. The first process stays as a proxy: it passes signals on, takes the fork
+with it if it is killed, and ends as the fork ends. Without the variable FOLDER, processes start as usual.
+"""
+
+import gc
+import marshal
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+
+FOLDER = "PRM_TEST_FORKS"  # it holds the server's socket, and for each proxy a link to its fork's id
+IMPORTS = (
+    *("prm_cli.main", "prm_train.selfplay.run", "prm_train.selfplay.ray_samplers", "prm_serve.app"),
+    *("prm.scorers.local", "transformers.models.llama.modeling_llama", "deepspeed", "peft", "datasets"),
+    *("ray.serve._private.controller", "ray.serve._private.proxy", "ray.serve._private.replica"),
+)
+# A process that has other values than the server starts as usual.
+READ_AT_IMPORT = "PYTHONPATH", "OMP_NUM_THREADS", "HOME", "HF_HOME", "HF_HUB_OFFLINE", "TRITON_INTERPRET"
+PASSED_ON = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1
+
+
+def real(pid):
+    """The process that does the work of this one."""
+    with suppress(OSError, KeyError):
+        return int(os.readlink(f"{os.environ[FOLDER]}/{pid}"))
+    return pid
+
+
+def hand_over():
+    """Returns only if this process has to do its own work."""
+    words = sys.orig_argv[1 + (sys.orig_argv[1:2] == ["-u"]) :] or [""]
+    rank, worker = words[-1] == "--multiprocessing-fork", words[0].endswith("default_worker.py")
+    if FOLDER not in os.environ or not (rank or worker or words[:2] == ["-m", "prm_cli"]):
+        return
+    files = [int(name) for name in os.listdir("/proc/self/fd") if os.path.exists(f"/proc/self/fd/{name}")]
+    ignored = [int(number) for number in PASSED_ON if signal.getsignal(number) == signal.SIG_IGN]
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as server:
+        try:
+            server.connect(f"{os.environ[FOLDER]}/socket")
+            order = os.getpid(), words, dict(os.environ), os.getcwd(), files, ignored
+            socket.send_fds(server, [marshal.dumps(order)], files)
+            fork = int(server.recv(32))
+        except (OSError, ValueError):
+            return
+
+        def pass_on(number, _):
+            with suppress(ProcessLookupError):
+                os.kill(fork, number)
+
+        for number in PASSED_ON:
+            signal.signal(number, pass_on)
+        for file in files:
+            os.close(file)
+        if (status := int(server.recv(32))) < 0:
+            with suppress(OSError):  # SIGKILL has no handler to reset
+                signal.signal(-status, signal.SIG_DFL)
+            os.kill(os.getpid(), -status)
+        os._exit(status)
+
+
+def serve():
+    """Returns only in a fork, with its order."""
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    listener.bind(f"{os.environ[FOLDER]}/socket")
+    listener.listen(128)  # early callers wait for the imports
+    import torch
+
+    from prm.cluster import _isolate
+
+    if torch.cuda.is_available():  # which does not survive a fork
+        sys.exit()
+    _isolate()
+    os.environ.update(DS_ACCELERATOR="cpu", TORCHDYNAMO_DISABLE="1")
+    for name in IMPORTS:
+        __import__(name)
+    gc.collect()
+    gc.freeze()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while True:
+        proxy, _ = listener.accept()
+        if os.fork() == 0:
+            listener.close()
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            return fork_and_watch(proxy)
+        proxy.close()
+
+
+def fork_and_watch(proxy):
+    message, received, *_ = socket.recv_fds(proxy, 2**17, 253)
+    pid, words, environment, *rest = marshal.loads(message)
+    if any(environment.get(name) != os.environ.get(name) for name in READ_AT_IMPORT):
+        os._exit(0)
+    if (fork := os.fork()) == 0:
+        os.setsid()
+        proxy.close()
+        return received, words, environment, *rest
+    import select
+
+    link = f"{os.environ[FOLDER]}/{pid}"
+    for file in received:
+        os.close(file)
+    with suppress(OSError):
+        os.symlink(str(fork), link)
+        proxy.send(b"%d" % fork)
+        select.select([proxy, os.pidfd_open(fork)], [], [])
+    os.kill(fork, signal.SIGKILL)  # if it has not ended, then its proxy has
+    with suppress(OSError):
+        status = os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1])
+        os.unlink(link)
+        proxy.send(b"%d" % status)
+    os._exit(0)
+
+
+def run(received, words, environment, folder, files, ignored):
+    """As `python *words` would in the proxy."""
+    import fcntl
+    import runpy
+
+    from prm.cluster import _reread_environment
+
+    apart = [fcntl.fcntl(file, fcntl.F_DUPFD, max(*files, *received) + 1) for file in received]
+    for file in received:
+        os.close(file)
+    for file, number in zip(apart, files, strict=True):
+        os.dup2(file, number)
+        os.close(file)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in ignored:
+        signal.signal(number, signal.SIG_IGN)
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    _reread_environment()
+    sys.path[0] = folder
+    if words[0] == "-m":
+        sys.argv = words[1:]
+        runpy.run_module(words[1], run_name="__main__", alter_sys=True)
+    elif words[0] == "-c":
+        sys.argv = ["-c", *words[2:]]
+        exec(words[1], {"__name__": "__main__"})
+    else:
+        sys.argv = words
+        runpy.run_path(words[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    run(*serve())
