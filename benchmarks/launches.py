@@ -13,6 +13,7 @@ from pretend_device import DEVICE, Counting, Pretend, move
 from transformers import AutoConfig, AutoModelForCausalLM, Qwen2Config
 
 from prm import Scorer
+from prm.model.backbone import Backbone
 from prm.model.checkpoint import Checkpoint
 from prm.model.config import HeadConfig, LoraConfig, ModelSpec
 from prm.model.lora import add_lora
@@ -122,6 +123,8 @@ def main() -> None:
     report = {}
     for attention in ("twin", "triton"):
         with Counting() as counting, ExitStack() as stack:
+            # The check would be half of the work, and is not counted. `spread_out` runs it on these devices.
+            stack.enter_context(mock.patch.object(Backbone, "verify", lambda b: setattr(b, "token_bytes", 1)))
             if attention == "triton":
                 as_triton(counting, stack)
             found = {

@@ -62,12 +62,12 @@ class Counting(TorchDispatchMode):
         kwargs, kind = dict(kwargs or {}), function.overloadpacket
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         ours, target = any(isinstance(tensor, Pretend) for tensor in tensors), kwargs.get("device")
+        if not ours and (target is None or target.type != "pretend"):
+            return function(*args, **kwargs)
         if kind not in FUSED:
             with self:  # inference mode hands over composite operators whole
                 if (result := function.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
-        if not ours and (target is None or target.type != "pretend"):
-            return function(*args, **kwargs)
         places = {t.device for t in tensors if isinstance(t, Pretend) or (t.dim() and kind not in INDEXING)}
         if len(places) > 1 and kind not in COPIES:
             raise RuntimeError(f"{function} got tensors on two devices")

@@ -75,7 +75,7 @@ def pytest_configure(config):
     os.environ["OMP_NUM_THREADS"] = "1"  # threads that spin while they wait would starve the other workers
     if sys.platform == "linux":
         folder = tempfile.TemporaryDirectory(dir="/tmp")  # a socket's path must be short
-        os.environ[fork_server.FOLDER] = folder.name
+        os.environ.update({fork_server.FOLDER: folder.name, fork_server.BY_PIPE: "1"})
         # Ray writes a worker's title over its arguments, so these leave room.
         command = [sys.executable, fork_server.__file__, " " * 200]
         server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
@@ -86,4 +86,5 @@ def pytest_configure(config):
 @pytest.fixture
 def unforked(monkeypatch):
     """For a test of how processes start and end."""
-    monkeypatch.delenv(fork_server.FOLDER, raising=False)
+    for name in (fork_server.FOLDER, fork_server.BY_PIPE):
+        monkeypatch.delenv(name, raising=False)

@@ -1,4 +1,4 @@
-"""Spares commands, ranks and Ray's workers their imports, which would be a third of the suite's time.
+"""Spares commands, ranks and Ray's processes their imports, which would be a third of the suite's time.
 
 Such a process hands its arguments, environment and open files to a server that has done the imports, and a
 fork of the server does its work. The first process stays as a proxy: it passes signals on, takes the fork
@@ -14,13 +14,26 @@ import sys
 from contextlib import suppress
 
 FOLDER = "PRM_TEST_FORKS"  # it holds the server's socket, and for each proxy a link to its fork's id
+# The modules and scripts that are forked, by how their names end. So are the ranks that torch spawns.
+PROGRAMS = (
+    "prm_cli",
+    "/default_worker.py",
+    "/agent.py",
+    "/agent/main.py",
+    "/torchrun",
+    "/deepspeed",
+    ".launch",
+)
 IMPORTS = (
     *("prm_cli.main", "prm_train.selfplay.run", "prm_train.selfplay.ray_samplers", "prm_serve.app"),
     *("prm.scorers.local", "transformers.models.llama.modeling_llama", "deepspeed", "peft", "datasets"),
     *("ray.serve._private.controller", "ray.serve._private.proxy", "ray.serve._private.replica"),
+    *("ray.dashboard.agent", "ray.dashboard.http_server_agent", "ray.dashboard.modules.event.event_head"),
 )
 # A process that has other values than the server starts as usual.
 READ_AT_IMPORT = "PYTHONPATH", "OMP_NUM_THREADS", "HOME", "HF_HOME", "HF_HUB_OFFLINE", "TRITON_INTERPRET"
+# Ray's agents otherwise take any parent but the raylet for a sign that it has died.
+BY_PIPE = "RAY_enable_pipe_based_agent_to_parent_health_check"
 PASSED_ON = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1
 
 
@@ -34,8 +47,8 @@ def real(pid):
 def hand_over():
     """Returns only if this process has to do its own work."""
     words = sys.orig_argv[1 + (sys.orig_argv[1:2] == ["-u"]) :] or [""]
-    rank, worker = words[-1] == "--multiprocessing-fork", words[0].endswith("default_worker.py")
-    if FOLDER not in os.environ or not (rank or worker or words[:2] == ["-m", "prm_cli"]):
+    chosen = words[words[0] == "-m"].endswith(PROGRAMS) or words[-1] == "--multiprocessing-fork"
+    if FOLDER not in os.environ or not chosen:
         return
     files = [int(name) for name in os.listdir("/proc/self/fd") if os.path.exists(f"/proc/self/fd/{name}")]
     ignored = [int(number) for number in PASSED_ON if signal.getsignal(number) == signal.SIG_IGN]
@@ -144,7 +157,7 @@ def run(received, words, environment, folder, files, ignored):
         sys.argv = ["-c", *words[2:]]
         exec(words[1], {"__name__": "__main__"})
     else:
-        sys.argv = words
+        sys.argv, sys.path[0] = words, os.path.dirname(words[0])
         runpy.run_path(words[0], run_name="__main__")
 
 

@@ -7,10 +7,11 @@ from contextlib import suppress
 from typing import Any
 
 # In JSON and in Python, one backslash before b, f, r, t, a or v gives a control character.
+# Each branch starts with its control character, which lets the search skip all other text.
 _BROKEN_COMMAND = re.compile(
     r"\x0c[a-z]{3}\w*|\x08[a-z]{2}\w*|\x07(?:lpha|ngle|pprox|rc)|\x0b(?:ec|ar)|\r(?:ight|ho\b|angle)"
-    r"|\t(?:imes|ext\w*\{|heta\b|frac|an(?:[({^]| \w\b)|riangle|au\b|ilde)|(?<=\S)\to\b"
-    r"|(?<=[\w ])\neq\b|\nabla\b|\A\nu\b|(?<=\w)\ne \d"
+    r"|\t(?:imes|ext\w*\{|heta\b|frac|an(?:[({^]| \w\b)|riangle|au\b|ilde)|\to\b(?<=\S\to)"
+    r"|\neq\b(?<=[\w ]\neq)|\nabla\b|\nu\b(?<=\A\nu)|\ne (?<=\w\ne )\d"
 )
 _ESCAPES = {"\x0c": "f", "\x08": "b", "\t": "t", "\r": "r", "\x07": "a", "\x0b": "v", "\n": "n"}
 # Where a run's messages are put, once they are read.
