@@ -31,7 +31,10 @@ IMPORTS = (
     *("ray.dashboard.agent", "ray.dashboard.http_server_agent", "ray.dashboard.modules.event.event_head"),
 )
 # A process that has other values than the server starts as usual.
-READ_AT_IMPORT = "PYTHONPATH", "OMP_NUM_THREADS", "HOME", "HF_HOME", "HF_HUB_OFFLINE", "TRITON_INTERPRET"
+READ_AT_IMPORT = (
+    *("PYTHONPATH", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES", "TRITON_INTERPRET"),
+    *("HOME", "HF_HOME", "HF_HUB_OFFLINE"),
+)
 # Ray's agents otherwise take any parent but the raylet for a sign that it has died.
 BY_PIPE = "RAY_enable_pipe_based_agent_to_parent_health_check"
 PASSED_ON = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1
@@ -106,7 +109,7 @@ def serve():
 def fork_and_watch(proxy):
     message, received, *_ = socket.recv_fds(proxy, 2**17, 253)
     pid, words, environment, *rest = marshal.loads(message)
-    if any(environment.get(name) != os.environ.get(name) for name in READ_AT_IMPORT):
+    if any(environment.get(name, "") != os.environ.get(name, "") for name in READ_AT_IMPORT):
         os._exit(0)
     if (fork := os.fork()) == 0:
         os.setsid()
