@@ -78,7 +78,7 @@ def pytest_configure(config):
         os.environ.update({fork_server.FOLDER: folder.name, fork_server.BY_PIPE: "1"})
         # Ray writes a worker's title over its arguments, so these leave room.
         command = [sys.executable, fork_server.__file__, " " * 200]
-        server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+        server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
         for cleanup in (folder.cleanup, server.wait, server.kill):
             config.add_cleanup(cleanup)
 

@@ -123,7 +123,7 @@ def two_nodes(launcher, words, folder):
     return summary
 
 
-def test_torchrun_on_two_nodes(words, unbroken, survivors, tmp_path):
+def test_torchrun_on_two_nodes(unforked, words, unbroken, survivors, tmp_path):
     assert two_nodes("torchrun", [*words, "--zero", 2, "--out", tmp_path / "out"], tmp_path)["updates"] == 60
     assert_same(tmp_path / "out", unbroken)
 

@@ -8,10 +8,12 @@ with it if it is killed, and ends as the fork ends. Without the variable FOLDER,
 import gc
 import marshal
 import os
+import select
 import signal
 import socket
 import sys
 from contextlib import suppress
+from itertools import dropwhile
 
 FOLDER = "PRM_TEST_FORKS"  # it holds the server's socket, and for each proxy a link to its fork's id
 # The modules and scripts that are forked, by how their names end. So are the ranks that torch spawns.
@@ -49,8 +51,9 @@ def real(pid):
 
 def hand_over():
     """Returns only if this process has to do its own work."""
-    words = sys.orig_argv[1 + (sys.orig_argv[1:2] == ["-u"]) :] or [""]
-    chosen = words[words[0] == "-m"].endswith(PROGRAMS) or words[-1] == "--multiprocessing-fork"
+    words = list(dropwhile(("-u", "-B").__contains__, sys.orig_argv[1:])) or [""]
+    rank = words[0] == "-c" and words[-1] == "--multiprocessing-fork"
+    chosen = rank or words[words[0] == "-m"].endswith(PROGRAMS)
     if FOLDER not in os.environ or not chosen:
         return
     files = [int(name) for name in os.listdir("/proc/self/fd") if os.path.exists(f"/proc/self/fd/{name}")]
@@ -72,7 +75,7 @@ def hand_over():
             signal.signal(number, pass_on)
         for file in files:
             os.close(file)
-        if (status := int(server.recv(32))) < 0:
+        if (status := int(server.recv(32) or 1)) < 0:
             with suppress(OSError):  # SIGKILL has no handler to reset
                 signal.signal(-status, signal.SIG_DFL)
             os.kill(os.getpid(), -status)
@@ -90,6 +93,7 @@ def serve():
 
     if torch.cuda.is_available():  # which does not survive a fork
         sys.exit()
+    os.close(os.pidfd_open(os.getpid()))  # without this call, there is to be no server
     _isolate()
     os.environ.update(DS_ACCELERATOR="cpu", TORCHDYNAMO_DISABLE="1")
     for name in IMPORTS:
@@ -97,13 +101,15 @@ def serve():
     gc.collect()
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while True:
+    while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:  # which closes when pytest ends
         proxy, _ = listener.accept()
         if os.fork() == 0:
+            os.setsid()  # a signal to pytest's group must leave it to end its fork
             listener.close()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             return fork_and_watch(proxy)
         proxy.close()
+    os._exit(0)
 
 
 def fork_and_watch(proxy):
@@ -115,8 +121,6 @@ def fork_and_watch(proxy):
         os.setsid()
         proxy.close()
         return received, words, environment, *rest
-    import select
-
     link = f"{os.environ[FOLDER]}/{pid}"
     for file in received:
         os.close(file)
@@ -125,9 +129,10 @@ def fork_and_watch(proxy):
         proxy.send(b"%d" % fork)
         select.select([proxy, os.pidfd_open(fork)], [], [])
     os.kill(fork, signal.SIGKILL)  # if it has not ended, then its proxy has
+    status = os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1])
     with suppress(OSError):
-        status = os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1])
         os.unlink(link)
+    with suppress(OSError):
         proxy.send(b"%d" % status)
     os._exit(0)
 
