@@ -49,9 +49,8 @@ def test_a_task(name):
 @pytest.mark.parametrize("kind", HEADS)
 def test_a_head(kind, tiny_folder, toy_traces, tmp_path):
     """It learns, is saved, scores alike with and without the cache, and no step sees a later one."""
-    trained = train_prm(
-        toy_traces, model=tiny_folder, out=tmp_path, head=kind, lr=1e-2, max_steps=120, validation=0
-    )
+    settings = {"lr": 1e-2, "max_steps": 100, "batch_size": 8, "validation": 0}
+    trained = train_prm(toy_traces, model=tiny_folder, out=tmp_path, head=kind, **settings)
     cached, fresh = prm.Scorer.load(trained), prm.Scorer.load(trained, cache_mb=0)
     assert cached.info().head == kind
     least = 0.85 if kind == "implicit" else 0.9  # which is not told where the error is

@@ -19,9 +19,8 @@ from prm import Client, InputError
 from prm_serve.background import background_service
 from prm_serve.config import ServeConfig
 from prm_serve.server import free_port
-from tests.pace import TESTS
 from tests.serve.conftest import ITEM, deployed, metric
-from tests.site.fork_server import real
+from tests.site.fork_server import FIRST, real
 
 BODY = {"items": [ITEM]}
 
@@ -147,21 +146,25 @@ def test_scoring_by_url_a_replica_s_restarts_and_ctrl_c(
     assert (service.returncode, survivors()) == (0, []) and "Traceback" not in err
 
 
-# Runs in each new Python. When the file appears, the one that holds a model starts to hang or to fail.
+# Runs in each new Python. The scorer that finds the file hangs or fails from then on.
 FAULT = """
 import os, sys, threading, time
-def wait(file=os.environ["FAULT_FILE"]):
-    while not ("prm.scorers.local" in sys.modules and os.path.exists(file) and os.path.getsize(file)):
+def spoil(file=os.environ["FAULT_FILE"]):
+    while not hasattr(sys.modules.get("prm.scorers.local"), "Scorer"):
         time.sleep(0.1)
-    sys.modules["prm.scorers.local"].Scorer._score = lambda *_, s=open(file).read(): time.sleep(float(s))
-    os.unlink(file)
-threading.Thread(target=wait, daemon=True).start()
+    scorer, faults = sys.modules["prm.scorers.local"].Scorer, []
+    def score(*arguments, sound=scorer._score):
+        if os.path.exists(file):
+            faults.append(open(file).read())
+            os.unlink(file)
+        return time.sleep(float(faults[0])) if faults else sound(*arguments)
+    scorer._score = score
+threading.Thread(target=spoil, daemon=True).start()
 """
 
 
 def test_a_replica_that_hangs_or_keeps_failing_is_replaced(make_prm, tmp_path, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text((TESTS / "site" / "sitecustomize.py").read_text() + FAULT)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv(FIRST, FAULT)
     monkeypatch.setenv("FAULT_FILE", str(fault := tmp_path / "fault"))
     config = ServeConfig(port=0, stall_seconds=2, drain_seconds=1)
     with background_service(make_prm(), config) as service, connect(service.url) as http:
@@ -169,8 +172,7 @@ def test_a_replica_that_hangs_or_keeps_failing_is_replaced(make_prm, tmp_path, m
         for seconds, status in (("1000", 200), ("an error", 500)):
             before = deployed(service, "Replica")
             fault.write_text(seconds)
-            eventually(lambda: not fault.exists())
-            assert http.post("/v1/score", json=BODY).status_code == status
+            assert http.post("/v1/score", json=BODY).status_code == status and not fault.exists()
             eventually(lambda: http.post("/v1/score", json=BODY).json().get("results") == results)
             assert deployed(service, "Replica") != before
 

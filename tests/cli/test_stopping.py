@@ -12,8 +12,6 @@ import pytest
 
 from prm_serve.server import free_port
 
-pytestmark = pytest.mark.usefixtures("unforked")
-
 
 def ray_is_up(survivors):
     time.sleep(0.1)  # listing processes is costly
@@ -33,7 +31,7 @@ def test_an_error_during_self_play_keeps_the_round_s_policy(prm, players, surviv
 
 
 @pytest.mark.parametrize(("number", "grace"), [(signal.SIGINT, 0), (signal.SIGKILL, 30)])
-def test_a_signal_while_ray_starts(self_play, survivors, wait_until, number, grace):
+def test_a_signal_while_ray_starts(unforked, self_play, survivors, wait_until, number, grace):
     process = self_play()
     wait_until(lambda: ray_is_up(survivors), process)
     os.killpg(process.pid, number)
@@ -68,7 +66,7 @@ def test_self_play_saves_and_leaves_when_its_parts_die(
 
 
 def test_a_service_holds_its_port_stays_on_loopback_and_ends_with_its_raylet(
-    start, prm, make_prm, survivors, wait_until
+    unforked, start, prm, make_prm, survivors, wait_until
 ):
     words = "serve", "--model", make_prm(), "--port", free_port()
     service = start(*words)

@@ -49,6 +49,7 @@ MODELS = {
 @pytest.fixture(scope="module", params=GPUS)
 def report(request):
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # which only a debugger reads
     command = [sys.executable, __file__, request.param]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -6,6 +6,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import sentencepiece
@@ -268,28 +269,6 @@ def test_training_goes_on_from_a_public_prm(public, name, tmp_path):
     assert after == pytest.approx(expected, abs=0.1) and after != pytest.approx(expected, abs=1e-4)
 
 
-TRAIN_WITH_TRL = """
-import json, sys, trl
-from datasets import Dataset
-from transformers import AutoModelForTokenClassification, AutoTokenizer
-from trl.experimental.prm import PRMConfig, PRMTrainer
-
-assert trl.__version__ == "1.13.0"
-base, out, row = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
-tokenizer, ids = AutoTokenizer.from_pretrained(base), {}
-for name, separator in (("default", "\\n"), ("blank-line", "\\n\\n")):
-    model = AutoModelForTokenClassification.from_pretrained(base, num_labels=2)
-    config = PRMConfig(
-        f"{out}/{name}", max_steps=30, learning_rate=3e-3, step_separator=separator, bf16=False, use_cpu=True,
-        report_to="none", save_strategy="no", gradient_checkpointing=False,
-    )
-    trainer = PRMTrainer(model, config, train_dataset=Dataset.from_list([row]), processing_class=tokenizer)
-    trainer.train()
-    trainer.save_model()
-    json.dump(trainer.train_dataset[0], open(f"{out}/{name}.json", "w"))
-"""
-
-
 def test_a_checkpoint_that_trl_trained(peer, small_model, tmp_path):
     tokenizer, row = (
         qwen_tokenizer(),
@@ -297,8 +276,10 @@ def test_a_checkpoint_that_trl_trained(peer, small_model, tmp_path):
     )
     for part in (tokenizer, small_model("qwen2", vocab_size=len(tokenizer))):
         part.save_pretrained(tmp_path / "base")
-    command = [sys.executable, "-c", TRAIN_WITH_TRL, tmp_path / "base", tmp_path, json.dumps(row)]
-    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(peer("trl")), "LOCAL_RANK": "-1"}, check=True)
+    script = Path(__file__).parents[1] / "peers" / "prm_trainer.py"
+    path = os.pathsep.join([str(peer("trl")), os.environ["PYTHONPATH"]])
+    command = [sys.executable, "-P", script, tmp_path / "base", tmp_path, json.dumps(row)]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": path, "LOCAL_RANK": "-1"}, check=True)
 
     for name in ("default", "blank-line"):
         seen = json.loads((tmp_path / f"{name}.json").read_text())

@@ -16,27 +16,30 @@ from contextlib import suppress
 from itertools import dropwhile
 
 FOLDER = "PRM_TEST_FORKS"  # it holds the server's socket, and for each proxy a link to its fork's id
+FIRST = "PRM_TEST_FIRST"  # code that each new process runs, whether or not it is a fork
 # The modules and scripts that are forked, by how their names end. So are the ranks that torch spawns.
 PROGRAMS = (
-    "prm_cli",
-    "/default_worker.py",
-    "/agent.py",
-    "/agent/main.py",
-    "/torchrun",
-    "/deepspeed",
-    ".launch",
+    *("prm_cli", "prm_serve.background", "/large_models.py", "/launches.py"),
+    *("/default_worker.py", "/agent.py", "/agent/main.py", "/dashboard.py", "/bin/serve"),
+    *("/torchrun", "/deepspeed", ".launch"),
+    *("grpo.py", "/grpo_steps.py", "/prm_trainer.py", "/verl_step.py"),
 )
 IMPORTS = (
     *("prm_cli.main", "prm_train.selfplay.run", "prm_train.selfplay.ray_samplers", "prm_serve.app"),
     *("prm.scorers.local", "transformers.models.llama.modeling_llama", "deepspeed", "peft", "datasets"),
     *("ray.serve._private.controller", "ray.serve._private.proxy", "ray.serve._private.replica"),
     *("ray.dashboard.agent", "ray.dashboard.http_server_agent", "ray.dashboard.modules.event.event_head"),
+    *("ray.dashboard.modules.reporter.reporter_agent", "ray.dashboard.modules.job.job_agent"),
+    *(
+        "ray.dashboard.modules.aggregator.aggregator_agent",
+        "ray._private.runtime_env.agent.runtime_env_agent",
+    ),
+    *("uvicorn.protocols.http.auto", "uvicorn.protocols.websockets.auto", "anyio._backends._asyncio"),
+    *("prm_serve.server", "prm_cli.commands", "prm_recipes.report", "httpcore", "wandb"),
+    "deepspeed.runtime.zero.muon.muon_optimizer",
 )
 # A process that has other values than the server starts as usual.
-READ_AT_IMPORT = (
-    *("PYTHONPATH", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES", "TRITON_INTERPRET"),
-    *("HOME", "HF_HOME", "HF_HUB_OFFLINE"),
-)
+READ_AT_IMPORT = "OMP_NUM_THREADS", "TRITON_INTERPRET", "HF_HOME", "HF_HUB_OFFLINE"
 # Ray's agents otherwise take any parent but the raylet for a sign that it has died.
 BY_PIPE = "RAY_enable_pipe_based_agent_to_parent_health_check"
 PASSED_ON = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1
@@ -51,17 +54,18 @@ def real(pid):
 
 def hand_over():
     """Returns only if this process has to do its own work."""
-    words = list(dropwhile(("-u", "-B").__contains__, sys.orig_argv[1:])) or [""]
+    words = list(dropwhile(("-u", "-B", "-P").__contains__, sys.orig_argv[1:])) or [""]
     rank = words[0] == "-c" and words[-1] == "--multiprocessing-fork"
     chosen = rank or words[words[0] == "-m"].endswith(PROGRAMS)
     if FOLDER not in os.environ or not chosen:
         return
+    path = sys.path if sys.flags.safe_path else [os.path.dirname(words[0]) or os.getcwd(), *sys.path]
     files = [int(name) for name in os.listdir("/proc/self/fd") if os.path.exists(f"/proc/self/fd/{name}")]
     ignored = [int(number) for number in PASSED_ON if signal.getsignal(number) == signal.SIG_IGN]
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as server:
         try:
             server.connect(f"{os.environ[FOLDER]}/socket")
-            order = os.getpid(), words, dict(os.environ), os.getcwd(), files, ignored
+            order = os.getpid(), words, dict(os.environ), os.getcwd(), path, files, ignored
             socket.send_fds(server, [marshal.dumps(order)], files)
             fork = int(server.recv(32))
         except (OSError, ValueError):
@@ -137,10 +141,12 @@ def fork_and_watch(proxy):
     os._exit(0)
 
 
-def run(received, words, environment, folder, files, ignored):
+def run(received, words, environment, folder, path, files, ignored):
     """As `python *words` would in the proxy."""
     import fcntl
     import runpy
+
+    from ray._private import utils, worker
 
     from prm.cluster import _reread_environment
 
@@ -157,7 +163,9 @@ def run(received, words, environment, folder, files, ignored):
     os.environ.clear()
     os.environ.update(environment)
     _reread_environment()
-    sys.path[0] = folder
+    worker.global_worker.original_visible_accelerator_ids = utils.get_visible_accelerator_ids()
+    sys.path[:] = path
+    exec(os.environ.get(FIRST, ""), {})
     if words[0] == "-m":
         sys.argv = words[1:]
         runpy.run_module(words[1], run_name="__main__", alter_sys=True)
@@ -165,7 +173,7 @@ def run(received, words, environment, folder, files, ignored):
         sys.argv = ["-c", *words[2:]]
         exec(words[1], {"__name__": "__main__"})
     else:
-        sys.argv, sys.path[0] = words, os.path.dirname(words[0])
+        sys.argv = words
         runpy.run_path(words[0], run_name="__main__")
 
 

@@ -13,6 +13,7 @@ gc.set_threshold(500_000)
 if "prm_cli" in sys.orig_argv:
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
 fork_server.hand_over()
+exec(os.environ.get(fork_server.FIRST, ""), {})
 if "RANK" not in os.environ:  # a launcher's unforked ranks end as a user's do, to show any crash at exit
     atexit.register(gc.freeze)
 # Each of Serve's workers would import pandas only because it is there; the `serve` extra has none.

@@ -30,6 +30,7 @@ def play(
     **settings,
 ):
     small = {"rounds": 1, "updates": 3, "problems": 4, "group_size": 4, "lr": 1e-3, "retrain_updates": 0}
+    small["label"] = {"rollouts": 2, "samples": 4}
     config, sampling = (
         SelfPlayConfig(**small | settings),
         SamplingConfig(max_new_tokens=max_new_tokens, batch_size=256),
