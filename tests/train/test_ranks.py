@@ -1,11 +1,14 @@
 """However the work is divided, the weights are those of one rank that takes each batch whole."""
 
+import atexit
+import signal
+import time
 from functools import partial
 
 import pytest
 import torch
 
-from prm import InputError, Item, Scorer
+from prm import InputError, Item, PRMError, Scorer
 from prm.policies.base import SamplingConfig
 from prm.records import Trace
 from prm.tasks import arithmetic
@@ -122,6 +125,20 @@ def test_a_rank_s_error_reaches_the_caller(tiny_folder, toy_traces, tmp_path):
     with pytest.raises(InputError, match="Cannot add the LoRA adapter"):
         train(tiny_folder, toy_traces, tmp_path / "out", nproc=2, lora={"targets": ["absent"]})
     assert not list(tmp_path.iterdir())
+
+
+def fail_on_the_second_rank(killed):
+    if torch.distributed.get_rank() == 1:
+        atexit.register(time.sleep, 60)  # the other rank would end first
+        atexit.register(torch.distributed.destroy_process_group)
+        signal.raise_signal(signal.SIGKILL) if killed else 1 / 0
+    torch.distributed.barrier()
+
+
+@pytest.mark.parametrize(("killed", "cause"), [(False, "ZeroDivisionError"), (True, "signal SIGKILL")])
+def test_a_crash_is_told_and_not_the_closed_connection_that_follows(killed, cause):
+    with pytest.raises(PRMError, match=cause):
+        run_on_ranks(partial(fail_on_the_second_rank, killed), 2)
 
 
 def test_deepspeed_builds_no_operator(runs):

@@ -15,6 +15,7 @@ from datetime import timedelta
 from functools import cache
 from multiprocessing.queues import SimpleQueue
 from pathlib import Path
+from traceback import format_exc
 from types import ModuleType
 from typing import Any, TypeVar, cast
 
@@ -34,6 +35,10 @@ T = TypeVar("T")
 
 # ZeRO-3 would repeat this at every update.
 warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
+
+
+class _Crash(str):
+    """Why a rank ended, if that was no error of ours."""
 
 
 def count_ranks(nproc: int) -> int:
@@ -89,13 +94,18 @@ def run_on_ranks(work: Callable[[], T], nproc: int, apart: bool = False, gpus: s
             while not ranks.join(timeout=0.2):
                 early += [] if replies.empty() else [replies.get()]  # a long one would block its sender
         except ProcessException as error:
-            if not (received or early) and replies.empty():
-                raise PRMError(f"A training rank died: {error}") from None
+            # The ranks that a killed one leaves behind can tell only of a closed connection.
+            killed = getattr(error, "signal_name", None)
+            early += [_Crash(str(error)) if replies.empty() else replies.get()]
+            if killed and isinstance(early[0], _Crash):
+                early[0] = _Crash(str(error))
         reply = early[0] if early else None if replies.empty() else replies.get()
     if isinstance(reply, PRMError):
         raise reply
     if received:
         raise stopped_by(received[0])
+    if isinstance(reply, _Crash):
+        raise PRMError(f"A training rank died: {reply}")
     return cast(T, reply)
 
 
@@ -241,8 +251,9 @@ def _rank_main(rank: int, world: int, folder: Path, work: bytes, replies: Simple
     gc.freeze()  # DeepSpeed collects often, and would walk all that is imported each time
     try:
         result = cloudpickle.loads(work)()
-    except PRMError as error:
-        replies.put(error)
+    except Exception as error:
+        # Sent while its connections are open, so that it comes before the errors that it causes.
+        replies.put(error if isinstance(error, PRMError) else _Crash(f"rank {rank}\n{format_exc()}"))
         os._exit(1)  # the other ranks may be waiting in a collective
     dist.barrier()
     if rank == 0:
