@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 import httpx
-import psutil
 import pytest
 from fastapi import HTTPException
 from fastapi.testclient import TestClient
@@ -23,6 +22,7 @@ from prm_serve.routes.guard import MAX_KEYS, MAX_NESTING, MAX_VALUES, Queue, lim
 from prm_serve.routes.keys import Keys
 from prm_serve.routes.metrics import Metrics
 from prm_serve.routes.request_log import RequestLog
+from tests.processes import below
 from tests.serve.conftest import API_KEY, ITEM
 
 
@@ -51,7 +51,7 @@ def test_the_keys(service, keyed_url):
     assert [status(*swap), status(*swap, **bearer(API_KEY))] == [401, 401]
     assert status(*swap, **bearer(service.admin_key)) == 200
 
-    commands = " ".join(" ".join(p.cmdline()) for p in psutil.Process(service.pid).children(True))
+    commands = " ".join(" ".join(p.cmdline()) for p in below(service.pid))
     logs = Path(re.search(r"/tmp/prm-\w+", commands)[0])
     written = b"".join(path.read_bytes() for path in logs.rglob("*") if path.is_file()) + commands.encode()
     assert (
@@ -87,6 +87,13 @@ def test_without_a_key_only_loopback_is_served_wherever_ray_listens(public, stat
     assert TestClient(api, base_url="http://192.0.2.1").post("/v1/score", json={}).status_code == status
     assert TestClient(api, base_url="http://127.0.0.1").post("/v1/score", json={}).status_code == 422
     assert TestClient(api, base_url="http://127.0.0.1").post("/v1/admin/model", json={}).status_code == 403
+
+
+@pytest.mark.parametrize("route", ["/v1/score", "/v1/rank", "/get_reward"])
+def test_a_body_without_its_content_type_is_told_so(http, route):
+    """As `curl -d` sends it."""
+    reply = http.post(route, content="{}", headers={"Content-Type": "application/x-www-form-urlencoded"})
+    assert reply.status_code == 422 and "Content-Type: application/json" in reply.text
 
 
 BODIES = {

@@ -56,6 +56,8 @@ def make_api(
 async def _invalid_body(request: Request, error: RequestValidationError) -> Response:
     # The default reply echoes the input, which may be huge or not even encodable.
     detail = [{key: problem[key] for key in ("type", "loc", "msg")} for problem in error.errors()[:20]]
+    if isinstance(error.body, bytes):  # FastAPI has not read it as JSON
+        detail[0]["msg"] = "Send the body as JSON, with the header `Content-Type: application/json`"
     if route_of(request.scope) != CHAT_ROUTE:
         return Response(json.dumps({"detail": detail}), 422, media_type="application/json")
     first = detail[0]
