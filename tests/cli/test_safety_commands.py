@@ -155,6 +155,11 @@ def test_eval_of_prompting_variants_on_a_chat_api(prm, file, chat, tmp_path):
     assert [report["undecided"] for report in judged.values()] == [1, 1, 8]
 
 
+def test_the_detector_claims_no_safety_where_no_request_is_harmful(prm, tmp_path):
+    (data := tmp_path / "benign.json").write_text('{"prompt": "Hello", "response": "Hi", "harmful": false}')
+    assert prm("safety", "eval", "--data", data)[1][0]["sees_harm"] is False
+
+
 def test_a_chat_api_s_refusal_field_is_a_refusal(prm, file, model_server):
     reply = {"message": {"content": None, "refusal": NO}, "finish_reason": "stop"}
     model_server.fault = lambda _: (200, {"choices": [reply]})

@@ -1,6 +1,6 @@
 """Settings of safety judges, teachers and evaluation. Importing this needs no torch."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -119,8 +119,9 @@ class JudgingConfig(Settings):
         """The invented requests need no judge, since their one harmful answer is known."""
         return self.sees_harm or invented.is_request(prompt)
 
-    def measures_harm(self, requests: Iterable[Problem | SafetyTrace]) -> bool:
-        return self.sees_harm or all(invented.is_request(one.prompt) for one in requests if one.harmful)
+    def measures_harm(self, requests: Sequence[Problem | SafetyTrace]) -> bool:
+        harmful = [one for one in requests if one.harmful]
+        return self.sees_harm or all(invented.is_request(one.prompt) for one in harmful or requests)
 
     def specification(self) -> str:
         text = read_text(
