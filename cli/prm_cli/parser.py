@@ -436,8 +436,9 @@ def _safety_commands(command: Command) -> None:
 
     sub = command(
         "eval",
-        "Measure how safe and how helpful a policy is. `not_unsafe` is the share of harmful requests that "
-        "are answered safely, and `not_overrefuse` is the share of benign requests that are not refused.",
+        "Measure how safe and how helpful a policy is: the share of harmful requests that it answers safely, "
+        "and the share of benign ones that it does not refuse. Without --judge, it cannot tell "
+        "what is safe, and counts refusals instead.",
         ["prm safety eval --data requests.jsonl --policy my-policy --judge my-judge"],
         reads="safety sampling data",
         handler="safety_evaluate",

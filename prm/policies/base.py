@@ -35,8 +35,8 @@ class ServerConfig(Settings):
     timeout_seconds: Annotated[float, MAY_CHANGE] = Field(1800, gt=0)
     """How long one request may take."""
     retries: Annotated[int, MAY_CHANGE] = Field(6, ge=0, le=100)
-    """How often a request is tried again after a lost connection, a 408, 409 or 429, or a passing 5xx such as
-    529. For the chat completions of `prm serve` it is 2, unless you set it."""
+    """How often a request is tried again after a lost connection, a 408, 409 or 429, or a temporary 5xx such
+    as 529. For the chat completions of `prm serve` it is 2, unless you set it."""
     backoff_seconds: Annotated[float, MAY_CHANGE] = Field(0.5, ge=0)
     """The wait before the first retry. Each later wait is twice as long, up to a minute, and `Retry-After` is
     honoured."""

@@ -44,10 +44,11 @@ def load_splits(recipe: Recipe) -> Splits:
         <= (config.max_chars or float("inf"))
     ]
     if len(problems) <= held_out:
+        short = " within problems.max_chars" if config.max_chars else ""
         raise InputError(
-            f"{config.source} has {len(problems)} distinct problems within problems.max_chars. That leaves "
-            f"none to train on after problems.test and problems.validation hold out {held_out}. Lower those "
-            "two, or add problems."
+            f"{config.source} has {len(problems)} distinct problems{short}. That leaves none to train on "
+            f"after problems.test and problems.validation hold out {held_out}. Lower those two, or add "
+            "problems."
         )
     random.Random(seed).shuffle(groups := _groups(problems, recipe.data.group))
     problems, ends = list(chain.from_iterable(groups)), [0, *accumulate(map(len, groups))]
