@@ -3,6 +3,7 @@
 import base64
 import random
 import re
+import ssl
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -52,6 +53,13 @@ class Endpoint:
     @property
     def host(self) -> str:
         return self.url.netloc.decode()
+
+    def transport(self) -> dict[str, Any]:
+        """The settings with which an httpx client reaches it."""
+        # Loading the certificates takes longer than most calls. A new context trusts nobody.
+        verify = self.url.scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        # A proxy named in the environment cannot reach this machine's loopback.
+        return {"verify": verify, "trust_env": not self.is_loopback}
 
     @property
     def is_loopback(self) -> bool:

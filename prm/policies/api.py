@@ -69,8 +69,7 @@ class Api:
             headers={"Authorization": authorization} if self._key else {},
             timeout=httpx.Timeout(config.timeout_seconds, connect=10),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=config.concurrency),
-            # A proxy named in the environment cannot reach this machine's loopback.
-            trust_env=not at.is_loopback,
+            **at.transport(),
         )
 
     async def call(self, path: str, body: dict[str, Any] | None = None, parse: bool = True) -> Any:

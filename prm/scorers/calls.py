@@ -52,8 +52,7 @@ class Calls:
             "params": self._at.query,
             "timeout": httpx.Timeout(timeout, connect=min(timeout, 10), pool=None),
             "limits": httpx.Limits(max_connections=None, max_keepalive_connections=64),
-            # A proxy named in the environment cannot reach this machine's loopback.
-            "trust_env": not self._at.is_loopback,
+            **self._at.transport(),
         }
 
     def score(self, items: Items, aggregate: Aggregate, model_version: str | None) -> CallSteps[Scores]:
