@@ -293,7 +293,7 @@ def survivors(monkeypatch):
             ]
             if not found or time.monotonic() >= deadline:
                 return found
-            time.sleep(0.2)
+            psutil.wait_procs(found, timeout=1)
 
     yield alive
     for process in alive():

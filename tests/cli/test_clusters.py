@@ -90,7 +90,7 @@ def test_every_node_ends_when_slurm_stops_self_play(sbatch, words, survivors, wa
     assert (out / "state" / f"update-{2 * len(metrics(out))}").is_dir()
 
 
-def test_self_play_divides_eight_gpus(unforked, prm, words, alone, survivors, monkeypatch, tmp_path):
+def test_self_play_divides_eight_gpus(prm, words, alone, survivors, monkeypatch, tmp_path):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "10,11,12,13,14,15,16,17")
     monkeypatch.setattr("torch.cuda.device_count", lambda: 8)
     port, ended, seen = free_port(), threading.Event(), {}
@@ -98,9 +98,9 @@ def test_self_play_divides_eight_gpus(unforked, prm, words, alone, survivors, mo
     def watch():
         while len(seen) < 2 and not ended.wait(0.5):
             with suppress(httpx.HTTPError, ValueError, LookupError):
-                reply = httpx.get(f"http://127.0.0.1:{port}/v1/model", trust_env=False)
+                reply = httpx.get(f"http://127.0.0.1:{port}/v1/model", trust_env=False, verify=False)
                 seen["replica"] = sorted(reply.json()["replicas"][0]["gpus"])
-            for process in psutil.Process().children(recursive=True):
+            for process in survivors():
                 with suppress(psutil.Error):
                     if titled("ray::SamplingWorker", [process]):
                         seen["sampling"] = process.parent().environ()["CUDA_VISIBLE_DEVICES"]

@@ -234,7 +234,7 @@ def test_against_transformers_serve(prm, policy, problems_file, out, tmp_path, w
 
     def up():
         try:
-            return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success
+            return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False, verify=False).is_success
         except httpx.TransportError:
             return False
 

@@ -25,7 +25,7 @@ class Chatting:
     http: httpx.Client
 
     def client(self, key=KEYS["ann"], **options):
-        http = httpx.Client(trust_env=False)
+        http = httpx.Client(trust_env=False, verify=False)  # or each would load the certificates
         return openai.OpenAI(
             base_url=f"{self.url}/v1", api_key=key, max_retries=0, http_client=http, **options
         )

@@ -29,7 +29,9 @@ from tests.serve.conftest import API_KEY, ITEM
 def test_the_keys(service, keyed_url):
     def status(path, body=None, url=service.url, **options):
         method = "POST" if body else "GET"
-        return httpx.request(method, url + path, json=body, trust_env=False, **options).status_code
+        return httpx.request(
+            method, url + path, json=body, trust_env=False, verify=False, **options
+        ).status_code
 
     def bearer(key):
         return {"headers": {"Authorization": f"Bearer {key}"}}

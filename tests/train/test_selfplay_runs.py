@@ -109,7 +109,7 @@ def test_a_second_pass_is_clipped(policy, model, tmp_path):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"zero": 3, **RETRAINING, "recovery": {"share": 0.5}},
+        {"zero": 3, **RETRAINING, "retrain_updates": 4, "recovery": {"share": 0.5}},
         {"zero": 3, "lora": {"rank": 4}, "objective": "dpo"},
         {"zero": 2, "lora": {"rank": 4}, "advantage": "to_go", "problems": 1},
         {"zero": 3, "advantage": "prime"},

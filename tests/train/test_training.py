@@ -53,7 +53,7 @@ def test_the_threshold_is_carried_to_wordier_solutions(tiny_folder, toy_traces, 
 )
 def test_it_learns_a_toy_rule(tiny_folder, toy_traces, tmp_path, head, lora):
     head = {"kind": head, "logprob": "mean" if head == "likelihood" else "sum"}
-    settings = {"head": head, "lora": lora, "lr": 1e-2, "max_steps": 120, "validation": 0.2, "batch_size": 16}
+    settings = {"head": head, "lora": lora, "lr": 3e-3, "max_steps": 200, "validation": 0.2, "batch_size": 16}
     summary = train(tiny_folder, toy_traces[:90], tmp_path, **settings)
 
     scorer = Scorer.load(tmp_path)
@@ -66,8 +66,8 @@ def test_it_learns_a_toy_rule(tiny_folder, toy_traces, tmp_path, head, lora):
     assert all(torch.equal(saved[name], base[name]) for name in base) == bool(lora)
     assert (tmp_path / "adapter").is_dir() == bool(lora)
     rows = metrics(tmp_path)
-    assert [row["update"] for row in rows if "validation_loss" in row] == [50, 100, 120]
-    assert len(rows) == 120 and rows[-1]["accuracy"] > 0.9 and rows[-1]["validation_accuracy"] > 0.9
+    assert [row["update"] for row in rows if "validation_loss" in row] == [50, 100, 150, 200]
+    assert len(rows) == 200 and rows[-1]["accuracy"] > 0.9 and rows[-1]["validation_accuracy"] > 0.9
 
 
 def test_the_pairwise_loss_learns_to_order_siblings(tiny_folder, toy_traces, tmp_path):
