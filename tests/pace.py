@@ -1,7 +1,10 @@
 """What keeps the whole suite short on two cores."""
 
+import ctypes
 import gc
 import os
+import platform
+import struct
 import subprocess
 import sys
 import tempfile
@@ -74,6 +77,7 @@ def pytest_configure(config):
         return
     os.environ["OMP_NUM_THREADS"] = "1"  # threads that spin while they wait would starve the other workers
     if sys.platform == "linux":
+        _ask_for_longer_turns()
         folder = tempfile.TemporaryDirectory(dir="/tmp")  # a socket's path must be short
         os.environ.update({fork_server.FOLDER: folder.name, fork_server.BY_PIPE: "1"})
         # Ray writes a worker's title over its arguments, so these leave room.
@@ -81,6 +85,16 @@ def pytest_configure(config):
         server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
         for cleanup in (folder.cleanup, server.wait, server.kill):
             config.add_cleanup(cleanup)
+
+
+def _ask_for_longer_turns():
+    """By default, busy processes swap every millisecond or two, and spend a tenth of that refilling caches.
+
+    Children inherit the 12 ms. Linux before 6.12 ignores it.
+    """
+    if sched_setattr := {"x86_64": 314, "aarch64": 274}.get(platform.machine()):
+        wish = struct.pack("IIQiIQQQ", 48, os.sched_getscheduler(0), 0, os.nice(0), 0, 12_000_000, 0, 0)
+        ctypes.CDLL(None).syscall(sched_setattr, 0, wish, 0)
 
 
 @pytest.fixture
