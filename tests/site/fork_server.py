@@ -29,11 +29,8 @@ IMPORTS = (
     *("prm.scorers.local", "transformers.models.llama.modeling_llama", "deepspeed", "peft", "datasets"),
     *("ray.serve._private.controller", "ray.serve._private.proxy", "ray.serve._private.replica"),
     *("ray.dashboard.agent", "ray.dashboard.http_server_agent", "ray.dashboard.modules.event.event_head"),
-    *("ray.dashboard.modules.reporter.reporter_agent", "ray.dashboard.modules.job.job_agent"),
-    *(
-        "ray.dashboard.modules.aggregator.aggregator_agent",
-        "ray._private.runtime_env.agent.runtime_env_agent",
-    ),
+    *(f"ray.dashboard.modules.{name}.{name}_agent" for name in ("reporter", "job", "aggregator")),
+    "ray._private.runtime_env.agent.runtime_env_agent",
     *("uvicorn.protocols.http.auto", "uvicorn.protocols.websockets.auto", "anyio._backends._asyncio"),
     *("prm_serve.server", "prm_cli.commands", "prm_recipes.report", "httpcore", "wandb"),
     "deepspeed.runtime.zero.muon.muon_optimizer",
