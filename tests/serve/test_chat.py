@@ -253,17 +253,19 @@ def test_the_page_shows_a_search(chromium, chat):
         expect(page.get_by_role("status")).to_contain_text("API key")
         page.get_by_label("API key").fill(KEYS["ann"])
         page.get_by_label("Method").select_option("beam")
-        with page.expect_response(f"{chat.url}{ROUTE}") as response:
-            page.get_by_role("button").click()
-        (choice,) = response.value.json()["choices"]
-        found, candidates = choice["search"], choice["search"]["candidates"]
+        for _ in range(10):  # the page sends no seed, and now and then a beam drops nothing
+            with page.expect_response(f"{chat.url}{ROUTE}") as response:
+                page.get_by_role("button").click()
+            (choice,) = response.value.json()["choices"]
+            found, candidates = choice["search"], choice["search"]["candidates"]
+            if dropped := [one for one in candidates if one["fate"] == "dropped"]:
+                break
 
         expect(page.locator("#steps .text")).to_have_text(choice["message"]["content"].splitlines())
         expect(page.locator("#steps .score")).to_have_text([f"{score:.3f}" for score in found["scores"]])
         expect(page.locator("#candidates .fate")).to_have_text(
             [one["fate"].replace("_", " ") for one in candidates]
         )
-        dropped = [one for one in candidates if one["fate"] == "dropped"]
         expect(page.locator(".dropped .text")).to_have_text([one["text"].strip() for one in dropped])
         expect(page.locator(".dropped .score")).to_have_text([f"{one['scores'][-1]:.3f}" for one in dropped])
         chosen = "".join(one["text"] for one in candidates if one["fate"] == "chosen")
